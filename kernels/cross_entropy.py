@@ -1,0 +1,60 @@
+"""Cross-entropy and its gradient, one program for each row. The twin is in minitune/ops/loss.py.
+
+A program walks along its row a block at a time, so the vocabulary can be any size. It keeps the largest
+logit so far, `top`, and `total`, the sum of exp(logit - top), which it rescales whenever `top` rises.
+A second walk writes the gradient over the logits.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .tiles import adjacent_columns, warps_for
+
+MAX_BLOCK = 8192
+
+
+@triton.jit
+def _cross_entropy(
+    logits_ptr: tl.tensor,
+    targets_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    losses_ptr: tl.tensor,
+    stride: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    logits_ptr += row * stride
+    target = tl.load(targets_ptr + row)
+
+    top, total, chosen = -3e38, 0.0, 0.0  # not -inf, for which `top - new_top` could be NaN
+    for start in range(0, VOCAB, BLOCK):
+        cols = start + tl.arange(0, BLOCK)
+        logits = tl.load(logits_ptr + cols, mask=cols < VOCAB, other=float("-inf")).to(tl.float32)
+        new_top = tl.maximum(top, tl.max(logits))
+        total = total * tl.exp(top - new_top) + tl.sum(tl.exp(logits - new_top))
+        top = new_top
+        # Taken from the block: a load of its own could race with another thread's store below.
+        chosen += tl.sum(tl.where(cols == target, logits, 0.0))
+    tl.store(losses_ptr + row, top - chosen + tl.log(total))
+
+    if scales_ptr is not None:
+        scale = tl.load(scales_ptr + row)
+        for start in range(0, VOCAB, BLOCK):
+            cols = start + tl.arange(0, BLOCK)
+            logits = tl.load(logits_ptr + cols, mask=cols < VOCAB, other=float("-inf")).to(tl.float32)
+            gradient = tl.exp(logits - top) / total - tl.where(cols == target, 1.0, 0.0)
+            tl.store(logits_ptr + cols, gradient * scale, mask=cols < VOCAB)
+
+
+def cross_entropy(logits: Tensor, targets: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor]:
+    logits, (rows, vocab) = adjacent_columns(logits), logits.shape
+    block = min(MAX_BLOCK, triton.next_power_of_2(vocab))
+    losses = logits.new_empty(rows, dtype=torch.float32)
+    scales = None if scales is None else scales.contiguous()
+    _cross_entropy[(rows,)](
+        logits, targets.contiguous(), scales, losses, logits.stride(0), vocab, block, num_warps=warps_for(block)
+    )
+    return losses, logits

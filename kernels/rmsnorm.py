@@ -1,0 +1,90 @@
+"""RMSNorm, reading each row once. The maths and the twins are in minitune/ops/rmsnorm.py."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .tiles import adjacent_columns, tile_rows, tile_shape, warps_for
+
+
+@triton.jit
+def _forward(
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    x_stride: tl.tensor,
+    n_rows: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    rows, cols = tile_rows(tl.program_id(0), ROWS), tl.arange(0, BLOCK)[None, :]
+    inside = (rows < n_rows) & (cols < WIDTH)
+    x = tl.load(x_ptr + rows * x_stride + cols, mask=inside, other=0.0).to(tl.float32)
+    weight = tl.load(weight_ptr + cols, mask=cols < WIDTH, other=0.0).to(tl.float32)
+    r = tl.rsqrt(tl.sum(x * x, axis=1)[:, None] / WIDTH + eps)
+    tl.store(y_ptr + rows * WIDTH + cols, x * r * weight, mask=inside)
+
+
+@triton.jit
+def _backward(
+    dy_ptr: tl.tensor,
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    dx_ptr: tl.tensor,
+    partial_ptr: tl.tensor,
+    dy_stride: tl.tensor,
+    x_stride: tl.tensor,
+    n_rows: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TILES: tl.constexpr,
+) -> None:
+    program, cols = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
+    weight = tl.load(weight_ptr + cols, mask=cols < WIDTH, other=0.0).to(tl.float32)
+    d_weight = tl.zeros((ROWS, BLOCK), tl.float32)
+    for tile in range(TILES):
+        rows = tile_rows(program * TILES + tile, ROWS)
+        inside = (rows < n_rows) & (cols < WIDTH)
+        x = tl.load(x_ptr + rows * x_stride + cols, mask=inside, other=0.0).to(tl.float32)
+        dy = tl.load(dy_ptr + rows * dy_stride + cols, mask=inside, other=0.0).to(tl.float32)
+        r = tl.rsqrt(tl.sum(x * x, axis=1)[:, None] / WIDTH + eps)
+        unit, g = x * r, dy * weight
+        dx = r * (g - unit * (tl.sum(g * unit, axis=1)[:, None] / WIDTH))
+        tl.store(dx_ptr + rows * WIDTH + cols, dx, mask=inside)
+        d_weight += dy * unit
+    if partial_ptr is not None:
+        tl.store(partial_ptr + program * WIDTH + cols, tl.sum(d_weight, axis=0)[None, :], mask=cols < WIDTH)
+
+
+def rmsnorm_forward(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    x, (n_rows, width) = adjacent_columns(x), x.shape
+    rows, block = tile_shape(width)
+    y = x.new_empty(x.shape)
+    _forward[(triton.cdiv(n_rows, rows),)](
+        x, weight.contiguous(), y, x.stride(0), n_rows, eps, width, rows, block, num_warps=warps_for(block)
+    )
+    return y
+
+
+def rmsnorm_backward(
+    dy: Tensor, x: Tensor, weight: Tensor, eps: float, train_weight: bool
+) -> tuple[Tensor, Tensor | None]:
+    dy, x, (n_rows, width) = adjacent_columns(dy), adjacent_columns(x), x.shape
+    rows, block = tile_shape(width)
+    # The weight's gradient is a sum over all rows. Each program adds up its own tiles and PyTorch adds up
+    # the programs: unlike atomic adds, that gives the same bits every time.
+    tiles = 8 if train_weight else 1
+    programs = triton.cdiv(n_rows, rows * tiles)
+    partial = x.new_empty((programs, width), dtype=torch.float32) if train_weight else None
+    dx = x.new_empty(x.shape)
+    _backward[(programs,)](
+        *(dy, x, weight.contiguous(), dx, partial, dy.stride(0), x.stride(0), n_rows, eps),
+        *(width, rows, block, tiles),
+        num_warps=warps_for(block),
+    )
+    return dx, None if partial is None else partial.sum(0)

@@ -1,0 +1,132 @@
+"""Every setting of a run, with its type, default and range. docs/config.md says what each one does.
+
+The annotations are the schema: `config_reader.py` reads YAML and `key=value` overrides by them.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from minitune.errors import UserError, notice
+
+
+@dataclass(frozen=True)
+class Range:
+    words: str
+    holds: Callable[[float], bool]
+
+
+Auto = Literal["auto"]
+Count = Annotated[int, Range("from 1 up", lambda n: n >= 1)]
+Natural = Annotated[int, Range("from 0 up", lambda n: n >= 0)]
+Seed = Annotated[int, Range("from 0 to 4294967295", lambda n: 0 <= n < 2**32)]
+Length = Annotated[int, Range("from 2 up", lambda n: n >= 2)]
+Positive = Annotated[float, Range("above 0", lambda x: x > 0)]
+NonNegative = Annotated[float, Range("from 0 up", lambda x: x >= 0)]
+Ratio = Annotated[float, Range("from 0 to 1", lambda x: 0 <= x <= 1)]
+Dropout = Annotated[float, Range("from 0 to below 1", lambda x: 0 <= x < 1)]
+Fraction = Annotated[float, Range("between 0 and 1", lambda x: 0 < x < 1)]
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    name: str
+    revision: str | None = None
+    dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    quantize: Literal["auto", "nf4", "none"] = "auto"
+
+
+@dataclass(frozen=True)
+class LoraConfig:
+    rank: Count = 16
+    alpha: Positive = 32
+    dropout: Dropout = 0.0
+    targets: Literal["all"] | tuple[str, ...] = "all"
+    also_train: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    train: str
+    eval: Fraction | str | None = None
+    prompt: str | None = None
+    response: str | None = None
+    text: str | None = None
+    system: str | None = None
+    chat_template: Literal["auto", "none"] | str = "auto"
+    supervise: Literal["answers", "last_answer", "all"] = "answers"
+    max_length: Length = 2048
+    too_long: Literal["truncate", "drop", "error"] = "truncate"
+
+    def __post_init__(self) -> None:
+        if (self.prompt is None) != (self.response is None):
+            given, missing = ("prompt", "response") if self.response is None else ("response", "prompt")
+            raise UserError(f"data.{given} is set and data.{missing} is not. Set both, or neither.")
+        if self.text is not None and self.prompt is not None:
+            raise UserError("data.text and data.prompt are both set, and a row is one or the other. Remove one.")
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    method: Literal["lora", "full"] = "lora"
+    batch_size: Count = 8
+    epochs: Positive = 1
+    steps: Count | None = None
+    lr: Auto | Positive = "auto"
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    warmup_ratio: Ratio = 0.03
+    warmup_steps: Natural | None = None
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    weight_decay: NonNegative = 0.0
+    max_grad_norm: Positive | None = 1.0
+    shuffle: bool = True
+    seed: Seed = 0
+    eval_every: Count | None = None
+    samples: Natural = 0
+    # How the run is laid out. These change its speed and memory, and never its maths.
+    device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
+    micro_tokens: Auto | Count = "auto"
+    recompute: Literal["auto", "none", "all"] = "auto"
+    kernels: Literal["auto", "triton", "plain"] = "auto"
+
+
+@dataclass(frozen=True)
+class Config:
+    model: ModelConfig
+    data: DataConfig
+    output: str
+    lora: LoraConfig = field(default_factory=LoraConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+
+    def __post_init__(self) -> None:
+        if self.train.method == "full" and self.model.quantize == "nf4":
+            raise UserError(
+                "model.quantize is nf4 and train.method is full, but 4-bit weights cannot be trained. "
+                "Set model.quantize=none, or train.method=lora."
+            )
+        for key in ("eval_every", "samples"):
+            if getattr(self.train, key) and self.data.eval is None:
+                raise UserError(f"train.{key} needs held-out data. Set data.eval, or remove train.{key}.")
+
+    def say_what_is_unused(self) -> None:
+        if self.train.method == "full" and self.lora != LoraConfig():
+            notice("train.method is full, so every weight is trained and the lora settings do not apply.")
+
+
+# Keys whose features are not built, with the values that describe what happens without them.
+# Any other value is refused, so that no setting is ever accepted and ignored.
+RESERVED_KEYS = {
+    "model.adapter": ("null",),
+    "model.fp8": ("false",),
+    "model.add_tokens": ("[]",),
+    "data.reasoning": ("null",),
+    "train.save_every": ("null",),
+    "train.max_time": ("null",),
+    "train.devices": ("1",),
+    "train.shard": ("auto", "none"),
+    "train.offload": ("auto", "none"),
+    "train.memory": ("auto",),
+    "train.share_prefix": ("false",),
+    "train.compile": ("false",),
+}
+RESERVED_VALUES = {("train.optimizer", "adamw8bit")}

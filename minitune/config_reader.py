@@ -1,0 +1,199 @@
+"""YAML and `key=value` overrides -> a checked `Config`.
+
+YAML's own guesses at types are never used: to YAML 1.1, `2e-4` is text and the commit `0123456` is an
+octal number. Values stay text until the key's annotation says what they must be.
+"""
+
+import dataclasses
+import math
+import types
+import typing
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+
+from minitune.config import RESERVED_KEYS, RESERVED_VALUES, Config
+from minitune.errors import UserError, closest, first_line, suggest
+from minitune.files import read_text
+
+SECTIONS: dict[str, Any] = {
+    name: cls for name, cls in typing.get_type_hints(Config).items() if dataclasses.is_dataclass(cls)
+}
+KEYS: dict[str, Any] = {"output": str} | {
+    f"{section}.{name}": hint
+    for section, cls in SECTIONS.items()
+    for name, hint in typing.get_type_hints(cls, include_extras=True).items()
+}
+BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+NULLS = ("", "~", "null", "Null", "NULL")
+
+# A value before it has a type: null, text, or a list or mapping of those.
+Raw = None | str | list[Any] | dict[Any, Any]
+
+
+def read_config(path: Path | None, overrides: Sequence[str] = ()) -> Config:
+    values: dict[str, Any] = {"output": f"runs/{path.stem if path else 'run'}"}
+    given = {key: (where, raw) for where, key, raw in _from_file(path)} if path else {}
+    given |= {key: ("", raw) for key, raw in map(_from_override, overrides)}
+    for key, (where, raw) in given.items():
+        try:
+            if key in RESERVED_KEYS:
+                _check_reserved(key, raw)
+            else:
+                values[key] = _typed(key, raw)
+        except UserError as error:
+            raise UserError(f"{where}{error}") from None
+
+    for key, example in (("model.name", "a hub id or a folder"), ("data.train", "a JSONL file")):
+        if key not in values:
+            raise UserError(f"{key} is not set. Set it to {example}, in the config or as {key}=...")
+    sections: dict[str, Any] = {
+        name: cls(**{key.split(".")[1]: value for key, value in values.items() if key.startswith(f"{name}.")})
+        for name, cls in SECTIONS.items()
+    }
+    return Config(output=values["output"], **sections)
+
+
+def _from_file(path: Path) -> Iterator[tuple[str, str, Raw]]:
+    """Each setting as ("file:line: ", dotted key, value)."""
+    try:
+        root = yaml.compose(read_text(path), Loader=yaml.SafeLoader)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        raise UserError(
+            f"{path}:{mark.line + 1 if mark else 1}: not valid YAML "
+            f"({getattr(error, 'problem', None) or first_line(error)}). "
+            "Indent with spaces, and put quotes around text that has braces or a colon."
+        ) from None
+    if not isinstance(root, yaml.MappingNode):
+        raise UserError(f"{path}: expected sections such as `model:` and `data:`. See configs/ for examples.")
+
+    seen: dict[str, int] = {}
+
+    def walk(node: yaml.MappingNode, prefix: str) -> Iterator[tuple[str, str, Raw]]:
+        for name, value in node.value:
+            key, line = f"{prefix}{name.value}", name.start_mark.line + 1
+            if key in seen:
+                raise UserError(f"{path}:{line}: {key} is already set on line {seen[key]}. Keep one of them.")
+            seen[key] = line
+            if key in SECTIONS and isinstance(value, yaml.MappingNode):
+                yield from walk(value, f"{key}.")
+            elif key not in SECTIONS or _raw(value) is not None:
+                yield f"{path}:{line}: ", key, _raw(value)
+
+    yield from walk(root, "")
+
+
+def _raw(node: yaml.Node | None, depth: int = 0) -> Raw:
+    if isinstance(node, yaml.ScalarNode):
+        return None if node.style is None and node.value in NULLS else str(node.value)
+    if isinstance(node, yaml.SequenceNode) and depth == 0:
+        return [_raw(item, depth + 1) for item in node.value]
+    return {}  # no key takes a mapping or a nested list, so their contents do not matter
+
+
+def _from_override(text: str) -> tuple[str, Raw]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise UserError(f"{text}: expected key=value, as in train.lr=1e-4. A config file follows --config.")
+    takes_list = any(typing.get_origin(option) is tuple for option in _options(KEYS.get(key)))
+    quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+    if quoted or (takes_list and value.startswith("[")):
+        try:
+            return key, _raw(yaml.compose(value, Loader=yaml.SafeLoader))
+        except yaml.YAMLError:
+            raise UserError(f"{key}: cannot read {value}. Close every quote and bracket.") from None
+    return key, None if value in NULLS else value  # as typed, so that `{question}` needs no quotes
+
+
+def _check_reserved(key: str, raw: Raw) -> None:
+    allowed = RESERVED_KEYS[key]
+    if ("null" if raw is None else str(raw).lower()) not in allowed:
+        raise UserError(f"{key} is not supported yet. Remove it, or set it to {' or '.join(allowed)}.")
+
+
+def _typed(key: str, raw: Raw) -> Any:
+    if key in SECTIONS:
+        example = dataclasses.fields(SECTIONS[key])[0].name
+        raise UserError(f"{key} is a section, not a value. Set the keys under it, such as {key}.{example}.")
+    if key not in KEYS:
+        raise UserError(f"unknown key {key}. {_suggest_key(key)}")
+    options = _options(KEYS[key])
+    for option in options:
+        try:
+            return _convert(option, raw)
+        except ValueError:
+            if _is_numeric(option) and _is_number(raw):
+                break  # a number out of range is not a file's name
+
+    expected = " or ".join(map(_describe, options))
+    if isinstance(raw, str) and (key, raw) in RESERVED_VALUES:
+        raise UserError(f"{key}: {raw} is not supported yet. Set it to {expected}.")
+    words = [word for option in options if typing.get_origin(option) is Literal for word in option.__args__]
+    if isinstance(raw, str) and (match := closest(raw, words)):
+        fix = f" Did you mean {match}?"
+    elif isinstance(raw, list | dict) and str in options:
+        fix = ' Put quotes around text that starts with a brace or a bracket, as in "{question}".'
+    else:
+        fix = ""
+    found = {type(None): "null", list: "a list", dict: "a mapping"}.get(type(raw), repr(raw))
+    raise UserError(f"{key} cannot be {found}. Set it to {expected}.{fix}")
+
+
+def _suggest_key(key: str) -> str:
+    section, _, name = key.rpartition(".")
+    known = [*KEYS, *RESERVED_KEYS]
+    name = {"learning_rate": "lr", "r": "rank", "target_modules": "targets", "max_steps": "steps"}.get(name, name)
+    if same_name := [other for other in known if other.rpartition(".")[2] == name]:
+        return f"Did you mean {' or '.join(same_name)}?"
+    if section not in SECTIONS:
+        return suggest(key, known if section else [*SECTIONS, "output"])
+    names = [other.rpartition(".")[2] for other in known if other.startswith(f"{section}.")]
+    match = closest(name, names)
+    return f"Did you mean {section}.{match}?" if match else f"The keys of {section} are: {', '.join(names)}."
+
+
+def _options(hint: Any) -> tuple[Any, ...]:
+    return typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
+
+
+def _is_numeric(option: Any) -> bool:
+    return typing.get_origin(option) is Annotated
+
+
+def _is_number(raw: Raw) -> bool:
+    try:
+        return isinstance(raw, str) and math.isfinite(float(raw))
+    except ValueError:
+        return False
+
+
+def _convert(option: Any, raw: Raw) -> Any:
+    """`raw` as the type `option`, or a ValueError."""
+    if option is type(None) and raw is None:
+        return None
+    if typing.get_origin(option) is tuple:
+        items = [item.strip() for item in raw.split(",")] if isinstance(raw, str) else raw
+        if isinstance(items, list) and all(item and isinstance(item, str) for item in items):
+            return tuple(items)
+    elif isinstance(raw, str):
+        if option is str or (typing.get_origin(option) is Literal and raw in option.__args__):
+            return raw
+        if option is bool and raw.lower() in BOOLEANS:
+            return BOOLEANS[raw.lower()]
+        if _is_numeric(option) and _is_number(raw):
+            (kind, limits), number = typing.get_args(option), float(raw)
+            if limits.holds(number) and (kind is float or number.is_integer()):
+                return int(number) if number.is_integer() else number
+    raise ValueError
+
+
+def _describe(option: Any) -> str:
+    if typing.get_origin(option) is Literal:
+        return " or ".join(option.__args__)
+    if _is_numeric(option):
+        kind, limits = typing.get_args(option)
+        return f"a {'whole ' if kind is int else ''}number {limits.words}"
+    return {str: "text", bool: "true or false", type(None): "null"}.get(option, "a list of names")

@@ -1,0 +1,1 @@
+"""Files -> records -> chats and texts -> examples -> packed batches."""

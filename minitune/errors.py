@@ -1,0 +1,39 @@
+"""How minitune speaks up: errors that end a run with one message, and notices that do not."""
+
+import difflib
+import sys
+from collections.abc import Iterable
+
+from tqdm import tqdm
+
+
+class UserError(Exception):
+    """A fault in the input. The message says where (a key, or file:line), why, and what to do."""
+
+
+class RunError(Exception):
+    """The input was fine, but the run cannot go on: the loss is not finite, say, or the disk is full."""
+
+
+def notice(message: str) -> None:
+    """Say something on stderr without breaking the progress bar."""
+    tqdm.write(message, file=sys.stderr)
+
+
+def closest(word: str, choices: Iterable[str]) -> str | None:
+    by_lower = {choice.lower(): choice for choice in choices}
+    matches = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0.7)
+    return by_lower[matches[0]] if matches else None
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the likeliest of `choices`, or lists them."""
+    choices = list(dict.fromkeys(choices))
+    match = closest(word, choices)
+    return f"Did you mean {match}?" if match else f"Choose from: {', '.join(choices)}."
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, cut down to fit in one of our sentences."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".") if lines else type(error).__name__

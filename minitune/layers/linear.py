@@ -1,0 +1,110 @@
+"""The linear layer: a dense or NF4 weight, perhaps a bias, perhaps a LoRA adapter.
+
+Models call `project(x, [q_proj, k_proj, v_proj])` for the layers that read the same input. Its backward
+is written by hand, for each layer:
+
+    low = drop(x) A^T                    y = x W^T + b + scale low B^T
+    d_low = scale dy B                   dx = dy W + drop(d_low A)
+    dA = d_low^T drop(x)                 dB = scale dy^T low             dW = dy^T x, if W is trained
+
+`Linear.forward` is the same layer for ordinary autograd, and is what `train.kernels: plain` runs.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from minitune.layers.lora import LoRA
+from minitune.layers.nf4 import NF4Weight
+from minitune.ops.paths import Paths
+
+
+class Linear(nn.Module):
+    def __init__(self, inputs: int, outputs: int, bias: bool, paths: Paths) -> None:
+        super().__init__()
+        self.inputs, self.outputs, self.paths = inputs, outputs, paths
+        self.weight: nn.Parameter | NF4Weight = nn.Parameter(torch.empty(outputs, inputs))
+        self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
+        self.lora: LoRA | None = None
+
+    @property
+    def adapter(self) -> LoRA | None:
+        return self.lora if self.lora is not None and self.lora.enabled else None
+
+    def matrix(self, dtype: torch.dtype) -> Tensor:
+        if isinstance(self.weight, NF4Weight):
+            return self.weight.dequantize(dtype, self.paths)
+        return self.weight.to(dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = F.linear(x, self.matrix(x.dtype), None if self.bias is None else self.bias.to(x.dtype))
+        return y if self.adapter is None else y + self.adapter(x)
+
+
+def project(x: Tensor, linears: Sequence[Linear]) -> tuple[Tensor, ...]:
+    """x: [tokens, inputs] -> [tokens, outputs] for each layer."""
+    if linears[0].paths.plain:
+        return tuple(linear(x) for linear in linears)
+    tensors: list[Tensor | None] = []  # passed only so that autograd knows where the gradients go
+    for linear in linears:
+        tensors += [linear.weight if isinstance(linear.weight, Tensor) else None, linear.bias]
+        tensors += [None, None] if linear.adapter is None else [linear.adapter.A, linear.adapter.B]
+    return _Project.apply(x, linears, *tensors)
+
+
+def _base_outputs(x: Tensor, linears: Sequence[Linear]) -> Sequence[Tensor]:
+    """x W^T for each layer. NF4 weights have to be written out anyway, so they share a buffer and a matmul."""
+    packed = [linear.weight for linear in linears if isinstance(linear.weight, NF4Weight)]
+    if len(packed) < len(linears):
+        return [x @ linear.matrix(x.dtype).T for linear in linears]
+    widths = [linear.outputs for linear in linears]
+    buffer = x.new_empty(sum(widths), x.shape[1])
+    for weight, rows in zip(packed, buffer.split(widths), strict=True):
+        weight.dequantize_into(rows, linears[0].paths)
+    return (x @ buffer.T).split(widths, dim=1)
+
+
+class _Project(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, linears: Sequence[Linear], *_: Tensor | None) -> tuple[Tensor, ...]:
+        outputs, saved = _base_outputs(x, linears), []
+        for linear, y in zip(linears, outputs, strict=True):
+            keep = low = None
+            if linear.bias is not None:
+                y += linear.bias.to(x.dtype)
+            if (lora := linear.adapter) is not None:
+                keep = lora.keep_mask(x)
+                low = lora.drop(x, keep) @ lora.A.to(x.dtype).T
+                y.addmm_(low, lora.B.to(x.dtype).T, alpha=lora.scale)
+            saved += [keep, low]
+        # Backward needs the weights again. Keeping the layers, with their packed bytes, instead of the
+        # dense matrices is what keeps a 4-bit model 4-bit during training.
+        ctx.linears = linears
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[2:]) else None, *saved)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        x, *saved = ctx.saved_tensors
+        dx, gradients = None, []
+        for i, (linear, dy) in enumerate(zip(ctx.linears, d_outputs, strict=True)):
+            keep, low = saved[2 * i : 2 * i + 2]
+            train_weight, train_bias, train_a, train_b = ctx.needs_input_grad[2 + 4 * i : 6 + 4 * i]
+            lora = linear.lora
+            d_low = None if low is None else lora.scale * (dy @ lora.B.to(dy.dtype))
+            gradients += [
+                dy.T @ x if train_weight else None,
+                dy.sum(0, dtype=torch.float32) if train_bias else None,
+                d_low.T @ lora.drop(x, keep) if d_low is not None and train_a else None,
+                lora.scale * (dy.T @ low) if train_b else None,
+            ]
+            if ctx.needs_input_grad[0]:  # false in the first trained layer, where backward ends
+                dx = dy @ linear.matrix(dy.dtype) if dx is None else dx.addmm_(dy, linear.matrix(dy.dtype))
+                if d_low is not None and keep is None:
+                    dx.addmm_(d_low, lora.A.to(dy.dtype))
+                elif d_low is not None:
+                    dx += lora.drop(d_low @ lora.A.to(dy.dtype), keep)
+        return dx, None, *gradients

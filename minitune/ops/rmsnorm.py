@@ -1,0 +1,48 @@
+"""RMSNorm scales each row to a root mean square of 1, then each column by a learned weight.
+
+    r = 1 / sqrt(mean(x^2) + eps)     u = x r     y = u w
+    g = dy w      dx = r (g - u mean(g u))      dw = the sum over rows of dy u
+
+It runs in fp32, because x^2 overflows fp16 from |x| = 256. Backward keeps only x, and finds r again.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from minitune.ops.paths import Paths
+
+
+def rmsnorm_forward(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = x.float()
+    r = torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+    return (wide * r * weight.float()).to(x.dtype)
+
+
+def rmsnorm_backward(
+    dy: Tensor, x: Tensor, weight: Tensor, eps: float, train_weight: bool
+) -> tuple[Tensor, Tensor | None]:
+    wide, dy = x.float(), dy.float()
+    r = torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+    unit, g = wide * r, dy * weight.float()
+    dx = r * (g - unit * (g * unit).mean(-1, keepdim=True))
+    return dx.to(x.dtype), (dy * unit).sum(0) if train_weight else None
+
+
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, paths: Paths) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.eps, ctx.paths = eps, paths
+        return paths.pick("rmsnorm", rmsnorm_forward)(x, weight, eps)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        backward = ctx.paths.pick("rmsnorm", rmsnorm_backward)
+        return *backward(dy, *ctx.saved_tensors, ctx.eps, ctx.needs_input_grad[1]), None, None
+
+
+def rmsnorm(x: Tensor, weight: Tensor, eps: float, paths: Paths) -> Tensor:
+    """x: [rows, width], weight: [width]."""
+    return rmsnorm_forward(x, weight, eps) if paths.plain else _RMSNorm.apply(x, weight, eps, paths)

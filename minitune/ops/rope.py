@@ -1,0 +1,38 @@
+"""RoPE turns pairs of a head's columns by an angle that grows with the token's position.
+
+    (a, b) -> (a cos t - b sin t,  b cos t + a sin t)        t = position x the pair's frequency
+
+Column i is paired with column i + width/2. The product of a turned query and a turned key then depends
+only on how far apart they are. A rotation's gradient is the opposite rotation, so backward is the same
+kernel with the sign of `sin` flipped, and keeps no activation.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from minitune.ops.paths import Paths
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
+    a, b = x.float().chunk(2, dim=-1)
+    cos, sin = cos[:, None], sign * sin[:, None]
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
+
+
+class _Rope(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, paths: Paths) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        ctx.rotate = paths.pick("rope", rotate)
+        return ctx.rotate(x, cos, sin, 1)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.rotate(dy, *ctx.saved_tensors, -1), None, None, None
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor, paths: Paths) -> Tensor:
+    """x: [tokens, heads, width]. cos and sin: [tokens, width / 2] in fp32, at each token's own position."""
+    return rotate(x, cos, sin, 1) if paths.plain else _Rope.apply(x, cos, sin, paths)

@@ -1,0 +1,107 @@
+"""The training loop. LoRA, QLoRA and full fine-tuning differ only in which parameters have gradients.
+
+A step is a set of examples. It is cut into micro-batches only to fit in memory: their gradients add up
+to the same update however it is cut. The host waits for the device once in a step, to read the loss.
+"""
+
+import math
+import time
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from minitune.batch import Batch
+from minitune.config import TrainConfig
+from minitune.data.examples import Example
+from minitune.data.packing import pack
+from minitune.errors import RunError
+from minitune.hardware import peak_memory, to_host
+from minitune.training.metrics import MetricsLog
+from minitune.training.objective import Learner, supervised_tokens
+from minitune.training.optimizer import LossScale, make_optimizer, unscale_and_clip
+from minitune.training.schedule import Schedule, Step
+
+
+class Trainer:
+    def __init__(self, learner: Learner, config: TrainConfig, micro_tokens: int) -> None:
+        self.learner, self.config, self.micro_tokens = learner, config, micro_tokens
+        self.parameters = [p for p in learner.parameters() if p.requires_grad]
+        self.device = self.parameters[0].device
+        self.optimizer = make_optimizer(self.parameters, config)
+        self.loss_scale = LossScale(learner.model.dtype)
+
+    def fit(self, schedule: Schedule, held_out: Sequence[Example], log: MetricsLog) -> None:
+        if held_out:
+            log.evaluation(0, self.evaluate(held_out))
+        clock = time.perf_counter()
+        for step in schedule.steps():
+            numbers = self.take_step(step)
+            seconds = time.perf_counter() - clock
+            log.step(step.number, numbers | {"seconds": seconds, "peak_memory_bytes": peak_memory(self.device)})
+            clock += seconds
+            if held_out and (step.number == schedule.total or step.number % (self.config.eval_every or math.inf) == 0):
+                log.evaluation(step.number, self.evaluate(held_out))
+                clock = time.perf_counter()
+
+    def take_step(self, step: Step) -> dict[str, float]:
+        batches = pack(step.examples, self.micro_tokens)
+        denominator = self.learner.objective.denominator(step.examples)
+        while True:  # once, unless fp16 overflows
+            torch.manual_seed(step.seed)
+            numbers = to_host(self.find_gradients(batches, denominator))
+            if math.isfinite(numbers["loss"]) and math.isfinite(numbers["grad_norm"]):
+                break
+            if not (math.isfinite(numbers["loss"]) and self.loss_scale.lower()):
+                raise RunError(self._not_finite(step, "gradient" if math.isfinite(numbers["loss"]) else "loss"))
+        self.loss_scale.count_calm_step()
+
+        for group in self.optimizer.param_groups:
+            group["lr"] = step.lr
+        self.optimizer.step()
+        return numbers | {
+            "lr": step.lr,
+            "examples": len(step.examples),
+            "tokens": sum(map(len, step.examples)),
+            "supervised_tokens": supervised_tokens(step.examples),
+            "computed_tokens": sum(len(batch.tokens) for batch in batches),
+        }
+
+    def find_gradients(self, batches: Sequence[Batch], denominator: float) -> dict[str, Tensor]:
+        self.learner.train()
+        self.optimizer.zero_grad()
+        totals: dict[str, Tensor] = {}
+        for batch in batches:
+            loss, metrics = self.learner(batch.to(self.device))
+            (loss * (self.loss_scale.value / denominator)).backward()
+            _add(totals, {"loss": loss} | metrics, denominator)
+        grad_norm = unscale_and_clip(self.parameters, self.loss_scale.value, self.config.max_grad_norm)
+        return totals | {"grad_norm": grad_norm}
+
+    @torch.no_grad()
+    def evaluate(self, examples: Sequence[Example]) -> dict[str, float]:
+        """The same micro-batches and the same chunked loss, so whatever trains in memory evaluates in it."""
+        self.learner.eval()
+        denominator = self.learner.objective.denominator(examples)
+        totals: dict[str, Tensor] = {}
+        for start in range(0, len(examples), 256):  # packing is quadratic in the number of examples
+            for batch in pack(examples[start : start + 256], self.micro_tokens):
+                loss, metrics = self.learner(batch.to(self.device))
+                _add(totals, {"loss": loss} | metrics, denominator)
+        return {f"eval_{name}": value for name, value in to_host(totals).items()}
+
+    def _not_finite(self, step: Step, what: str) -> str:
+        fp16 = (
+            "This model may overflow fp16: set model.dtype to bf16 or fp32, or lower"
+            if self.loss_scale.active
+            else "Lower"
+        )
+        return (
+            f"step {step.number}: the {what} is not finite, so training stopped before it reached the weights. "
+            f"{fp16} train.lr. The step's examples: {', '.join(example.source for example in step.examples)}."
+        )
+
+
+def _add(totals: dict[str, Tensor], sums: dict[str, Tensor], denominator: float) -> None:
+    for name, value in sums.items():
+        totals[name] = totals.get(name, 0.0) + value.detach() / denominator

@@ -1,0 +1,38 @@
+"""What a run shows as it goes: a line of `metrics.jsonl` for each step and evaluation, and a progress bar."""
+
+import json
+import math
+import sys
+from pathlib import Path
+
+from tqdm import tqdm
+
+from minitune.errors import notice
+
+
+class MetricsLog:
+    def __init__(self, path: Path, total_steps: int) -> None:
+        self.path = path
+        self.eval_losses: list[float] = []
+        # In a log file, every redraw would be one more line.
+        interval = 0.1 if sys.stderr.isatty() else 10
+        self.bar = tqdm(total=total_steps, desc="training", unit="step", mininterval=interval, dynamic_ncols=True)
+
+    def step(self, number: int, numbers: dict[str, float]) -> None:
+        self._write(number, numbers)
+        speed = numbers["tokens"] / numbers["seconds"]
+        self.bar.set_postfix_str(f"loss {numbers['loss']:.3f}, {speed:,.0f} tokens/s", refresh=False)
+        self.bar.update()
+
+    def evaluation(self, number: int, numbers: dict[str, float]) -> None:
+        self._write(number, numbers)
+        self.eval_losses.append(numbers["eval_loss"])
+        notice(f"step {number}: eval loss {numbers['eval_loss']:.4f}")
+
+    def close(self) -> None:
+        self.bar.close()
+
+    def _write(self, number: int, numbers: dict[str, float]) -> None:
+        finite = {name: value if math.isfinite(value) else None for name, value in numbers.items()}  # JSON has no NaN
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"step": number} | finite) + "\n")

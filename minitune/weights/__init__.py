@@ -1,0 +1,1 @@
+"""Checkpoints in, tensor by tensor; adapters and models out."""
