@@ -1,0 +1,79 @@
+import importlib.util
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+# Triton reads this when it is imported, so one process has either the interpreter or a real card.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+INTERPRETED = HAS_TRITON and os.environ.get("TRITON_INTERPRET") == "1"
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (INTERPRETED or not torch.cuda.is_available()):
+        pytest.skip("needs a CUDA card")
+    if item.get_closest_marker("interpreter") and not INTERPRETED:
+        pytest.skip("needs Triton's interpreter: install Triton and set TRITON_INTERPRET=1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interpreter_rounds_to_nearest():
+    """The interpreter truncates on the way to bf16, where a GPU rounds."""
+    if not INTERPRETED:
+        yield
+        return
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    original = InterpreterBuilder.cast_impl
+
+    def cast(self, source, target):
+        if source.dtype.scalar == tl.float32 and target.scalar == tl.bfloat16:
+            return TensorHandle(torch.tensor(source.data).bfloat16().view(torch.uint16).numpy(), target.scalar)
+        return original(self, source, target)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(InterpreterBuilder, "cast_impl", cast)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny random Llama with a chat tokenizer. Tests must not change it."""
+    from tests.support.tiny import write_model
+
+    return write_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """SmolLM2's folder in the hub's cache."""
+    from minitune.errors import UserError
+    from minitune.hub import ModelFiles
+
+    try:
+        files = ModelFiles("HuggingFaceTB/SmolLM2-135M-Instruct")
+        for name in ("model.safetensors", "tokenizer.json", "tokenizer_config.json"):
+            files.get(name)
+    except UserError as error:
+        pytest.skip(f"SmolLM2 cannot be downloaded: {error}")
+    return files.folder
+
+
+@pytest.fixture
+def job(tiny, tmp_path):
+    from tests.support.jobs import Job
+
+    return Job(tiny, tmp_path)

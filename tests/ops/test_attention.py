@@ -1,0 +1,70 @@
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+from minitune.batch import Segments
+from minitune.ops.attention import attention
+from minitune.ops.paths import FLASH, Paths
+from tests.support import TWINS, distance, rounding
+from tests.support.flash import flash_on_cpu
+from tests.support.memory import Watch
+
+WITH_FLASH = Paths(frozenset([FLASH]))
+WAYS = [
+    pytest.param(TWINS, "cpu", torch.float32, id="twin"),
+    pytest.param(WITH_FLASH, "cpu", torch.float16, id="flash-stand-in"),
+    pytest.param(TWINS, "cuda", torch.float16, id="twin-gpu", marks=pytest.mark.gpu),
+    pytest.param(WITH_FLASH, "cuda", torch.float16, id="flash-gpu", marks=pytest.mark.gpu),
+]
+# query lengths, key lengths, the rows that the keys come from
+SHAPES = {
+    "packed": ([5, 1, 19, 7], [5, 1, 19, 7], None),
+    "fewer queries than keys": ([2, 1, 19], [9, 6, 19], None),
+    "a shared prefix": ([4, 3, 2], [4, 7, 6], [0, 1, 2, 3, 0, 1, 2, 3, 4, 5, 6, 0, 1, 2, 3, 7, 8]),
+}
+
+
+def exact(q, k, v, queries, keys, index):
+    """One query at a time, from the definition."""
+    rows, outputs, start = index or list(range(len(k))), [], 0
+    kv_head = torch.arange(q.shape[1]) // (q.shape[1] // k.shape[1])
+    for n_queries, n_keys in zip(queries, keys, strict=True):
+        for position in range(n_keys - n_queries, n_keys):
+            seen = rows[start : start + position + 1]
+            weights = ((k[seen][:, kv_head] * q[len(outputs)]).sum(-1) * 0.3).softmax(0)
+            outputs.append((weights[..., None] * v[seen][:, kv_head]).sum(0))
+        start += n_keys
+    return torch.stack(outputs)
+
+
+@pytest.mark.parametrize(("paths", "device", "dtype"), WAYS)
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("kv_heads", [1, 2, 4])
+def test_attention(paths, device, dtype, shape, kv_heads):
+    if device == "cuda" and paths.fast and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this card has no flash attention")
+    queries, keys, index = SHAPES[shape]
+    n_keys = max(index) + 1 if index else sum(keys)
+    sizes = [(sum(queries), 4, 16), (n_keys, kv_heads, 16), (n_keys, kv_heads, 16)]
+    inputs = [torch.randn(size).to(device, dtype).requires_grad_() for size in sizes]
+    wide = [x.detach().cpu().double().requires_grad_() for x in inputs]
+    segments = Segments.of(queries, keys, index and torch.tensor(index)).to(torch.device(device))
+    dy = torch.randn(sizes[0]).to(dtype)
+    with flash_on_cpu() if device == "cpu" else nullcontext():
+        out = attention(*inputs, segments, 0.3, paths)
+        out.backward(dy.to(device))
+    expected = exact(*wide, queries, keys, index)
+    expected.backward(dy.double())
+    assert distance(out, expected) < rounding(dtype)
+    assert max(distance(a.grad, b.grad) for a, b in zip(inputs, wide, strict=True)) < 2 * rounding(dtype)
+
+
+def test_memory_is_linear_in_the_pack():
+    def peak(examples):
+        q, k, v = (torch.randn(64 * examples, 2, 8, requires_grad=True) for _ in range(3))
+        with Watch() as watch:
+            attention(q, k, v, Segments.of([64] * examples), 1.0, TWINS).sum().backward()
+        return watch.peak
+
+    assert peak(64) <= 8.1 * peak(8)

@@ -1,0 +1,50 @@
+"""The CUDA path without a card: an 8B step on the meta device, with every launch compiled."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT
+from tests.support.tiny import LLAMA_8B, write_config
+
+SHARED_MEMORY_KIB = {"T4": 64, "A100": 163, "RTX4090": 99, "H100": 227}  # the most that one block may have
+LAUNCHES = {
+    "rmsnorm._forward",
+    "rmsnorm._backward",
+    "rope._rotate",
+    "swiglu._forward",
+    "swiglu._backward",
+    "nf4._dequantize",
+    "cross_entropy._cross_entropy",
+}
+
+
+def trace(card, folder):
+    pytest.importorskip("triton")
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.support.cuda_trace", card, str(folder)]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+@pytest.mark.parametrize("card", SHARED_MEMORY_KIB)
+def test_every_launch_of_a_step_compiles_within_the_card(card, tmp_path):
+    write_config(tmp_path, LLAMA_8B | {"num_hidden_layers": 2})
+    report = trace(card, tmp_path)
+    assert {kernel["name"] for kernel in report["kernels"]} == LAUNCHES
+    assert not [kernel for kernel in report["kernels"] if kernel["shared"] > SHARED_MEMORY_KIB[card] * 1024]
+    assert not [kernel for kernel in report["kernels"] if kernel["spilled"]]
+    assert any("varlen_attn" in op for op in report["qlora"]["ops"]) == (card != "T4")
+
+
+def test_an_8b_qlora_step_needs_no_host_sync_and_stays_4_bit(tmp_path):
+    write_config(tmp_path, LLAMA_8B)
+    report = trace("A100", tmp_path)["qlora"]
+    assert report["ops"]["torch_attn::_varlen_attn_backward"] == 2 * 32
+    embedding_and_head, blocks, adapters = 2 * 128256 * 4096 * 2, 6_979_321_856 * 0.516, 41_943_040 * 4
+    assert report["weights"] == pytest.approx(embedding_and_head + blocks + adapters, rel=0.001)
+    assert report["peak"] < 7.5 * 2**30  # dense, the weights alone are 15 GiB

@@ -1,0 +1,212 @@
+"""RMSNorm, RoPE and SwiGLU against float64, and what every kernel must survive."""
+
+import pytest
+import torch
+
+from minitune.ops import nf4
+from minitune.ops.loss import cross_entropy
+from minitune.ops.rmsnorm import rmsnorm, rmsnorm_backward, rmsnorm_forward
+from minitune.ops.rope import rope, rotate
+from minitune.ops.swiglu import swiglu, swiglu_backward, swiglu_forward
+from tests.support import DTYPES, EACH_FUSED_PATH, EACH_KERNEL, EACH_PATH, TWINS, distance, rounding, skip_without
+from tests.support.memory import Watch
+
+
+def exact_rmsnorm(x, weight):
+    return x / ((x * x).mean(-1, keepdim=True) + 1e-5).sqrt() * weight
+
+
+def exact_swiglu(gate, up):
+    return gate / (1 + (-gate).exp()) * up
+
+
+def exact_rope(x, angles):
+    turned = torch.complex(*x.chunk(2, -1)) * torch.polar(torch.ones_like(angles), angles)[:, None]
+    return torch.cat([turned.real, turned.imag], -1)
+
+
+def compare(op, exact, inputs, dtype):
+    inputs = [x.requires_grad_() for x in inputs]
+    wide = [x.detach().cpu().double().requires_grad_() for x in inputs]
+    y, expected = op(*inputs), exact(*wide)
+    dy = torch.randn_like(y)
+    assert y.dtype == dtype and distance(y, expected) < rounding(dtype)
+    gradients = torch.autograd.grad(y, inputs, dy), torch.autograd.grad(expected, wide, dy.cpu().double())
+    for found, right in zip(*gradients, strict=True):
+        assert distance(found, right) < rounding(dtype)
+
+
+@EACH_PATH
+@DTYPES
+@pytest.mark.parametrize("shape", [(1, 8), (37, 576), (19, 4544), (700, 50)])
+def test_rmsnorm(paths, device, dtype, shape):
+    skip_without(dtype, device)
+    inputs = [torch.randn(shape).to(device, dtype), torch.randn(shape[1]).to(device)]
+    compare(lambda x, w: rmsnorm(x, w, 1e-5, paths), exact_rmsnorm, inputs, dtype)
+
+
+@EACH_PATH
+def test_rmsnorm_takes_fp16_activations_whose_squares_overflow(paths, device):
+    x, weight = (300 + 30 * torch.randn(5, 64)).to(device).half(), torch.ones(64, device=device).half()
+    compare(lambda x: rmsnorm(x, weight, 1e-5, paths), lambda x: exact_rmsnorm(x, 1), [x], torch.float16)
+
+
+@EACH_PATH
+@DTYPES
+@pytest.mark.parametrize("shape", [(1, 1, 2), (7, 9, 64), (3, 71, 160)])
+def test_rope(paths, device, dtype, shape):
+    skip_without(dtype, device)
+    angles = 50 * torch.randn(shape[0], shape[2] // 2, dtype=torch.float64)
+    cos, sin = angles.cos().float().to(device), angles.sin().float().to(device)
+    x = torch.randn(shape).to(device, dtype)
+    compare(lambda x: rope(x, cos, sin, paths), lambda x: exact_rope(x, angles), [x], dtype)
+
+
+@EACH_PATH
+@DTYPES
+@pytest.mark.parametrize("shape", [(1, 5), (37, 1536), (9, 1100)])
+def test_swiglu(paths, device, dtype, shape):
+    skip_without(dtype, device)
+    inputs = [(3 * torch.randn(shape)).to(device, dtype) for _ in range(2)]
+    compare(lambda gate, up: swiglu(gate, up, paths), exact_swiglu, inputs, dtype)
+
+
+@EACH_FUSED_PATH
+def test_a_gradient_that_is_still_in_use_is_not_overwritten(paths, device):
+    """An addition hands the same gradient tensor to both of its inputs."""
+    weight, angles = torch.randn(8), torch.randn(6, 4)
+    on_device = weight.to(device), angles.cos().to(device), angles.sin().to(device)
+
+    def ours(a, b):
+        turned = rope(a[:, None], *on_device[1:], paths)[:, 0]
+        return rmsnorm(a, on_device[0], 1e-5, paths) + swiglu(a, b, paths) + turned + b
+
+    def exact(a, b):
+        return exact_rmsnorm(a, weight) + exact_swiglu(a, b) + exact_rope(a[:, None], angles.double())[:, 0] + b
+
+    compare(ours, exact, [torch.randn(6, 8).to(device) for _ in range(2)], torch.float32)
+
+
+def test_the_twins_keep_only_their_inputs_for_backward():
+    x, weight, angles = torch.randn(64, 512).half().requires_grad_(), torch.ones(512), torch.zeros(64, 256)
+    with Watch() as watch:
+        outputs = [rmsnorm(x, weight, 1e-5, TWINS), swiglu(x, x, TWINS), rope(x[:, None], angles, angles, TWINS)]
+    assert watch.live == sum(y.nbytes for y in outputs)
+
+
+# Every kernel, as (its file, its twin, its arguments given a maker of random tensors).
+def calls(new, n=6):
+    return {
+        "rmsnorm_forward": ("rmsnorm", rmsnorm_forward, (new(n, 16), new(16), 1e-5)),
+        "rmsnorm_backward": ("rmsnorm", rmsnorm_backward, (new(n, 16), new(n, 16), new(16), 1e-5, True)),
+        "rotate": ("rope", rotate, (new(n, 2, 8), new(n, 4), new(n, 4), 1)),
+        "swiglu_forward": ("swiglu", swiglu_forward, (new(n, 16), new(n, 16))),
+        "swiglu_backward": ("swiglu", swiglu_backward, (new(n, 16), new(n, 16), new(n, 16))),
+        "cross_entropy": ("cross_entropy", cross_entropy, (new(n, 16), (new(n).abs() * 3).long(), new(n))),
+    }
+
+
+LAYOUTS = {
+    "every other column": lambda *shape: torch.randn(*shape[:-1], 2 * shape[-1])[..., ::2],
+    "transposed": lambda *shape: torch.randn(shape[::-1]).permute(*range(len(shape))[::-1]),
+    "a slice of wider rows": lambda *shape: torch.randn(*shape[:-1], shape[-1] + 7)[..., 3:-4],
+}
+
+
+def results(function, arguments):
+    found = function(*arguments)
+    return found if isinstance(found, tuple) else (found,)
+
+
+def copies(arguments):
+    return [x.clone().contiguous() if isinstance(x, torch.Tensor) else x for x in arguments]
+
+
+@EACH_KERNEL
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", calls(torch.randn))
+def test_kernels_do_not_assume_dense_memory(paths, device, name, layout):
+    with torch.device(device):
+        kernel, twin, arguments = calls(LAYOUTS[layout])[name]
+    expected = results(twin, copies(arguments))
+    for found, right in zip(results(paths.pick(kernel, twin), arguments), expected, strict=True):
+        assert distance(found, right) < 2e-6
+
+
+@EACH_KERNEL
+def test_nf4_does_not_assume_dense_memory(paths, device):
+    parts = nf4.quantize(torch.randn(20, 64, device=device))
+    spaced = [part.repeat_interleave(2)[::2] for part in parts]
+    expected, out = torch.empty(1280, device=device), torch.zeros(2560, device=device)
+    nf4.dequantize(*parts, expected)
+    paths.pick("nf4", nf4.dequantize)(*spaced, out[::2])
+    assert torch.equal(out[::2], expected) and not out[1::2].any()
+
+
+@pytest.fixture
+def only_the_last_program(device, monkeypatch):
+    """The interpreter would need hours for 2^31 elements, and an untouched `torch.empty` takes no memory."""
+    if device == "cuda":
+        torch.cuda.empty_cache()
+        if torch.cuda.mem_get_info()[0] < 22 * 2**30:
+            pytest.skip("needs 22 GiB of free memory on the card")
+        return
+    from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
+
+    launch, set_index = GridExecutor.__call__, InterpreterBuilder.set_grid_idx
+
+    def launch_last(self, *args, **options):
+        last, self.grid = self.grid[0] - 1, (1, *self.grid[1:])
+
+        def shifted(builder, x, y, z):
+            set_index(builder, x, y, z)
+            builder.grid_idx = (last, y, z)
+
+        monkeypatch.setattr(InterpreterBuilder, "set_grid_idx", shifted)
+        return launch(self, *args, **options)
+
+    monkeypatch.setattr(GridExecutor, "__call__", launch_last)
+
+
+@EACH_KERNEL
+@pytest.mark.parametrize("name", calls(torch.randn))
+def test_the_last_row_is_right_past_2_to_the_31(paths, device, name, only_the_last_program):
+    width = 4096
+    rows = 2**31 // width + 8
+
+    def huge(*shape):
+        x = torch.empty(rows, *shape, dtype=torch.float16, device=device)
+        x[-8:] = torch.randn(8, *shape)
+        return x
+
+    weight, table = torch.randn(width, device=device), torch.randn(rows, 4, device=device)
+    arguments = {
+        "rmsnorm_forward": lambda: (huge(width), weight, 1e-5),
+        "rmsnorm_backward": lambda: (huge(width), huge(width), weight, 1e-5, False),
+        "rotate": lambda: (huge(width // 8, 8), table, table.flip(1), 1),
+        "swiglu_forward": lambda: (huge(width), huge(width)),
+        "swiglu_backward": lambda: (huge(width), huge(width), huge(width)),
+        "cross_entropy": lambda: (huge(width), torch.full((rows,), width - 1, device=device), table[:, 0]),
+    }[name]()
+    kernel, twin, _ = calls(torch.randn)[name]
+    last = [x[-1:] if isinstance(x, torch.Tensor) and len(x) == rows else x for x in arguments]
+    expected = results(twin, copies(last))
+    for found, right in zip(results(paths.pick(kernel, twin), arguments), expected, strict=True):
+        assert right is None or distance(found[-1:], right) < rounding(torch.float16)
+
+
+@EACH_KERNEL
+def test_the_last_nf4_block_is_right_past_2_to_the_31(paths, device, only_the_last_program):
+    tail = nf4.quantize(torch.randn(256, 64, device=device))  # one whole group of scales
+    groups = 2**32 // (256 * 64) + 1  # so that the packed bytes pass 2^31 too
+
+    def huge(part):
+        x = part.new_empty(groups * len(part))
+        x[-len(part) :] = part
+        return x
+
+    parts = tail._replace(**{name: huge(getattr(tail, name)) for name in ("packed", "scale_codes", "group_scales")})
+    out, expected = (torch.empty(n * 256 * 64, dtype=torch.float16, device=device) for n in (groups, 1))
+    paths.pick("nf4", nf4.dequantize)(*parts, out)
+    nf4.dequantize(*tail, expected)
+    assert torch.equal(out[-2048:], expected[-2048:])

@@ -1,0 +1,86 @@
+"""Runs whole steps on the meta device, down the CUDA path, compiling every launch for a named card.
+
+    python -m tests.support.cuda_trace T4 FOLDER      # FOLDER holds a config.json; prints JSON
+
+It needs a process of its own, without TRITON_INTERPRET. Any host sync raises, as the meta device has no values.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from minitune.config import TrainConfig
+from minitune.data.packing import pack
+from minitune.models import read_spec
+from minitune.ops.paths import choose_paths
+from minitune.training.layout import choose_dtype
+from minitune.training.loop import Trainer
+from minitune.training.objective import Learner, Objective
+from tests import support
+from tests.support.memory import Watch
+from tests.support.tiny import meta_model, random_examples
+
+
+def compile_instead_of_launching(hardware):
+    class Driver:
+        def get_current_target(self):
+            return GPUTarget("cuda", 10 * hardware.capability[0] + hardware.capability[1], 32)
+
+        def get_current_device(self):
+            return 0
+
+        def get_current_stream(self, device):
+            return 0
+
+    compiled, run = {}, JITFunction.run
+
+    def compile_only(self, *args, grid, warmup, **options):
+        kernel = run(self, *args, grid=grid, warmup=True, **options)
+        assert grid[0] < 2**31 and all(size < 2**16 for size in grid[1:]), "past CUDA's limits on a grid"
+        compiled[kernel.hash] = (f"{self.fn.__module__.rpartition('.')[2]}.{self.fn.__name__}", kernel)
+
+    triton.runtime.driver.set_active(Driver())
+    JITFunction.run = compile_only
+    return compiled
+
+
+def resources(name, kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    registers, stack = (int(re.search(rf"{key}:(\d+)", usage)[1]) for key in ("REG", "STACK"))
+    return {"name": name, "shared": kernel.metadata.shared, "registers": registers, "spilled": stack}
+
+
+def main(card, folder):
+    hardware, config = getattr(support, card), Path(folder) / "config.json"
+    compiled = compile_instead_of_launching(hardware)
+    dtype = choose_dtype("auto", hardware, "auto")
+    paths = choose_paths("auto", hardware, dtype, read_spec(config).head_dim)
+    report = {}
+    for method in ("qlora", "full"):
+        model = meta_model(config, paths, dtype, method, rank=16, dropout=0.05)
+        model.recompute = True
+        weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+        trainer = Trainer(Learner(model, Objective()), TrainConfig(), 2048)
+        batches = pack(random_examples((2048, 1500, 501, 2)), 2048)
+        with Watch() as watch:
+            trainer.find_gradients(batches, 1000)
+            trainer.optimizer.step()
+            with torch.no_grad():
+                trainer.learner.eval()(batches[0].to(trainer.device))
+        report[method] = {"weights": weights, "peak": weights + watch.peak, "ops": watch.ops}
+    print(json.dumps(report | {"kernels": [resources(*entry) for entry in compiled.values()]}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,55 @@
+"""A CPU stand-in for PyTorch's flash kernels, so that the real `varlen_attn` and its autograd can run.
+
+It asserts what the CUDA kernel requires, and aligns the causal mask as that kernel does.
+"""
+
+from contextlib import contextmanager
+from itertools import pairwise
+
+import torch
+
+
+def _probabilities(q, k, v, q_offsets, k_offsets, max_q, max_k, causal, options):
+    assert q.dtype == k.dtype == v.dtype and q.dtype in (torch.float16, torch.bfloat16)
+    assert q.shape[2] == k.shape[2] == v.shape[2] and q.shape[2] % 8 == 0 and q.shape[2] <= 256
+    assert q.stride(2) == k.stride(2) == v.stride(2) == 1 and q.shape[1] % k.shape[1] == 0
+    assert q_offsets.dtype == k_offsets.dtype == torch.int32 and len(q_offsets) == len(k_offsets)
+    assert (q_offsets[-1], k_offsets[-1]) == (len(q), len(k)), "tokens past the last offset get NaN gradients"
+    assert max_q >= q_offsets.diff().max() and max_k >= k_offsets.diff().max()
+    left, right = options.get("window_size_left", -1), 0 if causal else options.get("window_size_right", -1)
+    allowed = torch.zeros(len(q), len(k), dtype=torch.bool)
+    for (q0, q1), (k0, k1) in zip(pairwise(q_offsets.tolist()), pairwise(k_offsets.tolist()), strict=True):
+        ahead = torch.arange(k1 - k0) - torch.arange(q1 - q0)[:, None] - ((k1 - k0) - (q1 - q0))
+        allowed[q0:q1, k0:k1] = ((ahead <= right) | (right < 0)) & ((-ahead <= left) | (left < 0))
+    scale = options.get("scale") or q.shape[2] ** -0.5
+    scores = torch.einsum("qhd,khd->hqk", q.float(), _spread(k, q)) * scale
+    scores = scores.masked_fill(~allowed, -torch.inf)
+    return scores.softmax(-1), scores.logsumexp(-1), scale
+
+
+def _spread(x, q):
+    return x.float().repeat_interleave(q.shape[1] // x.shape[1], dim=1)
+
+
+def _forward(q, k, v, q_offsets, k_offsets, max_q, max_k, dropout, causal, debug, **options):
+    p, logsumexp, _ = _probabilities(q, k, v, q_offsets, k_offsets, max_q, max_k, causal, options)
+    out = torch.einsum("hqk,khd->qhd", p, _spread(v, q)).to(q.dtype).contiguous()
+    return out, logsumexp, torch.zeros(2, dtype=torch.uint64), torch.empty(0), torch.empty(0)
+
+
+def _backward(dy, q, k, v, out, logsumexp, q_offsets, k_offsets, max_q, max_k, dropout, causal, *unused, **options):
+    p, _, scale = _probabilities(q, k, v, q_offsets, k_offsets, max_q, max_k, causal, options)
+    dp = torch.einsum("qhd,khd->hqk", dy.float(), _spread(v, q))
+    ds = p * (dp - (dp * p).sum(-1, keepdim=True)) * scale
+    dq = torch.einsum("hqk,khd->qhd", ds, _spread(k, q))
+    dk, dv = torch.einsum("hqk,qhd->khd", ds, q.float()), torch.einsum("hqk,qhd->khd", p, dy.float())
+    dk, dv = (x.unflatten(1, (k.shape[1], -1)).sum(2) for x in (dk, dv))
+    return tuple(x.to(q.dtype).contiguous() for x in (dq, dk, dv))
+
+
+@contextmanager
+def flash_on_cpu():
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_flash_attention_forward", _forward, "CPU")
+        library.impl("_flash_attention_backward", _backward, "CPU")
+        yield

@@ -1,0 +1,138 @@
+"""Tiny random models on disk, made with no download."""
+
+import json
+
+import numpy as np
+import tokenizers
+import torch
+from safetensors.torch import save_file
+
+from minitune.config import Config, DataConfig, LoraConfig, ModelConfig, TrainConfig
+from minitune.data.examples import Example
+from minitune.data.packing import pack
+from minitune.hub import ModelFiles
+from minitune.layers.lora import LoRA
+from minitune.models import read_spec
+from minitune.training.objective import next_token_loss
+from minitune.training.run import build_model
+from minitune.weights.load import load_weights
+from minitune.weights.shards import find_tensors
+from tests.support import TWINS
+
+LLAMA = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "vocab_size": 330,
+    "hidden_size": 48,
+    "intermediate_size": 88,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "rms_norm_eps": 1e-5,
+    "max_position_embeddings": 512,
+}
+LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+LLAMA_8B = LLAMA | {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "rope_theta": 500000.0,
+    "rope_scaling": LLAMA3_ROPE | {"rope_type": "llama3", "original_max_position_embeddings": 8192},
+}
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
+
+
+def write_tokenizer(folder, special=("<|turn|>", "<|end|>"), tags=("<think>", "</think>"), **config):
+    """Bytes and a few merges, so that any text has tokens and some tokens start with a space."""
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=300, initial_alphabet=alphabet, show_progress=False)
+    backend.train_from_iterator(["user\nassistant\nsystem\nAnswer: Paris is the number one and two"] * 4, trainer)
+    backend.add_special_tokens(["<s>", "</s>", *special])
+    backend.add_tokens(list(tags))
+    backend.save(str(folder / "tokenizer.json"))
+    config = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE} | config
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | {"tokenizer_class": "PreTrainedTokenizerFast"}))
+    return folder
+
+
+def write_config(folder, config):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder / "config.json"
+
+
+def write_model(folder, base=LLAMA, dtype=torch.float32, **changes):
+    """Weights large enough that attention is far from uniform, with norms off 1 and biases off 0.
+
+    The names come from our own modules. `reference.load` fails unless transformers wants exactly those.
+    """
+    generator = torch.Generator().manual_seed(1)
+    tensors = {}
+    for name, slot in read_spec(write_config(folder, base | changes)).build(dtype, TWINS).state_dict().items():
+        noise = torch.randn(slot.shape, generator=generator)
+        value = noise * 1.5 * slot.shape[1] ** -0.5 if slot.ndim == 2 else 0.3 * noise + name.endswith("weight")
+        tensors[name] = value.to(dtype)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return write_tokenizer(folder)
+
+
+def meta_model(config_path, paths=TWINS, dtype=torch.float32, method="full", **lora):
+    """`method` is full, lora or qlora."""
+    config = Config(
+        ModelConfig(str(config_path.parent), quantize="nf4" if method == "qlora" else "auto"),
+        DataConfig("unused"),
+        "unused",
+        LoraConfig(**{"rank": 4, "alpha": 12} | lora),
+        TrainConfig(method="full" if method == "full" else "lora"),
+    )
+    return build_model(config, read_spec(config_path), dtype, paths)
+
+
+def load_model(folder, paths=TWINS, device="cpu", dtype=torch.float32, method="full", **lora):
+    """With non-zero adapters: while B is zero, A has no gradient and a wrong adapter changes nothing."""
+    model = meta_model(folder / "config.json", paths, dtype, method, **lora)
+    load_weights(model, find_tensors(ModelFiles(str(folder))), torch.device(device), seed=0)
+    generator = torch.Generator().manual_seed(2)
+    for module in model.modules():
+        if isinstance(module, LoRA):
+            module.B.data.copy_(0.05 * torch.randn(module.B.shape, generator=generator))
+    return model
+
+
+def random_examples(lengths=(23, 2, 41, 9), vocab=300, seed=0):
+    rng = np.random.default_rng(seed)
+    examples = []
+    for n in lengths:
+        supervised = rng.random(n) < 0.6
+        supervised[0], supervised[-1] = False, True
+        examples.append(Example(rng.integers(0, vocab, n, dtype=np.int32), supervised, f"row {len(examples)}"))
+    return examples
+
+
+def all_logits(model, examples):
+    """Packed together, for every token of each example but its last."""
+    (batch,) = pack([Example(e.tokens, np.arange(len(e)) > 0) for e in examples], 2**20)
+    batch = batch.to(model.head.device)
+    with torch.no_grad():
+        logits = model.logits(model.hidden_states(model.embed(batch.tokens), batch))
+    return torch.cat([logits[batch.owners == i] for i in range(len(examples))])
+
+
+def loss_and_gradients(model, examples, micro_tokens=2**20, scale=1.0):
+    model.zero_grad()
+    count, total = sum(example.n_supervised for example in examples), 0
+    for batch in pack(examples, micro_tokens):
+        loss = next_token_loss(model, batch.to(model.head.device))[0] / count
+        (loss * scale).backward()
+        total += loss.detach()
+    return {"loss": total} | {name: p.grad / scale for name, p in model.named_parameters() if p.requires_grad}

@@ -1,0 +1,135 @@
+import dataclasses
+import re
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from minitune.config import RESERVED_KEYS
+from minitune.config_reader import KEYS, read_config
+from minitune.errors import UserError
+from tests.support import ROOT
+
+NEEDED = ["model.name=m", "data.train=t.jsonl"]
+
+
+def from_yaml(tmp_path, text, *overrides, encoding="utf-8"):
+    (tmp_path / "job.yaml").write_text(text, encoding=encoding, newline="")
+    return read_config(tmp_path / "job.yaml", [*NEEDED, *overrides])
+
+
+def test_defaults(tmp_path):
+    assert dataclasses.asdict(from_yaml(tmp_path, "lora:\n")) == {
+        "model": {"name": "m", "revision": None, "dtype": "auto", "quantize": "auto"},
+        "lora": {"rank": 16, "alpha": 32, "dropout": 0.0, "targets": "all", "also_train": ()},
+        "data": dict.fromkeys(["eval", "prompt", "response", "text", "system"])
+        | {"train": "t.jsonl", "chat_template": "auto", "supervise": "answers"}
+        | {"max_length": 2048, "too_long": "truncate"},
+        "train": dict.fromkeys(["lr", "device", "micro_tokens", "recompute", "kernels"], "auto")
+        | dict.fromkeys(["steps", "warmup_steps", "eval_every"])
+        | {"method": "lora", "batch_size": 8, "epochs": 1, "schedule": "cosine", "warmup_ratio": 0.03}
+        | {"optimizer": "adamw", "weight_decay": 0.0, "max_grad_norm": 1.0, "shuffle": True, "seed": 0, "samples": 0},
+        "output": "runs/job",
+    }
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("train.lr", "2e-4", 0.0002),
+        ("train.steps", "1e3", 1000),
+        ("train.epochs", "0.5", 0.5),
+        ("train.shuffle", "False", False),
+        ("train.max_grad_norm", "null", None),
+        ("train.recompute", "none", "none"),
+        ("model.revision", "0123456", "0123456"),
+        ("data.system", "no", "no"),
+        ("data.system", '"null"', "null"),
+        ("data.system", '"a\\nb"', "a\nb"),
+        ("data.eval", "0.1", 0.1),
+        ("data.eval", "2024.jsonl", "2024.jsonl"),
+        ("lora.targets", "[q_proj, v_proj]", ("q_proj", "v_proj")),
+        ("lora.targets", "q_proj,v_proj", ("q_proj", "v_proj")),
+        ("lora.also_train", "[]", ()),
+    ],
+)
+def test_a_file_and_an_override_read_alike(key, text, value, tmp_path):
+    section, name = key.split(".")
+    for config in (
+        from_yaml(tmp_path, f"{section}:\n  {name}: {text}\n"),
+        read_config(None, [*NEEDED, f"{key}={text}"]),
+    ):
+        found = getattr(getattr(config, section), name)
+        assert found == value and type(found) is type(value)
+
+
+def test_an_override_wins_and_its_text_is_taken_as_typed(tmp_path):
+    config = from_yaml(tmp_path, "train:\n  lr: 1", "train.lr=2", "data.prompt=[Q]: {q} #a=b", "data.response={a}")
+    assert (config.train.lr, config.data.prompt, config.data.response) == (2, "[Q]: {q} #a=b", "{a}")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_saved_on_windows(encoding, tmp_path):
+    assert from_yaml(tmp_path, "data:\r\n  system: café\r\n", encoding=encoding).data.system == "café"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "train:\n  seed: 1\n  batchsize: 2",
+            "job.yaml:3: unknown key train.batchsize. Did you mean train.batch_size?",
+        ),
+        ("trian:\n  seed: 1", "job.yaml:1: unknown key trian. Did you mean train?"),
+        ("lr: 0.1", "Did you mean train.lr?"),
+        ("train:\n  rank: 4", "Did you mean lora.rank?"),
+        ("train:\n  learning_rate: 4", "Did you mean train.lr?"),
+        ("lora:\n  zzz: 4", "The keys of lora are: rank, alpha"),
+        ("model: some/name", "model is a section, not a value. Set the keys under it, such as model.name."),
+        ("lora:\n  rank: 0", "job.yaml:2: lora.rank cannot be '0'. Set it to a whole number from 1 up."),
+        ("lora:\n  rank: 2.5", "lora.rank cannot be '2.5'"),
+        ("lora:\n  rank: true", "lora.rank cannot be 'true'"),
+        ("lora:\n  rank:", "lora.rank cannot be null"),
+        ("lora:\n  dropout: 1", "a number from 0 to below 1"),
+        ("train:\n  lr: inf", "Set it to auto or a number above 0"),
+        ("train:\n  schedule: cosin", "Did you mean cosine?"),
+        ("data:\n  eval: 1.5", "data.eval cannot be '1.5'"),
+        ("data:\n  text: {question}", "Put quotes around text"),
+        ("train:\n  lr: 1\n  lr: 2", "job.yaml:3: train.lr is already set on line 2"),
+        ("train:\n\tlr: 1", "job.yaml:2: not valid YAML"),
+        ("- a", "expected sections"),
+        ("data:\n  prompt: x", "data.prompt is set and data.response is not"),
+        ("model:\n  quantize: nf4\ntrain:\n  method: full", "4-bit weights cannot be trained"),
+        ("train:\n  eval_every: 5", "train.eval_every needs held-out data"),
+        ("train:\n  compile: true", "job.yaml:2: train.compile is not supported yet"),
+        ("train:\n  optimizer: adamw8bit", "adamw8bit is not supported yet"),
+    ],
+)
+def test_errors_name_the_key_and_the_fix(text, message, tmp_path):
+    with pytest.raises(UserError, match=re.escape(message)):
+        from_yaml(tmp_path, text)
+
+
+@pytest.mark.parametrize("key", RESERVED_KEYS)
+def test_a_reserved_key_takes_only_the_value_that_is_true_today(key):
+    assert read_config(None, [*NEEDED, f"{key}={RESERVED_KEYS[key][0]}"]) == read_config(None, NEEDED)
+    with pytest.raises(UserError, match=f"{key} is not supported yet"):
+        read_config(None, [*NEEDED, f"{key}=2"])
+
+
+@given(st.sampled_from(sorted(KEYS)), st.text("0123456789e.-[]{},:'\" anul*&!"))
+def test_any_override_is_refused_or_survives_being_saved(tmp_path_factory, key, text):
+    try:
+        config = read_config(None, [*NEEDED, f"{key}={text}"])
+    except UserError as error:
+        assert key in str(error)
+        return
+    path = tmp_path_factory.getbasetemp() / "saved.yaml"
+    path.write_text(yaml.safe_dump(dataclasses.asdict(config)))
+    assert read_config(path) == config
+
+
+def test_the_docs_list_every_key_and_no_other():
+    documented = set(re.findall(r"^\| `([a-z0-9_.]+)` \|", (ROOT / "docs" / "config.md").read_text(), re.MULTILINE))
+    assert documented == {*KEYS, *RESERVED_KEYS}

@@ -1,0 +1,61 @@
+"""Whole runs on a real card. The tests of single kernels carry the `gpu` mark too."""
+
+import pytest
+import torch
+
+from minitune.cli import main
+from minitune.data.packing import pack
+from minitune.hardware import detect
+from minitune.ops.paths import choose_paths
+from minitune.training.objective import next_token_loss
+from tests.support import DTYPES, PLAIN, assert_all_close, skip_without
+from tests.support.tiny import load_model, loss_and_gradients, random_examples
+
+pytestmark = pytest.mark.gpu
+
+
+def on_the_card(folder, dtype, method, **lora):
+    return load_model(folder, choose_paths("triton", detect("cuda"), dtype, 8), "cuda", dtype, method, **lora)
+
+
+def test_selftest(capsys):
+    assert main(["selftest"]) == 0
+    assert capsys.readouterr().out.count(" ok\n") >= 10
+
+
+@DTYPES
+@pytest.mark.parametrize("method", ["lora", "qlora", "full"])
+def test_gradients_equal_the_plain_paths_on_the_cpu(tiny, dtype, method):
+    skip_without(dtype, "cuda")
+    found = loss_and_gradients(on_the_card(tiny, dtype, method), random_examples(), scale=1024)
+    expected = loss_and_gradients(load_model(tiny, PLAIN, method=method), random_examples())
+    assert_all_close(found, expected, {torch.float32: 1e-4, torch.float16: 0.015, torch.bfloat16: 0.12}[dtype])
+
+
+def test_recomputation_repeats_dropout(tiny):
+    model, results = on_the_card(tiny, torch.float32, "qlora", dropout=0.3), []
+    for model.recompute in (False, True):
+        torch.manual_seed(1)
+        results.append(loss_and_gradients(model, random_examples()))
+    assert_all_close(*results, 1e-5)
+
+
+def test_a_micro_batch_never_waits_for_the_card(tiny):
+    model, (batch,) = on_the_card(tiny, torch.float16, "qlora"), pack(random_examples(), 512)
+    loss_and_gradients(model, random_examples())  # compiles the kernels
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        loss, _ = next_token_loss(model, batch.to(torch.device("cuda")))
+        loss.backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert loss.isfinite()
+
+
+@pytest.mark.parametrize("dtype", ["auto", "fp16"])
+@pytest.mark.parametrize("method", ["model.quantize=nf4", "train.method=full"])
+def test_a_run_learns_as_it_does_on_the_cpu(job, dtype, method):
+    job.train(method, "train.steps=10")
+    expected = job.metrics("eval_loss")
+    job.train(method, "train.steps=10", "train.device=cuda", "train.kernels=triton", f"model.dtype={dtype}")
+    assert job.metrics("eval_loss") == pytest.approx(expected, rel=0.03) and expected[1] < 0.9 * expected[0]

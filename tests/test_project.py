@@ -1,0 +1,84 @@
+"""The entry points, the wheel, and the rules that keep the package in shape."""
+
+import ast
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from minitune.config_reader import read_config
+from minitune.models import read_spec
+from minitune.training.run import build_model
+from tests.support import ROOT, TWINS, real
+
+LAYERS = ["kernels", "ops", "layers", "models", "weights", "training", "cli"]
+REFERENCES = ["transformers", "peft", "trl", "bitsandbytes", "accelerate"]
+ENTRIES = {
+    "train.py": [sys.executable, "train.py"],
+    "python -m": [sys.executable, "-m", "minitune", "train"],
+    "minitune": [str(Path(sys.executable).with_name("minitune")), "train"],
+}
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_each_entry_point_exits_with_2_and_one_line(entry):
+    if not Path(ENTRIES[entry][0]).exists():
+        pytest.skip("minitune is not installed")
+    arguments = ["train.seed=1", "--config", "configs/quickstart.yaml", "train.lrr=1"]
+    done = subprocess.run([*ENTRIES[entry], *arguments], cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert done.stderr == "error: unknown key train.lrr. Did you mean train.lr?\n"
+
+
+def test_the_wheel_trains_without_the_references_or_triton(job, tmp_path):
+    source, unpacked = tmp_path / "source", tmp_path / "unpacked"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__"))
+    build = "from setuptools.build_meta import build_wheel; build_wheel('dist')"
+    subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
+    with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as wheel:
+        wheel.extractall(unpacked)
+    expected = {p.relative_to(ROOT) for p in ROOT.glob("minitune/**/*.py")} - {Path("minitune/kernels/__init__.py")}
+    expected |= {"minitune" / p.relative_to(ROOT) for p in ROOT.glob("kernels/*.py")}
+    assert {p.relative_to(unpacked) for p in unpacked.glob("**/*.py")} == expected
+    assert not (ROOT / "kernels" / "__init__.py").exists()
+
+    script = (
+        f"import sys; sys.modules.update(dict.fromkeys({[*REFERENCES, 'triton']}))\n"
+        f"import minitune.cli; assert minitune.cli.__file__.startswith({str(unpacked)!r})\n"
+        f"sys.exit(minitune.cli.main(['train', '--config', {str(job.config)!r}, 'model.quantize=nf4']))"
+    )
+    done = subprocess.run([sys.executable, "-c", script], cwd=unpacked, capture_output=True, text=True)
+    assert done.returncode == 0 and (job.output / "adapter").is_dir(), done.stderr
+
+
+def test_imports_point_one_way():
+    wrong = []
+    for path in ROOT.glob("minitune/**/*.py"):
+        here = path.relative_to(ROOT / "minitune").parts[0].removesuffix(".py")
+        nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
+        names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+        names += [f"{n.module}.{alias.name}" for n in nodes if isinstance(n, ast.ImportFrom) for alias in n.names]
+        banned = set(LAYERS[LAYERS.index(here) + 1 :] if here in LAYERS else [] if here == "__main__" else LAYERS)
+        if here in LAYERS[:4]:
+            banned |= {"data", "config", "config_reader"}
+        for name in names:
+            first, second = [*name.split("."), ""][:2]
+            if first in [*REFERENCES, "kernels"] or (first == "minitune" and second in banned):
+                wrong.append(f"{path.name} imports {name}")
+    assert not wrong
+
+
+RECIPES = {"llama-3.1-8b-qlora": "Llama-3.1-8B", "large-vocab": "deepseek-llm-7b-chat"}
+
+
+@pytest.mark.parametrize(
+    "recipe", sorted(path.stem for path in ROOT.glob("configs/*.yaml") if path.stem != "quickstart")
+)
+def test_each_recipe_fits_its_models_real_config(recipe):
+    config = read_config(ROOT / "configs" / f"{recipe}.yaml")
+    model = build_model(config, read_spec(real(f"configs/{RECIPES[recipe]}/config.json")), torch.bfloat16, TWINS)
+    assert any(p.requires_grad for p in model.parameters()) and (ROOT / config.data.train).exists()
