@@ -158,10 +158,9 @@ def compare(train: Path, test: Path, folder: Path, repeats: int) -> bool:
     print("| | held-out loss | tokens/s | peak memory |\n| --- | --- | --- | --- |")
     for name, (loss, speed, peak) in zip(TRAINERS, (theirs, ours), strict=True):
         print(f"| {name} | {loss:.4f} | {speed:,.0f} | {peak / 2**30:.2f} GiB |")
-    print(
-        f"| minitune against TRL | {ours[0] - theirs[0]:+.4f} | {ours[1] / theirs[1]:.2f}x | {ours[2] / theirs[2]:.0%} |"
-    )
-    return ours[0] - theirs[0] <= 0.02
+    gap = ours[0] - theirs[0]
+    print(f"| minitune against TRL | {gap:+.4f} | {ours[1] / theirs[1]:.2f}x | {ours[2] / theirs[2]:.0%} |")
+    return gap <= 0.02
 
 
 def main() -> int:

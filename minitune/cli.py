@@ -1,6 +1,7 @@
 """The command line. A fault in the input exits with 2 and one message; results go to stdout, the rest to stderr."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,6 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unknown argument {unknown[0]}. A setting is written as key=value, as in train.lr=1e-4.")
     if rest:
         args.overrides += rest
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what this terminal cannot show
     try:
         return int(args.action(args))
     except (UserError, RunError) as error:
