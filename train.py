@@ -3,6 +3,7 @@
 To follow one QLoRA step through the code, read in this order:
 
     minitune/training/run.py        what happens, from the config to the saved adapter
+    minitune/training/source.py     building the model empty, then filling it
     minitune/training/loop.py       the training loop
     minitune/data/packing.py        examples -> one flat row of tokens (minitune/batch.py)
     minitune/training/objective.py  what is minimised

@@ -20,12 +20,13 @@ def _dequantize(
     out_ptr: tl.tensor,
     n_weights: tl.tensor,
     n_bytes: tl.tensor,
+    GROUP: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     blocks = tile_rows(tl.program_id(0), ROWS)
     real = blocks * 64 < n_weights
     scale_codes = tl.load(scale_codes_ptr + blocks, mask=real, other=0).to(tl.int32)
-    group_scales = tl.load(group_scales_ptr + blocks // 256, mask=real, other=0.0)
+    group_scales = tl.load(group_scales_ptr + blocks // GROUP, mask=real, other=0.0)
     scales = tl.load(scale_levels_ptr + scale_codes) * group_scales + tl.load(offset_ptr)
 
     at = blocks * 32 + tl.arange(0, 32)[None, :]
@@ -46,9 +47,10 @@ def dequantize(
 ) -> None:
     inputs = [x.contiguous() for x in (packed, levels, scale_codes, scale_levels, group_scales, offset)]
     dense = out if out.is_contiguous() else out.new_empty(out.shape)
+    group = 1 if len(group_scales) == len(scale_codes) else 256
     # A fused multiply-add would round the scales differently from the twin and from bitsandbytes.
     _dequantize[(triton.cdiv(out.numel(), 64 * ROWS),)](
-        *inputs, dense, out.numel(), packed.numel(), ROWS, enable_fp_fusion=False
+        *inputs, dense, out.numel(), packed.numel(), group, ROWS, enable_fp_fusion=False
     )
     if dense is not out:
         out.copy_(dense)

@@ -55,6 +55,7 @@ class Batch:
     rows: Tensor  # [supervised] indices into tokens; they may repeat
     targets: Tensor  # [supervised] the token that each of those rows should predict
     owners: Tensor  # [supervised] the example that each belongs to, as an index into the step's examples
+    n_examples: int  # the segments that are not padding
 
     def to(self, device: torch.device) -> Self:
         return replace(self, segments=self.segments.to(device), **_moved(self, device))

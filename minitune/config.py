@@ -32,8 +32,10 @@ Fraction = Annotated[float, Range("between 0 and 1", lambda x: 0 < x < 1)]
 class ModelConfig:
     name: str
     revision: str | None = None
+    adapter: str | None = None
     dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     quantize: Literal["auto", "nf4", "none"] = "auto"
+    add_tokens: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,11 @@ class Config:
                 "model.quantize is nf4 and train.method is full, but 4-bit weights cannot be trained. "
                 "Set model.quantize=none, or train.method=lora."
             )
+        if self.train.method == "full" and self.model.adapter is not None:
+            raise UserError(
+                "model.adapter is set and train.method is full, which trains no adapter. "
+                "Set train.method=lora, or merge the adapter and name the result in model.name."
+            )
         for key in ("eval_every", "samples"):
             if getattr(self.train, key) and self.data.eval is None:
                 raise UserError(f"train.{key} needs held-out data. Set data.eval, or remove train.{key}.")
@@ -116,9 +123,7 @@ class Config:
 # Keys whose features are not built, with the values that describe what happens without them.
 # Any other value is refused, so that no setting is ever accepted and ignored.
 RESERVED_KEYS = {
-    "model.adapter": ("null",),
     "model.fp8": ("false",),
-    "model.add_tokens": ("[]",),
     "data.reasoning": ("null",),
     "train.save_every": ("null",),
     "train.max_time": ("null",),

@@ -1,4 +1,4 @@
-"""Reading the small text files that users hand over, with errors that name the place and the cause."""
+"""Small text and JSON files. Errors in those that users hand over name the place and the cause."""
 
 import codecs
 import json
@@ -46,3 +46,7 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UserError(f"{path}: expected a JSON object. Mend the file, or download it again.")
     return value
+
+
+def write_json(path: Path, value: dict[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

@@ -1,7 +1,8 @@
 """A description of the machine, and the few calls that depend on which device it has.
 
 Choices are made from a `Hardware` value and never from a tensor's device, so a test can describe an A100
-and send the meta device down the CUDA path. What that device cannot do is in `to_device` and `to_host`.
+and send the meta device down the CUDA path. What that device cannot do is behind one function each:
+`to_device`, `to_host` and `group_sizes`.
 """
 
 import os
@@ -72,6 +73,13 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 def to_host(numbers: dict[str, Tensor]) -> dict[str, float]:
     """Read scalars back, all in one wait for the device."""
     return dict(zip(numbers, torch.stack([n.float() for n in numbers.values()]).tolist(), strict=True))
+
+
+def group_sizes(counts: Tensor, total: int) -> list[int]:
+    """How many rows each expert got. The meta device has no values, so there they are dealt evenly."""
+    if counts.is_meta:
+        return [(total + i) // len(counts) for i in range(len(counts))]
+    return counts.tolist()
 
 
 def peak_memory(device: torch.device) -> int:

@@ -21,7 +21,14 @@ def from_yaml(tmp_path, text, *overrides, encoding="utf-8"):
 
 def test_defaults(tmp_path):
     assert dataclasses.asdict(from_yaml(tmp_path, "lora:\n")) == {
-        "model": {"name": "m", "revision": None, "dtype": "auto", "quantize": "auto"},
+        "model": {
+            "name": "m",
+            "revision": None,
+            "adapter": None,
+            "add_tokens": (),
+            "dtype": "auto",
+            "quantize": "auto",
+        },
         "lora": {"rank": 16, "alpha": 32, "dropout": 0.0, "targets": "all", "also_train": ()},
         "data": dict.fromkeys(["eval", "prompt", "response", "text", "system"])
         | {"train": "t.jsonl", "chat_template": "auto", "supervise": "answers"}

@@ -8,12 +8,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
-import torch
 
-from minitune.config_reader import read_config
-from minitune.models import read_spec
-from minitune.training.run import build_model
-from tests.support import ROOT, TWINS, real
+from tests.support import ROOT
 
 LAYERS = ["kernels", "ops", "layers", "models", "weights", "training", "cli"]
 REFERENCES = ["transformers", "peft", "trl", "bitsandbytes", "accelerate"]
@@ -70,15 +66,3 @@ def test_imports_point_one_way():
             if first in [*REFERENCES, "kernels"] or (first == "minitune" and second in banned):
                 wrong.append(f"{path.name} imports {name}")
     assert not wrong
-
-
-RECIPES = {"llama-3.1-8b-qlora": "Llama-3.1-8B", "large-vocab": "deepseek-llm-7b-chat"}
-
-
-@pytest.mark.parametrize(
-    "recipe", sorted(path.stem for path in ROOT.glob("configs/*.yaml") if path.stem != "quickstart")
-)
-def test_each_recipe_fits_its_models_real_config(recipe):
-    config = read_config(ROOT / "configs" / f"{recipe}.yaml")
-    model = build_model(config, read_spec(real(f"configs/{RECIPES[recipe]}/config.json")), torch.bfloat16, TWINS)
-    assert any(p.requires_grad for p in model.parameters()) and (ROOT / config.data.train).exists()

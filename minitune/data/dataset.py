@@ -68,7 +68,7 @@ def _read_examples(key: str, name: str, config: DataConfig, encoder: Encoder, vo
         if (token := int(example.tokens.max())) >= vocab:  # on a GPU, this would be a device-side assert
             raise UserError(
                 f"{record.source}: the token {encoder.tokenizer.decode([token])!r} has id {token:,}, but the "
-                f"model's embedding has {vocab:,} rows. Use the tokenizer that belongs to the model."
+                f"model's embedding has {vocab:,} rows. List it in model.add_tokens to give it one."
             )
         if (fitted := _fit(example, config, notes)) is not None:
             examples.append(fitted)

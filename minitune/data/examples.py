@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from minitune.data.notes import Notes
 from minitune.data.rows import Chat, Text
 from minitune.data.template import ChatTemplate, Piece
-from minitune.data.tokenizer import GuardedTokenizer, Offsets, Tokenizer, any_of
+from minitune.data.tokenizer import Tokenizer
+from minitune.data.vocabulary import GUARD, Encode, Offsets, any_of
 from minitune.errors import UserError
 
 QUOTED = "\ufdd0quoted\ufdd0"
@@ -70,21 +71,21 @@ class Encoder:
             last = max(i for i, piece in enumerate(pieces) if piece.is_answer)
             pieces = [Piece(piece.text, i == last) for i, piece in enumerate(pieces)]
 
-        encode = self.tokenizer.encode
+        encode: Encode = self.tokenizer.encode
         if messages != row.messages:
             notes.add(source, "a message quotes one of the template's markers, which stays ordinary text.")
-            encode = self._guarded.encode
+            encode = self._guarded
             pieces = [piece._replace(text=self.marker.sub(_guard_unless_quoted, piece.text)) for piece in pieces]
         ids, offsets = encode("".join(piece.text for piece in pieces))
         return ids, _in_answers(pieces, offsets)
 
     @cached_property
-    def _guarded(self) -> GuardedTokenizer:
-        return GuardedTokenizer(self.tokenizer, self.markers)
+    def _guarded(self) -> Encode:
+        return self.tokenizer.vocabulary.guarded(self.markers)
 
 
 def _guard_unless_quoted(match: re.Match[str]) -> str:
-    return match[2] if match[1] else GuardedTokenizer.GUARD + match[2]
+    return match[2] if match[1] else GUARD + match[2]
 
 
 def _in_answers(pieces: list[Piece], offsets: Offsets) -> list[bool]:

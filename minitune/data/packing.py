@@ -64,4 +64,5 @@ def collate(examples: dict[int, Example]) -> Batch:
         rows=supervised,
         targets=flat[supervised + 1],
         owners=torch.tensor(owners, dtype=torch.long),
+        n_examples=len(examples),
     )

@@ -20,7 +20,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from minitune.data.notes import Notes
 from minitune.data.rows import Message
-from minitune.data.tokenizer import Tokenizer, any_of
+from minitune.data.tokenizer import Tokenizer
+from minitune.data.vocabulary import any_of
 from minitune.errors import UserError, first_line
 
 MARK = re.compile("\ufdd0end([0-9]+)\ufdd0")

@@ -1,72 +1,102 @@
-"""A model's tokenizer: text to ids, and what its files say about BOS, EOS and chats.
+"""A model's tokenizer: its vocabulary, and what its config files say about added tokens, BOS, EOS and chats.
 
 `encode` never adds a token. BOS and EOS are placed by the caller, who alone knows whether a template did.
 """
 
-import json
-import re
-from collections.abc import Iterable, Sequence
-from functools import cached_property
+import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import tokenizers
+from tokenizers import AddedToken
 
-from minitune.errors import UserError, first_line
-from minitune.files import read_json, read_text
+from minitune.data.vocabulary import JsonVocabulary, SentencePieceVocabulary, Vocabulary
+from minitune.errors import UserError, notice
+from minitune.files import read_json, read_text, write_json
 from minitune.hub import ModelFiles
 
-OPTIONAL_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
-Offsets = list[tuple[int, int]]  # each token's characters in the text
+CONFIG = "tokenizer_config.json"
+OPTIONAL_FILES = ("special_tokens_map.json", CONFIG, "added_tokens.json", "chat_template.jinja")
+FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+def find_vocabulary(files: ModelFiles) -> Path | None:
+    return files.find("tokenizer.json") or files.find("tokenizer.model")
 
 
 class Tokenizer:
-    def __init__(self, files: ModelFiles) -> None:
-        found = {name: files.find(name) for name in OPTIONAL_FILES}
-        self.files = {name: path for name, path in found.items() if path}
-        self.files["tokenizer.json"] = files.get("tokenizer.json")
-        self.backend = _read_backend(self.files["tokenizer.json"])
+    def __init__(self, files: ModelFiles, add_tokens: Sequence[str] = ()) -> None:
+        if (path := find_vocabulary(files)) is None:
+            raise files.lacks("tokenizer.json or tokenizer.model")
+        self.files = {found.name: found for found in (path, *map(files.find, OPTIONAL_FILES)) if found}
         self.config: dict[str, Any] = {}
-        for name in ("special_tokens_map.json", "tokenizer_config.json"):
-            if name in self.files:
-                self.config |= {k: v for k, v in read_json(self.files[name]).items() if v is not None}
+        for name in ("special_tokens_map.json", CONFIG):
+            if name in self.files:  # old files have "" for a token that they do not name
+                self.config |= {
+                    key: value for key, value in read_json(self.files[name]).items() if _text(value) not in (None, "")
+                }
+
+        self.vocabulary: Vocabulary
+        if path.name == "tokenizer.json":
+            self.vocabulary = JsonVocabulary(path)
+        else:
+            legacy, leading_space = (bool(self.config.get(key, True)) for key in ("legacy", "add_prefix_space"))
+            self.vocabulary = SentencePieceVocabulary(path, legacy, leading_space)
+        self.encode, self.decode = self.vocabulary.encode, self.vocabulary.decode
 
         # The ids in config.json are wrong in many old checkpoints, so only these names are trusted.
-        named = {key: self.config.get(key) for key in ("bos_token", "eos_token", "pad_token", "unk_token")}
-        self.named: dict[str, str] = {
-            key: text
-            for key, token in named.items()
-            if (text := token.get("content") if isinstance(token, dict) else token)
-        }
-        self.bos, self.eos = (self._id_of(key, files.name) for key in ("bos_token", "eos_token"))
-        self._match_as_written(token for token in self.named.values() if self.backend.token_to_id(token) is not None)
+        keys = ("bos_token", "eos_token", "unk_token", "pad_token")
+        self.named = self.vocabulary.defaults | {key: _text(self.config[key]) for key in keys if key in self.config}
+        try:
+            self._add_declared_tokens()
+        except (TypeError, ValueError, KeyError, AttributeError):
+            where = self.files.get(CONFIG, path)
+            raise UserError(f"{where}: its added or special tokens are malformed. Download it again.") from None
+        self.bos, self.eos = (self.id_of(self.named[key]) if key in self.named else None for key in keys[:2])
+        self.adds_bos = self.bos is not None and bool(
+            self.config.get("add_bos_token", self.vocabulary.adds_bos(self.bos))
+        )
 
-        with_extras, without = (self.backend.encode("a", add_special_tokens=add).ids for add in (True, False))
-        processor_adds_bos = with_extras[:1] == [self.bos] != without[:1]
-        self.adds_bos = self.bos is not None and bool(self.config.get("add_bos_token", processor_adds_bos))
-        self.backend.post_processor = None  # it would also trim spaces out of the offsets
+        self.requested = list(dict.fromkeys(add_tokens))  # model.add_tokens
+        self.new = [token for token in self.requested if self.vocabulary.token_to_id(token) is None]
+        known = {token.content for token in self.vocabulary.added().values()}
+        self.changed = not known.issuperset(self.requested)
+        for token in self.requested:
+            if token not in known:
+                self.vocabulary.add(AddedToken(token, normalized=False))
+            if token not in self.new:
+                notice(f"model.add_tokens: {token!r} already has the id {self.id_of(token):,}. Its row is trained.")
+        # The tokens that are found in a text whole, before the rest is split.
+        self.added = {token.content: i for i, token in self.vocabulary.added().items()}
 
-    def _id_of(self, key: str, model: str) -> int | None:
-        if key not in self.named:
-            return None
-        if (token_id := self.backend.token_to_id(self.named[key])) is None:
-            raise UserError(
-                f"{model}: the {key} {self.named[key]!r} is not in the vocabulary. Mend tokenizer_config.json."
-            )
-        return int(token_id)
+    def id_of(self, token: str) -> int:
+        token_id = self.vocabulary.token_to_id(token)
+        assert token_id is not None, token
+        return token_id
 
-    def _match_as_written(self, special: Iterable[str]) -> None:
-        """Old Llama files normalise `</s>` into `▁</s>`, which is then missed unless a space comes before it."""
-        known = {token.content: token for token in self.backend.get_added_tokens_decoder().values()}
-        for text in special:
-            if (token := known.get(text)) is None or token.normalized:
+    def _add_declared_tokens(self) -> None:
+        """Those that only the config files have, in the order in which transformers gives them ids."""
+        declared = {int(i): token for i, token in self.config.get("added_tokens_decoder", {}).items()}
+        if not declared and "added_tokens.json" in self.files:
+            declared = {i: {"content": text} for text, i in read_json(self.files["added_tokens.json"]).items()}
+        own_file = isinstance(self.vocabulary, JsonVocabulary)  # it has the flags of its own added tokens
+        known = {token.content for token in self.vocabulary.added().values()} if own_file else set()
+        for token_id, token in sorted(declared.items()):
+            if token["content"] not in known:
+                self.vocabulary.add(AddedToken(token["content"], **{k: token[k] for k in FLAGS if k in token}))
+                if self.id_of(token["content"]) != token_id:
+                    raise UserError(
+                        f"{self.files.get(CONFIG) or self.files['added_tokens.json']}: {token['content']!r} is given "
+                        f"the id {token_id:,}, which does not fit the vocabulary. Download the tokenizer's files again."
+                    )
+
+        further = self.config.get("additional_special_tokens") or self.config.get("extra_special_tokens") or []
+        tokens = {token.content: token for token in self.vocabulary.added().values()}
+        for text in (*self.named.values(), *map(_text, further.values() if isinstance(further, dict) else further)):
+            # Old Llama files normalise `</s>` into `▁</s>`, which is then missed unless a space comes before it.
+            if (token := tokens.get(text)) is None or token.normalized:
                 strip = {"lstrip": token.lstrip, "rstrip": token.rstrip} if token else {}
-                self.backend.add_special_tokens([tokenizers.AddedToken(text, normalized=False, **strip)])
-
-    @cached_property
-    def added(self) -> list[str]:
-        """The tokens that are found in a text whole, before the rest is split."""
-        return [token.content for token in self.backend.get_added_tokens_decoder().values()]
+                self.vocabulary.add(AddedToken(text, special=True, normalized=False, **strip))
 
     def chat_template(self) -> tuple[str, Path] | None:
         """The model's own template, and the file that holds it."""
@@ -75,49 +105,27 @@ class Tokenizer:
         template = self.config.get("chat_template")
         if isinstance(template, list):
             template = next((entry["template"] for entry in template if entry.get("name") == "default"), None)
-        return (template, self.files["tokenizer_config.json"]) if template else None
+        return (template, self.files[CONFIG]) if template else None
 
-    def encode(self, text: str) -> tuple[list[int], Offsets]:
-        encoding = self.backend.encode(text, add_special_tokens=False)
-        return encoding.ids, encoding.offsets
-
-    def decode(self, ids: Sequence[int]) -> str:
-        return str(self.backend.decode(list(ids), skip_special_tokens=False))
-
-
-class GuardedTokenizer:
-    """A copy of a tokenizer in which some added tokens get their ids only when written after `GUARD`.
-
-    This lets a message quote `<|im_end|>` as text while the template's own `<|im_end|>` stays a token, in
-    one call. Encoding the pieces apart would not do: many tokenizers put a space at the start of each.
-    """
-
-    GUARD = "\ufdd0guard\ufdd0"  # U+FDD0 is set aside for a program's own use, and is in no real text
-
-    def __init__(self, tokenizer: Tokenizer, guarded: Iterable[str]) -> None:
-        description, guarded = json.loads(tokenizer.backend.to_str()), set(guarded)
-        for token in description["added_tokens"]:
-            if token["content"] in guarded:
-                token.update(content=self.GUARD + token["content"], normalized=False)
-        self.backend = tokenizers.Tokenizer.from_str(json.dumps(description))
-        self.real_ids = {self.backend.token_to_id(t["content"]): t["id"] for t in description["added_tokens"]}
-
-    def encode(self, text: str) -> tuple[list[int], Offsets]:
-        encoding = self.backend.encode(text, add_special_tokens=False)
-        return [self.real_ids.get(token, token) for token in encoding.ids], encoding.offsets
+    def save(self, folder: Path) -> None:
+        """Byte for byte, unless tokens were added."""
+        for name, path in self.files.items():
+            shutil.copyfile(path, folder / name)
+        if not self.changed:
+            return
+        kind = "LlamaTokenizer"
+        if isinstance(self.vocabulary, JsonVocabulary):
+            kind = "PreTrainedTokenizerFast"
+            self.vocabulary.save(folder / "tokenizer.json")
+        config = {"tokenizer_class": kind} | (read_json(self.files[CONFIG]) if CONFIG in self.files else {})
+        config["added_tokens_decoder"] = {
+            str(i): {key: getattr(token, key) for key in ("content", *FLAGS)}
+            for i, token in sorted(self.vocabulary.added().items())
+        }
+        write_json(folder / CONFIG, config)
+        (folder / "added_tokens.json").unlink(missing_ok=True)  # the config now has them all
 
 
-def any_of(texts: Iterable[str]) -> str:
-    """A regular expression for the longest of `texts` that matches."""
-    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
-
-
-def _read_backend(path: Path) -> tokenizers.Tokenizer:
-    text = read_text(path)
-    try:
-        backend = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # the library raises nothing narrower
-        raise UserError(f"{path}: not a tokenizer ({first_line(error)}). Download the file again.") from None
-    backend.no_truncation()  # a file saved after training may still have these on
-    backend.no_padding()
-    return backend
+def _text(token: Any) -> Any:
+    """A token is written either as its text or as an object with flags."""
+    return token["content"] if isinstance(token, dict) and "content" in token else token

@@ -1,6 +1,7 @@
-"""The weight of a norm. The maths is in minitune/ops/rmsnorm.py."""
+"""The norms and their weights. RMSNorm's maths is in minitune/ops/rmsnorm.py."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minitune.ops.paths import Paths
@@ -15,3 +16,15 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return rmsnorm(x, self.weight, self.eps, self.paths)
+
+
+class LayerNorm(nn.Module):
+    """PyTorch's own kernel is already fused. This only lets fp32 weights meet 16-bit activations."""
+
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.empty(width)), nn.Parameter(torch.empty(width))
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x, x.shape[1:], self.weight.to(x.dtype), self.bias.to(x.dtype), self.eps)

@@ -4,10 +4,16 @@ from pathlib import Path
 
 from minitune.errors import UserError
 from minitune.files import read_json
+from minitune.models.deepseek import DeepSeekSpec
+from minitune.models.falcon import FalconSpec
 from minitune.models.llama import LlamaSpec
 from minitune.models.spec import Fields, Spec
 
-FAMILIES = {"llama": LlamaSpec}
+FAMILIES: dict[str, type[Spec]] = {
+    **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3"], LlamaSpec),
+    **dict.fromkeys(["deepseek", "deepseek_v2", "deepseek_v3"], DeepSeekSpec),
+    **dict.fromkeys(["falcon", "RefinedWeb", "RefinedWebModel"], FalconSpec),
+}
 
 
 def read_spec(path: Path) -> Spec:
@@ -21,9 +27,4 @@ def read_spec(path: Path) -> Spec:
     architectures = fields.get("architectures", list, [])
     if architectures and not any(str(name).endswith("ForCausalLM") for name in architectures):
         raise fields.refuse("architectures", "a causal language model")
-    if fields.get("quantization_config", dict, {}):
-        raise UserError(
-            f"{path}: the weights are stored quantised, which is not supported yet. "
-            "Name the original model, and set model.quantize=nf4."
-        )
     return FAMILIES[model_type].read(fields)

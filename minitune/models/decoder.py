@@ -15,11 +15,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from minitune.batch import Batch, Segments
+from minitune.batch import Batch
 from minitune.layers.linear import Linear
 from minitune.layers.lora import LoRA
+from minitune.layers.token_rows import TokenRows
 from minitune.models.spec import Spec
-from minitune.ops.loss import token_losses
+from minitune.ops.loss import head_logits, token_losses
 from minitune.ops.paths import Paths
 
 
@@ -31,14 +32,18 @@ class Names(NamedTuple):
     blocks: str = "layers"
     norm: str = "norm"
 
+    @property
+    def embedding_weight(self) -> str:
+        return f"{self.trunk}.{self.embedding}.weight"
+
 
 @dataclass(frozen=True)
 class Context:
-    """What a block knows of the batch, besides its hidden states."""
+    """What a block knows of the micro-batch, besides its hidden states."""
 
-    segments: Segments
-    cos: Tensor
-    sin: Tensor
+    batch: Batch
+    angles: tuple[Tensor, ...]  # RoPE's cos and sin, if the model has it
+    group_sizes: dict[nn.Module, list[int]]  # what each expert layer read from the device, for recomputation
 
 
 class Decoder(nn.Module):
@@ -48,11 +53,15 @@ class Decoder(nn.Module):
         super().__init__()
         self.spec, self.names, self.dtype, self.paths = spec, names, dtype, paths
         self.recompute = False
-        embedding = nn.Embedding(spec.vocab, spec.hidden, _weight=torch.empty(spec.vocab, spec.hidden))
+        self._balance_losses: list[Tensor] | None = None
+        vocab = spec.vocab + spec.extra_tokens
+        embedding = nn.Embedding(vocab, spec.hidden, _weight=torch.empty(vocab, spec.hidden))
         parts = {names.embedding: embedding, names.blocks: nn.ModuleList(blocks), names.norm: norm}
         self.add_module(names.trunk, nn.ModuleDict(parts))
         # A tied model has no head of its own, so there is no second name to keep pointing at one tensor.
-        self.lm_head = None if spec.tied else nn.Linear(spec.hidden, spec.vocab, bias=False)
+        self.lm_head = None if spec.tied else nn.Linear(spec.hidden, vocab, bias=False)
+        self.embedding_rows: TokenRows | None = None
+        self.head_rows: TokenRows | None = None  # a tied model has only the embedding's
 
     def _part(self, name: str) -> nn.Module:
         return self.get_submodule(f"{self.names.trunk}.{name}")
@@ -69,39 +78,61 @@ class Decoder(nn.Module):
         """The blocks' linear layers: what NF4 and LoRA apply to."""
         return {name: module for name, module in self.named_modules() if isinstance(module, Linear)}
 
+    def token_matrices(self) -> dict[str, tuple[Tensor, TokenRows | None]]:
+        """The embedding and an untied head, by their modules' names, each with its separately trained rows."""
+        embedding = {self.names.embedding_weight.removesuffix(".weight"): (self.embedding.weight, self.embedding_rows)}
+        return embedding if self.spec.tied else embedding | {"lm_head": (self.head, self.head_rows)}
+
     def embed(self, tokens: Tensor) -> Tensor:
-        return self.embedding(tokens).to(self.dtype)
+        x = self.embedding(tokens).to(self.dtype)
+        return self.embedding_rows(x, tokens) if self.embedding_rows and self.embedding_rows.enabled else x
 
     def hidden_states(self, x: Tensor, batch: Batch) -> Tensor:
         """Run the blocks on embeddings `x`, and return the final states of `batch.rows`."""
-        context = Context(batch.segments, *self.spec.rotary.tables(batch.positions))
+        context = Context(batch, self.spec.rotary.tables(batch.positions) if self.spec.rotary else (), {})
         for block in self._part(self.names.blocks).children():
             if self.recompute and torch.is_grad_enabled():
                 # Keep only the block's input, and run it again in backward, with the same dropout.
-                x = checkpoint(block, x, context, use_reentrant=False)
+                x, balance_loss = checkpoint(block, x, context, use_reentrant=False)
             else:
-                x = block(x, context)
+                x, balance_loss = block(x, context)
+            if balance_loss is not None and self._balance_losses is not None:
+                self._balance_losses.append(balance_loss)
         return self._part(self.names.norm)(x.index_select(0, batch.rows))
 
     def token_losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        return token_losses(hidden, self.head, targets, self.paths)
+        ids, rows = self._trained_head_rows()
+        return token_losses(hidden, self.head, targets, self.paths, ids=ids, rows=rows)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """For generating and for study. Training never calls this."""
-        return hidden @ self.head.to(hidden.dtype).T
+        return head_logits(hidden, self.head, *self._trained_head_rows())
+
+    def _trained_head_rows(self) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        trained = self.embedding_rows if self.spec.tied else self.head_rows
+        return (trained.ids, trained.rows) if trained and trained.enabled else (None, None)
+
+    @contextmanager
+    def collect_balance_losses(self) -> Iterator[list[Tensor]]:
+        """A list that gets each expert layer's balance loss, so that no objective has to know about them."""
+        outer, self._balance_losses = self._balance_losses, []
+        try:
+            yield self._balance_losses
+        finally:
+            self._balance_losses = outer
 
     @contextmanager
     def adapters_off(self) -> Iterator[None]:
         """Be the base model for a while, without gradients: the reference that DPO or a KL penalty needs."""
-        adapters = [module for module in self.modules() if isinstance(module, LoRA)]
-        if sum(p.requires_grad for p in self.parameters()) > 2 * len(adapters):
+        adapters = {module: module.enabled for module in self.modules() if isinstance(module, LoRA | TokenRows)}
+        theirs = {parameter for adapter in adapters for parameter in adapter.parameters()}
+        if any(p.requires_grad and p not in theirs for p in self.parameters()):
             raise RuntimeError("weights besides the adapters are trained, so the base model is no longer here")
-        before = [adapter.enabled for adapter in adapters]
         try:
             for adapter in adapters:
                 adapter.enabled = False
-            with torch.no_grad():
+            with torch.no_grad(), self.collect_balance_losses():  # the base's are thrown away
                 yield
         finally:
-            for adapter, enabled in zip(adapters, before, strict=True):
+            for adapter, enabled in adapters.items():
                 adapter.enabled = enabled

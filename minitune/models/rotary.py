@@ -4,6 +4,7 @@ Pair i turns by theta^(-2i / width) radians a token. A model stretched to longer
 
     linear   all of them, by `factor`
     llama3   the slow ones by `factor`, the fast ones not at all, and a blend in between
+    yarn     the same with another blend, and it sharpens attention to make up for the longer text
 """
 
 import math
@@ -25,6 +26,8 @@ class Rotary:
     trained_length: int = 0  # the context before it was stretched
     slow_turns: float = 0.0  # a pair that turned fewer times than this in that context is slowed in full,
     fast_turns: float = 0.0  # and one that turned more often than this is left alone
+    gain: float = 1.0  # YaRN's sharpening of the turned columns
+    latent_gain: float = 1.0  # and, in latent attention, of all columns
 
     @classmethod
     def read(cls, fields: Fields, width: int) -> Self:
@@ -36,32 +39,54 @@ class Rotary:
         if width % 2:
             raise fields.refuse("head_dim", "an even head size")
         kind_key = "rope_type" if "rope_type" in rope.values else "type"
-        rope.require(kind_key, "default", "linear", "llama3")
+        rope.require(kind_key, "default", "linear", "llama3", "yarn")
         kind = rope.get(kind_key, str, None if "factor" in rope.values else "default")
 
         rotary = cls(width, rope.positive("rope_theta", fields.positive("rope_theta", 10000.0)), kind)
-        if kind == "linear":
-            return replace(rotary, factor=rope.positive("factor"))
+        if kind != "default":
+            rotary = replace(rotary, factor=rope.positive("factor"))
         if kind == "llama3":
             slow, fast = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
             if fast <= slow:
                 raise rope.refuse("high_freq_factor", "a number above low_freq_factor")
             length = rope.size("original_max_position_embeddings")
-            return replace(
-                rotary, factor=rope.positive("factor"), trained_length=length, slow_turns=slow, fast_turns=fast
-            )
-        return rotary
+            rotary = replace(rotary, trained_length=length, slow_turns=slow, fast_turns=fast)
+        return rotary._with_yarn(rope, fields.size("max_position_embeddings", 2048)) if kind == "yarn" else rotary
+
+    def _with_yarn(self, rope: Fields, max_positions: int) -> Self:
+        def gain(strength: float) -> float:
+            return 1 + 0.1 * strength * math.log(max(self.factor, 1))
+
+        rope.require("truncate", True)
+        turned, everywhere = rope.get("mscale", float, 0.0), rope.get("mscale_all_dim", float, 0.0)
+        usual = gain(turned) / gain(everywhere) if turned and everywhere else gain(1)
+        return replace(
+            self,
+            trained_length=rope.size("original_max_position_embeddings", max_positions),
+            slow_turns=rope.positive("beta_slow", 1.0),
+            fast_turns=rope.positive("beta_fast", 32.0),
+            gain=rope.positive("attention_factor", usual),
+            latent_gain=gain(everywhere),
+        )
 
     def frequencies(self, device: torch.device) -> Tensor:
-        exponents = torch.arange(0, self.width, 2, dtype=torch.float32, device=device) / self.width
-        base = 1.0 / self.theta**exponents
-        if self.kind != "llama3":
+        pairs = torch.arange(self.width // 2, dtype=torch.float32, device=device)
+        base = 1.0 / self.theta ** (2 * pairs / self.width)
+        if self.kind == "llama3":  # the blend is a straight line in the number of turns
+            turns = base * self.trained_length / (2 * math.pi)
+            slowed = (self.fast_turns - turns) / (self.fast_turns - self.slow_turns)
+        elif self.kind == "yarn":  # a straight line in the pair's number
+            first = max(math.floor(self._pair_that_turns(self.fast_turns)), 0)
+            last = min(math.ceil(self._pair_that_turns(self.slow_turns)), self.width - 1)
+            slowed = (pairs - first) / (last - first or 0.001)
+        else:
             return base / self.factor
-        turns = base * self.trained_length / (2 * math.pi)
-        kept = ((turns - self.slow_turns) / (self.fast_turns - self.slow_turns)).clamp(0, 1)
-        return kept * base + (1 - kept) * base / self.factor
+        return torch.lerp(base, base / self.factor, slowed.clamp(0, 1))
+
+    def _pair_that_turns(self, turns: float) -> float:
+        return self.width / 2 * math.log(self.trained_length / (2 * math.pi * turns), self.theta)
 
     def tables(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """cos and sin, [tokens, width / 2]. Always fp32: in bf16, positions 256 and 257 are one number."""
         angles = positions.float()[:, None] * self.frequencies(positions.device)
-        return angles.cos(), angles.sin()
+        return self.gain * angles.cos(), self.gain * angles.sin()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 import torch
 
-from minitune.errors import UserError
+from minitune.errors import UserError, notice
 from minitune.ops.paths import Paths
 
 if TYPE_CHECKING:
@@ -43,6 +43,11 @@ class Fields:
             raise self.refuse(key, "a whole number from 1 up")
         return value
 
+    def count(self, key: str) -> int:
+        if (value := self.get(key, int, 0)) < 0:
+            raise self.refuse(key, "a whole number from 0 up")
+        return value
+
     def positive(self, key: str, default: float | None = None) -> float:
         if (value := self.get(key, float, default)) <= 0:
             raise self.refuse(key, "a number above 0")
@@ -52,6 +57,11 @@ class Fields:
         """The key must be absent, or have one of these values."""
         if self.values.get(key) not in (None, *supported):
             raise self.refuse(key, " or ".join(map(json.dumps, supported)))
+
+    def say_if_dropout(self, *keys: str) -> None:
+        for key in keys:
+            if self.get(key, float, 0.0):
+                notice(f"{self.where}: {key} is not applied. lora.dropout is the only dropout.")
 
     def refuse(self, key: str, needed: str) -> UserError:
         return UserError(
@@ -74,7 +84,22 @@ class Spec(ABC):
     norm_eps: float
     tied: bool  # the head is the embedding's matrix
     max_positions: int
-    rotary: "Rotary"
+    rotary: "Rotary | None"  # None where positions come from ALiBi
+    extra_tokens: int = 0  # rows that the embedding and the head have beyond the checkpoint's `vocab`
+
+    @property
+    def unused_paths(self) -> set[str]:
+        """The fast paths that this model has no use for."""
+        return set()
+
+    @property
+    def balance_alpha(self) -> float:
+        """The weight of an expert model's balance loss. While it is on, no token may skip a layer or be shared."""
+        return 0.0
+
+    def is_extra(self, name: str) -> bool:
+        """Whether a checkpoint's tensor is known to be no part of the model, and harmless to leave out."""
+        return name.endswith("rotary_emb.inv_freq")  # old files store RoPE's frequencies
 
     @classmethod
     @abstractmethod

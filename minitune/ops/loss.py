@@ -34,39 +34,62 @@ def cross_entropy(logits: Tensor, targets: Tensor, scales: Tensor | None) -> tup
     return -log_p_target[:, 0], logits
 
 
+def head_logits(h: Tensor, weight: Tensor, ids: Tensor | None, rows: Tensor | None) -> Tensor:
+    """h W^T, where `rows` stand in for the rows `ids` of W."""
+    logits = h @ weight.to(h.dtype).T
+    return logits if ids is None or rows is None else logits.index_copy_(1, ids, h @ rows.to(h.dtype).T)
+
+
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, h: Tensor, head: Tensor, targets: Tensor, paths: Paths, chunk: int, grad: bool) -> Tensor:
+    def forward(
+        ctx: Any, h: Tensor, head: Tensor, rows: Tensor | None, ids: Tensor | None, targets: Tensor, *how: Any
+    ) -> Tensor:
+        paths, chunk, training = how
         ctx.kernel = paths.pick("cross_entropy", cross_entropy)
         ctx.chunks = [slice(start, start + chunk) for start in range(0, len(h), chunk)]
-        weight = head.to(h.dtype)
-        losses = h.new_empty(len(h), dtype=torch.float32)
-        slopes = torch.empty_like(h) if grad and ctx.needs_input_grad[0] else None
-        for rows in ctx.chunks:
-            scales = None if slopes is None else torch.full_like(losses[rows], SLOPE_SCALE)
-            losses[rows], d_logits = ctx.kernel(h[rows] @ weight.T, targets[rows], scales)
-            if slopes is not None:
-                slopes[rows] = d_logits @ weight
+        weight, losses = head.to(h.dtype), h.new_empty(len(h), dtype=torch.float32)
+        slopes = torch.empty_like(h) if training else None
+        d_columns = None if ids is None else h.new_empty(len(h), len(ids))  # d_logits of the tokens `ids`
+        for at in ctx.chunks:
+            scales = None if slopes is None else torch.full_like(losses[at], SLOPE_SCALE)
+            losses[at], d_logits = ctx.kernel(head_logits(h[at], weight, ids, rows), targets[at], scales)
+            if slopes is not None and d_columns is not None and rows is not None:
+                d_columns[at] = d_logits[:, ids]
+                slopes[at] = d_logits.index_fill_(1, ids, 0) @ weight + d_columns[at] @ rows.to(h.dtype)
+            elif slopes is not None:
+                slopes[at] = d_logits @ weight
             del d_logits  # or it would live on beside the next chunk's logits
-        ctx.save_for_backward(slopes, h if ctx.needs_input_grad[1] else None, head, targets)
+        ctx.save_for_backward(slopes, d_columns, h if any(ctx.needs_input_grad[1:3]) else None, head, targets)
         return losses
 
     @staticmethod
     def backward(ctx: Any, d_losses: Tensor) -> tuple[Tensor | None, ...]:
-        slopes, h, head, targets = ctx.saved_tensors
-        dh = d_head = None
-        if slopes is not None:
-            dh = (slopes * (d_losses / SLOPE_SCALE)[:, None]).to(slopes.dtype)
-        if h is not None:
+        slopes, d_columns, h, head, targets = ctx.saved_tensors
+        factors = (d_losses / SLOPE_SCALE)[:, None]
+        d_head, d_rows = None, (d_columns * factors).T @ h.float() if ctx.needs_input_grad[2] else None
+        if ctx.needs_input_grad[1]:
             weight = head.to(h.dtype)
             d_head = torch.zeros_like(head, dtype=torch.float32)  # in 16 bits, each chunk would add error
-            for rows in ctx.chunks:
-                d_head += ctx.kernel(h[rows] @ weight.T, targets[rows], d_losses[rows])[1].T @ h[rows]
-        return dh, d_head, None, None, None, None
+            for at in ctx.chunks:
+                d_head += ctx.kernel(h[at] @ weight.T, targets[at], d_losses[at])[1].T @ h[at]
+        return (slopes * factors).to(slopes.dtype), d_head, d_rows, *[None] * 5
 
 
-def token_losses(h: Tensor, head: Tensor, targets: Tensor, paths: Paths, chunk: int = CHUNK_ROWS) -> Tensor:
-    """h: [rows, hidden], head: [vocabulary, hidden], targets: [rows] -> [rows] in fp32, differentiable."""
+def token_losses(
+    h: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    paths: Paths,
+    chunk: int = CHUNK_ROWS,
+    ids: Tensor | None = None,
+    rows: Tensor | None = None,
+) -> Tensor:
+    """h: [rows, hidden], head: [vocabulary, hidden], targets: [rows] -> [rows] in fp32, differentiable.
+
+    A frozen head may have a few `rows` that are trained apart from it, for the new tokens `ids`.
+    """
+    assert rows is None or not head.requires_grad
     if paths.plain:
-        return F.cross_entropy((h @ head.to(h.dtype).T).float(), targets, reduction="none")
-    return _HeadLoss.apply(h, head, targets, paths, chunk, torch.is_grad_enabled())
+        return F.cross_entropy(head_logits(h, head, ids, rows).float(), targets, reduction="none")
+    return _HeadLoss.apply(h, head, rows, ids, targets, paths, chunk, torch.is_grad_enabled())

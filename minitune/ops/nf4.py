@@ -10,7 +10,7 @@ weights would cost another half bit each, so the scales are quantised too, to 8 
 Two codes share a byte, the first in its high half. That makes 4.13 bits a weight, in bitsandbytes' layout.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -36,6 +36,12 @@ class NF4Parts(NamedTuple):
     scale_levels: Tensor  # [256] fp32
     group_scales: Tensor  # [weights / 64 / 256] fp32
     offset: Tensor  # [1] fp32: the scales' mean, taken out so that they centre on zero
+
+    @classmethod
+    def with_plain_scales(cls, packed: Tensor, levels: Tensor, scales: Tensor) -> Self:
+        """For a checkpoint whose scales are not quantised: groups of one block, each at a level of 1."""
+        codes = torch.zeros_like(scales, dtype=torch.uint8)
+        return cls(packed, levels, codes, scales.new_ones(256), scales, scales.new_zeros(1))
 
 
 def quantize(weight: Tensor) -> NF4Parts:
@@ -81,7 +87,8 @@ def dequantize(
     out: Tensor,
 ) -> None:
     """Fill `out`, a flat tensor with one element for each weight."""
-    scales = scale_levels[scale_codes.int()] * group_scales.repeat_interleave(GROUP)[: len(scale_codes)] + offset
+    group = 1 if len(group_scales) == len(scale_codes) else GROUP
+    scales = scale_levels[scale_codes.int()] * group_scales.repeat_interleave(group)[: len(scale_codes)] + offset
     # The two weights that each of the 256 bytes stands for, viewed as one int64 so that one look-up gets both.
     pairs = torch.cartesian_prod(levels, levels).view(torch.int64).flatten()
     slabs = zip(packed.split(SLAB // 2), scales.split(SLAB // BLOCK), out.split(SLAB), strict=True)

@@ -7,6 +7,7 @@ paths at the model's own widths, so what is checked is what is compiled for trai
 import platform
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import metadata
 
 import torch
@@ -39,6 +40,7 @@ class Widths:
     kv_heads: int = 8
     head_dim: int = 128
     vocab: int = 128256
+    rope: int = 128
 
 
 @dataclass(frozen=True)
@@ -119,8 +121,8 @@ def _run(path: str, paths: Paths, w: Widths, device: torch.device, dtype: torch.
         frozen = both_ways(rmsnorm, [random(ROWS, w.hidden)], random(w.hidden), 1e-5)
         return frozen + both_ways(rmsnorm, [random(ROWS, w.hidden), random(w.hidden, dtype=torch.float32)], 1e-5)
     if path == "rope":
-        angles = 3 * random(ROWS, w.head_dim // 2, dtype=torch.float32)
-        inputs = (random(ROWS, heads, w.head_dim) for heads in (w.heads, w.kv_heads))
+        angles = 3 * random(ROWS, w.rope // 2, dtype=torch.float32)
+        inputs = (random(ROWS, heads, w.rope) for heads in (w.heads, w.kv_heads))
         return [y for x in inputs for y in both_ways(rope, [x], angles.cos(), angles.sin())]
     if path == "swiglu":
         return both_ways(swiglu, [random(ROWS, w.ffn), random(ROWS, w.ffn)])
@@ -136,4 +138,5 @@ def _run(path: str, paths: Paths, w: Widths, device: torch.device, dtype: torch.
         return [evaluated, *both_ways(token_losses, [h, head], targets)]
     assert path == FLASH, path
     qkv = [random(160, heads, w.head_dim) for heads in (w.heads, w.kv_heads, w.kv_heads)]
-    return both_ways(attention, qkv, Segments.of([137, 1, 22]).to(device), w.head_dim**-0.5)
+    where = Segments.of([137, 1, 22]).to(device), w.head_dim**-0.5
+    return both_ways(attention, qkv, *where) + both_ways(partial(attention, window=20), qkv, *where)

@@ -16,8 +16,7 @@ from minitune import __version__
 from minitune.config import Config
 from minitune.config_reader import read_config
 from minitune.errors import RunError, UserError, first_line, notice
-from minitune.files import read_json
-from minitune.weights.save import write_json
+from minitune.files import read_json, write_json
 
 FORMAT = 1
 RESULTS = ("adapter", "model")
@@ -33,9 +32,13 @@ class RunFolder:
 
     def check(self, restart: bool) -> bool:
         """Refuse a folder in which something would be lost. True if it holds this very run, finished."""
-        base, results = (Path(self.config.model.name).expanduser().resolve(), [self.path / name for name in RESULTS])
-        if base == self.path.resolve() or any(base.is_relative_to(result.resolve()) for result in results):
-            raise UserError(f"output: {self.path} holds the model that this run starts from. Choose another folder.")
+        results = [self.path / name for name in RESULTS]
+        for kind, name in (("model", self.config.model.name), ("adapter", self.config.model.adapter)):
+            start = Path(name).expanduser().resolve() if name else None
+            if start and (start == self.path.resolve() or any(start.is_relative_to(r.resolve()) for r in results)):
+                raise UserError(
+                    f"output: {self.path} holds the {kind} that this run starts from. Choose another folder."
+                )
         if not self.stamp.exists():
             if taken := [path for path in (self.settings, self.metrics, *results) if path.exists()]:
                 raise UserError(f"output: {taken[0]} exists and is not from a minitune run. Choose another folder.")

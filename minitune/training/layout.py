@@ -1,6 +1,6 @@
 """Settling each `auto`: the number type, the fast paths, the micro-batch and recomputation."""
 
-from dataclasses import fields
+from dataclasses import replace
 
 import torch
 
@@ -27,9 +27,11 @@ def choose_dtype(setting: str, hardware: Hardware, kernels: str) -> torch.dtype:
 def checked_paths(setting: str, hardware: Hardware, device: torch.device, dtype: torch.dtype, spec: Spec) -> Paths:
     """The fast paths that this hardware should have, less any that disagree with their twins on it."""
     paths = choose_paths(setting, hardware, dtype, spec.head_dim)
+    paths = replace(paths, fast=paths.fast - spec.unused_paths)
     if setting == "auto" and hardware.kind == "cuda" and hardware.triton_problem:
         notice(f"{hardware.triton_problem}, so the kernels' PyTorch twins are used: same results, less speed.")
-    widths = selftest.Widths(**{field.name: getattr(spec, field.name) for field in fields(selftest.Widths)})
+    rope = spec.rotary.width if spec.rotary else 0
+    widths = selftest.Widths(spec.hidden, spec.ffn, spec.heads, spec.kv_heads, spec.head_dim, spec.vocab, rope)
     results = (selftest.check(path, widths, device, dtype) for path in sorted(paths.fast))
     return selftest.keep_working(paths, results, strict=setting == "triton")
 

@@ -49,7 +49,7 @@ class Trainer:
         denominator = self.learner.objective.denominator(step.examples)
         while True:  # once, unless fp16 overflows
             torch.manual_seed(step.seed)
-            numbers = to_host(self.find_gradients(batches, denominator))
+            numbers = to_host(self.find_gradients(batches, denominator, len(step.examples)))
             if math.isfinite(numbers["loss"]) and math.isfinite(numbers["grad_norm"]):
                 break
             if not (math.isfinite(numbers["loss"]) and self.loss_scale.lower()):
@@ -67,14 +67,14 @@ class Trainer:
             "computed_tokens": sum(len(batch.tokens) for batch in batches),
         }
 
-    def find_gradients(self, batches: Sequence[Batch], denominator: float) -> dict[str, Tensor]:
+    def find_gradients(self, batches: Sequence[Batch], denominator: float, n_examples: int) -> dict[str, Tensor]:
         self.learner.train()
         self.optimizer.zero_grad()
         totals: dict[str, Tensor] = {}
         for batch in batches:
-            loss, metrics = self.learner(batch.to(self.device))
-            (loss * (self.loss_scale.value / denominator)).backward()
-            _add(totals, {"loss": loss} | metrics, denominator)
+            loss, metrics = self.learner(batch.to(self.device), denominator, n_examples)
+            (loss * self.loss_scale.value).backward()
+            _add(totals, metrics)
         grad_norm = unscale_and_clip(self.parameters, self.loss_scale.value, self.config.max_grad_norm)
         return totals | {"grad_norm": grad_norm}
 
@@ -86,8 +86,7 @@ class Trainer:
         totals: dict[str, Tensor] = {}
         for start in range(0, len(examples), 256):  # packing is quadratic in the number of examples
             for batch in pack(examples[start : start + 256], self.micro_tokens):
-                loss, metrics = self.learner(batch.to(self.device))
-                _add(totals, {"loss": loss} | metrics, denominator)
+                _add(totals, self.learner(batch.to(self.device), denominator, len(examples))[1])
         return {f"eval_{name}": value for name, value in to_host(totals).items()}
 
     def _not_finite(self, step: Step, what: str) -> str:
@@ -102,6 +101,6 @@ class Trainer:
         )
 
 
-def _add(totals: dict[str, Tensor], sums: dict[str, Tensor], denominator: float) -> None:
-    for name, value in sums.items():
-        totals[name] = totals.get(name, 0.0) + value.detach() / denominator
+def _add(totals: dict[str, Tensor], shares: dict[str, Tensor]) -> None:
+    for name, share in shares.items():
+        totals[name] = totals.get(name, 0.0) + share

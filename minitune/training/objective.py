@@ -8,6 +8,7 @@ weight than one in a long micro-batch, and the update would depend on how the st
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from minitune.batch import Batch
@@ -40,5 +41,13 @@ class Learner(nn.Module):
         super().__init__()
         self.model, self.objective = model, objective
 
-    def forward(self, batch: Batch) -> tuple[Tensor, Metrics]:
-        return self.objective.loss(self.model, batch)
+    def forward(self, batch: Batch, denominator: float, n_examples: int) -> tuple[Tensor, Metrics]:
+        """This micro-batch's share of the step's loss, and of each number to log."""
+        with self.model.collect_balance_losses() as balance_losses:
+            total, metrics = self.objective.loss(self.model, batch)
+        shares = {name: value / denominator for name, value in ({"loss": total} | metrics).items()}
+        loss = shares["loss"]
+        if balance_losses:  # an expert model's; it is a mean over examples, whatever the objective
+            shares["balance_loss"] = torch.stack(balance_losses).sum() / n_examples
+            loss = loss + shares["balance_loss"]
+        return loss, {name: share.detach() for name, share in shares.items()}

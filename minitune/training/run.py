@@ -1,6 +1,5 @@
 """One run, from a config to a saved result. All that can be refused is checked before the download."""
 
-import shutil
 from contextlib import closing
 from pathlib import Path
 
@@ -8,24 +7,17 @@ import torch
 
 from minitune.config import Config
 from minitune.data.dataset import load_dataset
-from minitune.data.tokenizer import Tokenizer
 from minitune.errors import notice
 from minitune.hardware import DTYPE_NAMES, Hardware, detect
-from minitune.hub import ModelFiles
-from minitune.models import read_spec
-from minitune.models.adapt import add_lora, set_storage
 from minitune.models.decoder import Decoder
-from minitune.models.spec import Spec
-from minitune.ops.paths import Paths
 from minitune.training import layout, samples
 from minitune.training.folder import RunFolder
 from minitune.training.loop import Trainer
 from minitune.training.metrics import MetricsLog
 from minitune.training.objective import Learner, Objective
 from minitune.training.schedule import Schedule
-from minitune.weights.load import load_weights
+from minitune.training.source import ModelSource
 from minitune.weights.save import save_adapter, save_model
-from minitune.weights.shards import find_tensors
 
 
 def run(
@@ -41,32 +33,31 @@ def run(
     device, dtype = (torch.device(hardware.kind), layout.choose_dtype(config.model.dtype, hardware, train.kernels))
 
     # The small files: config.json, the tokenizer and the data.
-    files = ModelFiles(config.model.name, config.model.revision)
-    spec, tokenizer = read_spec(files.config), Tokenizer(files)
-    data = load_dataset(config.data, tokenizer, spec.vocab, train.seed)
+    source = ModelSource(config)
+    spec, tokenizer = source.spec, source.tokenizer
+    data = load_dataset(config.data, tokenizer, spec.vocab + spec.extra_tokens, train.seed)
     schedule = Schedule(train, data.train)
     longest = max(map(len, data.train + data.eval))
     if longest > spec.max_positions:
         notice(f"The longest example has {longest:,} tokens, and the model was made for {spec.max_positions:,}.")
 
     # The model, with no weights in it yet, and how it will run.
-    model = build_model(config, spec, dtype, layout.checked_paths(train.kernels, hardware, device, dtype, spec))
+    model = source.build(dtype, layout.checked_paths(train.kernels, hardware, device, dtype, spec))
     micro_tokens = layout.choose_micro_tokens(train.micro_tokens, hardware, longest)
     model.recompute = layout.choose_recompute(train.recompute, hardware, model, max(micro_tokens, longest))
-    _announce(config, hardware, model, schedule, micro_tokens)
+    _announce(source, hardware, model, schedule, micro_tokens)
     folder.create()
 
-    load_weights(model, find_tensors(files), device, train.seed)
-    folder.begin(files.revision)
+    source.load(model, device, data.train)
+    folder.begin(source.files.revision)
     shown = data.eval[: train.samples]
     before = samples.answer(model, tokenizer, shown)
     with closing(MetricsLog(folder.metrics, schedule.total)) as log:
         Trainer(Learner(model, objective or Objective()), train, micro_tokens).fit(schedule, data.eval, log)
 
     with folder.writing_result() as result:
-        (save_adapter if train.method == "lora" else save_model)(model, files, result)
-        for name, path in tokenizer.files.items():
-            shutil.copyfile(path, result / name)
+        (save_adapter if train.method == "lora" else save_model)(model, source.files, result)
+        tokenizer.save(result)
         if data.template and config.data.chat_template != "auto":
             (result / "chat_template.jinja").write_text(data.template.source, encoding="utf-8")
     samples.show(tokenizer, shown, before, samples.answer(model, tokenizer, shown))
@@ -76,19 +67,9 @@ def run(
     return folder.result
 
 
-def build_model(config: Config, spec: Spec, dtype: torch.dtype, paths: Paths) -> Decoder:
-    """On the meta device, with its adapters, and with each weight in the form that it will be stored in."""
-    model, lora = spec.build(dtype, paths), config.lora
-    if config.train.method == "lora":
-        add_lora(model, lora.rank, lora.alpha, lora.dropout, lora.targets, lora.also_train)
-    set_storage(model, nf4=config.model.quantize == "nf4")
-    return model
-
-
-def _announce(config: Config, hardware: Hardware, model: Decoder, schedule: Schedule, micro_tokens: int) -> None:
-    method = (
-        "QLoRA" if config.model.quantize == "nf4" else {"lora": "LoRA", "full": "Full fine-tuning"}[config.train.method]
-    )
+def _announce(source: ModelSource, hardware: Hardware, model: Decoder, schedule: Schedule, micro_tokens: int) -> None:
+    config = source.config
+    method = "Full fine-tuning" if config.train.method == "full" else "QLoRA" if source.nf4 else "LoRA"
     trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
     notice(
         f"{method} of {config.model.name}: {trained:,} parameters, {schedule.total:,} steps, lr {schedule.peak_lr:g}"
@@ -97,5 +78,10 @@ def _announce(config: Config, hardware: Hardware, model: Decoder, schedule: Sche
         f"On {hardware.name}: {DTYPE_NAMES[model.dtype]}, {model.paths}, micro_tokens {micro_tokens:,}, "
         f"recompute {'all' if model.recompute else 'none'}"
     )
+    if alpha := model.spec.balance_alpha:
+        notice(
+            f"The experts' balance loss is on (aux_loss_alpha {alpha:g} in config.json), and is logged as balance_loss. "
+            "It counts every token of an example, so every token goes through every layer."
+        )
     if hardware.kind == "mps":
         notice("minitune is untested on MPS. If a result looks wrong, compare it with train.device=cpu.")

@@ -5,6 +5,7 @@ dense is one matrix, and a model that fits in 4 bits can be loaded.
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from tqdm import tqdm
 
@@ -12,40 +13,37 @@ from minitune.errors import UserError
 from minitune.hardware import DTYPE_NAMES
 from minitune.layers.lora import LoRA
 from minitune.layers.nf4 import NF4Weight
+from minitune.layers.token_rows import TokenRows
 from minitune.models.decoder import Decoder
-from minitune.weights.shards import Stored
+from minitune.ops.paths import Paths
+from minitune.weights.checkpoint import Checkpoint
 
-MISMATCH = "The weights and config.json do not belong together: download the model again."
+HEAD = "lm_head.weight"
+Weight = Tensor | NF4Weight
 
 
-def base_weights(model: nn.Module) -> dict[str, nn.Parameter | NF4Weight]:
+def base_weights(model: nn.Module) -> dict[str, Weight]:
     """What a checkpoint must supply, by its names: everything but the adapters."""
-    weights: dict[str, nn.Parameter | NF4Weight] = {}
+    weights: dict[str, Weight] = {}
     for prefix, module in model.named_modules():
         if isinstance(module, NF4Weight):
             weights[prefix] = module
-        elif not isinstance(module, LoRA):
-            weights |= dict(module.named_parameters(prefix, recurse=False))
+        elif not isinstance(module, LoRA | TokenRows):
+            weights.update(module.named_parameters(prefix, recurse=False))
+            weights.update(module.named_buffers(prefix, recurse=False))
     return weights
 
 
-def load_weights(model: Decoder, stored: dict[str, Stored], device: torch.device, seed: int) -> None:
+def load_weights(model: Decoder, checkpoint: Checkpoint, device: torch.device, seed: int) -> None:
+    """Rows for `spec.extra_tokens` are left at zero, for `new_tokens.py` to fill."""
     slots = base_weights(model)
-    _check_names(model, slots, stored)
+    check_checkpoint(model, checkpoint)
     for name, slot in tqdm(slots.items(), desc="loading", unit="tensor", leave=False, disable=None):
-        tensor = stored[name].read(name)
-        if not tensor.is_floating_point() or tensor.element_size() < 2:
-            raise UserError(
-                f"{stored[name].path}: {name} is stored as {tensor.dtype}. Name a model that is not quantised."
-            )
-        loaded: nn.Parameter | NF4Weight
-        if isinstance(slot, NF4Weight):
-            loaded = NF4Weight.quantize(tensor.to(device))
-            _check_finite(loaded.parts.offset, name, stored[name], model)
-        else:
-            loaded = nn.Parameter(tensor.to(device, slot.dtype, copy=True), slot.requires_grad)
-            _check_finite(loaded, name, stored[name], model)
+        loaded = _convert(checkpoint.read(name, device), slot, model, checkpoint)
+        _check_finite(loaded, name, model, checkpoint)
         owner, _, attribute = name.rpartition(".")
+        if isinstance(slot, NF4Weight):
+            delattr(model.get_submodule(owner), attribute)
         setattr(model.get_submodule(owner), attribute, loaded)
 
     generator = torch.Generator().manual_seed(seed)
@@ -54,33 +52,58 @@ def load_weights(model: Decoder, stored: dict[str, Stored], device: torch.device
             module.initialize(generator, device)
 
 
-def _check_names(model: Decoder, slots: dict[str, nn.Parameter | NF4Weight], stored: dict[str, Stored]) -> None:
-    """Nothing missing, nothing misshapen and nothing left over, before the slow part starts."""
-    for name, slot in slots.items():
-        if name not in stored:
-            folder = next((entry.path.parent for entry in stored.values()), "model.name")
-            raise UserError(f"{folder}: the checkpoint has no {name}. {MISMATCH}")
-        if stored[name].shape != tuple(slot.shape):
+def _convert(stored: Weight, slot: Weight, model: Decoder, checkpoint: Checkpoint) -> Weight:
+    """The stored weight, in the form that its place in the model asks for."""
+    if isinstance(slot, NF4Weight):
+        if isinstance(stored, NF4Weight):
+            return stored
+        if checkpoint.storage.kind == "nf4":  # its maker left this layer dense on purpose
+            return nn.Parameter(stored.to(model.dtype, copy=True), requires_grad=False)
+        return NF4Weight.quantize(stored)
+    dense = _dense(stored).to(slot.dtype, copy=True, memory_format=torch.contiguous_format)
+    if len(dense) < len(slot):
+        dense = F.pad(dense, (0, 0, 0, len(slot) - len(dense)))
+    return nn.Parameter(dense, slot.requires_grad) if isinstance(slot, nn.Parameter) else dense
+
+
+def _dense(weight: Weight) -> Tensor:
+    return weight.dequantize(torch.float32, Paths()) if isinstance(weight, NF4Weight) else weight
+
+
+def check_names(model: Decoder, names: list[str]) -> tuple[list[str], list[str]]:
+    """What the model needs and a checkpoint with these names lacks, and what that has and the model does not."""
+    slots, present = base_weights(model), set(names)
+    extra = [name for name in names if name not in slots and name != HEAD and not model.spec.is_extra(name)]
+    return [name for name in slots if name not in present], extra
+
+
+def check_checkpoint(model: Decoder, checkpoint: Checkpoint) -> None:
+    """Nothing missing or left over, which an index shows before any shard is fetched, and nothing misshapen."""
+    missing, extra = check_names(model, checkpoint.names)
+    if missing:
+        raise checkpoint.fault(missing[0], "is missing, and the model that config.json describes needs it")
+    if extra:
+        raise checkpoint.fault(extra[0], "has no place in the model that config.json describes")
+
+    embedding = model.names.embedding_weight
+    for name, slot in base_weights(model).items():
+        expected = (model.spec.vocab, model.spec.hidden) if name in (embedding, HEAD) else tuple(slot.shape)
+        if (shape := checkpoint.shape(name)) != expected:
+            raise checkpoint.fault(name, f"has the shape {list(shape)}, and config.json implies {list(expected)}")
+    if model.spec.tied and HEAD in checkpoint.names:
+        head, matrix = (_dense(checkpoint.read(name, torch.device("cpu"))) for name in (HEAD, embedding))
+        if not torch.equal(head, matrix):
             raise UserError(
-                f"{stored[name].path}: {name} has the shape {list(stored[name].shape)}, "
-                f"and config.json implies {list(slot.shape)}. {MISMATCH}"
-            )
-    for name, entry in stored.items():
-        if name in slots or name.endswith("rotary_emb.inv_freq"):  # old files store RoPE's frequencies
-            continue
-        if name != "lm_head.weight":
-            raise UserError(f"{entry.path}: {name} has no place in the model that config.json describes. {MISMATCH}")
-        embedding = f"{model.names.trunk}.{model.names.embedding}.weight"
-        if not torch.equal(entry.read(name), stored[embedding].read(embedding)):
-            raise UserError(
-                f"{entry.path}: config.json ties the head to the embedding, but {name} differs from it. "
-                "Set tie_word_embeddings to false in config.json."
+                f"{checkpoint.shards.path(HEAD)}: config.json ties the head to the embedding, but {HEAD} differs "
+                "from it. Set tie_word_embeddings to false in config.json."
             )
 
 
-def _check_finite(tensor: Tensor, name: str, stored: Stored, model: Decoder) -> None:
-    if torch.stack(tensor.detach().aminmax()).isfinite().all():
+def _check_finite(loaded: Weight, name: str, model: Decoder, checkpoint: Checkpoint) -> None:
+    numbers = loaded.parts.group_scales + loaded.parts.offset if isinstance(loaded, NF4Weight) else loaded.detach()
+    if torch.stack(numbers.aminmax()).isfinite().all():
         return
-    if stored.read(name).isfinite().all():
-        raise UserError(f"{stored.path}: {name} is too large for {DTYPE_NAMES[model.dtype]}. Set model.dtype=fp32.")
-    raise UserError(f"{stored.path}: {name} holds NaN or infinity. Download the model again, or choose another.")
+    if not _dense(checkpoint.read(name, torch.device("cpu"))).isfinite().all():
+        raise checkpoint.fault(name, "holds NaN or infinity")
+    path = checkpoint.shards.path(name)
+    raise UserError(f"{path}: {name} is too large for {DTYPE_NAMES[model.dtype]}. Set model.dtype=fp32.")

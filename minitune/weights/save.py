@@ -1,6 +1,5 @@
 """A trained model -> a folder that PEFT or transformers loads."""
 
-import json
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,30 +9,38 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from minitune.files import read_json
+from minitune.errors import notice
+from minitune.files import read_json, write_json
 from minitune.hub import ModelFiles
 from minitune.models.decoder import Decoder
-from minitune.weights.load import base_weights
+from minitune.weights.load import HEAD, base_weights
 from minitune.weights.shards import INDEX, SINGLE
 
 METADATA = {"format": "pt", "minitune_format": "1"}
 PEFT_PREFIX = "base_model.model."
+TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # despite its name, PEFT keeps the rows themselves here
 SHARD_BYTES = 4 * 2**30  # a shard is gathered on the host before it is written
 
 
+def adapter_tensors(model: Decoder) -> dict[str, Tensor]:
+    """Everything that a LoRA run trains, under PEFT's names."""
+    dense = {name: weight for name, weight in base_weights(model).items() if isinstance(weight, Tensor)}
+    trained = {name.rpartition(".")[0] for name, weight in dense.items() if weight.requires_grad}
+    tensors = {name: weight for name, weight in dense.items() if name.rpartition(".")[0] in trained}  # buffers too
+    if model.spec.tied and model.head.requires_grad:
+        tensors[HEAD] = model.head  # PEFT replaces each of the two modules on its own
+    for name, linear in model.linears().items():
+        if linear.lora is not None:
+            tensors |= {f"{name}.lora_A.weight": linear.lora.A, f"{name}.lora_B.weight": linear.lora.B}
+    return tensors | {name + TOKEN_ROWS: rows.rows for name, (_, rows) in model.token_matrices().items() if rows}
+
+
 def save_adapter(model: Decoder, base: ModelFiles, folder: Path) -> None:
+    tensors = adapter_tensors(model)
     adapters = {name: linear.lora for name, linear in model.linears().items() if linear.lora is not None}
-    whole: dict[str, Tensor] = {
-        name: w for name, w in base_weights(model).items() if isinstance(w, Tensor) and w.requires_grad
-    }
-    if model.spec.tied and model.embedding.weight.requires_grad:
-        whole["lm_head.weight"] = model.embedding.weight  # PEFT replaces each of the two modules on its own
-    tensors = dict(whole)
-    for name, lora in adapters.items():
-        tensors |= {f"{name}.lora_A.weight": lora.A, f"{name}.lora_B.weight": lora.B}
-    _write_tensors(
-        folder / "adapter_model.safetensors", {PEFT_PREFIX + k: v for k, v in tensors.items()}, torch.float32
-    )
+    whole = {name.rpartition(".")[0] for name in tensors if ".lora_" not in name and not name.endswith(TOKEN_ROWS)}
+    token_ids = {name: rows.ids.tolist() for name, (_, rows) in model.token_matrices().items() if rows}
+    _write_tensors(folder / "adapter_model.safetensors", {PEFT_PREFIX + k: v for k, v in tensors.items()})
 
     lora = next(iter(adapters.values()))
     config = {
@@ -46,10 +53,29 @@ def save_adapter(model: Decoder, base: ModelFiles, folder: Path) -> None:
         "lora_dropout": lora.dropout,
         "bias": "none",
         "target_modules": _short_names(adapters, model.linears()),
-        "modules_to_save": sorted({name.rpartition(".")[0] for name in whole}) or None,
+        "modules_to_save": sorted(whole) or None,
         "inference_mode": True,
     }
-    write_json(folder / "adapter_config.json", config)
+    write_json(folder / "adapter_config.json", config | ({"trainable_token_indices": token_ids} if token_ids else {}))
+    _say_what_peft_cannot_load(config, read_json(base.config)["model_type"])
+
+
+def _say_what_peft_cannot_load(config: dict[str, Any], model_type: str) -> None:
+    # transformers stacks a layer's routed experts, and PEFT converts their adapters rightly only if all are there.
+    targets = config["target_modules"]
+    some = model_type.startswith("deepseek_") and 0 < len({"gate_proj", "up_proj", "down_proj"} & set(targets)) < 3
+    if some or any(".experts." in name for name in (*targets, *(config["modules_to_save"] or []))):
+        notice(
+            "PEFT loads adapters on routed experts only if every one has gate_proj, up_proj and down_proj, and "
+            "none is trained in full. Outside minitune, this adapter must be merged into the base before use."
+        )
+    elif model_type == "deepseek":
+        notice(
+            "transformers has no DeepSeekMoE, so PEFT loads this adapter only over DeepSeek's own remote code. "
+            "For anything else, it must be merged into the base before use."
+        )
+    elif model_type.startswith("RefinedWeb"):
+        notice("transformers does not read Falcon's old config.json. Load this adapter over the model's present one.")
 
 
 def _short_names(chosen: Iterable[str], among: Iterable[str]) -> list[str]:
@@ -60,11 +86,11 @@ def _short_names(chosen: Iterable[str], among: Iterable[str]) -> list[str]:
 
 
 def save_model(model: Decoder, base: ModelFiles, folder: Path) -> None:
-    """After full fine-tuning: the fp32 weights, rounded to the run's type."""
+    """After full fine-tuning: the trained weights, rounded from fp32 to the run's type."""
     shards: list[dict[str, Tensor]] = [{}]
     sizes = [0]
-    for name, weight in model.named_parameters():
-        size = weight.numel() * model.dtype.itemsize
+    for name, weight in model.state_dict(keep_vars=True).items():
+        size = weight.numel() * (model.dtype if weight.requires_grad else weight.dtype).itemsize
         if shards[-1] and sizes[-1] + size > SHARD_BYTES:
             shards, sizes = [*shards, {}], [*sizes, 0]
         shards[-1][name] = weight
@@ -79,14 +105,18 @@ def save_model(model: Decoder, base: ModelFiles, folder: Path) -> None:
         write_json(folder / INDEX, {"metadata": {"total_size": sum(sizes)}, "weight_map": shard_of})
 
     dtype = str(model.dtype).removeprefix("torch.")
-    write_json(folder / "config.json", read_json(base.config) | {"dtype": dtype, "torch_dtype": dtype})
+    config = read_json(base.config) | {"dtype": dtype, "torch_dtype": dtype, "vocab_size": len(model.head)}
+    config.pop("quantization_config", None)
+    if "num_nextn_predict_layers" in config:
+        config["num_nextn_predict_layers"] = 0  # they were not loaded
+    write_json(folder / "config.json", config)
     if generation_config := base.find("generation_config.json"):
         shutil.copyfile(generation_config, folder / generation_config.name)
 
 
-def _write_tensors(path: Path, tensors: dict[str, Tensor], dtype: torch.dtype) -> None:
-    save_file({name: tensor.detach().to("cpu", dtype, copy=True) for name, tensor in tensors.items()}, path, METADATA)
-
-
-def write_json(path: Path, value: dict[str, Any]) -> None:
-    path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+def _write_tensors(path: Path, tensors: dict[str, Tensor], dtype: torch.dtype = torch.float32) -> None:
+    """What was trained is saved as `dtype`. What was not, V3's selection bias, is saved as it is."""
+    copies = {
+        name: x.detach().to("cpu", dtype if x.requires_grad else x.dtype, copy=True) for name, x in tensors.items()
+    }
+    save_file(copies, path, METADATA)

@@ -1,10 +1,15 @@
-"""A checkpoint's tensors, by name, from one safetensors file or from the shards that its index lists."""
+"""A checkpoint's raw tensors, by name: from safetensors or old `.bin` files, whole or in shards.
 
+A shard is downloaded when one of its tensors is first asked about, so those with nothing we need never are.
+"""
+
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -13,43 +18,76 @@ from minitune.files import read_json, read_start
 from minitune.hub import ModelFiles
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+# In transformers' order, which matters in a folder that has been saved to more than once.
+MODEL_FILES = (SINGLE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+AGAIN = "Delete it and download it again."
 
 
-class Stored(NamedTuple):
-    path: Path
-    shape: tuple[int, ...]
+class Shards:
+    def __init__(self, files: ModelFiles, candidates: tuple[str, ...] = MODEL_FILES) -> None:
+        self.files = files
+        self._shapes: dict[str, dict[str, tuple[int, ...]]] = {}
+        self._unmappable: dict[Path, dict[str, Tensor]] = {}
+        if (found := next(filter(None, map(files.find, candidates)), None)) is None:
+            raise files.lacks(" or ".join(name for name in candidates if not name.endswith(".json")))
+        self.origin: Path = found
+        if found.suffix != ".json":
+            self.shard_of = dict.fromkeys(self._contents(found.name), found.name)
+            return
+        # Only what the index lists is read: a folder may hold stale shards from an earlier save.
+        shard_of = read_json(found).get("weight_map")
+        if not isinstance(shard_of, dict) or not all(isinstance(shard, str) for shard in shard_of.values()):
+            raise UserError(f"{found}: weight_map does not map tensors to files. {AGAIN}")
+        self.shard_of = shard_of
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.shard_of
+
+    def path(self, name: str) -> Path:
+        return self.files.folder / self.shard_of[name]
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        if name not in (contents := self._contents(self.shard_of[name])):
+            raise UserError(f"{self.path(name)}: {name} is missing, though {self.origin.name} lists it. {AGAIN}")
+        return contents[name]
 
     def read(self, name: str) -> Tensor:
         # The tensor is a view of the mapped file. Opening the file anew for each one lets its pages go
         # with the tensor; under one handle, the whole dense shard would end up in this process's memory.
-        with _open(self.path) as file:
+        self.shape(name)
+        if (path := self.path(name)).suffix != ".safetensors":
+            return self._unpickle(path)[name]
+        with _open(path) as file:
             tensor: Tensor = file.get_tensor(name)
         return tensor
 
+    def _contents(self, shard: str) -> dict[str, tuple[int, ...]]:
+        if shard not in self._shapes:
+            read_start(path := self.files.get(shard))
+            if path.suffix == ".safetensors":
+                with _open(path) as file:
+                    names = file.keys()
+                    self._shapes[shard] = {name: tuple(file.get_slice(name).get_shape()) for name in names}
+            else:
+                self._shapes[shard] = {name: tuple(tensor.shape) for name, tensor in self._unpickle(path).items()}
+        return self._shapes[shard]
 
-def find_tensors(files: ModelFiles) -> dict[str, Stored]:
-    """Downloads the weights if need be, and reads only their headers."""
-    if single := files.find(SINGLE):  # as in transformers, it wins over an index left beside it
-        return _contents(single)
-    if not (index := files.find(INDEX)):
-        raise files.lacks(f"{SINGLE} or {INDEX}")
-    shard_of = read_json(index).get("weight_map")
-    if not isinstance(shard_of, dict) or not all(isinstance(shard, str) for shard in shard_of.values()):
-        raise UserError(f"{index}: weight_map does not map tensors to files. Download the file again.")
-    # Only what the index lists is read: a folder may hold stale shards from an earlier save.
-    shards = {shard: _contents(files.get(shard)) for shard in sorted(set(shard_of.values()))}
-    for name, shard in shard_of.items():
-        if name not in shards[shard]:
-            raise UserError(
-                f"{files.get(shard)}: {name} is missing, though {INDEX} lists it. Download the model again."
+    def _unpickle(self, path: Path) -> dict[str, Tensor]:
+        if path in self._unmappable:
+            return self._unmappable[path]
+        mappable = zipfile.is_zipfile(path)  # not those from before torch 1.6, of which one is kept in memory
+        try:
+            # A pickle is a program. `weights_only` refuses to run any but the parts that build tensors.
+            tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
+        except Exception as error:  # what a damaged pickle raises depends on where it breaks
+            problem = (
+                "holds more than tensors, and is not safe to load" if "GLOBAL" in str(error) else "cut off or damaged"
             )
-    return {name: shards[shard][name] for name, shard in shard_of.items()}
-
-
-def _contents(path: Path) -> dict[str, Stored]:
-    read_start(path)
-    with _open(path) as file:
-        return {name: Stored(path, tuple(file.get_slice(name).get_shape())) for name in file.keys()}  # noqa: SIM118
+            raise UserError(f"{path}: {problem}. Download it again, or choose a model in safetensors.") from None
+        if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
+            raise UserError(f"{path}: expected tensors by name. Name a model in Hugging Face's format.")
+        self._unmappable = {} if mappable else {path: tensors}
+        return tensors
 
 
 @contextmanager
@@ -58,4 +96,4 @@ def _open(path: Path) -> Iterator[Any]:
         with safe_open(path, framework="pt") as file:
             yield file
     except SafetensorError as error:
-        raise UserError(f"{path}: cut off or damaged ({first_line(error)}). Delete it and download it again.") from None
+        raise UserError(f"{path}: cut off or damaged ({first_line(error)}). {AGAIN}") from None

@@ -35,4 +35,4 @@ class Reader:
         return [self.tokenizer.decode([token for token, _ in run]) for supervised, run in runs if supervised]
 
     def count(self, example, token):
-        return int((example.tokens == self.tokenizer.backend.token_to_id(token)).sum())
+        return int((example.tokens == self.tokenizer.id_of(token)).sum())

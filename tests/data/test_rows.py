@@ -116,7 +116,7 @@ def test_long_examples_are_cut_dropped_or_refused_and_always_counted(reader, cap
 
 def test_a_token_past_the_embedding_is_caught_on_the_host(reader):
     reader.read([{"text": "<think>"}])
-    vocab = reader.tokenizer.backend.token_to_id("<think>")
+    vocab = reader.tokenizer.id_of("<think>")
     with pytest.raises(UserError, match="the token '<think>' has id"):
         load_dataset(DataConfig(str(reader.path)), reader.tokenizer, vocab, seed=0)
 

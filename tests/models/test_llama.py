@@ -10,7 +10,7 @@ from minitune.models import read_spec
 from minitune.ops.paths import FLASH, Paths
 from minitune.training.objective import next_token_loss
 from minitune.weights.save import save_adapter
-from tests.support import EACH_FUSED_PATH, PLAIN, TRITON, TWINS, assert_all_close, distance, real, reference
+from tests.support import EACH_FUSED_PATH, PLAIN, TRITON, TWINS, assert_all_close, distance, reference
 from tests.support.flash import flash_on_cpu
 from tests.support.tiny import (
     LLAMA,
@@ -121,21 +121,6 @@ def test_positions_256_and_257_differ_in_a_bf16_model(tiny):
     model = load_model(tiny, dtype=torch.bfloat16).to(torch.bfloat16)
     cos, _ = model.spec.rotary.tables(torch.tensor([256, 257]))
     torch.testing.assert_close(cos[:, 0], torch.tensor([256.0, 257.0]).cos())
-
-
-@pytest.mark.parametrize(
-    ("name", "parameters"),
-    [
-        ("Llama-2-7b-hf", 6_738_415_616),
-        ("pygmalion-7b", 6_738_415_616),
-        ("Llama-3.1-8B", 8_030_261_248),
-        ("Llama-3.1-70B-Instruct", 70_553_706_496),
-        ("Llama-3.2-1B-Instruct", 1_235_814_400),
-    ],
-)
-def test_real_configs_build_on_the_meta_device(name, parameters):
-    model = read_spec(real(f"configs/{name}/config.json")).build(torch.bfloat16, TWINS)
-    assert sum(p.numel() for p in model.parameters()) == parameters and all(p.is_meta for p in model.parameters())
 
 
 @pytest.mark.parametrize(

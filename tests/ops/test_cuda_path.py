@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, real
 from tests.support.tiny import LLAMA_8B, write_config
 
 SHARED_MEMORY_KIB = {"T4": 64, "A100": 163, "RTX4090": 99, "H100": 227}  # the most that one block may have
@@ -39,6 +39,28 @@ def test_every_launch_of_a_step_compiles_within_the_card(card, tmp_path):
     assert not [kernel for kernel in report["kernels"] if kernel["shared"] > SHARED_MEMORY_KIB[card] * 1024]
     assert not [kernel for kernel in report["kernels"] if kernel["spilled"]]
     assert any("varlen_attn" in op for op in report["qlora"]["ops"]) == (card != "T4")
+
+
+OTHER_FAMILIES = [
+    "falcon-7b-instruct",
+    "falcon-40b-RW",
+    "Qwen3-8B",
+    "Mistral-7B-v0.1",
+    "DeepSeek-V2-Lite",
+    "DeepSeek-V3",
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", ["T4", "H100"])
+@pytest.mark.parametrize("name", OTHER_FAMILIES)
+def test_the_other_families_compile_at_their_real_widths(name, card, tmp_path):
+    config = json.loads(real(f"configs/{name}/config.json").read_text())
+    short = {"n_layer" if "n_layer" in config else "num_hidden_layers": 2, "first_k_dense_replace": 1}
+    write_config(tmp_path, config | short | {"n_routed_experts": 16})
+    kernels = trace(card, tmp_path)["kernels"]
+    assert {"rope._rotate", "nf4._dequantize", "cross_entropy._cross_entropy"} <= {kernel["name"] for kernel in kernels}
+    assert not [kernel for kernel in kernels if kernel["shared"] > SHARED_MEMORY_KIB[card] * 1024]
 
 
 def test_an_8b_qlora_step_needs_no_host_sync_and_stays_4_bit(tmp_path):

@@ -74,10 +74,10 @@ def main(card, folder):
         trainer = Trainer(Learner(model, Objective()), TrainConfig(), 2048)
         batches = pack(random_examples((2048, 1500, 501, 2)), 2048)
         with Watch() as watch:
-            trainer.find_gradients(batches, 1000)
+            trainer.find_gradients(batches, 1000, 4)
             trainer.optimizer.step()
             with torch.no_grad():
-                trainer.learner.eval()(batches[0].to(trainer.device))
+                trainer.learner.eval()(batches[0].to(trainer.device), 1000, 4)
         report[method] = {"weights": weights, "peak": weights + watch.peak, "ops": watch.ops}
     print(json.dumps(report | {"kernels": [resources(*entry) for entry in compiled.values()]}))
 

@@ -39,6 +39,9 @@ class Job:
     def train(self, *overrides):
         """Runs from the start, and returns the saved tensors."""
         assert self.exit_code("--restart", *overrides) == 0
+        return self.saved()
+
+    def saved(self):
         (path,) = self.output.glob("*/*.safetensors")
         return {name: tensor.clone() for name, tensor in load_file(path).items()}
 

@@ -1,5 +1,7 @@
 """The right answers: transformers, PEFT and bitsandbytes, one unpadded example at a time."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -67,3 +69,36 @@ def loss_and_gradients(model, examples):
     loss = mean_loss(model, examples)
     loss.backward()
     return {"loss": loss.detach()} | {our_name(name): p.grad for name, p in model.named_parameters() if p.requires_grad}
+
+
+def _slot(model, name):
+    """The parameter and the part of it that has a checkpoint's name. transformers stacks a layer's experts."""
+    if not (match := re.fullmatch(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight", name)):
+        return model.get_parameter(name), ...
+    stack = model.get_parameter(f"{match[1]}.{'down_proj' if match[3] == 'down' else 'gate_up_proj'}")
+    half = stack.shape[1] // 2
+    return stack, (int(match[2]), {"gate": slice(half), "up": slice(half, None), "down": slice(None)}[match[3]])
+
+
+def run(ours, folder, examples):
+    """Logits, and the loss with every gradient, under our names.
+
+    Adapters are merged into transformers' weights, W + scale B A, and the chain rule gives their gradients.
+    """
+    model, adapters = load(folder), {}
+    for name, linear in ours.linears().items():
+        if linear.lora is not None:
+            a, b = adapters[name] = linear.lora.A.detach(), linear.lora.B.detach()
+            parameter, part = _slot(model, f"{name}.weight")
+            parameter.data[part] = bitsandbytes_dequantize(linear.weight) + linear.lora.alpha / len(a) * b @ a
+
+    def gradient(name):
+        parameter, part = _slot(model, name)
+        return parameter.grad[part]
+
+    results = {"loss": loss_and_gradients(model, examples)["loss"]}
+    for name, (a, b) in adapters.items():
+        scaled = ours.get_submodule(name).lora.alpha / len(a) * gradient(f"{name}.weight")
+        results |= {f"{name}.lora.A": b.T @ scaled, f"{name}.lora.B": scaled @ a.T}
+    results |= {name: gradient(name) for name, p in ours.named_parameters() if p.requires_grad and not adapters}
+    return all_logits(model, examples), results

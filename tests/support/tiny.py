@@ -7,16 +7,15 @@ import tokenizers
 import torch
 from safetensors.torch import save_file
 
-from minitune.config import Config, DataConfig, LoraConfig, ModelConfig, TrainConfig
 from minitune.data.examples import Example
 from minitune.data.packing import pack
 from minitune.hub import ModelFiles
 from minitune.layers.lora import LoRA
 from minitune.models import read_spec
-from minitune.training.objective import next_token_loss
-from minitune.training.run import build_model
+from minitune.models.adapt import add_lora, set_storage
+from minitune.training.objective import Learner, Objective
+from minitune.weights.checkpoint import Checkpoint
 from minitune.weights.load import load_weights
-from minitune.weights.shards import find_tensors
 from tests.support import TWINS
 
 LLAMA = {
@@ -88,20 +87,17 @@ def write_model(folder, base=LLAMA, dtype=torch.float32, **changes):
 
 def meta_model(config_path, paths=TWINS, dtype=torch.float32, method="full", **lora):
     """`method` is full, lora or qlora."""
-    config = Config(
-        ModelConfig(str(config_path.parent), quantize="nf4" if method == "qlora" else "auto"),
-        DataConfig("unused"),
-        "unused",
-        LoraConfig(**{"rank": 4, "alpha": 12} | lora),
-        TrainConfig(method="full" if method == "full" else "lora"),
-    )
-    return build_model(config, read_spec(config_path), dtype, paths)
+    model = read_spec(config_path).build(dtype, paths)
+    if method != "full":
+        add_lora(model, **{"rank": 4, "alpha": 12, "dropout": 0.0, "targets": "all", "also_train": ()} | lora)
+    set_storage(model, nf4=method == "qlora")
+    return model
 
 
 def load_model(folder, paths=TWINS, device="cpu", dtype=torch.float32, method="full", **lora):
     """With non-zero adapters: while B is zero, A has no gradient and a wrong adapter changes nothing."""
     model = meta_model(folder / "config.json", paths, dtype, method, **lora)
-    load_weights(model, find_tensors(ModelFiles(str(folder))), torch.device(device), seed=0)
+    load_weights(model, Checkpoint(ModelFiles(str(folder))), torch.device(device), seed=0)
     generator = torch.Generator().manual_seed(2)
     for module in model.modules():
         if isinstance(module, LoRA):
@@ -130,9 +126,9 @@ def all_logits(model, examples):
 
 def loss_and_gradients(model, examples, micro_tokens=2**20, scale=1.0):
     model.zero_grad()
-    count, total = sum(example.n_supervised for example in examples), 0
+    learner, count, totals = Learner(model, Objective()), sum(example.n_supervised for example in examples), {}
     for batch in pack(examples, micro_tokens):
-        loss = next_token_loss(model, batch.to(model.head.device))[0] / count
+        loss, shares = learner(batch.to(model.head.device), count, len(examples))
         (loss * scale).backward()
-        total += loss.detach()
-    return {"loss": total} | {name: p.grad / scale for name, p in model.named_parameters() if p.requires_grad}
+        totals = {name: totals.get(name, 0) + share for name, share in shares.items()}
+    return totals | {name: p.grad / scale for name, p in model.named_parameters() if p.requires_grad}

@@ -110,7 +110,7 @@ def test_samples_are_transformers_greedy_answers(job, tiny):
     examples, tokenizer = job.examples()[:2], Tokenizer(ModelFiles(str(tiny)))
     for example, found in zip(examples, samples.answer(load_model(tiny), tokenizer, examples), strict=True):
         prompt = torch.from_numpy(example.tokens[: example.supervised.argmax()]).long()[None]
-        stops = [tokenizer.eos, tokenizer.backend.token_to_id("<|end|>")]
+        stops = [tokenizer.eos, tokenizer.id_of("<|end|>")]
         ids = reference.load(tiny).generate(prompt, max_new_tokens=24, do_sample=False, eos_token_id=stops)
         assert found.removesuffix("...") == tokenizer.decode(ids[0, prompt.shape[1] :].tolist())
 

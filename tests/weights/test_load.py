@@ -3,23 +3,18 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from minitune.errors import UserError
 from minitune.hub import ModelFiles
+from minitune.weights.checkpoint import Checkpoint
 from minitune.weights.load import load_weights
-from minitune.weights.shards import find_tensors
 from tests.support import reference
+from tests.support.checkpoints import edit
 from tests.support.memory import Watch
 from tests.support.tiny import all_logits, load_model, meta_model, random_examples, write_model
 
 UP = "model.layers.1.mlp.up_proj.weight"
-
-
-def edit(folder, change):
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors")
 
 
 def same_logits(a, b):
@@ -53,7 +48,7 @@ def test_harmless_extras(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda t: t.pop(UP), f"has no {UP}"),
+        (lambda t: t.pop(UP), f"{UP} is missing"),
         (lambda t: t.update({UP: torch.zeros(48, 88)}), rf"{UP} has the shape \[48, 88\]"),
         (lambda t: t.update({"model.layers.2.mlp.up_proj.weight": torch.zeros(1)}), "has no place in the model"),
         (lambda t: t.update({UP: t[UP].to(torch.int8)}), "is stored as torch.int8"),
@@ -80,7 +75,7 @@ def test_a_dense_model_never_sits_in_memory_on_its_way_to_4_bits(tmp_path):
     write_model(tmp_path, hidden_size=192, intermediate_size=256, num_hidden_layers=24)
     model = meta_model(tmp_path / "config.json", method="qlora")
     with Watch() as watch:
-        load_weights(model, find_tensors(ModelFiles(str(tmp_path))), torch.device("cpu"), seed=0)
+        load_weights(model, Checkpoint(ModelFiles(str(tmp_path))), torch.device("cpu"), seed=0)
     kept = sum(tensor.nbytes for tensor in model.state_dict().values())
     assert kept < 0.25 * (tmp_path / "model.safetensors").stat().st_size
     assert watch.peak < kept + 8 * (192 * 256 * 4)

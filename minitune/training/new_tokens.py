@@ -1,0 +1,84 @@
+"""Rows of the embedding and the head that have learned nothing yet: finding them, starting them, training them.
+
+There are two kinds. `model.add_tokens` makes new ones. And a base model often has chat tokens that never came
+up in its training, so their rows are still zero or all alike. Under LoRA they would stay that way: the model
+could not tell one turn marker from another, or ever choose to end its turn.
+
+Such a row starts as the mean of the rows of the ordinary tokens that spell it. That has the right size, is
+near the right meaning, and gives a logit no higher than theirs, so the model's other choices barely change.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from minitune.data.examples import Example
+from minitune.data.tokenizer import Tokenizer
+from minitune.errors import notice
+from minitune.layers.token_rows import TokenRows
+from minitune.models.decoder import Decoder
+from minitune.weights.adapter import Adapter
+
+TINY = 1e-3  # of the median row's length
+ALIKE = 0.9999  # the cosine between two rows. Trained rows are far from this, and bf16's rounding is within it.
+
+
+@torch.no_grad()
+def prepare_token_rows(
+    model: Decoder, tokenizer: Tokenizer, examples: Sequence[Example], adapter: Adapter | None
+) -> None:
+    read, written = _tokens_in(examples, len(model.head))
+    new = {*map(tokenizer.id_of, tokenizer.new), *range(model.spec.vocab, len(model.head))}
+    requested = set(map(tokenizer.id_of, tokenizer.requested))
+    texts = {i: text for text, i in tokenizer.added.items() if i < len(model.head)}
+
+    for name, (matrix, _) in model.token_matrices().items():
+        is_head = name == "lm_head"
+        # Each matrix is judged by its own job. A BOS is never predicted, so its row of the head does not matter.
+        used = read | written if model.spec.tied else written if is_head else read
+        given = set(adapter.token_ids(name)) if adapter else set()
+        candidates = [i for i in texts if (used[i] or i in requested) and i not in new | given]
+        untrained = (
+            [] if adapter and f"{name}.weight" in adapter.stored else _untrained(matrix[: model.spec.vocab], candidates)
+        )
+        if untrained:
+            tokens = ", ".join(texts[i] for i in untrained)
+            notice(f"{name} has untrained rows for {tokens}. They are given a start, and trained.")
+        _start(matrix, sorted({*new, *untrained}), texts, tokenizer, model.spec.vocab)
+        if (ids := [*{*new, *untrained, *requested, *given}]) and not matrix.requires_grad:
+            setattr(model, "head_rows" if is_head else "embedding_rows", TokenRows(ids, matrix))
+
+
+def _tokens_in(examples: Sequence[Example], vocab: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each id, whether a loss depends on reading it, and whether it is ever a target."""
+    read, written = np.zeros(vocab, dtype=bool), np.zeros(vocab, dtype=bool)
+    for example in examples:
+        read[example.tokens[: np.flatnonzero(example.supervised)[-1]]] = True
+        written[example.tokens[example.supervised]] = True
+    return read, written
+
+
+def _untrained(matrix: Tensor, ids: list[int]) -> list[int]:
+    """Those of `ids` whose rows are next to zero, or next to another row."""
+    if not ids:
+        return []
+    rows = F.normalize(matrix[ids].float(), dim=1)
+    lengths, alike = [], torch.zeros(len(ids), device=matrix.device)
+    for slab in matrix.split(4096):
+        lengths.append(slab.float().norm(dim=1))
+        alike += (rows @ F.normalize(slab.float(), dim=1).T > ALIKE).sum(dim=1)  # each row is like itself
+    length = torch.cat(lengths)
+    flags = (length[ids] < TINY * length.median()) | (alike > 1)
+    return [i for i, flag in zip(ids, flags.tolist(), strict=True) if flag]
+
+
+def _start(matrix: Tensor, ids: list[int], texts: dict[int, str], tokenizer: Tokenizer, stored_rows: int) -> None:
+    if not ids:
+        return
+    spell, blank = tokenizer.vocabulary.guarded(tokenizer.added), set(ids)
+    for i in ids:
+        pieces = [piece for piece in spell(texts.get(i, ""))[0] if piece < stored_rows and piece not in blank]
+        matrix[i] = (matrix[pieces] if pieces else matrix[:stored_rows]).mean(dim=0, dtype=torch.float32)

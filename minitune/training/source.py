@@ -1,0 +1,69 @@
+"""What a run starts from: a model's small files, perhaps an adapter, and last of all the weights."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from minitune.config import Config
+from minitune.data.examples import Example
+from minitune.data.tokenizer import Tokenizer, find_vocabulary
+from minitune.errors import UserError, notice
+from minitune.hub import ModelFiles
+from minitune.models import read_spec
+from minitune.models.adapt import add_lora, set_storage
+from minitune.models.decoder import Decoder
+from minitune.ops.paths import Paths
+from minitune.training.new_tokens import prepare_token_rows
+from minitune.weights.adapter import Adapter
+from minitune.weights.checkpoint import Checkpoint, Storage
+from minitune.weights.load import load_weights
+
+
+class ModelSource:
+    def __init__(self, config: Config) -> None:
+        """Fetches none of the model's weights."""
+        self.config, asked = config, config.model
+        self.files = ModelFiles(asked.name, asked.revision)
+        self.spec, stored = read_spec(self.files.config), Storage.read(self.files.config).kind
+        self.nf4 = asked.quantize == "nf4" or (asked.quantize == "auto" and stored == "nf4")
+        if self.nf4 and config.train.method == "full":
+            raise UserError(
+                f"train.method is full, and {asked.name} is stored in 4 bits, which cannot be trained. "
+                "Name the original model, or set model.quantize=none to start from the dequantised weights."
+            )
+        if stored == "fp8":
+            notice(
+                f"{asked.name} is stored in FP8. It is converted to {'NF4' if self.nf4 else 'model.dtype'} as it loads."
+            )
+
+        self.adapter = Adapter(asked.adapter) if asked.adapter else None
+        # An adapter that comes with a tokenizer was trained with it, and may have tokens or a template of its own.
+        words = self.adapter.files if self.adapter and find_vocabulary(self.adapter.files) else self.files
+        self.tokenizer = Tokenizer(words, asked.add_tokens)
+        if asked.add_tokens or words is not self.files:
+            # Many embeddings are padded past their tokenizer's size. New tokens use that room first.
+            self.spec = replace(self.spec, extra_tokens=max(0, len(self.tokenizer.vocabulary) - self.spec.vocab))
+
+    def build(self, dtype: torch.dtype, paths: Paths) -> Decoder:
+        """On the meta device, with its adapters, and with each weight in the form that it will be kept in."""
+        model = self.spec.build(dtype, paths)
+        if self.config.train.method == "lora":
+            lora = self.adapter.settings(self.config.lora) if self.adapter else self.config.lora
+            try:
+                add_lora(model, lora.rank, lora.alpha, lora.dropout, lora.targets, lora.also_train)
+            except UserError as error:
+                if self.adapter is None:
+                    raise
+                raise UserError(f"model.adapter: its layers do not fit {self.files.name}. Taken as {error}") from None
+        set_storage(model, self.nf4)
+        if self.adapter:
+            self.adapter.check(model)
+        return model
+
+    def load(self, model: Decoder, device: torch.device, examples: Sequence[Example]) -> None:
+        """`examples` show which of the special tokens the run will use."""
+        load_weights(model, Checkpoint(self.files), device, self.config.train.seed)
+        prepare_token_rows(model, self.tokenizer, examples, self.adapter)
+        if self.adapter:
+            self.adapter.load_into(model)

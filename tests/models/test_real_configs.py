@@ -1,0 +1,90 @@
+"""The configs and tensor indexes of real models, on the meta device."""
+
+import json
+
+import pytest
+import torch
+
+from minitune.config import TrainConfig
+from minitune.data.packing import pack
+from minitune.models import read_spec
+from minitune.ops.paths import FLASH, Paths
+from minitune.training.loop import Trainer
+from minitune.training.objective import Learner, Objective
+from minitune.weights.checkpoint import Storage
+from minitune.weights.load import check_names
+from tests.support import TWINS, real
+from tests.support.tiny import meta_model, random_examples, write_config
+
+PARAMETERS = {
+    "DeepSeek-R1-Distill-Llama-8B": 8_030_261_248,
+    "DeepSeek-V2-Lite": 15_706_484_224,
+    "DeepSeek-V3": 671_026_404_352,
+    "Llama-2-7b-hf": 6_738_415_616,
+    "Llama-3.1-70B-Instruct": 70_553_706_496,
+    "Llama-3.1-8B": 8_030_261_248,
+    "Llama-3.2-1B-Instruct": 1_235_814_400,
+    "Mistral-7B-v0.1": 7_241_732_096,
+    "Qwen2.5-7B-Instruct": 7_615_616_512,
+    "Qwen3-8B": 8_190_735_360,
+    "deepseek-coder-6.7b-instruct": 6_740_512_768,
+    "deepseek-llm-7b-chat": 6_910_365_696,
+    "deepseek-moe-16b": 16_375_728_128,
+    "falcon-40b-RW": 41_303_293_952,
+    "falcon-7b-instruct": 6_921_720_704,
+    "falcon-7b-instruct-RW": 6_921_720_704,
+    "pygmalion-7b": 6_738_415_616,
+    "unsloth-llama-3-8b-Instruct-bnb-4bit": 8_030_261_248,
+}
+
+
+def test_every_config_is_listed():
+    assert {path.name for path in real("configs").iterdir()} == set(PARAMETERS)
+
+
+@pytest.mark.parametrize("name", PARAMETERS)
+def test_parameter_counts_and_tensor_names(name):
+    path = real(f"configs/{name}/config.json")
+    model = read_spec(path).build(torch.bfloat16, TWINS)
+    assert sum(p.numel() for p in model.parameters()) == PARAMETERS[name] and all(p.is_meta for p in model.parameters())
+    assert Storage.read(path).kind == ("fp8" if name == "DeepSeek-V3" else "nf4" if "bnb" in name else "dense")
+    for index in path.parent.glob("*.index.json"):
+        assert check_names(model, list(json.loads(index.read_text())["weight_map"])) == ([], [])
+
+
+def cut_short(name, folder):
+    """Two layers, of which an expert model's second has the experts."""
+    config = json.loads(real(f"configs/{name}/config.json").read_text())
+    layers = {"n_layer" if "n_layer" in config else "num_hidden_layers": 2}
+    return write_config(folder, config | layers | {"first_k_dense_replace": 1})
+
+
+def assert_takes_a_qlora_step(path):
+    model = meta_model(path, Paths(frozenset([FLASH])), torch.bfloat16, "qlora")
+    model.recompute = True
+    trainer = Trainer(Learner(model, Objective()), TrainConfig(), 512)
+    numbers = trainer.find_gradients(pack(random_examples((300, 100)), 512), 100, 2)
+    trainer.optimizer.step()
+    assert all(p.grad.shape == p.shape for p in trainer.parameters) and len(trainer.parameters) == 2 * len(
+        model.linears()
+    )
+    assert ("balance_loss" in numbers) == ("aux_loss_alpha" in path.read_text())
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * ("V3" in name)) for name in PARAMETERS])
+def test_a_qlora_step_on_two_layers(name, tmp_path):
+    assert_takes_a_qlora_step(cut_short(name, tmp_path))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in PARAMETERS if not any(word in name for word in ("V2", "V3", "moe"))])
+def test_a_qlora_step_on_a_whole_dense_model(name):
+    assert_takes_a_qlora_step(real(f"configs/{name}/config.json"))
+
+
+def test_experts_take_about_half_a_byte_a_weight(tmp_path):
+    model = meta_model(
+        cut_short("DeepSeek-V2-Lite", tmp_path), dtype=torch.bfloat16, method="qlora", targets=["o_proj"]
+    )
+    stored = sum(tensor.nbytes for tensor in model.get_submodule("model.layers.1.mlp.experts").state_dict().values())
+    assert stored / (64 * 3 * 2048 * 1408) == pytest.approx(0.516, abs=0.001)
