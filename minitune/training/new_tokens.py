@@ -23,7 +23,8 @@ from minitune.models.decoder import Decoder
 from minitune.weights.adapter import Adapter
 
 TINY = 1e-3  # of the median row's length
-ALIKE = 0.9999  # the cosine between two rows. Trained rows are far from this, and bf16's rounding is within it.
+# The cosine between two rows. SmolLM2's turn markers are at 0.9998 before its chat training and 0.993 after.
+ALIKE = 0.999
 
 
 @torch.no_grad()
@@ -34,6 +35,9 @@ def prepare_token_rows(
     new = {*map(tokenizer.id_of, tokenizer.new), *range(model.spec.vocab, len(model.head))}
     requested = set(map(tokenizer.id_of, tokenizer.requested))
     texts = {i: text for text, i in tokenizer.added.items() if i < len(model.head)}
+
+    if new:
+        notice(f"{len(new):,} new token{'s' * (len(new) > 1)}, from id {min(new):,}: their rows are trained too.")
 
     for name, (matrix, _) in model.token_matrices().items():
         is_head = name == "lm_head"

@@ -80,8 +80,8 @@ def _announce(source: ModelSource, hardware: Hardware, model: Decoder, schedule:
     )
     if alpha := model.spec.balance_alpha:
         notice(
-            f"The experts' balance loss is on (aux_loss_alpha {alpha:g} in config.json), and is logged as balance_loss. "
-            "It counts every token of an example, so every token goes through every layer."
+            f"The experts' balance loss is on (aux_loss_alpha {alpha:g} in config.json), and is logged as "
+            "balance_loss. It counts every token of an example, so every token goes through every layer."
         )
     if hardware.kind == "mps":
         notice("minitune is untested on MPS. If a result looks wrong, compare it with train.device=cpu.")

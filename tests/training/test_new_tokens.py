@@ -129,6 +129,13 @@ def test_a_chat_models_tokens_are_left_alone(job, smol):
     assert model.embedding_rows is None
 
 
+@pytest.mark.slow
+def test_a_real_base_models_chat_tokens_are_found(job, smol, tmp_path):
+    (tmp_path / "chat.jinja").write_text(Tokenizer(ModelFiles(str(smol))).chat_template()[0])
+    model, _ = loaded(job, "model.name=HuggingFaceTB/SmolLM2-135M", f"data.chat_template={tmp_path / 'chat.jinja'}")
+    assert model.embedding_rows.ids.tolist() == [1, 2]
+
+
 def test_a_token_past_the_embedding_is_named_and_can_be_added(job, words, tmp_path, capsys):
     base = f"model.name={write_model(tmp_path / 'base', vocab_size=words.id_of('<|end|>'))}"
     assert "the token '<|end|>' has id" in job.refusal(capsys, base)
