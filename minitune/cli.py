@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,11 +17,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"minitune {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    train = commands.add_parser("train", help="fine-tune a model")
-    train.add_argument("--config", type=Path, help="a YAML file; see configs/")
+    settings = argparse.ArgumentParser(add_help=False)
+    settings.add_argument("--config", type=Path, help="a YAML file; see configs/")
+    settings.add_argument("overrides", nargs="*", metavar="key=value", help="a setting, such as train.lr=1e-4")
+
+    train = commands.add_parser("train", parents=[settings], help="fine-tune a model")
     train.add_argument("--restart", action="store_true", help="replace the run that is in the output folder")
-    train.add_argument("overrides", nargs="*", metavar="key=value", help="a setting, such as train.lr=1e-4")
     train.set_defaults(action=_train)
+
+    preview = commands.add_parser("preview", parents=[settings], help="show examples as the model will see them")
+    preview.add_argument("--limit", type=_count, metavar="N", help="how many to show (default: 3, or all with --json)")
+    preview.add_argument("--json", action="store_true", help="a line of JSON for each example")
+    preview.add_argument("--eval", action="store_true", help="show data.eval instead of data.train")
+    preview.set_defaults(action=_preview)
 
     selftest = commands.add_parser("selftest", help="check each fast path against its twin on this hardware")
     selftest.set_defaults(action=_selftest)
@@ -37,9 +46,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (UserError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
+    except BrokenPipeError:  # as in `minitune preview | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, not {text}")
+    return int(text)
 
 
 # torch takes seconds to import, so `--help` and a mistyped key are answered without it.
@@ -58,6 +76,21 @@ def _train(args: argparse.Namespace) -> int:
             f"{first_line(error).split('. ')[0]}. Set train.recompute=all or model.quantize=nf4, "
             "or lower train.micro_tokens and data.max_length."
         ) from None
+    return 0
+
+
+def _preview(args: argparse.Namespace) -> int:
+    config = read_config(args.config, args.overrides)
+    if args.eval and config.data.eval is None:
+        raise UserError("--eval needs held-out data. Set data.eval.")
+    from minitune.data.dataset import load_dataset
+    from minitune.data.preview import preview
+    from minitune.training.source import ModelSource
+
+    source = ModelSource(config)
+    data = load_dataset(config.data, source.tokenizer, source.spec.vocab + source.spec.extra_tokens, config.train.seed)
+    preview(data.eval if args.eval else data.train, source.tokenizer, args.limit, args.json)
+    sys.stdout.flush()
     return 0
 
 

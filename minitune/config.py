@@ -48,22 +48,41 @@ class LoraConfig:
 
 
 @dataclass(frozen=True)
+class Source:
+    path: str  # a file, a folder, a glob, or a data set on the hub
+    subset: str | None = None
+    split: str | None = None
+    limit: Count | None = None  # rows
+
+
+Sources = str | tuple[Source, ...]
+
+
+def as_sources(sources: Sources) -> tuple[Source, ...]:
+    return (Source(sources),) if isinstance(sources, str) else sources
+
+
+@dataclass(frozen=True)
 class DataConfig:
-    train: str
-    eval: Fraction | str | None = None
+    train: Sources
+    eval: Fraction | Sources | None = None
     prompt: str | None = None
     response: str | None = None
+    reasoning: str | None = None
     text: str | None = None
     system: str | None = None
     chat_template: Literal["auto", "none"] | str = "auto"
     supervise: Literal["answers", "last_answer", "all"] = "answers"
     max_length: Length = 2048
     too_long: Literal["truncate", "drop", "error"] = "truncate"
+    bad_rows: Literal["error", "skip"] = "error"
 
     def __post_init__(self) -> None:
         if (self.prompt is None) != (self.response is None):
             given, missing = ("prompt", "response") if self.response is None else ("response", "prompt")
             raise UserError(f"data.{given} is set and data.{missing} is not. Set both, or neither.")
+        if self.reasoning is not None and self.response is None:
+            raise UserError("data.reasoning goes before an answer. Set data.prompt and data.response too.")
         if self.text is not None and self.prompt is not None:
             raise UserError("data.text and data.prompt are both set, and a row is one or the other. Remove one.")
 
@@ -124,7 +143,6 @@ class Config:
 # Any other value is refused, so that no setting is ever accepted and ignored.
 RESERVED_KEYS = {
     "model.fp8": ("false",),
-    "data.reasoning": ("null",),
     "train.save_every": ("null",),
     "train.max_time": ("null",),
     "train.devices": ("1",),

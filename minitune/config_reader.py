@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal
 
 import yaml
 
-from minitune.config import RESERVED_KEYS, RESERVED_VALUES, Config
+from minitune.config import RESERVED_KEYS, RESERVED_VALUES, Config, Source
 from minitune.errors import UserError, closest, first_line, suggest
 from minitune.files import read_text
 
@@ -26,6 +26,7 @@ KEYS: dict[str, Any] = {"output": str} | {
     for section, cls in SECTIONS.items()
     for name, hint in typing.get_type_hints(cls, include_extras=True).items()
 }
+SOURCE_KEYS = ("data.train", "data.eval")
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 NULLS = ("", "~", "null", "Null", "NULL")
 
@@ -46,7 +47,7 @@ def read_config(path: Path | None, overrides: Sequence[str] = ()) -> Config:
         except UserError as error:
             raise UserError(f"{where}{error}") from None
 
-    for key, example in (("model.name", "a hub id or a folder"), ("data.train", "a JSONL file")):
+    for key, example in (("model.name", "a hub id or a folder"), ("data.train", "a file, a folder or a hub data set")):
         if key not in values:
             raise UserError(f"{key} is not set. Set it to {example}, in the config or as {key}=...")
     sections: dict[str, Any] = {
@@ -91,7 +92,9 @@ def _raw(node: yaml.Node | None, depth: int = 0) -> Raw:
         return None if node.style is None and node.value in NULLS else str(node.value)
     if isinstance(node, yaml.SequenceNode) and depth == 0:
         return [_raw(item, depth + 1) for item in node.value]
-    return {}  # no key takes a mapping or a nested list, so their contents do not matter
+    if isinstance(node, yaml.MappingNode) and depth <= 1:
+        return {str(key.value): _raw(value, 2) for key, value in node.value}
+    return {}  # nothing deeper than a list of mappings is valid, so its contents do not matter
 
 
 def _from_override(text: str) -> tuple[str, Raw]:
@@ -99,13 +102,27 @@ def _from_override(text: str) -> tuple[str, Raw]:
     if not equals:
         raise UserError(f"{text}: expected key=value, as in train.lr=1e-4. A config file follows --config.")
     takes_list = any(typing.get_origin(option) is tuple for option in _options(KEYS.get(key)))
-    quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
-    if quoted or (takes_list and value.startswith("[")):
+    enclosed = value[:1] + value[1:][-1:]
+    if enclosed in ("''", '""') or (
+        takes_list and (enclosed in ("[]", "{}") or (enclosed[:1] == "[" and key not in SOURCE_KEYS))
+    ):
         try:
             return key, _raw(yaml.compose(value, Loader=yaml.SafeLoader))
         except yaml.YAMLError:
             raise UserError(f"{key}: cannot read {value}. Close every quote and bracket.") from None
     return key, None if value in NULLS else value  # as typed, so that `{question}` needs no quotes
+
+
+def _source(key: str, raw: Raw) -> Source:
+    given = {"path": raw} if isinstance(raw, str) else raw
+    if not isinstance(given, dict):
+        raise UserError(f"{key}: each source is a path, or {{path: ..., subset: ..., split: ..., limit: ...}}.")
+    hints = typing.get_type_hints(Source, include_extras=True)
+    for name in given.keys() - hints:
+        raise UserError(f"unknown key {name} in {key}. {suggest(name, hints)}")
+    return Source(
+        **{name: _as_type(f"{key}.{name}", hints[name], value) for name, value in ({"path": None} | given).items()}
+    )
 
 
 def _check_reserved(key: str, raw: Raw) -> None:
@@ -120,7 +137,13 @@ def _typed(key: str, raw: Raw) -> Any:
         raise UserError(f"{key} is a section, not a value. Set the keys under it, such as {key}.{example}.")
     if key not in KEYS:
         raise UserError(f"unknown key {key}. {_suggest_key(key)}")
-    options = _options(KEYS[key])
+    if key in SOURCE_KEYS and raw and isinstance(raw, list | dict):
+        return tuple(_source(key, item) for item in (raw if isinstance(raw, list) else [raw]))
+    return _as_type(key, KEYS[key], raw)
+
+
+def _as_type(key: str, hint: Any, raw: Raw) -> Any:
+    options = [option for option in _options(hint) if option != tuple[Source, ...]]
     for option in options:
         try:
             return _convert(option, raw)

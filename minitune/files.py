@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ def read_start(path: Path) -> bytes:
     except OSError as error:
         raise UserError(f"{path}: cannot be read ({error.strerror}). Name a readable file.") from None
     if start.startswith(b"version https://git-lfs"):
-        raise UserError(f"{path}: this is a Git LFS pointer, not the file. Run `git lfs pull` in its folder.")
+        raise UserError(f"{path}:1: this is a Git LFS pointer, not the file. Run `git lfs pull` in its folder.")
     return start
 
 
@@ -50,3 +51,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def write_json(path: Path, value: dict[str, Any]) -> None:
     path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def cache_folder() -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "minitune"
+    return Path(os.environ.get("MINITUNE_CACHE") or usual).expanduser()

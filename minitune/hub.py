@@ -76,23 +76,27 @@ class ModelFiles:
 
         try:
             return Path(hf_hub_download(self.name, filename, revision=self.revision))
-        except errors.GatedRepoError:
-            problem = (
-                f"is gated. Accept its terms at https://huggingface.co/{self.name}, "
-                "then run `hf auth login` or set HF_TOKEN."
-            )
         except errors.RevisionNotFoundError:
-            problem = f"has no revision {self.revision}. Check model.revision."
-        except (errors.RepositoryNotFoundError, errors.HFValidationError):
-            problem = "is neither a folder nor on the hub. Check the spelling; if it is private, run `hf auth login`."
+            raise self._error(f"has no revision {self.revision}. Check model.revision.") from None
         except Exception as error:  # from the disk, the HTTP client or the hub's download library
-            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error):
-                problem = f"does not fit on the disk ({filename}). Free some space, or set HF_HOME to another disk."
-            elif (listing := self.listing or self._list()) is not None and filename not in listing:
+            if problem := explain(error, self.name):
+                raise self._error(problem) from None
+            if (listing := self.listing or self._list()) is not None and filename not in listing:
                 raise self._lacks(filename, listing) from None
-            else:
-                problem = (
-                    f"is not a folder, and its {filename} is not in the cache and could not be fetched "
-                    f"({first_line(error.__cause__ or error)}). Check the name and the connection."
-                )
-        raise self._error(problem)
+            raise self._error(
+                f"is not a folder, and its {filename} is not in the cache and could not be fetched "
+                f"({first_line(error.__cause__ or error)}). Check the name and the connection."
+            ) from None
+
+
+def explain(error: Exception, page: str) -> str | None:
+    """The usual reasons why a model or a data set cannot be fetched, as the end of a sentence about it."""
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return f"is gated. Accept its terms at https://huggingface.co/{page}, then run `hf auth login` or set HF_TOKEN."
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return "is neither a folder nor on the hub. Check the spelling; if it is private, run `hf auth login`."
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error):
+        return "does not fit on the disk. Free some space, or set HF_HOME to another disk."
+    return None

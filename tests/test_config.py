@@ -6,7 +6,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from minitune.config import RESERVED_KEYS
+from minitune.config import RESERVED_KEYS, Source
 from minitune.config_reader import KEYS, read_config
 from minitune.errors import UserError
 from tests.support import ROOT
@@ -30,9 +30,9 @@ def test_defaults(tmp_path):
             "quantize": "auto",
         },
         "lora": {"rank": 16, "alpha": 32, "dropout": 0.0, "targets": "all", "also_train": ()},
-        "data": dict.fromkeys(["eval", "prompt", "response", "text", "system"])
+        "data": dict.fromkeys(["eval", "prompt", "response", "reasoning", "text", "system"])
         | {"train": "t.jsonl", "chat_template": "auto", "supervise": "answers"}
-        | {"max_length": 2048, "too_long": "truncate"},
+        | {"max_length": 2048, "too_long": "truncate", "bad_rows": "error"},
         "train": dict.fromkeys(["lr", "device", "micro_tokens", "recompute", "kernels"], "auto")
         | dict.fromkeys(["steps", "warmup_steps", "eval_every"])
         | {"method": "lora", "batch_size": 8, "epochs": 1, "schedule": "cosine", "warmup_ratio": 0.03}
@@ -59,6 +59,8 @@ def test_defaults(tmp_path):
         ("lora.targets", "[q_proj, v_proj]", ("q_proj", "v_proj")),
         ("lora.targets", "q_proj,v_proj", ("q_proj", "v_proj")),
         ("lora.also_train", "[]", ()),
+        ("data.eval", "{path: a/b, subset: main, limit: 1e3}", (Source("a/b", "main", limit=1000),)),
+        ("data.eval", "[a.csv, {path: b, split: test}]", (Source("a.csv"), Source("b", split="test"))),
     ],
 )
 def test_a_file_and_an_override_read_alike(key, text, value, tmp_path):
@@ -106,6 +108,9 @@ def test_files_saved_on_windows(encoding, tmp_path):
         ("train:\n  lr: 1\n  lr: 2", "job.yaml:3: train.lr is already set on line 2"),
         ("train:\n\tlr: 1", "job.yaml:2: not valid YAML"),
         ("- a", "expected sections"),
+        ("data:\n  eval: {path: a, splt: b}", "unknown key splt in data.eval. Did you mean split?"),
+        ("data:\n  eval: [{limit: 3}]", "data.eval.path cannot be null"),
+        ("data:\n  eval: {path: a, limit: 0}", "data.eval.limit cannot be '0'"),
         ("data:\n  prompt: x", "data.prompt is set and data.response is not"),
         ("model:\n  quantize: nf4\ntrain:\n  method: full", "4-bit weights cannot be trained"),
         ("train:\n  eval_every: 5", "train.eval_every needs held-out data"),

@@ -1,44 +1,51 @@
-"""The `data` section of a config -> training and evaluation examples, checked and accounted for."""
+"""The `data` section of a config -> training and evaluation examples, from the token cache or into it."""
 
-from dataclasses import dataclass
+import atexit
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
-from minitune.config import DataConfig
+from minitune.config import DataConfig, Source, as_sources
+from minitune.data.cache import Examples, open_cache, write_cache
 from minitune.data.examples import Encoder, Example
-from minitune.data.jsonl import read_jsonl
-from minitune.data.notes import Notes
-from minitune.data.rows import RowReader
+from minitune.data.prepare import Preparer
+from minitune.data.report import report
+from minitune.data.sources import find_files
 from minitune.data.template import ChatTemplate
 from minitune.data.tokenizer import Tokenizer
-from minitune.errors import UserError, notice
-from minitune.files import read_text
+from minitune.errors import RunError, UserError, first_line, notice
+from minitune.files import cache_folder, read_text
 
 
 @dataclass(frozen=True)
 class Dataset:
-    train: list[Example]
-    eval: list[Example]
+    train: Examples
+    eval: Sequence[Example]
     template: ChatTemplate | None
+    longest: int
 
 
 def load_dataset(config: DataConfig, tokenizer: Tokenizer, vocab: int, seed: int) -> Dataset:
     """`vocab` is the number of rows in the model's embedding."""
     encoder = Encoder(tokenizer, _choose_template(config.chat_template, tokenizer), config.supervise)
-    train = _read_examples("data.train", config.train, config, encoder, vocab)
+    train, held_out = _examples("data.train", as_sources(config.train), config, encoder, vocab), None
     if isinstance(config.eval, float):
         train, held_out = _split(train, config.eval, seed)
-    else:
-        held_out = _read_examples("data.eval", config.eval, config, encoder, vocab) if config.eval else []
-    for name, examples in (("train", train), ("eval", held_out)):
-        if examples:
-            tokens, supervised = sum(map(len, examples)), sum(example.n_supervised for example in examples)
-            notice(
-                f"{name}: {len(examples):,} examples, {tokens:,} tokens ({supervised / tokens:.0%} supervised), "
-                f"the longest {max(map(len, examples)):,}"
-            )
-    return Dataset(train, held_out, encoder.template)
+    elif config.eval:
+        held_out = _examples("data.eval", as_sources(config.eval), config, encoder, vocab)
+    report(train, held_out)
+    longest = max(int(part.column("length").max()) for part in (train, held_out) if part)
+    return Dataset(train, held_out or [], encoder.template, longest)
 
 
 def _choose_template(setting: str, tokenizer: Tokenizer) -> ChatTemplate | None:
@@ -52,66 +59,64 @@ def _choose_template(setting: str, tokenizer: Tokenizer) -> ChatTemplate | None:
     return ChatTemplate(read_text(path), setting, tokenizer)
 
 
-def _read_examples(key: str, name: str, config: DataConfig, encoder: Encoder, vocab: int) -> list[Example]:
-    if not (path := Path(name).expanduser()).is_file():
-        raise UserError(f"{key}: there is no file {name}. Name a JSONL file; relative paths start at {Path.cwd()}.")
-    records, notes = list(read_jsonl(path)), Notes()
-    if not records:
-        raise UserError(f"{path}: the file is empty. Write one JSON object on each line.")
-    columns = {column for record in records for column in record.columns}
-    reader = RowReader(config, columns, encoder.template is not None, notes)
-    reader.check_settings(name)
+def _examples(key: str, sources: Sequence[Source], config: DataConfig, encoder: Encoder, vocab: int) -> Examples:
+    found = [(find_files(key, source), source.limit) for source in sources]
+    versions = [([(file.name, file.version) for file in files], limit) for files, limit in found]
+    folder = _cache_root() / _fingerprint(versions, config, encoder)
+    if (examples := open_cache(folder)) is None:
+        preparer = Preparer(config, encoder)
 
-    examples, first_problem = [], None
-    for record in records:
-        example = encoder.encode(reader.read(record), record.source, notes)
-        if (token := int(example.tokens.max())) >= vocab:  # on a GPU, this would be a device-side assert
-            raise UserError(
-                f"{record.source}: the token {encoder.tokenizer.decode([token])!r} has id {token:,}, but the "
-                f"model's embedding has {vocab:,} rows. List it in model.add_tokens to give it one."
-            )
-        if (fitted := _fit(example, config, notes)) is not None:
-            examples.append(fitted)
-        else:
-            first_problem = first_problem or _too_long(example, config.max_length)
-    if not examples:
-        raise UserError(f"{first_problem} No example of {name} is left.")
-    notes.say()
+        def finish(count: int) -> dict[str, Any]:
+            if count == 0:
+                raise UserError(f"{preparer.first_loss} No example of {key} is left.")
+            return {"notes": preparer.notes.lines(), "skipped": preparer.notes.skipped, "rows": preparer.rows_read}
+
+        stream = tqdm(
+            preparer.examples(found), f"tokenising {key}", unit=" examples", leave=False, delay=2, disable=None
+        )
+        try:
+            examples = write_cache(folder, stream, finish)
+        except OSError as error:
+            raise RunError(
+                f"{key} could not be prepared in {folder.parent} ({first_line(error)}). "
+                "Free some space, or set MINITUNE_CACHE to another disk."
+            ) from None
+
+    token, source = examples.about["largest"]
+    if token >= vocab:  # on a GPU, this would be a device-side assert
+        raise UserError(
+            f"{source}: the token {encoder.tokenizer.decode([token])!r} has id {token:,}, but the model's "
+            f"embedding has {vocab:,} rows. List it in model.add_tokens to give it one."
+        )
     return examples
 
 
-def _fit(example: Example, config: DataConfig, notes: Notes) -> Example | None:
-    limit = config.max_length
-    if len(example) <= limit:
-        return example
-    if config.too_long == "error":
-        raise UserError(_too_long(example, limit))
-    if config.too_long == "drop":
-        notes.add(example.source, f"dropped, for being longer than data.max_length ({limit:,}).")
-        return None
-    if not example.supervised[:limit].any():
-        notes.add(example.source, f"dropped, because the answer starts past data.max_length ({limit:,}).")
-        return None
-    # No EOS is put at the cut: it would teach the model to stop in mid-answer.
-    notes.add(example.source, f"cut to data.max_length ({limit:,}). The rest is not learned.")
-    return Example(example.tokens[:limit].copy(), example.supervised[:limit].copy(), example.source)
+def _cache_root() -> Path:
+    root = cache_folder() / "tokens"
+    with suppress(OSError):
+        root.mkdir(parents=True, exist_ok=True)
+    if os.access(root, os.W_OK):
+        return root
+    notice(f"{root} cannot be written, so the tokens are not kept for the next run. Set MINITUNE_CACHE to keep them.")
+    atexit.register(shutil.rmtree, scratch := tempfile.mkdtemp(prefix="minitune-"), ignore_errors=True)
+    return Path(scratch)
 
 
-def _too_long(example: Example, limit: int) -> str:
-    if (start := int(example.supervised.argmax())) >= limit:
-        return (
-            f"{example.source}: the answer starts at token {start + 1:,}, past data.max_length ({limit:,}), so "
-            "nothing would be learned from it. Raise data.max_length, or shorten the prompt."
-        )
-    return (
-        f"{example.source}: this example has {len(example):,} tokens, more than data.max_length ({limit:,}). "
-        "Raise data.max_length, or set data.too_long=truncate."
-    )
+def _fingerprint(versions: object, config: DataConfig, encoder: Encoder) -> str:
+    """Of all that decides the tokens. That includes this folder's code, so a fork never meets a stale cache."""
+    tokenizer, template = encoder.tokenizer, encoder.template
+    settings = replace(config, train="", eval=None), sorted(tokenizer.files), tokenizer.requested
+    rendering = template and (template.source, template.sample)  # the sample has the date, if the template writes it
+    libraries = [metadata.version(name) for name in ("tokenizers", "jinja2")]
+    digest = hashlib.sha256(ascii((versions, settings, rendering, libraries)).encode())
+    for path in (*tokenizer.files.values(), *sorted(Path(__file__).parent.glob("*.py"))):
+        digest.update(hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()[:32]
 
 
-def _split(examples: list[Example], fraction: float, seed: int) -> tuple[list[Example], list[Example]]:
+def _split(examples: Examples, fraction: float, seed: int) -> tuple[Examples, Examples]:
     count = max(1, round(fraction * len(examples)))
     if count >= len(examples):
         raise UserError(f"data.eval: {fraction} of {len(examples)} examples leaves none to train on. Lower it.")
-    held_out = set(np.random.RandomState(seed).permutation(len(examples))[:count].tolist())
-    return [e for i, e in enumerate(examples) if i not in held_out], [examples[i] for i in sorted(held_out)]
+    order = np.random.RandomState(seed).permutation(len(examples))
+    return Examples(examples.folder, np.sort(order[count:])), Examples(examples.folder, np.sort(order[:count]))

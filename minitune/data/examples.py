@@ -5,21 +5,23 @@ characters is in an answer. So in `Answer: ` + `Paris`, the token ` Paris` count
 """
 
 import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from minitune.data.messages import Chat
 from minitune.data.notes import Notes
-from minitune.data.rows import Chat, Text
-from minitune.data.template import ChatTemplate, Piece
+from minitune.data.rows import Text
+from minitune.data.template import QUOTED, ChatTemplate, Span
 from minitune.data.tokenizer import Tokenizer
 from minitune.data.vocabulary import GUARD, Encode, Offsets, any_of
 from minitune.errors import UserError
-
-QUOTED = "\ufdd0quoted\ufdd0"
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,65 +35,76 @@ class Example:
 
     @property
     def n_supervised(self) -> int:
-        return int(self.supervised.sum())
+        return int(np.count_nonzero(self.supervised))
+
+
+class Rendered(NamedTuple):
+    text: str
+    answers: list[Span]  # in characters
+    source: str
+    plain: Text | None = None  # set if no template placed BOS and EOS
+    guarded: bool = False  # a message quotes a turn marker
 
 
 class Encoder:
+    """In two steps, because a faulty row is found in the first, and the second is faster on many rows at once."""
+
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate | None, supervise: str) -> None:
         self.tokenizer, self.template, self.supervise = tokenizer, template, supervise
         self.markers = template.markers if template else set()
-        self.marker = re.compile(f"({QUOTED})?({any_of(self.markers)})")
+        self.marker = re.compile(any_of(self.markers))
 
-    def encode(self, row: Chat | Text, source: str, notes: Notes) -> Example:
-        ids, supervised = self._chat(row, source, notes) if isinstance(row, Chat) else self._text(row, source)
-        mask = np.array(supervised) | (self.supervise == "all")
-        mask[0] = False  # nothing comes before it to predict it from
-        return Example(np.array(ids, dtype=np.int32), mask, source)
+    def render(self, row: Chat | Text, source: str, notes: Notes) -> Rendered:
+        if isinstance(row, Text):
+            if (eos := self.tokenizer.named.get("eos_token")) is None:
+                raise UserError(
+                    f"{source}: the tokenizer names no EOS to end this text. Set eos_token in tokenizer_config.json."
+                )
+            text = row.prompt + (row.answer.rstrip() if row.ends and row.answer.rstrip().endswith(eos) else row.answer)
+            return Rendered(text, [(len(row.prompt), len(text))], source, plain=row)
 
-    def _text(self, row: Text, source: str) -> tuple[list[int], list[bool]]:
-        tokenizer = self.tokenizer
-        if tokenizer.eos is None:
-            raise UserError(
-                f"{source}: the tokenizer names no EOS to end this text. Set eos_token in tokenizer_config.json."
-            )
-        answer = row.answer.rstrip() if row.answer.rstrip().endswith(tokenizer.named["eos_token"]) else row.answer
-        ids, offsets = tokenizer.encode(row.prompt + answer)
-        supervised = _in_answers([Piece(row.prompt, False), Piece(answer, True)], offsets)
-        if tokenizer.adds_bos and tokenizer.bos is not None and ids[:1] != [tokenizer.bos]:
-            ids, supervised = [tokenizer.bos, *ids], [False, *supervised]
-        if len(ids) < 2 or ids[-1] != tokenizer.eos:
-            ids, supervised = [*ids, tokenizer.eos], [*supervised, True]
-        return ids, supervised
-
-    def _chat(self, row: Chat, source: str, notes: Notes) -> tuple[list[int], list[bool]]:
         assert self.template is not None
-        messages = [{**m, "content": self.marker.sub(rf"{QUOTED}\2", m["content"])} for m in row.messages]
-        pieces = self.template.pieces(messages, source, notes)
-        if self.supervise == "last_answer":
-            last = max(i for i, piece in enumerate(pieces) if piece.is_answer)
-            pieces = [Piece(piece.text, i == last) for i, piece in enumerate(pieces)]
+        chat = Chat(self._quote(row.messages), self._quote(row.tools))
+        text, answers = self.template.find_answers(chat, source, notes)
+        answers = answers[-1:] if self.supervise == "last_answer" else answers
+        if QUOTED not in text:
+            return Rendered(text, answers, source)
 
-        encode: Encode = self.tokenizer.encode
-        if messages != row.messages:
-            notes.add(source, "a message quotes one of the template's markers, which stays ordinary text.")
-            encode = self._guarded
-            pieces = [piece._replace(text=self.marker.sub(_guard_unless_quoted, piece.text)) for piece in pieces]
-        ids, offsets = encode("".join(piece.text for piece in pieces))
-        return ids, _in_answers(pieces, offsets)
+        def guard(part: str) -> str:
+            return self.marker.sub(GUARD + r"\g<0>", part).replace(QUOTED + GUARD, "")
+
+        notes.add(source, "a message quotes one of the template's markers, which stays ordinary text.")
+        moved = [(len(guard(text[:start])), len(guard(text[:end]))) for start, end in answers]
+        return Rendered(guard(text), moved, source, guarded=True)
+
+    def _quote(self, value: Any) -> Any:
+        """Flags every turn marker in the user's text, in tools and their arguments too."""
+        if isinstance(value, str):
+            return self.marker.sub(QUOTED + r"\g<0>", value) if self.marker.search(value) else value
+        if isinstance(value, dict):
+            return {self._quote(key): self._quote(item) for key, item in value.items()}
+        return [self._quote(item) for item in value] if isinstance(value, list) else value
+
+    def encode(self, rows: Sequence[Rendered]) -> list[Example]:
+        encoded = self.tokenizer.vocabulary.encode_many(["" if row.guarded else row.text for row in rows])
+        return [
+            self._example(row, *(self._guarded(row.text) if row.guarded else pair))
+            for row, pair in zip(rows, encoded, strict=True)
+        ]
 
     @cached_property
     def _guarded(self) -> Encode:
         return self.tokenizer.vocabulary.guarded(self.markers)
 
-
-def _guard_unless_quoted(match: re.Match[str]) -> str:
-    return match[2] if match[1] else GUARD + match[2]
-
-
-def _in_answers(pieces: list[Piece], offsets: Offsets) -> list[bool]:
-    starts, ends = np.array(offsets, dtype=np.int64).reshape(-1, 2).T
-    inside = np.zeros(len(offsets), dtype=bool)
-    for piece, piece_end in zip(pieces, accumulate(len(piece.text) for piece in pieces), strict=True):
-        if piece.is_answer:
-            inside |= (ends > piece_end - len(piece.text)) & (starts < piece_end)
-    return list(inside.tolist())
+    def _example(self, row: Rendered, ids: list[int], offsets: Offsets) -> Example:
+        tokenizer, plain = self.tokenizer, row.plain
+        bos = [tokenizer.bos] if plain and plain.starts and tokenizer.adds_bos and ids[:1] != [tokenizer.bos] else []
+        eos = [tokenizer.eos] if plain and plain.ends and (ids[-1:] != [tokenizer.eos] or len(bos + ids) < 2) else []
+        tokens = np.array(bos + ids + eos, dtype=np.int32)
+        supervised = np.full(len(tokens), self.supervise == "all")
+        for start, end in row.answers:  # the tokens that end after its start, and start before its end
+            first, last = bisect_right(offsets, start, key=itemgetter(1)), bisect_left(offsets, end, key=itemgetter(0))
+            supervised[len(bos) + first : len(bos) + last] = True
+        supervised[len(bos) + len(ids) :] = True
+        supervised[:1] = False  # nothing comes before it to predict it from
+        return Example(tokens, supervised, row.source)

@@ -2,18 +2,24 @@
 
 from collections import Counter
 
-from minitune.errors import notice
+MOST_KINDS, MOST_PLACES = 50, 3
 
 
 class Notes:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
-        self.first: dict[str, str] = {}
+        self.skipped = 0  # bad rows
+        self.places: dict[str, list[str]] = {}
 
     def add(self, source: str, message: str) -> None:
+        if message not in self.counts and len(self.counts) >= MOST_KINDS:
+            message = "notes of further kinds, which are not listed."
         self.counts[message] += 1
-        self.first.setdefault(message, source)
+        if len(places := self.places.setdefault(message, [])) < MOST_PLACES and source not in places:
+            places.append(source)
 
-    def say(self) -> None:
-        for message, count in self.counts.items():
-            notice(f"{self.first[message]}{f' and {count - 1:,} more' if count > 1 else ''}: {message}")
+    def lines(self) -> list[str]:
+        return [
+            f"{', '.join(self.places[message])}{f' ({count:,} in all)' if count > 1 else ''}: {message}"
+            for message, count in self.counts.items()
+        ]

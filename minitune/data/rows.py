@@ -1,152 +1,196 @@
 """A record's columns -> what it says: a chat, a prompt with its answer, or plain text."""
 
-import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from minitune.config import DataConfig
-from minitune.data.jsonl import Record
+from minitune.data.messages import Chat, as_text, read_messages, read_tools, with_reasoning
 from minitune.data.notes import Notes
+from minitune.data.record import Record, folded
 from minitune.errors import UserError, closest
 
-Message = dict[str, str]  # role and content, as chat templates take them
 PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
-ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
-
-
-@dataclass(frozen=True)
-class Chat:
-    messages: list[Message]
+SETTINGS = ("prompt", "response", "reasoning", "text", "system")
+CHATS = ("messages", "conversations", "conversation")
+# A prompt's column, its answer's, and the columns that may add to the prompt: Alpaca's input, Dolly's context.
+PAIRS = [
+    ("prompt", "completion", ()),
+    ("prompt", "response", ()),
+    ("instruction", "output", ("input", "context")),
+    ("instruction", "response", ("input", "context")),
+]
+RECOGNISED = {*CHATS, "text", "system", "tools", *(name for a, b, more in PAIRS for name in (a, b, *more))}
 
 
 @dataclass(frozen=True)
 class Text:
-    """Text that goes to the tokenizer as it is, with no chat template."""
+    """Text that goes to the tokenizer as it is, with no chat template. With no prompt, it is plain text."""
 
     prompt: str
     answer: str
+    starts: bool = True  # false for the later parts of a text file,
+    ends: bool = True  # and for the earlier ones
+
+
+class Columns:
+    """A record's cells by their folded names. It remembers which were taken, so that the rest can be named."""
+
+    def __init__(self, record: Record, source: str) -> None:
+        self.cells, self.source, self.taken = record.columns, source, set[str]()
+        self.names = {folded(name): name for name in self.cells}
+
+    def __contains__(self, name: str) -> bool:
+        return self.cells.get(self.names.get(name, name)) is not None
+
+    def take(self, name: str) -> Any:
+        if name not in self.cells and sum(folded(other) == folded(name) for other in self.cells) > 1:
+            raise UserError(f"{self.source}: two columns could be {name}, in different spellings. Rename one.")
+        self.taken.add(name := name if name in self.cells else self.names.get(folded(name), name))
+        return self.cells.get(name)
 
 
 class RowReader:
-    def __init__(self, config: DataConfig, columns: Iterable[str], has_template: bool, notes: Notes) -> None:
-        """`columns` are those of the whole file, so that a row that lacks one can be told from `\\frac{a}{b}`."""
-        self.config, self.columns, self.has_template, self.notes = config, set(columns), has_template, notes
-        settings = {key: getattr(config, key) for key in ("prompt", "response", "text", "system")}
-        self.settings = {key: template for key, template in settings.items() if template is not None}
-        self.named = {name for text in self.settings.values() for name in PLACEHOLDER.findall(text)}
+    def __init__(self, config: DataConfig, has_template: bool, notes: Notes) -> None:
+        self.has_template, self.notes = has_template, notes
+        self.settings = {key: getattr(config, key) for key in SETTINGS if getattr(config, key) is not None}
+        self.named = {folded(name) for text in self.settings.values() for name in PLACEHOLDER.findall(text)}
+        self.known = self.named | (set() if {"prompt", "text"} & set(self.settings) else RECOGNISED)
+        self.columns: set[str] = set()
 
-    def check_settings(self, path: str) -> None:
-        """Other braces are left as they are, so a misspelt column would otherwise be trained on as text."""
-        for key, template in self.settings.items():
-            names = PLACEHOLDER.findall(template)
+    def begin(self, source: str, first_records: Iterable[Record]) -> None:
+        """Learns a file's columns, so that a row that lacks one can be told from `\\frac{a}{b}`.
+
+        Other braces are left as they are, so a misspelt column would otherwise be trained on as text.
+        """
+        spellings = {folded(column): column for record in first_records for column in record.columns}
+        self.columns = set(spellings)
+        for key, template in self.settings.items() if spellings else ():
+            names = [folded(name) for name in PLACEHOLDER.findall(template)]
             for name in names:
-                if name not in self.columns and (match := closest(name.strip(), self.columns - self.named)):
-                    raise UserError(f"data.{key}: {path} has no column {name}. Did you mean {{{match}}}?")
-            constant = key == "system" or (key == "prompt" and not any(name.isidentifier() for name in names))
+                if name not in self.columns and (match := closest(name, self.columns - self.named)):
+                    raise UserError(
+                        f"{source}: data.{key} has {{{name}}}, which is no column. Did you mean {{{spellings[match]}}}?"
+                    )
+            constant = key in ("system", "prompt") and (key == "system" or not any(map(str.isidentifier, names)))
             if not constant and not self.columns.intersection(names):
-                choices = ", ".join(f"{{{column}}}" for column in sorted(self.columns))
-                raise UserError(f"data.{key} names no column of {path}. Use one or more of: {choices}.")
+                choices = ", ".join(f"{{{column}}}" for column in spellings.values())
+                raise UserError(f"{source}: data.{key} names no column of this file. Use one or more of: {choices}.")
 
-    def read(self, record: Record) -> Chat | Text:
-        row, used = self._shape(record)
-        if unused := [column for column in record.columns if column not in used and column not in self.named]:
-            self.notes.add(record.source, f"columns not used: {', '.join(unused)}.")
-        if "system" not in self.settings:
-            return row
-        if isinstance(row, Text):
+    def read(self, record: Record, source: str) -> Chat | Text:
+        columns = Columns(record, source)
+        row = self._shape(columns, record)
+        if isinstance(row, Chat):
+            self._complete(row, columns)
+        elif "system" in self.settings:
             raise UserError(
-                f"{record.source}: data.system is set, but this row goes through no chat template, so it has "
+                f"{source}: data.system is set, but this row goes through no chat template, so it has "
                 "no system turn. Move that text into data.prompt or data.text."
             )
-        turns = [message for message in row.messages if message["role"] != "system"]
-        if len(turns) < len(row.messages):
-            self.notes.add(record.source, "data.system replaces the row's own system turn.")
-        system = self._fill("system", record)
-        return Chat([{"role": "system", "content": system}, *turns] if system.strip() else turns)
+        if unused := [name for name, cell in record.columns.items() if name not in columns.taken and cell is not None]:
+            self.notes.add(source, f"columns not used: {', '.join(unused)}.")
+        return row
 
-    def _shape(self, record: Record) -> tuple[Chat | Text, tuple[str, ...]]:
-        """The row, and the columns that were taken by their names."""
-        columns = record.columns
+    def _shape(self, columns: Columns, record: Record) -> Chat | Text:
+        source, note = columns.source, partial(self.notes.add, columns.source)
         if "text" in self.settings:
-            return _text(record.source, "", self._fill("text", record)), ()
+            if not (record.starts and record.ends) and folded(self.settings["text"]) != "{text}":
+                raise UserError(f"{source}: data.text cannot be put around so long a text file. Remove data.text.")
+            return self._text(self._fill("text", columns), record, source)
         if "prompt" in self.settings:
-            return self._pair(record.source, self._fill("prompt", record), self._fill("response", record)), ()
-        if columns.get("messages") is not None:
-            return self._chat(record), ("messages",)
-        for answer in ("response", "completion"):
-            if "prompt" in columns and answer in columns:
-                pair = self._pair(record.source, _string(record, "prompt"), _string(record, answer))
-                return pair, ("prompt", answer)
-        if "text" in columns:
-            return _text(record.source, "", _string(record, "text")), ("text",)
+            return self._pair(self._fill("prompt", columns), self._fill("response", columns), columns)
+        for name in CHATS:
+            if name in columns:
+                return Chat(read_messages(columns.take(name), source, name, note))
+        for first, second, more in PAIRS:
+            if first in columns and second in columns.names:
+                prompt, answer = columns.take(first), columns.take(second)
+                if _is_turns(prompt) or _is_turns(answer):
+                    asked = read_messages(_turns(prompt, "user"), source, first, note)
+                    context = [m | {"weight": 0} if m["role"] == "assistant" else m for m in asked]
+                    return Chat(context + read_messages(_turns(answer, "assistant"), source, second, note))
+                parts = [as_text(prompt), *(as_text(columns.take(name)) for name in more)]
+                gap = "\n\n" if more and not self.has_template else ""
+                return self._pair("\n\n".join(part for part in parts if part.strip()) + gap, as_text(answer), columns)
+        if "text" in columns.names:
+            if not isinstance(text := columns.take("text"), str | None):
+                raise UserError(f"{source}: `text` is {as_text(text)[:40]}, not text. Make it a string.")
+            return self._text(text or "", record, source)
         raise UserError(
-            f"{record.source}: cannot tell what to train on from the columns {', '.join(columns) or '(none)'}. "
-            "Give each row `messages`, `text`, or `prompt` and `response`; or map yours, as in "
-            'data.prompt="{question}" data.response="{answer}".'
+            f"{source}: cannot tell what to train on from the columns {', '.join(record.columns) or '(none)'}. "
+            "Give each row `messages`, `text`, `prompt` and `completion`, or `instruction` and `output`; or map "
+            'yours, as in data.prompt="{question}" data.response="{answer}".'
         )
 
-    def _fill(self, key: str, record: Record) -> str:
+    def _text(self, text: str, record: Record, source: str) -> Text:
+        if record.starts and record.ends and not text.strip():
+            raise UserError(f"{source}: the text to learn is empty. Fill it in, or remove the row.")
+        return Text("", text, record.starts, record.ends)
+
+    def _pair(self, prompt: str, answer: str, columns: Columns) -> Chat | Text:
+        for part, text in (("prompt", prompt), ("answer", answer)):
+            if not text.strip():
+                raise UserError(f"{columns.source}: the {part} is empty. Fill it in, or remove the row.")
+        if "reasoning" in self.settings:
+            answer = with_reasoning(self._fill("reasoning", columns), answer)
+        if not self.has_template:
+            return Text(prompt, answer)
+        return Chat([{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}])
+
+    def _complete(self, chat: Chat, columns: Columns) -> None:
+        """Checks a chat, and gives it its system turn and its tools."""
+        source = columns.source
+        if not self.has_template:
+            raise UserError(
+                f"{source}: a list of turns needs a chat template, and there is none. "
+                "Set data.chat_template to a .jinja file, or use a chat model with data.chat_template=auto."
+            )
+        if not chat.answers:
+            raise UserError(f"{source}: this chat has no assistant turn to learn from. Add one, or remove the row.")
+        mapped, system = "prompt" in self.settings, ""
+        if "system" in self.settings:
+            system, turns = self._fill("system", columns), [m for m in chat.messages if m["role"] != "system"]
+            if len(turns) < len(chat.messages):
+                self.notes.add(source, "data.system replaces the row's own system turn.")
+            chat.messages = turns
+        elif not mapped and "system" in columns and chat.messages[0]["role"] != "system":
+            system = as_text(columns.take("system"))
+        if system.strip():
+            chat.messages.insert(0, {"role": "system", "content": system})
+        for name in ("tools", "functions"):
+            if not mapped and name in columns and chat.tools is None:
+                chat.tools = read_tools(columns.take(name), f"{source}: `{name}`")
+
+    def _fill(self, key: str, columns: Columns) -> str:
         def value(match: re.Match[str]) -> str:
-            name = match[1]
+            name = folded(match[1])
+            if name not in self.columns and name in columns.names:
+                raise UserError(
+                    f"{columns.source}: {match[0]} in data.{key} is a column only from here on. "
+                    "Give it to the first row too."
+                )
             if name not in self.columns:
                 if name.isidentifier():
-                    self.notes.add(record.source, f"{match[0]} in data.{key} is no column, so it stays as text.")
+                    self.notes.add(columns.source, f"{match[0]} in data.{key} is no column, so it stays as text.")
                 return match[0]
-            if name not in record.columns:
-                raise UserError(f"{record.source}: this row lacks {name}, which data.{key} uses. Add the column.")
-            if (cell := record.columns[name]) is None:
-                self.notes.add(record.source, f"{name} is null, and is read as empty.")
-                return ""
-            return cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)
+            if (cell := columns.take(match[1])) is None:
+                self.notes.add(columns.source, f"{match[1]} is null or missing, and is read as empty.")
+            return as_text(cell)
 
         return PLACEHOLDER.sub(value, self.settings[key])
 
-    def _pair(self, source: str, prompt: str, answer: str) -> Chat | Text:
-        text = _text(source, prompt, answer)
-        if not self.has_template:
-            return text
-        return Chat([{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}])
 
-    def _chat(self, record: Record) -> Chat:
-        source, turns = record.source, record.columns["messages"]
-        if not self.has_template:
-            raise UserError(
-                f"{source}: `messages` need a chat template, and there is none. "
-                "Set data.chat_template to a .jinja file, or use a chat model with data.chat_template=auto."
-            )
-        if not isinstance(turns, list):
-            raise UserError(f"{source}: `messages` is not a list. Make it a list of {{role, content}} objects.")
-        if record.columns.get("tools"):
-            raise UserError(f"{source}: `tools` are not supported yet. Write them into the system turn as text.")
-        messages = [_message(f"{source}: message {i}", turn) for i, turn in enumerate(turns, start=1)]
-        if not any(message["role"] == "assistant" for message in messages):
-            raise UserError(f"{source}: this chat has no assistant turn to learn from. Add one, or remove the row.")
-        return Chat(messages)
+def _is_turns(value: Any) -> bool:
+    if isinstance(value, str):  # a CSV's cell
+        return re.match(r'\s*\[\s*\{\s*"(role|from|content)"\s*:', value) is not None
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and all(isinstance(v, dict) and ("role" in v or "from" in v) for v in value)
+    )
 
 
-def _text(source: str, prompt: str, answer: str) -> Text:
-    if not answer.strip():
-        raise UserError(f"{source}: the text to learn is empty. Fill it in, or remove the row.")
-    return Text(prompt, answer)
-
-
-def _string(record: Record, column: str) -> str:
-    if not isinstance(value := record.columns[column], str):
-        raise UserError(f"{record.source}: `{column}` is {json.dumps(value)[:40]}, not text. Make it a string.")
-    return value
-
-
-def _message(where: str, turn: Any) -> Message:
-    if not isinstance(turn, dict) or "role" not in turn:
-        raise UserError(f'{where} has no role. Write it as {{"role": "user", "content": "..."}}.')
-    if extra := [key for key, value in turn.items() if key not in ("role", "content") and value is not None]:
-        raise UserError(f"{where} has `{extra[0]}`, which is not supported yet. Keep only role and content.")
-    if (role := ROLES.get(str(turn["role"]).strip().lower())) is None:
-        raise UserError(f"{where} has the role {turn['role']!r}. Use system, user or assistant.")
-    if not isinstance(content := turn.get("content"), str):
-        raise UserError(f"{where} has content that is not text. Make it a string.")
-    if role == "assistant" and not content.strip():
-        raise UserError(f"{where} is an empty answer. Fill it in, or remove it.")
-    return {"role": role, "content": content}
+def _turns(value: Any, role: str) -> Any:
+    return value if _is_turns(value) else [{"role": role, "content": as_text(value)}]

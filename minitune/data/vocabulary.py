@@ -26,6 +26,7 @@ class Vocabulary(Protocol):
 
     def __len__(self) -> int: ...
     def encode(self, text: str) -> tuple[list[int], Offsets]: ...
+    def encode_many(self, texts: list[str]) -> Iterable[tuple[list[int], Offsets]]: ...
     def decode(self, ids: Sequence[int]) -> str: ...
     def token_to_id(self, token: str) -> int | None: ...
     def added(self) -> dict[int, AddedToken]: ...
@@ -64,6 +65,9 @@ class JsonVocabulary:
     def encode(self, text: str) -> tuple[list[int], Offsets]:
         encoding = self.backend.encode(text)
         return encoding.ids, encoding.offsets
+
+    def encode_many(self, texts: list[str]) -> Iterable[tuple[list[int], Offsets]]:
+        return ((encoding.ids, encoding.offsets) for encoding in self.backend.encode_batch(texts))  # on every core
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.backend.decode(list(ids), skip_special_tokens=False))
@@ -126,6 +130,9 @@ class SentencePieceVocabulary:
 
     def encode(self, text: str) -> tuple[list[int], Offsets]:
         return self._encode(text, self.tokens)
+
+    def encode_many(self, texts: list[str]) -> Iterable[tuple[list[int], Offsets]]:
+        return map(self.encode, texts)
 
     def _encode(self, text: str, spellings: dict[str, AddedToken]) -> tuple[list[int], Offsets]:
         ids: list[int] = []

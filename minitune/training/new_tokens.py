@@ -8,14 +8,11 @@ Such a row starts as the mean of the rows of the ordinary tokens that spell it. 
 near the right meaning, and gives a logit no higher than theirs, so the model's other choices barely change.
 """
 
-from collections.abc import Sequence
-
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minitune.data.examples import Example
+from minitune.data.cache import Examples
 from minitune.data.tokenizer import Tokenizer
 from minitune.errors import notice
 from minitune.layers.token_rows import TokenRows
@@ -28,10 +25,8 @@ ALIKE = 0.999
 
 
 @torch.no_grad()
-def prepare_token_rows(
-    model: Decoder, tokenizer: Tokenizer, examples: Sequence[Example], adapter: Adapter | None
-) -> None:
-    read, written = _tokens_in(examples, len(model.head))
+def prepare_token_rows(model: Decoder, tokenizer: Tokenizer, examples: Examples, adapter: Adapter | None) -> None:
+    read, written = set(examples.about["read"]), set(examples.about["written"])
     new = {*map(tokenizer.id_of, tokenizer.new), *range(model.spec.vocab, len(model.head))}
     requested = set(map(tokenizer.id_of, tokenizer.requested))
     texts = {i: text for text, i in tokenizer.added.items() if i < len(model.head)}
@@ -44,7 +39,7 @@ def prepare_token_rows(
         # Each matrix is judged by its own job. A BOS is never predicted, so its row of the head does not matter.
         used = read | written if model.spec.tied else written if is_head else read
         given = set(adapter.token_ids(name)) if adapter else set()
-        candidates = [i for i in texts if (used[i] or i in requested) and i not in new | given]
+        candidates = [i for i in texts if (i in used or i in requested) and i not in new | given]
         untrained = (
             [] if adapter and f"{name}.weight" in adapter.stored else _untrained(matrix[: model.spec.vocab], candidates)
         )
@@ -54,15 +49,6 @@ def prepare_token_rows(
         _start(matrix, sorted({*new, *untrained}), texts, tokenizer, model.spec.vocab)
         if (ids := [*{*new, *untrained, *requested, *given}]) and not matrix.requires_grad:
             setattr(model, "head_rows" if is_head else "embedding_rows", TokenRows(ids, matrix))
-
-
-def _tokens_in(examples: Sequence[Example], vocab: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each id, whether a loss depends on reading it, and whether it is ever a target."""
-    read, written = np.zeros(vocab, dtype=bool), np.zeros(vocab, dtype=bool)
-    for example in examples:
-        read[example.tokens[: np.flatnonzero(example.supervised)[-1]]] = True
-        written[example.tokens[example.supervised]] = True
-    return read, written
 
 
 def _untrained(matrix: Tensor, ids: list[int]) -> list[int]:

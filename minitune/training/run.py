@@ -37,7 +37,7 @@ def run(
     spec, tokenizer = source.spec, source.tokenizer
     data = load_dataset(config.data, tokenizer, spec.vocab + spec.extra_tokens, train.seed)
     schedule = Schedule(train, data.train)
-    longest = max(map(len, data.train + data.eval))
+    longest = data.longest
     if longest > spec.max_positions:
         notice(f"The longest example has {longest:,} tokens, and the model was made for {spec.max_positions:,}.")
 

@@ -1,12 +1,11 @@
 """What a run starts from: a model's small files, perhaps an adapter, and last of all the weights."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
 from minitune.config import Config
-from minitune.data.examples import Example
+from minitune.data.cache import Examples
 from minitune.data.tokenizer import Tokenizer, find_vocabulary
 from minitune.errors import UserError, notice
 from minitune.hub import ModelFiles
@@ -61,7 +60,7 @@ class ModelSource:
             self.adapter.check(model)
         return model
 
-    def load(self, model: Decoder, device: torch.device, examples: Sequence[Example]) -> None:
+    def load(self, model: Decoder, device: torch.device, examples: Examples) -> None:
         """`examples` show which of the special tokens the run will use."""
         load_weights(model, Checkpoint(self.files), device, self.config.train.seed)
         prepare_token_rows(model, self.tokenizer, examples, self.adapter)

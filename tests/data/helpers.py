@@ -4,7 +4,9 @@ from minitune.config import DataConfig
 from minitune.data.dataset import load_dataset
 from minitune.data.tokenizer import Tokenizer
 from minitune.hub import ModelFiles
+from tests.support import real
 from tests.support.jobs import write_jsonl
+from tests.support.tiny import LLAMA, write_config, write_tokenizer
 
 
 def chat(*contents, system=None):
@@ -21,7 +23,8 @@ class Reader:
     def read(self, rows=None, **settings):
         if rows is not None:
             write_jsonl(self.path, rows)
-        return load_dataset(DataConfig(str(self.path), **settings), self.tokenizer, 10**6, seed=0).train
+        sources = self.path if isinstance(self.path, tuple) else str(self.path)
+        return load_dataset(DataConfig(sources, **settings), self.tokenizer, 10**6, seed=0).train
 
     def one(self, row, **settings):
         (example,) = self.read([row], **settings)
@@ -36,3 +39,30 @@ class Reader:
 
     def count(self, example, token):
         return int((example.tokens == self.tokenizer.id_of(token)).sum())
+
+
+MARKERS = "<|im_start|> <|im_end|> <|start_header_id|> <|end_header_id|> <|eot_id|> <|EOT|>".split()  # noqa: SIM905
+MARKERS += ["<｜User｜>", "<｜Assistant｜>", "<｜end▁of▁sentence｜>"]
+# What each stock template writes around an answer, read from its source.
+ANSWERS = {
+    "deepseek-coder": "{}\n<|EOT|>",
+    "deepseek-llm-chat": " {}</s>",
+    "deepseek-r1-distill": "{}<｜end▁of▁sentence｜>",
+    "deepseek-v2-lite": " {}</s>",
+    "falcon-11b": "{}",
+    "llama-2-chat": " {} </s>",
+    "llama-3": "{}<|eot_id|>",
+    "llama-3.1": "{}<|eot_id|>",
+    "mistral-7b-instruct-v0.1": "{}</s>",
+    "qwen2.5": "{}<|im_end|>",
+    "qwen3": "{}<|im_end|>",
+}
+
+
+def reader_for(tmp_path, **tokenizer):
+    write_config(tmp_path, LLAMA)
+    return Reader(write_tokenizer(tmp_path, **tokenizer), tmp_path)
+
+
+def with_stock(name, tmp_path):
+    return reader_for(tmp_path, special=MARKERS, chat_template=real(f"templates/{name}.jinja").read_text())

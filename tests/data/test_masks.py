@@ -10,36 +10,11 @@ from hypothesis import strategies as st
 
 from minitune.data.packing import pack
 from minitune.errors import UserError
-from tests.data.helpers import Reader, chat
+from tests.data.helpers import ANSWERS, MARKERS, Reader, chat, reader_for, with_stock
 from tests.support import real
-from tests.support.tiny import LLAMA, write_config, write_tokenizer
+from tests.support.tiny import LLAMA, write_config
 
 FOUR_TURNS = chat("Are you an assistant?", "Yes.", "assistant\nSay more.", "1 more.")
-MARKERS = "<|im_start|> <|im_end|> <|start_header_id|> <|end_header_id|> <|eot_id|> <|EOT|>".split()  # noqa: SIM905
-MARKERS += ["<｜User｜>", "<｜Assistant｜>", "<｜end▁of▁sentence｜>"]
-# What each stock template writes around an answer, read from its source.
-ANSWERS = {
-    "deepseek-coder": "{}\n<|EOT|>",
-    "deepseek-llm-chat": " {}</s>",
-    "deepseek-r1-distill": "{}<｜end▁of▁sentence｜>",
-    "deepseek-v2-lite": " {}</s>",
-    "falcon-11b": "{}",
-    "llama-2-chat": " {} </s>",
-    "llama-3": "{}<|eot_id|>",
-    "llama-3.1": "{}<|eot_id|>",
-    "mistral-7b-instruct-v0.1": "{}</s>",
-    "qwen2.5": "{}<|im_end|>",
-    "qwen3": "{}<|im_end|>",
-}
-
-
-def reader_for(tmp_path, **tokenizer):
-    write_config(tmp_path, LLAMA)
-    return Reader(write_tokenizer(tmp_path, **tokenizer), tmp_path)
-
-
-def with_stock(name, tmp_path):
-    return reader_for(tmp_path, special=MARKERS, chat_template=real(f"templates/{name}.jinja").read_text())
 
 
 @pytest.mark.parametrize("name", ANSWERS)

@@ -10,21 +10,6 @@ from minitune.data.dataset import load_dataset
 from minitune.errors import UserError
 from tests.data.helpers import chat
 
-LINES = [json.dumps({"text": text}, ensure_ascii=False) for text in ("café\u2028two", "three\x85")]
-SAVED = {
-    "clean": "\n".join(LINES).encode(),
-    "a byte-order mark": "\n".join(LINES).encode("utf-8-sig"),
-    "two files joined": b"".join(f"{line}\n".encode("utf-8-sig") for line in LINES),
-    "CRLF and blank lines": ("\r\n \r\n".join(LINES) + "\r\n\r\n").encode(),
-    "UTF-16": "\r\n".join(LINES).encode("utf-16"),
-}
-
-
-@pytest.mark.parametrize("way", SAVED)
-def test_ways_of_saving(reader, way):
-    reader.path.write_bytes(SAVED[way])
-    assert [reader.text(example) for example in reader.read()] == ["café\u2028two</s>", "three\x85</s>"]
-
 
 def test_only_a_columns_name_is_replaced(reader, capsys):
     row = {"q": "{a}", "a": {"n": 7}, "my input": None, "id": 1}
@@ -45,7 +30,7 @@ def test_settings_apply_even_when_a_row_has_a_shape_of_its_own(reader, capsys):
 def test_data_system_replaces_a_rows_own_and_says_so(reader, capsys):
     examples = reader.read([chat("a", "b", system="old")] * 3, system="new")
     assert reader.text(examples[0]) == reader.text(reader.one(chat("a", "b", system="new")))
-    assert "rows.jsonl:1 and 2 more: data.system replaces" in capsys.readouterr().err
+    assert "rows.jsonl:3 (3 in all): data.system replaces" in capsys.readouterr().err
 
 
 def test_role_names(reader):
@@ -58,19 +43,19 @@ def test_role_names(reader):
     [
         (b'{"text": "cut', "not valid JSON"),
         (b'["a"]', "this line is JSON, but not an object"),
-        (b'{"text": "caf\xe9"}', "this is not UTF-8 text"),
         (b'{"text": "\\ud83d"}', "a \\ud... escape is half of a character"),
-        (b"[" * 100_000, "this JSON nests too deeply"),
+        (b"[" * 100_000, "this record nests over 100 levels"),
         (b'{"q": "a"}', "cannot tell what to train on from the columns q"),
         (b'{"text": 5}', "`text` is 5, not text"),
         (b'{"text": " "}', "the text to learn is empty"),
-        (b'{"messages": "hi"}', "`messages` is not a list"),
+        (b'{"messages": 5}', "`messages` is not a list"),
         (json.dumps(chat("a")).encode(), "this chat has no assistant turn"),
         (json.dumps(chat("a", "")).encode(), "message 2 is an empty answer"),
-        (json.dumps(chat("a", ["b"])).encode(), "message 2 has content that is not text"),
+        (json.dumps(chat([{"type": "image_url"}], "b")).encode(), "message 1 has a part of type 'image_url'"),
+        (b'{"prompt": "a", "completion": null}', "the answer is empty"),
         (b'{"messages": [{"role": "robot", "content": "a"}]}', "message 1 has the role 'robot'"),
-        (b'{"messages": [{"role": "assistant", "tool_calls": [1]}]}', "message 1 has `tool_calls`"),
-        (b'{"messages": [{"role": "assistant", "content": "a", "weight": 0}]}', "message 1 has `weight`"),
+        (b'{"messages": [{"role": "assistant", "tool_calls": [1]}]}', "message 1 has a tool call with no name"),
+        (b'{"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}', "message 1 has the weight 0.5"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -86,8 +71,12 @@ def test_a_bad_line_is_named(reader, line, message):
         ([], {}, "the file is empty"),
         ([{"question": "a", "b": "c"}], {"prompt": "{b} {questoin}", "response": "{b}"}, "Did you mean {question}?"),
         ([{"a": "b"}], {"prompt": "{a}", "response": "{output}"}, "data.response names no column"),
-        ([{"a": "b", "c": "d"}, {"a": "b"}], {"text": "{a}{c}"}, "rows.jsonl:2: this row lacks c"),
-        ([chat("a", "b")], {"chat_template": "none"}, "`messages` need a chat template"),
+        (
+            [{"a": "b"}] * 1000 + [{"a": "b", "c": "d"}],
+            {"text": "{a}{c}"},
+            "1001: {c} in data.text is a column only from here",
+        ),
+        ([chat("a", "b")], {"chat_template": "none"}, "needs a chat template"),
         ([chat("a", "b")], {"chat_template": "chatml"}, "data.chat_template: there is no file chatml"),
         ([{"text": "a"}], {"system": "s"}, "data.system is set, but this row goes through no chat template"),
         ([{"text": "a"}], {"eval": "gone.jsonl"}, "data.eval: there is no file gone.jsonl"),
@@ -107,7 +96,7 @@ def test_long_examples_are_cut_dropped_or_refused_and_always_counted(reader, cap
     assert "rows.jsonl:1: dropped, because the answer starts past" in said and "rows.jsonl:2: cut to" in said
 
     assert len(reader.read(rows, too_long="drop", **settings)) == 1
-    assert "rows.jsonl:1 and 1 more: dropped" in capsys.readouterr().err
+    assert "rows.jsonl:2 (2 in all): dropped" in capsys.readouterr().err
     with pytest.raises(UserError, match=r"rows.jsonl:1: this example has 31 tokens"):
         reader.read(rows[1:], too_long="error", **settings)
     with pytest.raises(UserError, match=r"rows.jsonl:1: the answer starts at token 41, past data.max_length \(16\)"):

@@ -1,0 +1,71 @@
+"""A stand-in for the hub on the loopback address. It serves one folder, as a model and as a data set."""
+
+import hashlib
+import json
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import constants
+
+COMMIT = "0123456789" * 4
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        parts = self.path.split("?")[0].strip("/").split("/")
+        parts = parts[1:] if parts[0] == "datasets" else parts
+        listing = parts[0] == "api"
+        repository, revision = (parts[3], parts[5:6] or ["main"]) if listing else (parts[1], parts[3:4])
+        path = self.server.folder / "/".join(parts[4:])
+        if repository != "tiny":
+            return self.reply(401, **{"X-Error-Code": "GatedRepo" if repository == "gated" else "RepoNotFound"})
+        if revision[0] not in ("main", COMMIT):
+            return self.reply(404, **{"X-Error-Code": "RevisionNotFound"})
+        if listing:
+            files = [
+                {"rfilename": file.relative_to(self.server.folder).as_posix()}
+                for file in self.server.folder.rglob("*.*")
+            ]
+            return self.reply(
+                200,
+                json.dumps(
+                    {"id": "owner/tiny", "sha": COMMIT, "siblings": files, "cardData": self.server.card}
+                ).encode(),
+            )
+        if not path.exists():
+            return self.reply(404, **{"X-Error-Code": "EntryNotFound"})
+        if self.command == "GET":
+            self.server.fetched.append(path.name)
+        return self.reply(200, path.read_bytes(), ETag=f'"{hashlib.sha1(path.read_bytes()).hexdigest()}"')
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body=b"", **headers):
+        self.send_response(status)
+        for name, value in (headers | {"X-Repo-Commit": COMMIT, "Content-Length": str(len(body))}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def hub(tiny, tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.folder, server.fetched = shutil.copytree(tiny, tmp_path / "served"), []
+        server.card = None
+        for name in ("pytorch_model.bin", "tokenizer.model", "model.onnx", "modeling.py"):
+            (server.folder / name).write_text("not needed")
+        url = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
