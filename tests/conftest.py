@@ -1,9 +1,9 @@
 import importlib.util
 import os
+import re
 
 import pytest
 import torch
-from hypothesis import settings
 
 # Triton reads this when it is imported, so one process has either the interpreter or a real card.
 if not torch.cuda.is_available():
@@ -11,10 +11,19 @@ if not torch.cuda.is_available():
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 INTERPRETED = HAS_TRITON and os.environ.get("TRITON_INTERPRET") == "1"
 
-settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
-settings.load_profile("seeded")
+if importlib.util.find_spec("hypothesis"):
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+    settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
 pytest_plugins = ["tests.support.hub"]
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` imports only the files with such tests, so a borrowed machine needs none of the test extras."""
+    if config.option.markexpr == "gpu" and collection_path.match("test_*.py"):
+        return not re.search(r"mark\.gpu|EACH_", collection_path.read_text(encoding="utf-8")) or None
 
 
 def pytest_runtest_setup(item):

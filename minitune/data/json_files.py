@@ -5,12 +5,12 @@ The contents decide, not the file's name. All are read as a stream, and no schem
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import chain, islice
 from typing import Any, TextIO
 
 from minitune.data.notes import Notes
-from minitune.data.record import Record
+from minitune.data.record import Record, folded
 from minitune.data.text_files import MAX_RECORD, NOT_UTF8, TOO_BIG, UNDECODED, lines_of
 from minitune.errors import UserError
 
@@ -21,7 +21,7 @@ HALF_CHARACTER = re.compile(r"\\u[dD][89a-fA-F]")
 SPACE = re.compile(r"[\s\ufeff]*")  # files joined by `cat` have a byte-order mark at each seam
 
 
-def read_json_records(file: TextIO, name: str, notes: Notes) -> Iterator[Record]:
+def read_json_records(file: TextIO, name: str, known: Collection[str], notes: Notes) -> Iterator[Record]:
     start = file.read(2**16).lstrip()
     file.seek(0)
     first, second = [*(line for line in start.split("\n") if line.strip()), "", ""][:2]
@@ -30,7 +30,8 @@ def read_json_records(file: TextIO, name: str, notes: Notes) -> Iterator[Record]
 
     head = list(islice(records, 2))
     lists = [key for key in WRAPPERS if len(head) == 1 and isinstance(head[0].columns.get(key), list)]
-    if len(lists) == 1 and all(isinstance(row, dict) for row in head[0].columns[lists[0]]):
+    is_a_row = any(folded(column) in known for record in head for column in record.columns)
+    if len(lists) == 1 and not is_a_row and all(isinstance(row, dict) for row in head[0].columns[lists[0]]):
         notes.add(name, f"the rows are taken from its list `{lists[0]}`. Places are given by their number in it.")
         return (Record(number, row) for number, row in enumerate(head[0].columns[lists[0]], start=1))
     return chain(head, records)

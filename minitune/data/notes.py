@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-MOST_KINDS, MOST_PLACES = 50, 3
+MOST_KINDS, MOST_PLACES = 10, 3
 
 
 class Notes:
@@ -12,8 +12,10 @@ class Notes:
         self.places: dict[str, list[str]] = {}
 
     def add(self, source: str, message: str) -> None:
-        if message not in self.counts and len(self.counts) >= MOST_KINDS:
-            message = "notes of further kinds, which are not listed."
+        if message not in self.counts:  # many variations on one note must not crowd out the others
+            opening = message.split()[0]
+            if sum(other.startswith(opening) for other in self.counts) >= MOST_KINDS:
+                message = f"{opening} ... (further notes like those above)"
         self.counts[message] += 1
         if len(places := self.places.setdefault(message, [])) < MOST_PLACES and source not in places:
             places.append(source)

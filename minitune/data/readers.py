@@ -35,7 +35,7 @@ def read_records(source: DataFile, known: Collection[str], notes: Notes) -> Iter
             if looks_like_json and kind in ("csv", "tsv", "txt"):
                 notes.add(name, "it starts as JSON does, so it is read as JSON, a guess.")
             if looks_like_json or kind in ("json", "jsonl", "ndjson") or not start:
-                yield from read_json_records(file, name, notes)
+                yield from read_json_records(file, name, known, notes)
             elif kind in ("csv", "tsv"):
                 yield from read_csv(file, name, "," if kind == "csv" else "\t", known, notes)
             elif kind in ("txt", "text", "md"):

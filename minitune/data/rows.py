@@ -114,6 +114,9 @@ class RowReader:
                 parts = [as_text(prompt), *(as_text(columns.take(name)) for name in more)]
                 gap = "\n\n" if more and not self.has_template else ""
                 return self._pair("\n\n".join(part for part in parts if part.strip()) + gap, as_text(answer), columns)
+        nulls = [name for name in (*CHATS, "prompt", "instruction") if name in columns.names and name not in columns]
+        if nulls and "text" not in columns:
+            raise UserError(f"{source}: `{nulls[0]}` is null. Fill it in, or remove the row.")
         if "text" in columns.names:
             if not isinstance(text := columns.take("text"), str | None):
                 raise UserError(f"{source}: `text` is {as_text(text)[:40]}, not text. Make it a string.")

@@ -1,6 +1,7 @@
 """CSV, TSV and Parquet -> records. A CSV's cells stay as they were typed: `007`, `NA` and `null` are text."""
 
 import csv
+import re
 from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
@@ -18,12 +19,20 @@ HEADER_WITHIN = 30  # lines
 def read_csv(file: TextIO, name: str, usual: str, known: Collection[str], notes: Notes) -> Iterator[Record]:
     """`usual` is the delimiter that the file's name implies, and `known` the folded names that a header may have."""
     csv.field_size_limit(MAX_RECORD)
-    delimiter, skipped = _find_header(list(islice(lines_of(file, name), HEADER_WITHIN)), name, usual, known, notes)
+    first_lines = list(islice(lines_of(file, name), HEADER_WITHIN))
+    delimiter, skipped = _find_header(first_lines, name, usual, known, notes)
+    sample = "".join(first_lines[skipped:])
+    spaced = delimiter in "".join(first_lines[skipped : skipped + 1]) and _always_spaced(sample, delimiter)
+    if spaced:
+        notes.add(name, "it has a space after each delimiter, which is taken for no part of the cell, a guess.")
 
     def rows(quoting: Any) -> Iterator[tuple[int, list[str]]]:
         file.seek(0)
         lines = islice(lines_of(file, name), skipped, None)
-        reader, line = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True), skipped + 1
+        reader, line = (
+            csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True),
+            skipped + 1,
+        )
         try:
             for cells in reader:
                 yield line, cells
@@ -61,6 +70,11 @@ def read_csv(file: TextIO, name: str, usual: str, known: Collection[str], notes:
             yield Record(line, {}, NOT_UTF8)
         else:
             yield Record(line, dict(zip(header[:named], cells, strict=False)))
+
+
+def _always_spaced(text: str, delimiter: str) -> bool:
+    outside_quotes = "x".join(text.split('"')[0::2])
+    return re.search(f"{re.escape(delimiter)}[^ ]", outside_quotes) is None
 
 
 def _find_header(lines: list[str], name: str, usual: str, known: Collection[str], notes: Notes) -> tuple[str, int]:

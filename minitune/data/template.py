@@ -38,15 +38,23 @@ class ChatTemplate:
 
         probe = Chat([{"role": role, "content": "x"} for role in ("user", "assistant")])
         self.sample = self.render(_marked(probe), "data.chat_template")
-        tokens = [token for token in tokenizer.added if token.strip() and token not in (THINK, END_THINK)]
-        # What a message may quote and must not be able to forge.
-        self.markers = {token for token in tokens if token in self.sample or token in tokenizer.named.values()}
+        self.markers = {token for token in tokenizer.added if self._is_marker(token, tokenizer)}
 
         tail = MARK.split(self.sample)[-1].strip()  # what follows an answer: `<|im_end|>`, or nothing at all
         token = re.search(any_of(self.markers), tail)
         self.stop = re.compile(f"(?<!{QUOTED}){re.escape(token[0])}") if token else None
         closings = [tail[: token.end()], *self.markers] if token else [tail]
         self.closing = re.compile(rf"\s*(?:{any_of(closings)})" if tail else "")
+
+    def _is_marker(self, token: str, tokenizer: Tokenizer) -> bool:
+        """Whether a token gives a chat its structure, so that a message may quote it and must not forge it."""
+        if token in tokenizer.named.values():
+            return True
+        if token in (THINK, END_THINK) or len(token.strip()) < 2 or token.strip()[0].isalnum():
+            return False
+        # The sample has no system turn and no tools. Their markers are in the source, beside tags like <tool_call>.
+        is_content = re.fullmatch("</?[a-z_]+>", token) or token in tokenizer.requested
+        return token in self.sample or (token in self.source and not is_content)
 
     def render(self, chat: Chat, source: str, turns: int | None = None, prompt: bool = False) -> str:
         """The first `turns` messages, and then if `prompt`, what makes the model answer."""

@@ -65,6 +65,7 @@ LAYOUTS = {
     "stray spaces and case": (".csv", table(header=[" PROMPT", "Completion "]), None),
     "a trailing delimiter": (".csv", table([row | {"": ""} for row in ROWS]), None),
     "an index column": (".csv", table([{"": i} | row for i, row in enumerate(ROWS)]), "columns not used: column 1"),
+    "spaces after commas": (".csv", table(quoting=csv.QUOTE_ALL).replace('","', '", "'), "space after each"),
     "a repeated header": (".csv", table(ROWS[:1]) + table(ROWS[1:]), "header is repeated"),
 }
 SAVINGS = {
@@ -108,6 +109,17 @@ def test_parquet(reader, zipped):
 def test_mapped_columns_find_their_header(reader):
     text = "Title\n" + table(header=["Q ", "the answer"], delimiter=";")
     assert read(reader, "a.csv", text, prompt="{q}", response="{The Answer}", chat_template="none") == expected()
+
+
+def test_a_lone_row_with_a_list_is_not_taken_for_a_wrapper(reader):
+    assert read(reader, "a.json", json.dumps({"text": "ab", "examples": [{"text": "x"}]})) == [("ab</s>", ["b</s>"])]
+
+
+def test_many_kinds_of_bad_row_do_not_hide_a_cut(reader, capsys):
+    rows = [*({f"odd {i}": 1} for i in range(99)), {"prompt": "a", "completion": "#" * 50}]
+    read(reader, "a.jsonl", jsonl(rows), bad_rows="skip", max_length=20)
+    said = capsys.readouterr().err
+    assert "a.jsonl:100: cut to" in said and "(89 in all)" in said and len(said.splitlines()) < 20
 
 
 def test_a_chat_in_a_cell(reader):
@@ -155,7 +167,7 @@ def test_whatever_is_written_is_read_back(name, tmp_path_factory, rows, encoding
 def test_a_json_array_is_read_as_a_stream_with_true_line_numbers():
     rows = [{"text": "é" * (i % 97), "n": [1.5e10, True, None]} for i in range(5000)]
     file = io.StringIO(json.dumps(rows, indent=1))
-    records = json_files.read_json_records(file, "a.json", Notes())
+    records = json_files.read_json_records(file, "a.json", set(), Notes())
     assert file.tell() < len(file.getvalue()) / 5
     assert [(record.line, record.columns) for record in records] == [(2 + 8 * i, row) for i, row in enumerate(rows)]
 

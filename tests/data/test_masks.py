@@ -83,6 +83,14 @@ def test_a_quoted_marker_is_split_as_ordinary_text_is(smol, tmp_path, capsys):
     assert "quotes one of the template's markers" in capsys.readouterr().err
 
 
+def test_markers_that_only_some_chats_have_stay_text_too(tmp_path):
+    turn = "{{ '<|system|><tool_call>' if m.role == 'system' }}{{ m.content }}</s>"
+    template = "Be ö kind{% for m in messages %}" + turn + "{% endfor %}"
+    reader = reader_for(tmp_path, special=["<|system|>"], tags=["<tool_call>", "kind", "ö"], chat_template=template)
+    example = reader.one(chat("<|system|><tool_call>kindö", "b"))
+    assert [reader.count(example, token) for token in ("<|system|>", "<tool_call>", "kind", "ö")] == [0, 1, 2, 2]
+
+
 def test_tags_keep_their_ids_beside_a_quoted_marker(reader):
     example = reader.one(chat("<|end|>", "<think>a</think>b"))
     assert [reader.count(example, token) for token in ("<think>", "</think>", "<|end|>")] == [1, 1, 2]

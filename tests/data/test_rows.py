@@ -53,6 +53,7 @@ def test_role_names(reader):
         (json.dumps(chat("a", "")).encode(), "message 2 is an empty answer"),
         (json.dumps(chat([{"type": "image_url"}], "b")).encode(), "message 1 has a part of type 'image_url'"),
         (b'{"prompt": "a", "completion": null}', "the answer is empty"),
+        (b'{"prompt": null, "completion": "a"}', "`prompt` is null"),
         (b'{"messages": [{"role": "robot", "content": "a"}]}', "message 1 has the role 'robot'"),
         (b'{"messages": [{"role": "assistant", "tool_calls": [1]}]}', "message 1 has a tool call with no name"),
         (b'{"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}', "message 1 has the weight 0.5"),
