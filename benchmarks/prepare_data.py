@@ -3,8 +3,9 @@
     python benchmarks/prepare_data.py --train gsm8k-train.jsonl
 
 The chats are GSM8K's rows, over and over, with new random numbers in each so that no two are alike. TRL is
-timed on a slice, with one process and with one for each core, and the faster counts. Each run has a process
-of its own. Its memory is the peak above what that process held with its imports and its tokenizer.
+timed on a tenth of them, with a process for each core, which is its fastest. It does the same job, with only the
+answers supervised, and also its lightest, in which it finds no masks. Each run has a process of its own.
+Its memory is the peak above what that process held with its imports and its tokenizer.
 """
 
 import argparse
@@ -41,7 +42,14 @@ def write_chats(train: Path, count: int, path: Path) -> Path:
     return path
 
 
-def ready_minitune(path: Path, processes: int) -> Callable[[], int]:
+def as_prompts_and_completions(chats: Path) -> Path:
+    with chats.open(encoding="utf-8") as source, (path := chats.with_stem("pairs")).open("w") as target:
+        for turns in (json.loads(line)["messages"] for line in source):
+            target.write(json.dumps({"prompt": turns[:-1], "completion": turns[-1:]}) + "\n")
+    return path
+
+
+def ready_minitune(path: Path) -> Callable[[], int]:
     from minitune.config import DataConfig
     from minitune.data.dataset import load_dataset
     from minitune.data.tokenizer import Tokenizer
@@ -51,19 +59,15 @@ def ready_minitune(path: Path, processes: int) -> Callable[[], int]:
     return lambda: len(load_dataset(DataConfig(str(path)), tokenizer, 49152, seed=0).train)
 
 
-def ready_trl(path: Path, processes: int) -> Callable[[], int]:
-    """Its lightest job: the whole chat is supervised, so it finds no masks and tokenises each chat once."""
+def ready_trl(path: Path) -> Callable[[], int]:
+    """It supervises only the answer if a row is a prompt and a completion, and everything if it is `messages`."""
     from datasets import load_dataset
     from transformers import AutoModelForCausalLM, AutoTokenizer
     from trl import SFTConfig, SFTTrainer
 
     model, tokenizer = AutoModelForCausalLM.from_pretrained(MODEL), AutoTokenizer.from_pretrained(MODEL)
     settings = SFTConfig(
-        str(path.parent),
-        use_cpu=True,
-        max_length=2048,
-        report_to="none",
-        dataset_num_proc=processes if processes > 1 else None,
+        str(path.parent), use_cpu=True, max_length=2048, report_to="none", dataset_num_proc=os.cpu_count()
     )
 
     def prepare() -> int:
@@ -76,15 +80,15 @@ def ready_trl(path: Path, processes: int) -> Callable[[], int]:
 TOOLS = {"minitune": ready_minitune, "TRL": ready_trl}
 
 
-def work(tool: str, path: Path, processes: int) -> None:
-    prepare = TOOLS[tool](path, processes)
+def work(tool: str, path: Path) -> None:
+    prepare = TOOLS[tool](path)
     bare, start = peak_memory(torch.device("cpu")), time.perf_counter()
     count = prepare()
     print(json.dumps([count, time.perf_counter() - start, peak_memory(torch.device("cpu")) - bare]))
 
 
-def measure(label: str, tool: str, path: Path, processes: int = 1) -> float:
-    command = [sys.executable, __file__, "--train", str(path), "--worker", tool, "--processes", str(processes)]
+def measure(label: str, tool: str, path: Path) -> float:
+    command = [sys.executable, __file__, "--train", str(path), "--worker", tool]
     output = subprocess.check_output(command, env=os.environ | {"MINITUNE_CACHE": str(path.parent)}, text=True)
     count, seconds, memory = json.loads(output.splitlines()[-1])
     shown = f"{memory / 1e6:,.0f} MB" if tool == "minitune" else ""  # TRL's is spread over its workers
@@ -97,23 +101,21 @@ def main() -> None:
     parser.add_argument("--train", type=Path, required=True)
     parser.add_argument("--examples", type=int, default=1_000_000)
     parser.add_argument("--worker", choices=TOOLS, help=argparse.SUPPRESS)
-    parser.add_argument("--processes", type=int, default=1, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.worker:
-        return work(args.worker, args.train, args.processes)
+        return work(args.worker, args.train)
 
     with tempfile.TemporaryDirectory() as folder:
         tenth, whole = (write_chats(args.train, args.examples // n, Path(folder) / f"{n}.jsonl") for n in (10, 1))
         print(
             f"{detect('cpu').name}\n\n| | examples | seconds | examples/s | memory |\n| --- | --- | --- | --- | --- |"
         )
-        theirs = max(measure(f"TRL, {n} process(es)", "TRL", tenth, n) for n in sorted({1, os.cpu_count() or 1}))
+        same_job = measure("TRL, answers supervised", "TRL", as_prompts_and_completions(tenth))
+        no_masks = measure("TRL, no masks", "TRL", tenth)
         small, large = (measure("minitune", "minitune", path) for path in (tenth, whole))
         measure("minitune, a second start", "minitune", whole)
-    print(
-        f"\nminitune is {large / theirs:.2f}x as fast as TRL. "
-        f"Ten times the data took {10 * small / large:.1f}x as long."
-    )
+    print(f"\nminitune is {large / same_job:.2f}x as fast as TRL, or {large / no_masks:.2f}x if TRL finds no masks.")
+    print(f"Ten times the data took {10 * small / large:.1f}x as long.")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ characters is in an answer. So in `Answer: ` + `Paris`, the token ` Paris` count
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
@@ -15,12 +15,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from minitune.data.byte_level import Offsets
 from minitune.data.messages import Chat
 from minitune.data.notes import Notes
 from minitune.data.rows import Text
 from minitune.data.template import QUOTED, ChatTemplate, Span
 from minitune.data.tokenizer import Tokenizer
-from minitune.data.vocabulary import GUARD, Encode, Offsets, any_of
+from minitune.data.vocabulary import GUARD, Encode, any_of
 from minitune.errors import UserError
 
 
@@ -64,7 +65,8 @@ class Encoder:
             return Rendered(text, [(len(row.prompt), len(text))], source, plain=row)
 
         assert self.template is not None
-        chat = Chat(self._quote(row.messages), self._quote(row.tools))
+        harmless = not row.tools and not any(len(m) > 2 or self.marker.search(m["content"]) for m in row.messages)
+        chat = row if harmless else Chat(self._quote(row.messages), self._quote(row.tools))
         text, answers = self.template.find_answers(chat, source, notes)
         answers = answers[-1:] if self.supervise == "last_answer" else answers
         if QUOTED not in text:
@@ -85,12 +87,13 @@ class Encoder:
             return {self._quote(key): self._quote(item) for key, item in value.items()}
         return [self._quote(item) for item in value] if isinstance(value, list) else value
 
-    def encode(self, rows: Sequence[Rendered]) -> list[Example]:
+    def encode(self, rows: Sequence[Rendered]) -> Iterator[Example]:
+        """The tokenizer's work is done in this call, and the rest as the examples are taken."""
         encoded = self.tokenizer.vocabulary.encode_many(["" if row.guarded else row.text for row in rows])
-        return [
+        return (
             self._example(row, *(self._guarded(row.text) if row.guarded else pair))
             for row, pair in zip(rows, encoded, strict=True)
-        ]
+        )
 
     @cached_property
     def _guarded(self) -> Encode:

@@ -70,7 +70,7 @@ class Preparer:
             self.notes.add(file.name, "the file has no rows.")
         return chain(first, records)
 
-    def _fitted(self, batch: list[Rendered], examples: list[Example]) -> Iterator[Example]:
+    def _fitted(self, batch: list[Rendered], examples: Iterator[Example]) -> Iterator[Example]:
         limit, action = self.config.max_length, self.config.too_long
         for row, example in zip(batch, examples, strict=True):
             in_parts = row.plain is not None and not (row.plain.starts and row.plain.ends)

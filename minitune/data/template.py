@@ -36,6 +36,8 @@ class ChatTemplate:
         self.template = _compile(source, name)
         self.template.globals = dict(self.template.globals)  # Jinja copies them for each render, slowly from a ChainMap
 
+        self._headers: dict[tuple[str, str], str] = {}
+
         probe = Chat([{"role": role, "content": "x"} for role in ("user", "assistant")])
         self.sample = self.render(_marked(probe), "data.chat_template")
         self.markers = {token for token in tokenizer.added if self._is_marker(token, tokenizer)}
@@ -95,7 +97,7 @@ class ChatTemplate:
             if content and not calls and i not in ends:
                 raise self._error(source, f"drops message {i + 1} ({message['role']}). Move its text into another turn")
             if message["role"] == "assistant" and (content or calls):
-                anchor, header = self._after_last_mark(marked, i, ends, source, prompt=True)
+                anchor, header = self._header(marked, i, content, text, ends, source)
                 start = max(done, anchor + _shared(header, text, anchor))
                 if calls:
                     done = self._end_of_calls(marked, i, text, ends, start, source)
@@ -115,6 +117,20 @@ class ChatTemplate:
             if i in ends and not _ends_with(text, ends[i], content.rpartition(END_THINK)[2]):
                 remarks.add("changes the text of a message")
         return text, spans, remarks
+
+    def _header(
+        self, marked: Chat, i: int, content: str, text: str, ends: dict[int, int], source: str
+    ) -> tuple[int, str]:
+        """The generation prompt before answer i. What lies between two messages recurs, and so does its prompt."""
+        if i - 1 not in ends or i not in ends or not text.endswith(content, 0, ends[i]):
+            return self._after_last_mark(marked, i, ends, source, prompt=True)
+        between = marked.messages[i - 1]["role"], text[ends[i - 1] : ends[i] - len(content)]
+        if between not in self._headers:
+            anchor, header = self._after_last_mark(marked, i, ends, source, prompt=True)
+            if anchor != ends[i - 1] or len(self._headers) > 100:
+                return anchor, header
+            self._headers[between] = header
+        return ends[i - 1], self._headers[between]
 
     def _after_last_mark(
         self, marked: Chat, turns: int, ends: dict[int, int], source: str, prompt: bool

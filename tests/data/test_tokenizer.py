@@ -6,7 +6,7 @@ import shutil
 import pytest
 import sentencepiece
 import tokenizers
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from minitune.data.tokenizer import Tokenizer
@@ -14,6 +14,7 @@ from minitune.errors import UserError
 from minitune.hub import ModelFiles
 from tests.data.helpers import Reader, chat
 from tests.support import real
+from tests.support.checkpoints import edit_config
 from tests.support.tiny import LLAMA, write_config, write_tokenizer
 
 BITS = [
@@ -69,6 +70,32 @@ def test_tokenizer_json(name, special, bos_and_eos, tmp_path):
         assert ours.encode(text)[0] == theirs.encode(text, add_special_tokens=False).ids
 
     same_ids()
+
+
+@pytest.mark.parametrize("name", ["smol", "deepseek-coder", "falcon-7b", "normalised"])
+def test_the_quick_way_through_a_byte_level_tokenizer_changes_nothing(name, tmp_path, request):
+    if name == "normalised":
+        write_config(write_tokenizer(tmp_path), LLAMA)
+        edit_config(tmp_path, "tokenizer.json", normalizer={"type": "NFC"})
+    folder = (
+        request.getfixturevalue(name)
+        if name == "smol"
+        else tmp_path
+        if name == "normalised"
+        else copy_of(name, tmp_path)
+    )
+    added = ["<a>", "<a>b", "é<a>🙂"]  # one may be the start or the middle of another
+    vocabulary = load(folder, *added).vocabulary
+
+    @settings(max_examples=300)
+    @given(texts(*added), st.lists(texts(*added, "b"), min_size=1, max_size=3))
+    def same(start, rests):
+        batch = [start + rest for rest in rests]
+        found = [(ids, [tuple(pair) for pair in offsets]) for ids, offsets in vocabulary.encode_many(batch)]
+        assert found == [vocabulary.encode(text) for text in batch]
+
+    same()
+    assert vocabulary.quick is not None
 
 
 @pytest.mark.parametrize("config", [{}, {"bos_token": "", "eos_token": "", "unk_token": ""}], ids=["alone", "old"])
