@@ -9,7 +9,7 @@ from pathlib import Path
 
 from minitune import __version__
 from minitune.config_reader import read_config
-from minitune.errors import RunError, UserError, first_line
+from minitune.errors import Interrupted, RunError, UserError, first_line
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -49,6 +49,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `minitune preview | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
+    except OSError as error:
+        print(f"error: {error}. If the disk is full, free some space and run the same command again.", file=sys.stderr)
+        return 1
+    except Interrupted as stop:
+        return 128 + int(stop.args[0])
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130

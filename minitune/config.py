@@ -3,6 +3,7 @@
 The annotations are the schema: `config_reader.py` reads YAML and `key=value` overrides by them.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
@@ -16,6 +17,15 @@ class Range:
     holds: Callable[[float], bool]
 
 
+def seconds(time: str) -> float:
+    """`90s`, `30min`, `1h 30m` or `2d`, in seconds. Anything else is 0."""
+    part = r"([0-9]*\.?[0-9]+) ?(s|min|m|h|d) ?"
+    units = {"s": 1, "min": 60, "m": 60, "h": 3600, "d": 86400}
+    return (
+        sum(float(n) * units[unit] for n, unit in re.findall(part, time)) if re.fullmatch(f"(?:{part})+", time) else 0
+    )
+
+
 Auto = Literal["auto"]
 Count = Annotated[int, Range("from 1 up", lambda n: n >= 1)]
 Natural = Annotated[int, Range("from 0 up", lambda n: n >= 0)]
@@ -25,6 +35,7 @@ Positive = Annotated[float, Range("above 0", lambda x: x > 0)]
 NonNegative = Annotated[float, Range("from 0 up", lambda x: x >= 0)]
 Ratio = Annotated[float, Range("from 0 to 1", lambda x: 0 <= x <= 1)]
 Dropout = Annotated[float, Range("from 0 to below 1", lambda x: 0 <= x < 1)]
+Time = Annotated[str, "see `seconds`"]
 Fraction = Annotated[float, Range("between 0 and 1", lambda x: 0 < x < 1)]
 
 
@@ -104,6 +115,8 @@ class TrainConfig:
     seed: Seed = 0
     eval_every: Count | None = None
     samples: Natural = 0
+    save_every: Count | Time | None = "30min"
+    max_time: Time | None = None
     # How the run is laid out. These change its speed and memory, and never its maths.
     device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
     micro_tokens: Auto | Count = "auto"
@@ -143,8 +156,6 @@ class Config:
 # Any other value is refused, so that no setting is ever accepted and ignored.
 RESERVED_KEYS = {
     "model.fp8": ("false",),
-    "train.save_every": ("null",),
-    "train.max_time": ("null",),
     "train.devices": ("1",),
     "train.shard": ("auto", "none"),
     "train.offload": ("auto", "none"),

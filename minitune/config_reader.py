@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal
 
 import yaml
 
-from minitune.config import RESERVED_KEYS, RESERVED_VALUES, Config, Source
+from minitune.config import RESERVED_KEYS, RESERVED_VALUES, Config, Source, Time, seconds
 from minitune.errors import UserError, closest, first_line, suggest
 from minitune.files import read_text
 
@@ -183,7 +183,7 @@ def _options(hint: Any) -> tuple[Any, ...]:
 
 
 def _is_numeric(option: Any) -> bool:
-    return typing.get_origin(option) is Annotated
+    return typing.get_origin(option) is Annotated and option != Time
 
 
 def _is_number(raw: Raw) -> bool:
@@ -204,6 +204,8 @@ def _convert(option: Any, raw: Raw) -> Any:
     elif isinstance(raw, str):
         if option is str or (typing.get_origin(option) is Literal and raw in option.__args__):
             return raw
+        if option == Time and seconds(raw) > 0:
+            return raw
         if option is bool and raw.lower() in BOOLEANS:
             return BOOLEANS[raw.lower()]
         if _is_numeric(option) and _is_number(raw):
@@ -219,4 +221,6 @@ def _describe(option: Any) -> str:
     if _is_numeric(option):
         kind, limits = typing.get_args(option)
         return f"a {'whole ' if kind is int else ''}number {limits.words}"
-    return {str: "text", bool: "true or false", type(None): "null"}.get(option, "a list of names")
+    return {str: "text", Time: "a time, such as 30min or 2h", bool: "true or false", type(None): "null"}.get(
+        option, "a list of names"
+    )

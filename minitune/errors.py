@@ -15,6 +15,10 @@ class RunError(Exception):
     """The input was fine, but the run cannot go on: the loss is not finite, say, or the disk is full."""
 
 
+class Interrupted(KeyboardInterrupt):
+    """A signal asked the run to stop, and it has saved. The argument is the signal's number."""
+
+
 def notice(message: str) -> None:
     """Say something on stderr without breaking the progress bar."""
     tqdm.write(message, file=sys.stderr)

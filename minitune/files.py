@@ -49,8 +49,14 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
+def write_text(path: Path, text: str) -> None:
+    """A kill leaves the old contents or the new, never a part."""
+    (partial := path.with_name(f"{path.name}.{os.getpid()}.partial")).write_text(text, encoding="utf-8")
+    partial.replace(path)
+
+
 def write_json(path: Path, value: dict[str, Any]) -> None:
-    path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
 
 
 def cache_folder() -> Path:

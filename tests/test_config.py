@@ -34,7 +34,8 @@ def test_defaults(tmp_path):
         | {"train": "t.jsonl", "chat_template": "auto", "supervise": "answers"}
         | {"max_length": 2048, "too_long": "truncate", "bad_rows": "error"},
         "train": dict.fromkeys(["lr", "device", "micro_tokens", "recompute", "kernels"], "auto")
-        | dict.fromkeys(["steps", "warmup_steps", "eval_every"])
+        | dict.fromkeys(["steps", "warmup_steps", "eval_every", "max_time"])
+        | {"save_every": "30min"}
         | {"method": "lora", "batch_size": 8, "epochs": 1, "schedule": "cosine", "warmup_ratio": 0.03}
         | {"optimizer": "adamw", "weight_decay": 0.0, "max_grad_norm": 1.0, "shuffle": True, "seed": 0, "samples": 0},
         "output": "runs/job",

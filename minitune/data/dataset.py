@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import datetime
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -33,11 +34,16 @@ class Dataset:
     eval: Sequence[Example]
     template: ChatTemplate | None
     longest: int
+    hashes: dict[str, str]  # of the train and the eval examples, in order
 
 
-def load_dataset(config: DataConfig, tokenizer: Tokenizer, vocab: int, seed: int) -> Dataset:
-    """`vocab` is the number of rows in the model's embedding."""
-    encoder = Encoder(tokenizer, _choose_template(config.chat_template, tokenizer), config.supervise)
+def load_dataset(
+    config: DataConfig, tokenizer: Tokenizer, vocab: int, seed: int, now: datetime | None = None
+) -> Dataset:
+    """`vocab` is the number of rows in the model's embedding, and `now` the date that a template may write."""
+    encoder = Encoder(
+        tokenizer, _choose_template(config.chat_template, tokenizer, now or datetime.now()), config.supervise
+    )
     train, held_out = _examples("data.train", as_sources(config.train), config, encoder, vocab), None
     if isinstance(config.eval, float):
         train, held_out = _split(train, config.eval, seed)
@@ -45,18 +51,22 @@ def load_dataset(config: DataConfig, tokenizer: Tokenizer, vocab: int, seed: int
         held_out = _examples("data.eval", as_sources(config.eval), config, encoder, vocab)
     report(train, held_out)
     longest = max(int(part.column("length").max()) for part in (train, held_out) if part)
-    return Dataset(train, held_out or [], encoder.template, longest)
+    parts = {"train": train, "eval": held_out}
+    hashes = {
+        name: hashlib.sha256(part.column("hash").tobytes()).hexdigest() if part else "" for name, part in parts.items()
+    }
+    return Dataset(train, held_out or [], encoder.template, longest, hashes)
 
 
-def _choose_template(setting: str, tokenizer: Tokenizer) -> ChatTemplate | None:
+def _choose_template(setting: str, tokenizer: Tokenizer, now: datetime) -> ChatTemplate | None:
     if setting == "none":
         return None
     if setting == "auto":
         own = tokenizer.chat_template()
-        return ChatTemplate(own[0], f"the model's {own[1].name}", tokenizer) if own else None
+        return ChatTemplate(own[0], f"the model's {own[1].name}", tokenizer, now) if own else None
     if not (path := Path(setting).expanduser()).is_file():
         raise UserError(f"data.chat_template: there is no file {setting}. Set it to auto, none or a .jinja file.")
-    return ChatTemplate(read_text(path), setting, tokenizer)
+    return ChatTemplate(read_text(path), setting, tokenizer, now)
 
 
 def _examples(key: str, sources: Sequence[Source], config: DataConfig, encoder: Encoder, vocab: int) -> Examples:

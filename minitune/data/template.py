@@ -31,9 +31,9 @@ Span = tuple[int, int]
 
 
 class ChatTemplate:
-    def __init__(self, source: str, name: str, tokenizer: Tokenizer) -> None:
+    def __init__(self, source: str, name: str, tokenizer: Tokenizer, now: datetime) -> None:
         self.source, self.name, self.variables = source, name, tokenizer.named
-        self.template = _compile(source, name)
+        self.template = _compile(source, name, now)
         self.template.globals = dict(self.template.globals)  # Jinja copies them for each render, slowly from a ChainMap
 
         self._headers: dict[tuple[str, str], str] = {}
@@ -222,7 +222,7 @@ def _in_openais_form(chat: Chat) -> Chat:
     return Chat([convert(message) if "tool_calls" in message else message for message in chat.messages], chat.tools)
 
 
-def _compile(source: str, name: str) -> jinja2.Template:
+def _compile(source: str, name: str, now: datetime) -> jinja2.Template:
     """In a sandbox, since templates are downloaded, and with the settings and helpers that they are written for."""
 
     def fail(message: str) -> NoReturn:
@@ -235,7 +235,7 @@ def _compile(source: str, name: str) -> jinja2.Template:
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     sandbox.filters["tojson"] = to_json
-    sandbox.globals.update(raise_exception=fail, strftime_now=datetime.now().strftime)
+    sandbox.globals.update(raise_exception=fail, strftime_now=now.strftime)
     # Some templates wrap answers in {% generation %}, for trainers that need it. It writes nothing.
     source = re.sub(r"(\{%[-+]?\s*)generation(\s*[-+]?%\})", r"\1if true\2", source)
     source = re.sub(r"(\{%[-+]?\s*)endgeneration(\s*[-+]?%\})", r"\1endif\2", source)

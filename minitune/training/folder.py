@@ -1,37 +1,51 @@
-"""A run's folder. docs/runs.md describes what is in it.
-
-A result appears under its own name only once it is whole, and is never replaced without `--restart`.
-"""
+"""A run's folder, and whether a run starts, resumes or is refused in it. docs/runs.md describes its files."""
 
 import dataclasses
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import itertools
+import os
+import sys
+from datetime import datetime
 from pathlib import Path
 
 import yaml
-from safetensors import SafetensorError
 
 from minitune import __version__
 from minitune.config import Config
 from minitune.config_reader import read_config
-from minitune.errors import RunError, UserError, first_line, notice
-from minitune.files import read_json, write_json
+from minitune.errors import UserError, notice
+from minitune.files import read_json, write_json, write_text
+from minitune.training.checkpoint import Checkpoints, Progress
+from minitune.training.disk import discard
 
 FORMAT = 1
 RESULTS = ("adapter", "model")
-LAYOUT_KEYS = ("device", "micro_tokens", "recompute", "kernels")
+# Keys of `train` that may change on resuming: they leave the steps already taken as they would have been.
+FREE_KEYS = {"device", "micro_tokens", "recompute", "kernels", "save_every", "max_time", "eval_every", "samples"}
+LENGTH_KEYS = {"train.steps", "train.epochs"}
+OR_RESTART = "Change output, or pass --restart to replace that run."
 
 
 class RunFolder:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, restart: bool) -> None:
+        """Takes the folder's lock and looks at what is there. It changes nothing."""
         self.config, self.path = config, Path(config.output).expanduser()
         self.stamp, self.settings = self.path / "run.json", self.path / "config.yaml"
-        self.metrics = self.path / "metrics.jsonl"
+        self.metrics, self.checkpoints = self.path / "metrics.jsonl", Checkpoints(self.path / "checkpoints")
         self.result = self.path / ("adapter" if config.train.method == "lora" else "model")
+        self.finished = False
+        self.progress: Progress | None = None  # where to resume from
+        self.started = datetime.now()  # some chat templates write the date, and a resumed run must see the same
+        self._lock: int | None = None
+        self._keep_others_safe()
+        try:
+            self._take_lock()
+            if self.stamp.exists() and not restart:
+                self._look_at_earlier_run()
+        except BaseException:
+            self.close()
+            raise
 
-    def check(self, restart: bool) -> bool:
-        """Refuse a folder in which something would be lost. True if it holds this very run, finished."""
+    def _keep_others_safe(self) -> None:
         results = [self.path / name for name in RESULTS]
         for kind, name in (("model", self.config.model.name), ("adapter", self.config.model.adapter)):
             start = Path(name).expanduser().resolve() if name else None
@@ -39,56 +53,95 @@ class RunFolder:
                 raise UserError(
                     f"output: {self.path} holds the {kind} that this run starts from. Choose another folder."
                 )
-        if not self.stamp.exists():
-            if taken := [path for path in (self.settings, self.metrics, *results) if path.exists()]:
-                raise UserError(f"output: {taken[0]} exists and is not from a minitune run. Choose another folder.")
-            return False
-        if read_json(self.stamp).get("format") != FORMAT:
+        taken = [path for path in (self.settings, self.metrics, self.checkpoints.folder, *results) if path.exists()]
+        if taken and not self.stamp.exists():
+            raise UserError(f"output: {taken[0]} exists and is not from a minitune run. Choose another folder.")
+
+    def _look_at_earlier_run(self) -> None:
+        if (stamp := read_json(self.stamp)).get("format") != FORMAT:
             raise UserError(f"{self.stamp}: this run is in a later format. Upgrade minitune, or change output.")
-        if restart:
-            return False
-        if not any(result.exists() for result in results):
-            notice(f"{self.path} holds a run that did not finish. Starting it over.")
-            return False
-        if changed := _differences(read_config(self.settings), self.config):
+        has_result = any((self.path / name).exists() for name in RESULTS)
+        if not has_result and not self.checkpoints.all():
+            notice(f"{self.path} holds a run that did not finish, and has no checkpoint. Starting it over.")
+            return
+        stored = read_config(self.settings)
+        changed = _differences(stored, self.config)
+        self.finished = has_result and not changed
+        if refused := [key for key in changed if key not in LENGTH_KEYS or not self.checkpoints.all()]:
+            kind = "a finished" if has_result else "an unfinished"
+            raise UserError(f"output: {self.path} holds {kind} run with another {', '.join(refused)}. {OR_RESTART}")
+        self.progress = None if self.finished else self.checkpoints.latest()
+        self.started = datetime.fromisoformat(stamp["started"])
+        self.config = dataclasses.replace(self.config, model=stored.model)  # with the commit that it used
+
+    def check_resumable(self, data: dict[str, str], total_steps: int) -> None:
+        """What only the examples can show: an edited row, or a run that is already past its new end."""
+        if self.progress is None:
+            return
+        for part in ("train", "eval"):
+            if data[part] != self.progress.data[part]:
+                raise UserError(
+                    f"data.{part} gives other tokens than it did for the run in {self.path}: a row, the template "
+                    f"or the tokenizer has changed. Put it back. {OR_RESTART}"
+                )
+        if total_steps < self.progress.step:
             raise UserError(
-                f"output: {self.path} holds a finished run with another {', '.join(changed)}. "
-                "Change output, or pass --restart to replace that run."
+                f"train.steps or train.epochs ends this run at step {total_steps:,}, and the one in {self.path} "
+                f"is at step {self.progress.step:,} already. {OR_RESTART}"
             )
-        return True
 
     def create(self) -> None:
         """Finds out, before the download, that the folder can be written."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            write_json(self.stamp, {"format": FORMAT, "minitune": __version__})
+            self._take_lock()
+            if not self.stamp.exists() or not os.access(self.path, os.W_OK):
+                self._write_stamp()
         except OSError as error:
             raise UserError(f"output: cannot write in {self.path} ({error.strerror}). Choose another folder.") from None
 
     def begin(self, revision: str | None) -> None:
-        """Clears the way for a new run. It is called last, when everything that can be refused has been checked."""
-        for name in RESULTS:
-            shutil.rmtree(self.path / name, ignore_errors=True)
-        self.metrics.write_text("")
+        """Clears the way. It is called last, when everything that can be refused has been checked."""
+        if self.progress is None:
+            for path in (self.checkpoints.folder, *(self.path / name for name in RESULTS)):
+                discard(path)
+            self._write_stamp()
+        elif self.result.exists():
+            names = (f"{self.result.name}-{number}" for number in itertools.count(1))
+            kept = self.result.rename(next(self.path / name for name in names if not (self.path / name).exists()))
+            notice(f"Extending a finished run. Its result is kept as {kept}.")
+        with self.metrics.open("ab") as file:
+            file.truncate(min(file.tell(), self.progress.metrics_bytes if self.progress else 0))
         settings = dataclasses.asdict(self.config)
         settings["model"]["revision"] = revision
-        self.settings.write_text(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), encoding="utf-8")
+        write_text(self.settings, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
 
-    @contextmanager
-    def writing_result(self) -> Iterator[Path]:
-        partial = self.result.with_suffix(".partial")
-        shutil.rmtree(partial, ignore_errors=True)
+    def _write_stamp(self) -> None:
+        write_json(self.stamp, {"format": FORMAT, "minitune": __version__, "started": self.started.isoformat()})
+
+    def _take_lock(self) -> None:
+        """The system lets go of it when the process ends, however it ends, so it is never stale."""
+        if sys.platform == "win32" or self._lock is not None or not self.path.is_dir():
+            return
+        import fcntl
+
+        self._lock = os.open(self.path, os.O_RDONLY)
         try:
-            partial.mkdir()
-            yield partial
-            partial.rename(self.result)
-        except (OSError, SafetensorError) as error:
-            raise RunError(f"{self.result}: cannot be written ({first_line(error)}). Free some disk space.") from None
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"output: another process is training in {self.path}. Stop it, or change output.") from None
+        except OSError:
+            notice(f"{self.path} is on a file system with no locks. Do not start a second run in it.")
+
+    def close(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
 
 
 def _differences(stored: Config, asked: Config) -> list[str]:
     """The keys that would change the result."""
-    skipped = {f"train.{key}" for key in LAYOUT_KEYS} | ({"model.revision"} if asked.model.revision is None else set())
+    skipped = {f"train.{key}" for key in FREE_KEYS} | ({"model.revision"} if asked.model.revision is None else set())
     return [
         f"{section}.{key}"
         for section in ("model", "lora", "data", "train")

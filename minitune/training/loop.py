@@ -20,6 +20,7 @@ from minitune.hardware import peak_memory, to_host
 from minitune.training.metrics import MetricsLog
 from minitune.training.objective import Learner, supervised_tokens
 from minitune.training.optimizer import LossScale, make_optimizer, unscale_and_clip
+from minitune.training.saver import Saver
 from minitune.training.schedule import Schedule, Step
 
 
@@ -31,18 +32,25 @@ class Trainer:
         self.optimizer = make_optimizer(self.parameters, config)
         self.loss_scale = LossScale(learner.model.dtype)
 
-    def fit(self, schedule: Schedule, held_out: Sequence[Example], log: MetricsLog) -> None:
-        if held_out:
+    def fit(self, schedule: Schedule, held_out: Sequence[Example], log: MetricsLog, saver: Saver) -> int:
+        """Returns the last step taken, which is short of the end if the run was asked to stop."""
+        done = saver.restore(self.learner.model, self.optimizer, self.loss_scale)
+        if held_out and done == 0:
             log.evaluation(0, self.evaluate(held_out))
         clock = time.perf_counter()
-        for step in schedule.steps():
-            numbers = self.take_step(step)
-            seconds = time.perf_counter() - clock
-            log.step(step.number, numbers | {"seconds": seconds, "peak_memory_bytes": peak_memory(self.device)})
-            clock += seconds
-            if held_out and (step.number == schedule.total or step.number % (self.config.eval_every or math.inf) == 0):
+        for step in schedule.steps(after=done):
+            numbers, is_last = self.take_step(step), step.number == schedule.total
+            numbers |= {"seconds": time.perf_counter() - clock, "peak_memory_bytes": peak_memory(self.device)}
+            log.step(step.number, numbers)
+            if held_out and (is_last or step.number % (self.config.eval_every or math.inf) == 0):
                 log.evaluation(step.number, self.evaluate(held_out))
-                clock = time.perf_counter()
+            stopping = saver.must_stop()
+            if stopping or saver.is_due(step.number, is_last):
+                saver.save(step.number, self.learner.model, self.optimizer, self.loss_scale)
+            if stopping:
+                return step.number
+            clock = time.perf_counter()
+        return schedule.total
 
     def take_step(self, step: Step) -> dict[str, float]:
         batches = pack(step.examples, self.micro_tokens)
@@ -90,14 +98,10 @@ class Trainer:
         return {f"eval_{name}": value for name, value in to_host(totals).items()}
 
     def _not_finite(self, step: Step, what: str) -> str:
-        fp16 = (
-            "This model may overflow fp16: set model.dtype to bf16 or fp32, or lower"
-            if self.loss_scale.active
-            else "Lower"
-        )
+        fix = "Lower train.lr" + (", or set model.dtype to bf16 or fp32" if self.loss_scale.active else "")
         return (
             f"step {step.number}: the {what} is not finite, so training stopped before it reached the weights. "
-            f"{fp16} train.lr. The step's examples: {', '.join(example.source for example in step.examples)}."
+            f"{fix}. The step's examples: {', '.join(example.source for example in step.examples)}."
         )
 
 

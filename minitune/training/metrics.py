@@ -11,12 +11,13 @@ from minitune.errors import notice
 
 
 class MetricsLog:
-    def __init__(self, path: Path, total_steps: int) -> None:
+    def __init__(self, path: Path, total_steps: int, done: int) -> None:
         self.path = path
-        self.eval_losses: list[float] = []
         # In a log file, every redraw would be one more line.
         interval = 0.1 if sys.stderr.isatty() else 10
-        self.bar = tqdm(total=total_steps, desc="training", unit="step", mininterval=interval, dynamic_ncols=True)
+        self.bar = tqdm(
+            total=total_steps, initial=done, desc="training", unit="step", mininterval=interval, dynamic_ncols=True
+        )
 
     def step(self, number: int, numbers: dict[str, float]) -> None:
         self._write(number, numbers)
@@ -26,8 +27,11 @@ class MetricsLog:
 
     def evaluation(self, number: int, numbers: dict[str, float]) -> None:
         self._write(number, numbers)
-        self.eval_losses.append(numbers["eval_loss"])
         notice(f"step {number}: eval loss {numbers['eval_loss']:.4f}")
+
+    def eval_losses(self) -> list[float]:
+        lines = map(json.loads, self.path.read_text(encoding="utf-8").splitlines())
+        return [line["eval_loss"] for line in lines if line.get("eval_loss") is not None]
 
     def close(self) -> None:
         self.bar.close()

@@ -1,5 +1,6 @@
 """One run, from a config to a saved result. All that can be refused is checked before the download."""
 
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -7,14 +8,16 @@ import torch
 
 from minitune.config import Config
 from minitune.data.dataset import load_dataset
-from minitune.errors import notice
+from minitune.errors import Interrupted, notice
 from minitune.hardware import DTYPE_NAMES, Hardware, detect
 from minitune.models.decoder import Decoder
 from minitune.training import layout, samples
+from minitune.training.disk import written_whole
 from minitune.training.folder import RunFolder
 from minitune.training.loop import Trainer
 from minitune.training.metrics import MetricsLog
 from minitune.training.objective import Learner, Objective
+from minitune.training.saver import Saver
 from minitune.training.schedule import Schedule
 from minitune.training.source import ModelSource
 from minitune.weights.save import save_adapter, save_model
@@ -22,21 +25,26 @@ from minitune.weights.save import save_adapter, save_model
 
 def run(
     config: Config, restart: bool = False, objective: Objective | None = None, hardware: Hardware | None = None
-) -> Path:
-    """Returns the result's folder."""
-    train, folder = config.train, RunFolder(config)
-    if folder.check(restart):
-        print(f"This run has already finished: its result is {folder.result}. Pass --restart to train it again.")
-        return folder.result
+) -> Path | None:
+    """Trains, or carries on from the last checkpoint. Returns the result's folder, or None after `train.max_time`."""
+    with closing(RunFolder(config, restart)) as folder:
+        if folder.finished:
+            print(f"This run has already finished: its result is {folder.result}. Pass --restart to train it again.")
+            return folder.result
+        return _train(folder, objective or Objective(), hardware or detect(config.train.device))
+
+
+def _train(folder: RunFolder, objective: Objective, hardware: Hardware) -> Path | None:
+    config, train, started = folder.config, folder.config.train, time.monotonic()
     config.say_what_is_unused()
-    hardware = hardware or detect(train.device)
     device, dtype = (torch.device(hardware.kind), layout.choose_dtype(config.model.dtype, hardware, train.kernels))
 
     # The small files: config.json, the tokenizer and the data.
     source = ModelSource(config)
     spec, tokenizer = source.spec, source.tokenizer
-    data = load_dataset(config.data, tokenizer, spec.vocab + spec.extra_tokens, train.seed)
+    data = load_dataset(config.data, tokenizer, spec.vocab + spec.extra_tokens, train.seed, folder.started)
     schedule = Schedule(train, data.train)
+    folder.check_resumable(data.hashes, schedule.total)
     longest = data.longest
     if longest > spec.max_positions:
         notice(f"The longest example has {longest:,} tokens, and the model was made for {spec.max_positions:,}.")
@@ -52,17 +60,24 @@ def run(
     folder.begin(source.files.revision)
     shown = data.eval[: train.samples]
     before = samples.answer(model, tokenizer, shown)
-    with closing(MetricsLog(folder.metrics, schedule.total)) as log:
-        Trainer(Learner(model, objective or Objective()), train, micro_tokens).fit(schedule, data.eval, log)
+    trainer, saver = Trainer(Learner(model, objective), train, micro_tokens), Saver(folder, data.hashes, started)
+    log = MetricsLog(folder.metrics, schedule.total, folder.progress.step if folder.progress else 0)
+    with closing(log), saver.catching_signals():
+        reached = trainer.fit(schedule, data.eval, log, saver)
+    if reached < schedule.total:
+        print(f"Stopped and saved after step {reached:,} of {schedule.total:,}. Run the same command to carry on.")
+        if saver.signal:
+            raise Interrupted(saver.signal)
+        return None
 
-    with folder.writing_result() as result:
+    with written_whole(folder.result) as result:
         (save_adapter if train.method == "lora" else save_model)(model, source.files, result)
         tokenizer.save(result)
         if data.template and config.data.chat_template != "auto":
             (result / "chat_template.jinja").write_text(data.template.source, encoding="utf-8")
     samples.show(tokenizer, shown, before, samples.answer(model, tokenizer, shown))
-    if log.eval_losses:
-        print(f"Eval loss went from {log.eval_losses[0]:.4f} to {log.eval_losses[-1]:.4f}.")
+    if losses := log.eval_losses():
+        print(f"Eval loss went from {losses[0]:.4f} to {losses[-1]:.4f}.")
     print(f"Saved {folder.result}")
     return folder.result
 

@@ -31,11 +31,11 @@ class Schedule:
         self.warmup = _ceil(config.warmup_ratio * self.total) if config.warmup_steps is None else config.warmup_steps
         self.peak_lr = AUTO_LR[config.method] if config.lr == "auto" else config.lr
 
-    def steps(self) -> Iterator[Step]:
+    def steps(self, after: int = 0) -> Iterator[Step]:
         size, order = self.config.batch_size, np.arange(len(self.examples))
-        for done in range(self.total):
+        for done in range(after, self.total):
             epoch, at = divmod(done, self.per_epoch)
-            if at == 0 and self.config.shuffle:
+            if (at == 0 or done == after) and self.config.shuffle:
                 # RandomState, because NumPy promises that its numbers never change between versions.
                 order = np.random.RandomState([self.config.seed, epoch]).permutation(len(order))
             examples = [self.examples[i] for i in order[at * size : (at + 1) * size]]

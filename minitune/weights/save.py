@@ -85,25 +85,28 @@ def _short_names(chosen: Iterable[str], among: Iterable[str]) -> list[str]:
     return sorted(short if exact else chosen)
 
 
-def save_model(model: Decoder, base: ModelFiles, folder: Path) -> None:
-    """After full fine-tuning: the trained weights, rounded from fp32 to the run's type."""
+def write_shards(folder: Path, tensors: dict[str, Tensor], dtype: torch.dtype) -> None:
     shards: list[dict[str, Tensor]] = [{}]
     sizes = [0]
-    for name, weight in model.state_dict(keep_vars=True).items():
-        size = weight.numel() * (model.dtype if weight.requires_grad else weight.dtype).itemsize
+    for name, tensor in tensors.items():
+        size = tensor.numel() * (dtype if tensor.requires_grad else tensor.dtype).itemsize
         if shards[-1] and sizes[-1] + size > SHARD_BYTES:
             shards, sizes = [*shards, {}], [*sizes, 0]
-        shards[-1][name] = weight
+        shards[-1][name] = tensor
         sizes[-1] += size
 
     shard_of: dict[str, str] = {}
     for number, shard in enumerate(shards, start=1):
         filename = SINGLE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
-        _write_tensors(folder / filename, shard, model.dtype)
+        _write_tensors(folder / filename, shard, dtype)
         shard_of |= dict.fromkeys(shard, filename)
     if len(shards) > 1:
         write_json(folder / INDEX, {"metadata": {"total_size": sum(sizes)}, "weight_map": shard_of})
 
+
+def save_model(model: Decoder, base: ModelFiles, folder: Path) -> None:
+    """After full fine-tuning: the trained weights, rounded from fp32 to the run's type."""
+    write_shards(folder, model.state_dict(keep_vars=True), model.dtype)
     dtype = str(model.dtype).removeprefix("torch.")
     config = read_json(base.config) | {"dtype": dtype, "torch_dtype": dtype, "vocab_size": len(model.head)}
     config.pop("quantization_config", None)
@@ -115,7 +118,7 @@ def save_model(model: Decoder, base: ModelFiles, folder: Path) -> None:
 
 
 def _write_tensors(path: Path, tensors: dict[str, Tensor], dtype: torch.dtype = torch.float32) -> None:
-    """What was trained is saved as `dtype`. What was not, V3's selection bias, is saved as it is."""
+    """What was trained is saved as `dtype`. What was not, such as V3's selection bias, is saved as it is."""
     copies = {
         name: x.detach().to("cpu", dtype if x.requires_grad else x.dtype, copy=True) for name, x in tensors.items()
     }

@@ -42,8 +42,9 @@ class Job:
         return self.saved()
 
     def saved(self):
-        (path,) = self.output.glob("*/*.safetensors")
-        return {name: tensor.clone() for name, tensor in load_file(path).items()}
+        paths = [*self.output.glob("adapter/*.safetensors"), *self.output.glob("model/*.safetensors")]
+        assert paths
+        return {name: tensor.clone() for path in paths for name, tensor in load_file(path).items()}
 
     def examples(self):
         config = read_config(self.config)

@@ -25,7 +25,13 @@ def test_the_folder_the_metrics_and_the_two_streams(job, tiny, capsys):
     job.train("train.eval_every=2", "lora.dropout=0.2")
     out, err = capsys.readouterr()
     assert out.endswith(f"Saved {job.output / 'adapter'}\n") and "3/3 [" in err and "3/3" not in out
-    assert {path.name for path in job.output.iterdir()} == {"adapter", "config.yaml", "metrics.jsonl", "run.json"}
+    assert {path.name for path in job.output.iterdir()} == {
+        "adapter",
+        "checkpoints",
+        "config.yaml",
+        "metrics.jsonl",
+        "run.json",
+    }
     assert read_config(job.output / "config.yaml") == read_config(
         job.config, ["train.eval_every=2", "lora.dropout=0.2"]
     )
