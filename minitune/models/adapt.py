@@ -46,14 +46,18 @@ def _unfreeze(model: Decoder, patterns: Sequence[str]) -> None:
         notice("lora.also_train: this model's embedding and head are one matrix, so both are trained.")
 
 
-def _matching(key: str, patterns: Sequence[str], names: Iterable[str]) -> list[str]:
+def matches(name: str, *patterns: str) -> bool:
     """As in PEFT, a pattern is a module's whole name or its last parts: `q_proj`, `layers.0.mlp`."""
+    return f".{name}".endswith(tuple(f".{pattern}" for pattern in patterns))
+
+
+def _matching(key: str, patterns: Sequence[str], names: Iterable[str]) -> list[str]:
     names = list(names)
     for pattern in patterns:
-        if not any(f".{name}".endswith(f".{pattern}") for name in names):
+        if not any(matches(name, pattern) for name in names):
             last_parts = (last for name in names if not (last := name.rpartition(".")[2]).isdigit())
             raise UserError(f"{key}: {pattern} matches nothing in this model. {suggest(pattern, last_parts)}")
-    return [name for name in names if f".{name}".endswith(tuple(f".{pattern}" for pattern in patterns))]
+    return [name for name in names if matches(name, *patterns)]
 
 
 def set_storage(model: Decoder, nf4: bool) -> None:

@@ -33,8 +33,12 @@ class Names(NamedTuple):
     norm: str = "norm"
 
     @property
+    def embedding_module(self) -> str:
+        return f"{self.trunk}.{self.embedding}"
+
+    @property
     def embedding_weight(self) -> str:
-        return f"{self.trunk}.{self.embedding}.weight"
+        return f"{self.embedding_module}.weight"
 
 
 @dataclass(frozen=True)
@@ -80,7 +84,7 @@ class Decoder(nn.Module):
 
     def token_matrices(self) -> dict[str, tuple[Tensor, TokenRows | None]]:
         """The embedding and an untied head, by their modules' names, each with its separately trained rows."""
-        embedding = {self.names.embedding_weight.removesuffix(".weight"): (self.embedding.weight, self.embedding_rows)}
+        embedding = {self.names.embedding_module: (self.embedding.weight, self.embedding_rows)}
         return embedding if self.spec.tied else embedding | {"lm_head": (self.head, self.head_rows)}
 
     def embed(self, tokens: Tensor) -> Tensor:

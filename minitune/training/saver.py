@@ -62,9 +62,8 @@ class Saver:
             if self.signal and number == signal.SIGINT:
                 raise KeyboardInterrupt
             self.signal = number
-            os.write(
-                2, b"\nSaving after this step, then stopping. Ctrl-C again quits at once.\n"
-            )  # `print` is not re-entrant
+            # Not `print`, which fails if the signal came in the middle of another.
+            os.write(2, b"\nSaving after this step, then stopping. Ctrl-C again quits at once.\n")
 
         is_main = threading.current_thread() is threading.main_thread()  # no other thread may set a handler
         before = {number: signal.signal(number, ask_to_stop) for number in (signal.SIGINT, signal.SIGTERM) if is_main}

@@ -11,6 +11,7 @@ from minitune.config import LoraConfig
 from minitune.errors import UserError, notice
 from minitune.files import read_json
 from minitune.hub import ModelFiles
+from minitune.models.adapt import matches
 from minitune.models.decoder import Decoder
 from minitune.models.spec import Fields
 from minitune.weights.load import HEAD
@@ -54,12 +55,9 @@ class Adapter:
         targets = tuple(dict.fromkeys(match[1] for name in self.stored if (match := LORA_MATRIX.fullmatch(name))))
         whole = {name.rpartition(".")[0] for name in self.stored if not (".lora_" in name or TOKEN_ROWS in name)}
 
-        def ends_with_any(name: str, patterns: str | tuple[str, ...]) -> bool:
-            return f".{name}".endswith(tuple(f".{pattern}" for pattern in patterns))
-
-        same_targets = all(ends_with_any(target, asked.targets) for target in targets) and all(
-            any(ends_with_any(target, (pattern,)) for target in targets) for pattern in asked.targets
-        )
+        patterns = () if asked.targets == "all" else asked.targets
+        all_asked_for = all(matches(target, *patterns) for target in targets)
+        same_targets = all_asked_for and all(any(matches(t, pattern) for t in targets) for pattern in patterns)
         for key, same in (("rank", asked.rank == rank), ("alpha", asked.alpha == alpha), ("targets", same_targets)):
             if not same and getattr(asked, key) != getattr(LoraConfig(), key):
                 raise UserError(f"lora.{key} differs from that of model.adapter, which decides it. Remove lora.{key}.")
@@ -75,7 +73,7 @@ class Adapter:
             return []
         indices = self.fields.values.get("trainable_token_indices")
         if isinstance(indices, dict):
-            indices = next((ids for name, ids in indices.items() if f".{module}".endswith(f".{name}")), None)
+            indices = next((ids for name, ids in indices.items() if matches(module, name)), None)
         if not isinstance(indices, list) or not all(type(index) is int for index in indices):
             raise self.fields.refuse("trainable_token_indices", f"a list of ids for {module}")
         return indices
@@ -83,7 +81,7 @@ class Adapter:
     def check(self, model: Decoder) -> None:
         """That every tensor has a place of its shape. The model may still be on the meta device."""
         places = {name: tuple(tensor.shape) for name, tensor in adapter_tensors(model).items()}
-        for module in (model.names.embedding_weight.removesuffix(".weight"), "lm_head"):
+        for module in (model.names.embedding_module, "lm_head"):
             ids = self.token_ids(module)
             if not all(0 <= index < len(model.head) for index in ids):
                 raise self._fault(
@@ -99,9 +97,11 @@ class Adapter:
         if missing := [name for name in places if LORA_MATRIX.fullmatch(name) and name not in self.stored]:
             raise self._fault(f"{missing[0]} is missing")
 
+        if not model.spec.tied:
+            return
         tied = [self._read(name) for name in (model.names.embedding_weight, HEAD) if name in self.stored]
         kept_tied = torch.equal(*tied) if len(tied) == 2 else self.fields.values.get("ensure_weight_tying")
-        if model.spec.tied and tied and not kept_tied:
+        if tied and not kept_tied:
             raise self._fault(
                 "modules_to_save parts the head from the embedding, and in this model they are one matrix"
             )
