@@ -9,7 +9,7 @@ from pathlib import Path
 
 from minitune import __version__
 from minitune.config_reader import read_config
-from minitune.errors import Interrupted, RunError, UserError, first_line
+from minitune.errors import Interrupted, RunError, UserError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -70,17 +70,9 @@ def _count(text: str) -> int:
 
 def _train(args: argparse.Namespace) -> int:
     config = read_config(args.config, args.overrides)
-    import torch
-
     from minitune.training.run import run
 
-    try:
-        run(config, args.restart)
-    except torch.OutOfMemoryError as error:
-        raise RunError(
-            f"{first_line(error).split('. ')[0]}. Set train.recompute=all or model.quantize=nf4, "
-            "or lower train.micro_tokens and data.max_length."
-        ) from None
+    run(config, args.restart)
     return 0
 
 

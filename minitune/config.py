@@ -46,6 +46,7 @@ class ModelConfig:
     adapter: str | None = None
     dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     quantize: Literal["auto", "nf4", "none"] = "auto"
+    fp8: bool = False
     add_tokens: tuple[str, ...] = ()
 
 
@@ -108,7 +109,7 @@ class TrainConfig:
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     warmup_ratio: Ratio = 0.03
     warmup_steps: Natural | None = None
-    optimizer: Literal["adamw", "sgd"] = "adamw"
+    optimizer: Literal["adamw", "adamw8bit", "sgd"] = "adamw"
     weight_decay: NonNegative = 0.0
     max_grad_norm: Positive | None = 1.0
     shuffle: bool = True
@@ -119,9 +120,23 @@ class TrainConfig:
     max_time: Time | None = None
     # How the run is laid out. These change its speed and memory, and never its maths.
     device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
+    devices: Count | Literal["all"] = 1
+    shard: Literal["auto", "none", "all"] = "auto"
+    offload: Literal["auto", "none", "all"] = "auto"
     micro_tokens: Auto | Count = "auto"
     recompute: Literal["auto", "none", "all"] = "auto"
     kernels: Literal["auto", "triton", "plain"] = "auto"
+    compile: bool = False
+
+    def __post_init__(self) -> None:
+        if self.offload == "all" and self.shard == "none":
+            raise UserError(
+                "train.offload is all, which keeps shards on the host, and train.shard is none. Remove one."
+            )
+        if self.compile and self.kernels != "auto":
+            raise UserError(
+                f"train.compile makes kernels of its own, and train.kernels asks for {self.kernels}. Remove one."
+            )
 
 
 @dataclass(frozen=True)
@@ -154,13 +169,4 @@ class Config:
 
 # Keys whose features are not built, with the values that describe what happens without them.
 # Any other value is refused, so that no setting is ever accepted and ignored.
-RESERVED_KEYS = {
-    "model.fp8": ("false",),
-    "train.devices": ("1",),
-    "train.shard": ("auto", "none"),
-    "train.offload": ("auto", "none"),
-    "train.memory": ("auto",),
-    "train.share_prefix": ("false",),
-    "train.compile": ("false",),
-}
-RESERVED_VALUES = {("train.optimizer", "adamw8bit")}
+RESERVED_KEYS = {"train.memory": ("auto",), "train.share_prefix": ("false",)}

@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal
 
 import yaml
 
-from minitune.config import RESERVED_KEYS, RESERVED_VALUES, Config, Source, Time, seconds
+from minitune.config import RESERVED_KEYS, Config, Source, Time, seconds
 from minitune.errors import UserError, closest, first_line, suggest
 from minitune.files import read_text
 
@@ -152,8 +152,6 @@ def _as_type(key: str, hint: Any, raw: Raw) -> Any:
                 break  # a number out of range is not a file's name
 
     expected = " or ".join(map(_describe, options))
-    if isinstance(raw, str) and (key, raw) in RESERVED_VALUES:
-        raise UserError(f"{key}: {raw} is not supported yet. Set it to {expected}.")
     words = [word for option in options if typing.get_origin(option) is Literal for word in option.__args__]
     if isinstance(raw, str) and (match := closest(raw, words)):
         fix = f" Did you mean {match}?"

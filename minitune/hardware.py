@@ -30,7 +30,7 @@ class Hardware:
     triton_problem: str | None = None  # why Triton kernels cannot run here, or None if they can
 
 
-def detect(device: str = "auto") -> Hardware:
+def device_kind(device: str) -> str:
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     kind = next(kind for kind in available if available[kind]) if device == "auto" else device
     if not available[kind]:
@@ -38,6 +38,11 @@ def detect(device: str = "auto") -> Hardware:
             f"train.device is {kind}, but PyTorch {torch.__version__} sees no such device. "
             "Check the driver and the PyTorch build, or set train.device=auto."
         )
+    return kind
+
+
+def detect(device: str = "auto") -> Hardware:
+    kind = device_kind(device)
     if kind == "cuda":
         card = torch.cuda.get_device_properties(torch.cuda.current_device())
         capability = (card.major, card.minor)

@@ -17,7 +17,7 @@ if importlib.util.find_spec("hypothesis"):
     settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
     settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
-pytest_plugins = ["tests.support.hub"]
+pytest_plugins = ["tests.support.hub", "tests.support.ranks"]
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -35,7 +35,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def interpreter_rounds_to_nearest():
-    """The interpreter truncates on the way to bf16, where a GPU rounds."""
+    """The interpreter truncates on the way to bf16, and rounds some values wrongly on the way to FP8."""
     if not INTERPRETED:
         yield
         return
@@ -44,6 +44,10 @@ def interpreter_rounds_to_nearest():
 
     original = InterpreterBuilder.cast_impl
 
+    def to_fp8(self, source, target, rounding):
+        dtype = {tl.float8e4nv: torch.float8_e4m3fn, tl.float8e5: torch.float8_e5m2}[target.scalar]
+        return TensorHandle(torch.tensor(source.data).to(dtype).view(torch.uint8).numpy(), target.scalar)
+
     def cast(self, source, target):
         if source.dtype.scalar == tl.float32 and target.scalar == tl.bfloat16:
             return TensorHandle(torch.tensor(source.data).bfloat16().view(torch.uint16).numpy(), target.scalar)
@@ -51,6 +55,7 @@ def interpreter_rounds_to_nearest():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(InterpreterBuilder, "cast_impl", cast)
+        patch.setattr(InterpreterBuilder, "create_fp_to_fp", to_fp8)
         yield
 
 

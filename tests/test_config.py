@@ -28,14 +28,15 @@ def test_defaults(tmp_path):
             "add_tokens": (),
             "dtype": "auto",
             "quantize": "auto",
+            "fp8": False,
         },
         "lora": {"rank": 16, "alpha": 32, "dropout": 0.0, "targets": "all", "also_train": ()},
         "data": dict.fromkeys(["eval", "prompt", "response", "reasoning", "text", "system"])
         | {"train": "t.jsonl", "chat_template": "auto", "supervise": "answers"}
         | {"max_length": 2048, "too_long": "truncate", "bad_rows": "error"},
-        "train": dict.fromkeys(["lr", "device", "micro_tokens", "recompute", "kernels"], "auto")
+        "train": dict.fromkeys(["lr", "device", "shard", "offload", "micro_tokens", "recompute", "kernels"], "auto")
         | dict.fromkeys(["steps", "warmup_steps", "eval_every", "max_time"])
-        | {"save_every": "30min"}
+        | {"save_every": "30min", "devices": 1, "compile": False}
         | {"method": "lora", "batch_size": 8, "epochs": 1, "schedule": "cosine", "warmup_ratio": 0.03}
         | {"optimizer": "adamw", "weight_decay": 0.0, "max_grad_norm": 1.0, "shuffle": True, "seed": 0, "samples": 0},
         "output": "runs/job",
@@ -115,8 +116,8 @@ def test_files_saved_on_windows(encoding, tmp_path):
         ("data:\n  prompt: x", "data.prompt is set and data.response is not"),
         ("model:\n  quantize: nf4\ntrain:\n  method: full", "4-bit weights cannot be trained"),
         ("train:\n  eval_every: 5", "train.eval_every needs held-out data"),
-        ("train:\n  compile: true", "job.yaml:2: train.compile is not supported yet"),
-        ("train:\n  optimizer: adamw8bit", "adamw8bit is not supported yet"),
+        ("train:\n  compile: true\n  kernels: plain", "train.compile makes kernels of its own"),
+        ("train:\n  offload: all\n  shard: none", "train.offload is all, which keeps shards on the host"),
     ],
 )
 def test_errors_name_the_key_and_the_fix(text, message, tmp_path):

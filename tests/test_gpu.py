@@ -59,3 +59,36 @@ def test_a_run_learns_as_it_does_on_the_cpu(job, dtype, method):
     expected = job.metrics("eval_loss")
     job.train(method, "train.steps=10", "train.device=cuda", "train.kernels=triton", f"model.dtype={dtype}")
     assert job.metrics("eval_loss") == pytest.approx(expected, rel=0.03) and expected[1] < 0.9 * expected[0]
+
+
+@pytest.mark.parametrize("method", ["model.quantize=nf4", "train.method=full"])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "train.shard=all",
+        "train.offload=all",
+        "train.compile=true",
+        "train.devices=2 train.shard=none",
+        "train.devices=2 train.shard=all",
+        "train.devices=2 train.offload=all",
+    ],
+)
+def test_layouts_agree_over_nccl_and_resume(job, method, layout):
+    if "devices=2" in layout and torch.cuda.device_count() < 2:
+        pytest.skip("needs two cards")
+    settings = method, "train.optimizer=adamw8bit", "train.lr=0.001", "train.device=cuda", "train.samples=1"
+    expected = job.train(*settings)
+    assert job.exit_code(*settings, *layout.split(), "train.max_time=0.000001s", "--restart") == 0
+    assert job.exit_code(*settings, *layout.split()) == 0
+    assert_all_close(job.saved(), expected, 5e-3)
+
+
+@pytest.mark.parametrize("layout", ["train.shard=none", "train.shard=all", "train.compile=true"])
+def test_fp8_learns_as_bf16_does(job, layout):
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this card has no FP8")
+    settings = "train.method=full", "train.steps=5", "train.lr=0.002", "train.device=cuda", "model.dtype=bf16"
+    job.train(*settings)
+    expected = job.metrics("eval_loss")
+    job.train(*settings, "model.fp8=true", layout)
+    assert job.metrics("eval_loss") == pytest.approx(expected, rel=0.05)

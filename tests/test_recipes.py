@@ -10,15 +10,19 @@ from minitune.cli import main
 from minitune.config_reader import read_config
 from minitune.data.dataset import load_dataset
 from minitune.training.source import ModelSource
-from tests.support import ROOT, TWINS, real
+from tests.support import ROOT, TWINS, assert_all_close, distance, real, reference
 from tests.support.checkpoints import edit_config, save_in_4_bits
+from tests.support.families import FALCON
 from tests.support.jobs import Job
-from tests.support.tiny import write_config, write_model, write_tokenizer
+from tests.support.tiny import LLAMA, write_config, write_model, write_tokenizer
 
 R1_TOKENS = ["<｜User｜>", "<｜Assistant｜>", "<｜end▁of▁sentence｜>"]
 # A recipe's real config, and a template and a tokenizer like its model's. None is the tests' own tokenizer.
 RECIPES = {
     "llama-3.1-8b-qlora": ("Llama-3.1-8B", "llama-3.1", None),
+    "llama-3.1-8b-full": ("Llama-3.1-8B", "llama-3.1", None),
+    "llama-3.1-70b-qlora": ("Llama-3.1-70B-Instruct", "llama-3.1", None),
+    "fp8-shape": ("Llama-2-7b-hf", None, "mistral-v1"),
     "packed-weight": ("DeepSeek-R1-Distill-Llama-8B", "deepseek-r1-distill", None),
     "falcon-qlora": ("falcon-7b-instruct-RW", None, "falcon-7b"),
     "large-vocab": ("deepseek-llm-7b-chat", "deepseek-llm-chat", "deepseek-coder"),
@@ -65,8 +69,10 @@ def test_a_recipe_fits_its_models_real_config(recipe, tmp_path):
     config = read_config(ROOT / "configs" / f"{recipe}.yaml", [f"model.name={add_tokenizer(recipe, tmp_path)}"])
     source = ModelSource(config)
     model = source.build(torch.bfloat16, TWINS)
-    assert source.nf4 == (recipe != "added-token") and any(linear.lora for linear in model.linears().values())
-    assert len(load_dataset(config.data, source.tokenizer, len(model.head), 0).train) >= 4
+    is_full = recipe in ("llama-3.1-8b-full", "fp8-shape")
+    assert source.nf4 == (recipe != "added-token" and not is_full)
+    assert any(linear.lora for linear in model.linears().values()) != is_full
+    assert len(load_dataset(config.data, source.tokenizer, len(model.head), 0).train) >= 3
 
 
 def one_layer(recipe, folder, config=None, **changes):
@@ -114,3 +120,61 @@ def test_added_token(tmp_path):
 def test_deepseek_v2_lite(tmp_path):
     model = one_layer("deepseek-v2-lite", tmp_path / "model", first_k_dense_replace=0)
     assert len(takes_a_step("deepseek-v2-lite", model, tmp_path)) == 8
+
+
+def run_recipe(recipe, model, job, *settings):
+    path = ROOT / "configs" / f"{recipe}.yaml"
+    place = f"model.name={model}", f"data.eval={read_config(path).data.train}", f"output={job.output}"
+    assert main(["train", "--config", str(path), "--restart", "train.device=cpu", *place, *settings]) == 0
+    return job.saved()
+
+
+@pytest.mark.usefixtures("quick_ranks")
+@pytest.mark.parametrize(
+    ("recipe", "ranks", "tied"),
+    [("packed-weight", 2, False), ("falcon-qlora", 2, True), ("added-token", 4, True), ("added-token", 4, False)],
+)
+def test_on_as_many_ranks_as_in_the_report(recipe, ranks, tied, tmp_path):
+    """At a small width. The sharded run matches one rank, and its adapter gives PEFT the loss that it reported."""
+    vocab = {"packed-weight": 330, "falcon-qlora": 65024, "added-token": 32000}[recipe]
+    shape = {"vocab_size": vocab, "tie_word_embeddings": tied, "hidden_size": 192, "intermediate_size": 64}
+    model = add_tokenizer(recipe, write_model(tmp_path / "dense", FALCON if "falcon" in recipe else LLAMA, **shape))
+    if recipe == "packed-weight":
+        packed = save_in_4_bits(model, tmp_path / "packed", bnb_4bit_use_double_quant=True)
+        model = add_tokenizer(recipe, packed)
+    job = Job(model, tmp_path)
+    settings = "model.dtype=fp32", "lora.dropout=0", "train.optimizer=sgd", "train.lr=0.5", "train.steps=2"
+    expected = run_recipe(recipe, model, job, *settings)
+    found = run_recipe(recipe, model, job, *settings, f"train.devices={ranks}", "train.shard=all")
+    assert_all_close(found, expected, 2e-5)
+
+    source = ModelSource(config := read_config(job.output / "config.yaml"))
+    ours = source.build(torch.float32, TWINS)
+    examples = load_dataset(config.data, source.tokenizer, len(ours.head), 0).train
+    source.load(ours, torch.device("cpu"), examples)
+    base = reference.base_of(ours, tmp_path / "dense")
+    base.resize_token_embeddings(len(ours.head))
+    loss = reference.mean_loss(reference.with_adapter(base, job.output / "adapter"), examples)
+    before, after = job.metrics("eval_loss")
+    assert distance(loss, torch.tensor(after)) < 1e-5 and before - after > 0.01
+
+
+@pytest.mark.usefixtures("quick_ranks")
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "train.shard=none",
+        "train.devices=2 train.shard=all train.recompute=all",
+        "train.compile=true",
+        pytest.param("train.devices=2 train.shard=all train.recompute=all train.compile=true", marks=pytest.mark.slow),
+    ],
+)
+def test_fp8_shape(layout, tmp_path, capsys):
+    model = add_tokenizer("fp8-shape", write_model(tmp_path / "model", vocab_size=32000))
+    job, settings = Job(model, tmp_path), ("train.lr=0.3", "model.dtype=bf16")
+    run_recipe("fp8-shape", model, job, *settings, "model.fp8=false")
+    expected = job.metrics("eval_loss")
+    run_recipe("fp8-shape", model, job, *settings, *layout.split())
+    found = job.metrics("eval_loss")
+    assert job.metrics("examples") == [2, 1] and found != expected and "failed its check" not in capsys.readouterr().err
+    assert found[0] - found[1] == pytest.approx(expected[0] - expected[1], rel=0.15)

@@ -16,19 +16,36 @@ from minitune.data.examples import Example
 ALIGN = 16  # tensor cores want a multiple of this
 
 
-def pack(examples: Sequence[Example], micro_tokens: int) -> list[Batch]:
-    """Longest first, each into the first micro-batch with room. One that is too long for any goes alone."""
+def pack(examples: Sequence[Example], micro_tokens: int, rank: int = 0, n_ranks: int = 1) -> list[Batch]:
+    """One rank's micro-batches. Every rank works out the same deal, so nothing has to be sent.
+
+    Each example, longest first, goes to the rank with the fewest tokens. Ranks take each pass together, so one
+    that needs fewer micro-batches than another runs fillers.
+    """
+    hands: list[dict[int, Example]] = [{} for _ in range(n_ranks)]
+    loads = [0] * n_ranks
+    for index, example in sorted(enumerate(examples), key=lambda item: -len(item[1])):
+        at = loads.index(min(loads))
+        hands[at][index] = example
+        loads[at] += len(example)
+    groups = [_first_fit(hand, micro_tokens) for hand in hands]
+    fillers = max(map(len, groups)) - len(groups[rank])
+    return [collate(group) for group in groups[rank] + [{}] * fillers]
+
+
+def _first_fit(examples: dict[int, Example], micro_tokens: int) -> list[dict[int, Example]]:
+    """Each into the first micro-batch with room. One that is too long for any goes alone."""
     capacity = micro_tokens - micro_tokens % ALIGN  # so that padding does not push a batch past the limit
     groups: list[dict[int, Example]] = []
     room: list[int] = []
-    for index, example in sorted(enumerate(examples), key=lambda item: -len(item[1])):
+    for index, example in examples.items():
         at = next((i for i, free in enumerate(room) if len(example) <= free), len(room))
         if at == len(room):
             groups.append({})
             room.append(capacity)
         groups[at][index] = example
         room[at] -= len(example)
-    return [collate(group) for group in groups]
+    return groups
 
 
 def collate(examples: dict[int, Example]) -> Batch:

@@ -7,6 +7,8 @@ is written by hand, for each layer:
     d_low = scale dy B                   dx = dy W + drop(d_low A)
     dA = d_low^T drop(x)                 dB = scale dy^T low             dW = dy^T x, if W is trained
 
+With `fp8`, the three matmuls that have W or dW in them run in 8 bits. The adapter's never do.
+
 `Linear.forward` is the same layer for ordinary autograd, and is what `train.kernels: plain` runs.
 """
 
@@ -19,6 +21,7 @@ from torch import Tensor, nn
 
 from minitune.layers.lora import LoRA
 from minitune.layers.nf4 import NF4Weight
+from minitune.ops import fp8
 from minitune.ops.paths import Paths
 
 
@@ -29,6 +32,7 @@ class Linear(nn.Module):
         self.weight: nn.Parameter | NF4Weight = nn.Parameter(torch.empty(outputs, inputs))
         self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
         self.lora: LoRA | None = None
+        self.fp8 = False
 
     @property
     def adapter(self) -> LoRA | None:
@@ -46,7 +50,7 @@ class Linear(nn.Module):
 
 def project(x: Tensor, linears: Sequence[Linear]) -> tuple[Tensor, ...]:
     """x: [tokens, inputs] -> [tokens, outputs] for each layer."""
-    if linears[0].paths.plain:
+    if linears[0].paths.plain and not linears[0].fp8:  # autograd has no backward for an FP8 matmul
         return tuple(linear(x) for linear in linears)
     tensors: list[Tensor | None] = []  # passed only so that autograd knows where the gradients go
     for linear in linears:
@@ -57,6 +61,9 @@ def project(x: Tensor, linears: Sequence[Linear]) -> tuple[Tensor, ...]:
 
 def _base_outputs(x: Tensor, linears: Sequence[Linear]) -> Sequence[Tensor]:
     """x W^T for each layer. NF4 weights have to be written out anyway, so they share a buffer and a matmul."""
+    if linears[0].fp8:
+        x8 = fp8.cast(x, fp8.VALUES, paths := linears[0].paths)
+        return [fp8.matmul(x8, fp8.cast(linear.matrix(x.dtype), fp8.VALUES, paths), x.dtype) for linear in linears]
     packed = [linear.weight for linear in linears if isinstance(linear.weight, NF4Weight)]
     if len(packed) < len(linears):
         return [x @ linear.matrix(x.dtype).T for linear in linears]
@@ -65,6 +72,24 @@ def _base_outputs(x: Tensor, linears: Sequence[Linear]) -> Sequence[Tensor]:
     for weight, rows in zip(packed, buffer.split(widths), strict=True):
         weight.dequantize_into(rows, linears[0].paths)
     return (x @ buffer.T).split(widths, dim=1)
+
+
+def _base_gradients(
+    dy: Tensor, x: Tensor | None, linear: Linear, dx: Tensor | None, needs_dx: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    """dx plus dy W, if it is needed, and dy^T x, if x is given."""
+    if not linear.fp8:
+        if needs_dx:
+            dx = dy @ linear.matrix(dy.dtype) if dx is None else dx.addmm_(dy, linear.matrix(dy.dtype))
+        return dx, None if x is None else dy.T @ x
+    paths, scale = linear.paths, None
+    if needs_dx:
+        dy8 = fp8.cast(dy, fp8.GRADIENTS, paths)
+        part, scale = fp8.matmul(dy8, fp8.cast(linear.matrix(dy.dtype).T, fp8.VALUES, paths), dy.dtype), dy8.scale
+        dx = part if dx is None else dx.add_(part)
+    if x is None:
+        return dx, None
+    return dx, fp8.matmul(fp8.cast(dy.T, fp8.GRADIENTS, paths, scale), fp8.cast(x.T, fp8.VALUES, paths), dy.dtype)
 
 
 class _Project(torch.autograd.Function):
@@ -95,14 +120,14 @@ class _Project(torch.autograd.Function):
             train_weight, train_bias, train_a, train_b = ctx.needs_input_grad[2 + 4 * i : 6 + 4 * i]
             lora = linear.lora
             d_low = None if low is None else lora.scale * (dy @ lora.B.to(dy.dtype))
+            dx, d_weight = _base_gradients(dy, x if train_weight else None, linear, dx, ctx.needs_input_grad[0])
             gradients += [
-                dy.T @ x if train_weight else None,
+                d_weight,
                 dy.sum(0, dtype=torch.float32) if train_bias else None,
                 d_low.T @ lora.drop(x, keep) if d_low is not None and train_a else None,
                 lora.scale * (dy.T @ low) if train_b else None,
             ]
-            if ctx.needs_input_grad[0]:  # false in the first trained layer, where backward ends
-                dx = dy @ linear.matrix(dy.dtype) if dx is None else dx.addmm_(dy, linear.matrix(dy.dtype))
+            if dx is not None:  # the first trained layer has none: backward ends there
                 if d_low is not None and keep is None:
                     dx.addmm_(d_low, lora.A.to(dy.dtype))
                 elif d_low is not None:

@@ -60,12 +60,13 @@ def _matching(key: str, patterns: Sequence[str], names: Iterable[str]) -> list[s
     return [name for name in names if matches(name, *patterns)]
 
 
-def set_storage(model: Decoder, nf4: bool) -> None:
+def set_storage(model: Decoder, nf4: bool, fp8: bool = False) -> None:
     """Frozen weights take the activations' type, or NF4. Trained ones stay fp32, where small updates survive."""
     for parameter in model.parameters():
         if not parameter.requires_grad:
             parameter.data = parameter.data.to(model.dtype)
     for linear in model.linears().values():
+        linear.fp8 = fp8
         if nf4 and isinstance(linear.weight, nn.Parameter) and not linear.weight.requires_grad:
             shape = linear.weight.shape
             del linear.weight  # a module cannot take the place of a registered parameter

@@ -75,6 +75,10 @@ class Decoder(nn.Module):
         return cast(nn.Embedding, self._part(self.names.embedding))
 
     @property
+    def blocks(self) -> list[nn.Module]:
+        return list(self._part(self.names.blocks).children())
+
+    @property
     def head(self) -> Tensor:
         return (self.lm_head or self.embedding).weight
 
@@ -94,7 +98,7 @@ class Decoder(nn.Module):
     def hidden_states(self, x: Tensor, batch: Batch) -> Tensor:
         """Run the blocks on embeddings `x`, and return the final states of `batch.rows`."""
         context = Context(batch, self.spec.rotary.tables(batch.positions) if self.spec.rotary else (), {})
-        for block in self._part(self.names.blocks).children():
+        for block in self.blocks:
             if self.recompute and torch.is_grad_enabled():
                 # Keep only the block's input, and run it again in backward, with the same dropout.
                 x, balance_loss = checkpoint(block, x, context, use_reentrant=False)

@@ -6,7 +6,7 @@ paths at the model's own widths, so what is checked is what is compiled for trai
 
 import platform
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from importlib import metadata
 
@@ -17,7 +17,7 @@ from minitune import __version__
 from minitune.batch import Segments
 from minitune.errors import UserError, notice
 from minitune.hardware import DTYPES, Hardware
-from minitune.ops import nf4
+from minitune.ops import fp8, nf4
 from minitune.ops.attention import attention
 from minitune.ops.loss import token_losses
 from minitune.ops.paths import FLASH, KERNELS, Paths, why_not
@@ -50,10 +50,11 @@ class Result:
     problem: str | None  # None if it passed
 
 
-def check(path: str, widths: Widths, device: torch.device, dtype: torch.dtype) -> Result:
+def check(path: str, widths: Widths, device: torch.device, dtype: torch.dtype, compiled: bool = False) -> Result:
     expected = _run(path, Paths(), widths, device, dtype)
     try:
-        found = _run(path, Paths(frozenset([path])), widths, device, dtype)
+        paths = Paths(compiled=frozenset([path])) if compiled else Paths(frozenset([path]))
+        found = _run(path, paths, widths, device, dtype)
         distances = [(a - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)]
         error = torch.stack(distances).max().item()
     except Exception as failure:  # compilers and drivers raise all sorts
@@ -72,7 +73,7 @@ def keep_working(paths: Paths, results: Iterable[Result], strict: bool) -> Paths
         if strict:
             raise UserError(f"train.kernels is triton, but {failed} Set train.kernels=auto to use its twin.")
         notice(f"On this device, {failed} Using its twin: same results, less speed. See `minitune selftest`.")
-        paths = replace(paths, fast=paths.fast - {result.path})
+        paths = paths.without({result.path})
     return paths
 
 
@@ -130,6 +131,13 @@ def _run(path: str, paths: Paths, w: Widths, device: torch.device, dtype: torch.
         out = random(ROWS * w.hidden)
         paths.pick("nf4", nf4.dequantize)(*nf4.quantize(random(ROWS, w.hidden)), out)
         return [out.float()]
+    if path == "fp8":  # scales that are powers of two, so that no value lands on the other side of a tie
+        x, scales = random(ROWS + 1, w.hidden), torch.tensor([2.0**-8, 2.0**-14], device=device)
+        casts = (
+            fp8.cast(x, fp8.VALUES, paths, scales[0].clone()),
+            fp8.cast(x.T, fp8.GRADIENTS, paths, scales[1].clone()),
+        )
+        return [cast.codes.float() for cast in casts]
     if path == "cross_entropy":
         h, head = random(4, 16), random(w.vocab, 16)
         targets = torch.tensor([0, 1, w.vocab // 2, w.vocab - 1], device=device)

@@ -1,7 +1,7 @@
 """Checkpoints: all that a run needs to carry on exactly where it was, and nothing of the frozen base.
 
     checkpoints/step-000000120/
-        state.json           the format, the step, the loss scale, a hash of the data, the length of metrics.jsonl
+        state.json           the format, the step, the loss scale, hashes of data and base, the length of metrics.jsonl
         model.safetensors    each trained parameter in fp32, and its optimizer state as `<name>:exp_avg` and so on
 
 No random state is needed, since a step's examples and dropout follow from the seed and its number. Tensors are
@@ -17,9 +17,10 @@ from torch import Tensor, nn
 from minitune.errors import UserError, notice
 from minitune.files import read_json, write_json
 from minitune.hub import ModelFiles
+from minitune.ranks import Ranks, cut_like
 from minitune.training.disk import discard, written_whole
-from minitune.weights.save import write_shards
 from minitune.weights.shards import Shards
+from minitune.weights.write import write_tensors
 
 FORMAT, KEPT, STATE = 1, 2, "state.json"
 
@@ -27,15 +28,16 @@ FORMAT, KEPT, STATE = 1, 2, "state.json"
 @dataclass(frozen=True)
 class Progress:
     step: int
-    loss_scale: float
+    loss_scale: float | None  # only fp16 has one
     calm_steps: int
     metrics_bytes: int  # what came after is dropped on resuming, so that each step is logged once
-    data: dict[str, str]  # a hash of the train and the eval examples
+    hashes: dict[str, str]  # of the train examples, the eval examples and the base model
 
 
 class Checkpoints:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, ranks: Ranks) -> None:
+        """Only the first rank touches the disk, so machines need not share one."""
+        self.folder, self.ranks = folder, ranks
 
     def all(self) -> list[Path]:
         """The newest first."""
@@ -66,33 +68,36 @@ class Checkpoints:
         for name, parameter in _trained(model).items():
             tensors[name] = parameter
             tensors |= {f"{name}:{key}": value for key, value in optimizer.state[parameter].items()}
-        with written_whole(self._path(progress.step)) as folder:
-            write_shards(folder, tensors, torch.float32)
-            write_json(folder / STATE, {"format": FORMAT} | asdict(progress))
-        # Only now that the new one is whole. Any with a later step was found damaged, and is being redone.
-        kept = [path for path in self.all() if path.name <= self._path(progress.step).name][:KEPT]
-        for path in {*self.folder.glob("step-*")} - {*kept}:
-            discard(path)
+        with written_whole(self._path(progress.step), self.ranks.is_first) as folder:
+            write_tensors(folder, tensors, torch.float32)
+            if folder:
+                write_json(folder / STATE, {"format": FORMAT} | asdict(progress))
+        if self.ranks.is_first:  # the new one is whole. Any with a later step was found damaged, and is being redone.
+            kept = [path for path in self.all() if path.name <= self._path(progress.step).name][:KEPT]
+            for path in {*self.folder.glob("step-*")} - {*kept}:
+                discard(path)
+        self.ranks.wait()
 
     @torch.no_grad()
     def restore(self, step: int, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        shards, trained = _shards(self._path(step)), _trained(model)
-        stored = {name: shards.shape(name) for name in shards.shard_of if ":" not in name}
-        if differing := sorted(stored.items() ^ {name: tuple(p.shape) for name, p in trained.items()}.items()):
+        shards, trained = _shards(self._path(step)) if self.ranks.is_first else None, _trained(model)
+        slots = self.ranks.gather({key: shards.read(key).to("meta") for key in shards.shard_of} if shards else {})[0]
+        stored = {name: slot.shape for name, slot in slots.items() if ":" not in name}
+        if differing := sorted(stored.items() ^ {name: p.shape for name, p in trained.items()}.items()):
             raise UserError(
                 f"{self._path(step)}: {differing[0][0]} does not fit the model, whose files must have changed. "
                 "Put them back, or pass --restart."
             )
-        order = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        numbers, state = {parameter: i for i, parameter in enumerate(order)}, optimizer.state_dict()
-        for key in shards.shard_of:
-            name, _, part = key.partition(":")
-            if part:
-                place = torch.device("cpu") if part == "step" else trained[name].device
-                state["state"].setdefault(numbers[trained[name]], {})[part] = shards.read(key).to(place, copy=True)
-            else:
-                trained[name].copy_(shards.read(key))
-        optimizer.load_state_dict(state)
+        for key, slot in slots.items():
+            value = self.ranks.from_first(shards.read(key) if shards else torch.empty_like(slot, device="cpu"))
+            parameter, part = trained[key.partition(":")[0]], key.partition(":")[2]
+            if not part:
+                parameter.copy_(cut_like(parameter, value))
+            elif value.ndim:
+                optimizer.state[parameter][part] = cut_like(parameter, value)
+            else:  # a count of steps, which fused optimizers keep on the device
+                place = parameter.device if optimizer.defaults.get("fused") else "cpu"
+                optimizer.state[parameter][part] = value.to(place, copy=True)
 
     def _path(self, step: int) -> Path:
         return self.folder / f"step-{step:09}"

@@ -6,14 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from safetensors import SafetensorError
-
 from minitune.errors import RunError, first_line
 
 
 @contextmanager
-def written_whole(path: Path) -> Iterator[Path]:
-    """Yields an empty folder, which becomes `path` once it is on the disk."""
+def written_whole(path: Path, writes: bool = True) -> Iterator[Path | None]:
+    """Yields an empty folder, which becomes `path` once it is on the disk. A rank that does not write gets None."""
+    if not writes:
+        yield None
+        return
     partial = path.with_suffix(".partial")
     try:
         shutil.rmtree(partial, ignore_errors=True)
@@ -25,7 +26,7 @@ def written_whole(path: Path) -> Iterator[Path]:
             shutil.rmtree(path)  # a checkpoint that was found damaged
         partial.rename(path)
         flush(path.parent)
-    except (OSError, SafetensorError) as error:
+    except OSError as error:
         shutil.rmtree(partial, ignore_errors=True)
         raise RunError(
             f"{path} cannot be written ({first_line(error)}). Free some disk space, and run the same command "

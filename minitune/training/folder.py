@@ -14,33 +14,38 @@ from minitune.config import Config
 from minitune.config_reader import read_config
 from minitune.errors import UserError, notice
 from minitune.files import read_json, write_json, write_text
+from minitune.ranks import Ranks
 from minitune.training.checkpoint import Checkpoints, Progress
-from minitune.training.disk import discard
+from minitune.training.disk import discard, flush
 
 FORMAT = 1
 RESULTS = ("adapter", "model")
 # Keys of `train` that may change on resuming: they leave the steps already taken as they would have been.
-FREE_KEYS = {"device", "micro_tokens", "recompute", "kernels", "save_every", "max_time", "eval_every", "samples"}
+LAYOUT_KEYS = {"device", "devices", "shard", "offload", "micro_tokens", "recompute", "kernels", "compile"}
+FREE_KEYS = LAYOUT_KEYS | {"save_every", "max_time", "eval_every", "samples"}
 LENGTH_KEYS = {"train.steps", "train.epochs"}
 OR_RESTART = "Change output, or pass --restart to replace that run."
 
 
 class RunFolder:
-    def __init__(self, config: Config, restart: bool) -> None:
-        """Takes the folder's lock and looks at what is there. It changes nothing."""
-        self.config, self.path = config, Path(config.output).expanduser()
+    def __init__(self, config: Config, restart: bool, ranks: Ranks) -> None:
+        """The first rank takes the folder's lock, looks at what is there and tells the others. It changes nothing."""
+        self.config, self.path, self.ranks = config, Path(config.output).expanduser(), ranks
         self.stamp, self.settings = self.path / "run.json", self.path / "config.yaml"
-        self.metrics, self.checkpoints = self.path / "metrics.jsonl", Checkpoints(self.path / "checkpoints")
+        self.metrics, self.checkpoints = self.path / "metrics.jsonl", Checkpoints(self.path / "checkpoints", ranks)
         self.result = self.path / ("adapter" if config.train.method == "lora" else "model")
         self.finished = False
         self.progress: Progress | None = None  # where to resume from
         self.started = datetime.now()  # some chat templates write the date, and a resumed run must see the same
         self._lock: int | None = None
-        self._keep_others_safe()
         try:
-            self._take_lock()
-            if self.stamp.exists() and not restart:
-                self._look_at_earlier_run()
+            if ranks.is_first:
+                self._keep_others_safe()
+                self._take_lock()
+                if self.stamp.exists() and not restart:
+                    self._look_at_earlier_run()
+            found = self.config, self.finished, self.progress, self.started
+            self.config, self.finished, self.progress, self.started = ranks.gather(found)[0]
         except BaseException:
             self.close()
             raise
@@ -79,7 +84,7 @@ class RunFolder:
         if self.progress is None:
             return
         for part in ("train", "eval"):
-            if data[part] != self.progress.data[part]:
+            if data[part] != self.progress.hashes[part]:
                 raise UserError(
                     f"data.{part} gives other tokens than it did for the run in {self.path}: a row, the template "
                     f"or the tokenizer has changed. Put it back. {OR_RESTART}"
@@ -92,6 +97,8 @@ class RunFolder:
 
     def create(self) -> None:
         """Finds out, before the download, that the folder can be written."""
+        if not self.ranks.is_first:
+            return
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._take_lock()
@@ -100,8 +107,15 @@ class RunFolder:
         except OSError as error:
             raise UserError(f"output: cannot write in {self.path} ({error.strerror}). Choose another folder.") from None
 
-    def begin(self, revision: str | None) -> None:
-        """Clears the way. It is called last, when everything that can be refused has been checked."""
+    def begin(self, revision: str | None, base_hash: str) -> None:
+        """Clears the way. It is called last, when everything else that can be refused has been checked."""
+        if self.progress and self.progress.hashes["model"] != base_hash:
+            raise UserError(
+                f"model.name: the weights or config.json of {self.config.model.name} are not those that the run in "
+                f"{self.path} began with. Put them back. {OR_RESTART}"
+            )
+        if not self.ranks.is_first:
+            return
         if self.progress is None:
             for path in (self.checkpoints.folder, *(self.path / name for name in RESULTS)):
                 discard(path)
@@ -115,6 +129,13 @@ class RunFolder:
         settings = dataclasses.asdict(self.config)
         settings["model"]["revision"] = revision
         write_text(self.settings, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+
+    def flush_metrics(self) -> int:
+        """Returns the file's length, once that much of it is on the disk."""
+        if not self.ranks.is_first:
+            return 0
+        flush(self.metrics)
+        return self.metrics.stat().st_size
 
     def _write_stamp(self) -> None:
         write_json(self.stamp, {"format": FORMAT, "minitune": __version__, "started": self.started.isoformat()})

@@ -1,7 +1,7 @@
 """The training loop. LoRA, QLoRA and full fine-tuning differ only in which parameters have gradients.
 
-A step is a set of examples. It is cut into micro-batches only to fit in memory: their gradients add up
-to the same update however it is cut. The host waits for the device once in a step, to read the loss.
+A step is a set of examples. It is dealt to the ranks, and cut into micro-batches to fit in memory: their gradients
+add up to the same update however that is done. The host waits for the device once in a step, to read the loss.
 """
 
 import math
@@ -17,18 +17,18 @@ from minitune.data.examples import Example
 from minitune.data.packing import pack
 from minitune.errors import RunError
 from minitune.hardware import peak_memory, to_host
+from minitune.ranks import Ranks
 from minitune.training.metrics import MetricsLog
 from minitune.training.objective import Learner, supervised_tokens
-from minitune.training.optimizer import LossScale, make_optimizer, unscale_and_clip
+from minitune.training.optimizer import LossScale, finish_gradients, make_optimizer
 from minitune.training.saver import Saver
 from minitune.training.schedule import Schedule, Step
 
 
 class Trainer:
-    def __init__(self, learner: Learner, config: TrainConfig, micro_tokens: int) -> None:
-        self.learner, self.config, self.micro_tokens = learner, config, micro_tokens
+    def __init__(self, learner: Learner, config: TrainConfig, micro_tokens: int, ranks: Ranks) -> None:
+        self.learner, self.config, self.micro_tokens, self.ranks = learner, config, micro_tokens, ranks
         self.parameters = [p for p in learner.parameters() if p.requires_grad]
-        self.device = self.parameters[0].device
         self.optimizer = make_optimizer(self.parameters, config)
         self.loss_scale = LossScale(learner.model.dtype)
 
@@ -40,12 +40,13 @@ class Trainer:
         clock = time.perf_counter()
         for step in schedule.steps(after=done):
             numbers, is_last = self.take_step(step), step.number == schedule.total
-            numbers |= {"seconds": time.perf_counter() - clock, "peak_memory_bytes": peak_memory(self.device)}
+            peak = max(self.ranks.gather(peak_memory(self.ranks.device)))
+            numbers |= {"seconds": time.perf_counter() - clock, "peak_memory_bytes": peak}
             log.step(step.number, numbers)
             if held_out and (is_last or step.number % (self.config.eval_every or math.inf) == 0):
                 log.evaluation(step.number, self.evaluate(held_out))
-            stopping = saver.must_stop()
-            if stopping or saver.is_due(step.number, is_last):
+            saving, stopping = saver.decide(step.number, is_last)
+            if saving:
                 saver.save(step.number, self.learner.model, self.optimizer, self.loss_scale)
             if stopping:
                 return step.number
@@ -53,11 +54,11 @@ class Trainer:
         return schedule.total
 
     def take_step(self, step: Step) -> dict[str, float]:
-        batches = pack(step.examples, self.micro_tokens)
+        batches = pack(step.examples, self.micro_tokens, self.ranks.rank, self.ranks.size)
         denominator = self.learner.objective.denominator(step.examples)
         while True:  # once, unless fp16 overflows
-            torch.manual_seed(step.seed)
-            numbers = to_host(self.find_gradients(batches, denominator, len(step.examples)))
+            torch.manual_seed(step.seed + self.ranks.rank)
+            numbers = self._read(self.find_gradients(batches, denominator, len(step.examples)))
             if math.isfinite(numbers["loss"]) and math.isfinite(numbers["grad_norm"]):
                 break
             if not (math.isfinite(numbers["loss"]) and self.loss_scale.lower()):
@@ -72,7 +73,7 @@ class Trainer:
             "examples": len(step.examples),
             "tokens": sum(map(len, step.examples)),
             "supervised_tokens": supervised_tokens(step.examples),
-            "computed_tokens": sum(len(batch.tokens) for batch in batches),
+            "computed_tokens": sum(self.ranks.gather(sum(len(batch.tokens) for batch in batches))),
         }
 
     def find_gradients(self, batches: Sequence[Batch], denominator: float, n_examples: int) -> dict[str, Tensor]:
@@ -80,10 +81,10 @@ class Trainer:
         self.optimizer.zero_grad()
         totals: dict[str, Tensor] = {}
         for batch in batches:
-            loss, metrics = self.learner(batch.to(self.device), denominator, n_examples)
+            loss, metrics = self.learner(batch.to(self.ranks.device), denominator, n_examples)
             (loss * self.loss_scale.value).backward()
             _add(totals, metrics)
-        grad_norm = unscale_and_clip(self.parameters, self.loss_scale.value, self.config.max_grad_norm)
+        grad_norm = finish_gradients(self.parameters, self.ranks, self.loss_scale.value, self.config.max_grad_norm)
         return totals | {"grad_norm": grad_norm}
 
     @torch.no_grad()
@@ -93,9 +94,14 @@ class Trainer:
         denominator = self.learner.objective.denominator(examples)
         totals: dict[str, Tensor] = {}
         for start in range(0, len(examples), 256):  # packing is quadratic in the number of examples
-            for batch in pack(examples[start : start + 256], self.micro_tokens):
-                _add(totals, self.learner(batch.to(self.device), denominator, len(examples))[1])
-        return {f"eval_{name}": value for name, value in to_host(totals).items()}
+            for batch in pack(examples[start : start + 256], self.micro_tokens, self.ranks.rank, self.ranks.size):
+                _add(totals, self.learner(batch.to(self.ranks.device), denominator, len(examples))[1])
+        return {f"eval_{name}": value for name, value in self._read(totals).items()}
+
+    def _read(self, totals: dict[str, Tensor]) -> dict[str, float]:
+        """Every rank's shares, added up. All get the same numbers, so all decide alike what to do about them."""
+        each = self.ranks.gather(to_host(totals))
+        return {name: each[0][name] if name == "grad_norm" else sum(one[name] for one in each) for name in each[0]}
 
     def _not_finite(self, step: Step, what: str) -> str:
         fix = "Lower train.lr" + (", or set model.dtype to bf16 or fp32" if self.loss_scale.active else "")

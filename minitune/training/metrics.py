@@ -11,7 +11,8 @@ from minitune.errors import notice
 
 
 class MetricsLog:
-    def __init__(self, path: Path, total_steps: int, done: int) -> None:
+    def __init__(self, path: Path | None, total_steps: int, done: int) -> None:
+        """Only the first rank has a `path`."""
         self.path = path
         # In a log file, every redraw would be one more line.
         interval = 0.1 if sys.stderr.isatty() else 10
@@ -30,13 +31,15 @@ class MetricsLog:
         notice(f"step {number}: eval loss {numbers['eval_loss']:.4f}")
 
     def eval_losses(self) -> list[float]:
-        lines = map(json.loads, self.path.read_text(encoding="utf-8").splitlines())
+        lines = map(json.loads, self.path.read_text(encoding="utf-8").splitlines() if self.path else [])
         return [line["eval_loss"] for line in lines if line.get("eval_loss") is not None]
 
     def close(self) -> None:
         self.bar.close()
 
     def _write(self, number: int, numbers: dict[str, float]) -> None:
+        if self.path is None:
+            return
         finite = {name: value if math.isfinite(value) else None for name, value in numbers.items()}  # JSON has no NaN
         with self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps({"step": number} | finite) + "\n")

@@ -51,3 +51,7 @@ class Learner(nn.Module):
             shares["balance_loss"] = torch.stack(balance_losses).sum() / n_examples
             loss = loss + shares["balance_loss"]
         return loss, {name: share.detach() for name, share in shares.items()}
+
+    def next_tokens(self, batch: Batch) -> Tensor:
+        """The likeliest token after each of `batch.rows`. Under FSDP, this counts as a forward too."""
+        return self.model.logits(self.model.hidden_states(self.model.embed(batch.tokens), batch)).argmax(dim=1)

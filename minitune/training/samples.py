@@ -8,7 +8,8 @@ import torch
 from minitune.data.examples import Example
 from minitune.data.packing import collate
 from minitune.data.tokenizer import Tokenizer
-from minitune.models.decoder import Decoder
+from minitune.ranks import Ranks
+from minitune.training.objective import Learner
 
 MAX_NEW_TOKENS = 24  # there is no cache of keys, so every new token costs a whole pass
 
@@ -21,16 +22,15 @@ def _split(example: Example) -> tuple[list[int], list[int]]:
 
 
 @torch.no_grad()
-def answer(model: Decoder, tokenizer: Tokenizer, examples: Sequence[Example]) -> list[str]:
-    """Greedy: the likeliest token, again and again."""
-    model.eval()
+def answer(learner: Learner, tokenizer: Tokenizer, examples: Sequence[Example], ranks: Ranks) -> list[str]:
+    """Greedy: the likeliest token, again and again. Every rank takes the first one's, to keep in step."""
+    learner.eval()
     prompts, answers = [_split(e)[0] for e in examples], [_split(e)[1] for e in examples]
     stops = {tokenizer.eos} | {ids[-1] for ids in answers if tokenizer.decode(ids[-1:]) in tokenizer.added}
     written: list[list[int]] = [[] for _ in examples]
     while going := [i for i, ids in enumerate(written) if len(ids) < MAX_NEW_TOKENS and not stops & set(ids[-1:])]:
-        batch = collate({i: _asking_for_next(prompts[i] + written[i]) for i in going}).to(model.head.device)
-        logits = model.logits(model.hidden_states(model.embed(batch.tokens), batch))
-        for i, token in zip(going, logits.argmax(dim=1).tolist(), strict=True):
+        batch = collate({i: _asking_for_next(prompts[i] + written[i]) for i in going}).to(ranks.device)
+        for i, token in zip(going, ranks.from_first(learner.next_tokens(batch)).tolist(), strict=True):
             written[i].append(token)
     return [tokenizer.decode(ids) + ("" if ids[-1] in stops else "...") for ids in written]
 

@@ -1,5 +1,6 @@
 """What a run starts from: a model's small files, perhaps an adapter, and last of all the weights."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -55,14 +56,17 @@ class ModelSource:
                 if self.adapter is None:
                     raise
                 raise UserError(f"model.adapter: its layers do not fit {self.files.name}. Taken as {error}") from None
-        set_storage(model, self.nf4)
+        set_storage(model, self.nf4, self.config.model.fp8)
         if self.adapter:
             self.adapter.check(model)
         return model
 
-    def load(self, model: Decoder, device: torch.device, examples: Examples) -> None:
-        """`examples` show which of the special tokens the run will use."""
-        load_weights(model, Checkpoint(self.files), device, self.config.train.seed)
+    def load(
+        self, model: Decoder, device: torch.device, examples: Examples, take: Callable[[str], None] | None = None
+    ) -> str:
+        """`examples` show which of the special tokens the run will use. Returns a hash of the base model."""
+        load_weights(model, checkpoint := Checkpoint(self.files), device, self.config.train.seed, take)
         prepare_token_rows(model, self.tokenizer, examples, self.adapter)
         if self.adapter:
             self.adapter.load_into(model)
+        return checkpoint.fingerprint()

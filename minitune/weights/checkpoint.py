@@ -6,6 +6,7 @@ nf4     w (the packed bytes), w.absmax, w.quant_map, and w.quant_state.bitsandby
 fp8     w (e4m3), and w_scale_inv with one scale for each block of 128 x 128, as DeepSeek-V3 has
 """
 
+import hashlib
 import json
 import re
 from dataclasses import dataclass
@@ -86,6 +87,14 @@ class Checkpoint:
                 name, f"is stored as {tensor.dtype}, which does not fit what config.json says of quantisation"
             )
         return tensor
+
+    def fingerprint(self) -> str:
+        """Of config.json and the first bytes of up to 64 tensors: enough to tell a model from another tuning of it."""
+        settings = json.dumps(read_json(self.shards.files.config), sort_keys=True)
+        digest, names = hashlib.sha256(settings.encode()), sorted(self.names)
+        for name in names[:: -(-len(names) // 64)]:
+            digest.update(self.shards.read(name).flatten()[:1024].contiguous().view(torch.uint8).numpy().tobytes())
+        return digest.hexdigest()
 
     def fault(self, name: str, problem: str) -> UserError:
         where = self.shards.path(name) if name in self.shards else self.shards.origin

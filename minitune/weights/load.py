@@ -4,6 +4,8 @@ Each tensor is read, moved to the device, quantised if it should be, and let go.
 dense is one matrix, and a model that fits in 4 bits can be loaded.
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -34,8 +36,10 @@ def base_weights(model: nn.Module) -> dict[str, Weight]:
     return weights
 
 
-def load_weights(model: Decoder, checkpoint: Checkpoint, device: torch.device, seed: int) -> None:
-    """Rows for `spec.extra_tokens` are left at zero, for `new_tokens.py` to fill."""
+def load_weights(
+    model: Decoder, checkpoint: Checkpoint, device: torch.device, seed: int, take: Callable[[str], None] | None = None
+) -> None:
+    """`take` is told of each weight once it is in place. Rows for `spec.extra_tokens` are left at zero."""
     slots = base_weights(model)
     check_checkpoint(model, checkpoint)
     for name, slot in tqdm(slots.items(), desc="loading", unit="tensor", leave=False, disable=None):
@@ -45,6 +49,9 @@ def load_weights(model: Decoder, checkpoint: Checkpoint, device: torch.device, s
         if isinstance(slot, NF4Weight):
             delattr(model.get_submodule(owner), attribute)
         setattr(model.get_submodule(owner), attribute, loaded)
+        del loaded
+        if take:
+            take(name)
 
     generator = torch.Generator().manual_seed(seed)
     for module in model.modules():

@@ -1,4 +1,4 @@
-"""A trained model -> a folder that PEFT or transformers loads."""
+"""A trained model -> a folder that PEFT or transformers loads. Ranks with no folder only help to gather."""
 
 import shutil
 from collections.abc import Iterable
@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from minitune.errors import notice
@@ -14,12 +13,10 @@ from minitune.files import read_json, write_json
 from minitune.hub import ModelFiles
 from minitune.models.decoder import Decoder
 from minitune.weights.load import HEAD, base_weights
-from minitune.weights.shards import INDEX, SINGLE
+from minitune.weights.write import write_tensors
 
-METADATA = {"format": "pt", "minitune_format": "1"}
 PEFT_PREFIX = "base_model.model."
 TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # despite its name, PEFT keeps the rows themselves here
-SHARD_BYTES = 4 * 2**30  # a shard is gathered on the host before it is written
 
 
 def adapter_tensors(model: Decoder) -> dict[str, Tensor]:
@@ -35,12 +32,14 @@ def adapter_tensors(model: Decoder) -> dict[str, Tensor]:
     return tensors | {name + TOKEN_ROWS: rows.rows for name, (_, rows) in model.token_matrices().items() if rows}
 
 
-def save_adapter(model: Decoder, base: ModelFiles, folder: Path) -> None:
+def save_adapter(model: Decoder, base: ModelFiles, folder: Path | None) -> None:
     tensors = adapter_tensors(model)
     adapters = {name: linear.lora for name, linear in model.linears().items() if linear.lora is not None}
     whole = {name.rpartition(".")[0] for name in tensors if ".lora_" not in name and not name.endswith(TOKEN_ROWS)}
     token_ids = {name: rows.ids.tolist() for name, (_, rows) in model.token_matrices().items() if rows}
-    _write_tensors(folder / "adapter_model.safetensors", {PEFT_PREFIX + k: v for k, v in tensors.items()})
+    write_tensors(folder, {PEFT_PREFIX + k: v for k, v in tensors.items()}, torch.float32, "adapter_model.safetensors")
+    if folder is None:
+        return
 
     lora = next(iter(adapters.values()))
     config = {
@@ -85,28 +84,11 @@ def _short_names(chosen: Iterable[str], among: Iterable[str]) -> list[str]:
     return sorted(short if exact else chosen)
 
 
-def write_shards(folder: Path, tensors: dict[str, Tensor], dtype: torch.dtype) -> None:
-    shards: list[dict[str, Tensor]] = [{}]
-    sizes = [0]
-    for name, tensor in tensors.items():
-        size = tensor.numel() * (dtype if tensor.requires_grad else tensor.dtype).itemsize
-        if shards[-1] and sizes[-1] + size > SHARD_BYTES:
-            shards, sizes = [*shards, {}], [*sizes, 0]
-        shards[-1][name] = tensor
-        sizes[-1] += size
-
-    shard_of: dict[str, str] = {}
-    for number, shard in enumerate(shards, start=1):
-        filename = SINGLE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
-        _write_tensors(folder / filename, shard, dtype)
-        shard_of |= dict.fromkeys(shard, filename)
-    if len(shards) > 1:
-        write_json(folder / INDEX, {"metadata": {"total_size": sum(sizes)}, "weight_map": shard_of})
-
-
-def save_model(model: Decoder, base: ModelFiles, folder: Path) -> None:
+def save_model(model: Decoder, base: ModelFiles, folder: Path | None) -> None:
     """After full fine-tuning: the trained weights, rounded from fp32 to the run's type."""
-    write_shards(folder, model.state_dict(keep_vars=True), model.dtype)
+    write_tensors(folder, model.state_dict(keep_vars=True), model.dtype)
+    if folder is None:
+        return
     dtype = str(model.dtype).removeprefix("torch.")
     config = read_json(base.config) | {"dtype": dtype, "torch_dtype": dtype, "vocab_size": len(model.head)}
     config.pop("quantization_config", None)
@@ -115,11 +97,3 @@ def save_model(model: Decoder, base: ModelFiles, folder: Path) -> None:
     write_json(folder / "config.json", config)
     if generation_config := base.find("generation_config.json"):
         shutil.copyfile(generation_config, folder / generation_config.name)
-
-
-def _write_tensors(path: Path, tensors: dict[str, Tensor], dtype: torch.dtype = torch.float32) -> None:
-    """What was trained is saved as `dtype`. What was not, such as V3's selection bias, is saved as it is."""
-    copies = {
-        name: x.detach().to("cpu", dtype if x.requires_grad else x.dtype, copy=True) for name, x in tensors.items()
-    }
-    save_file(copies, path, METADATA)

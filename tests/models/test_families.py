@@ -10,12 +10,11 @@ from minitune.errors import UserError
 from minitune.hardware import detect
 from minitune.hub import ModelFiles
 from minitune.models import read_spec
-from minitune.ops.paths import FLASH, Paths
-from minitune.training.layout import checked_paths
+from minitune.ops.paths import FLASH, Paths, choose_paths
 from minitune.training.objective import Learner, Objective
 from minitune.weights.save import save_adapter
 from tests.support import PLAIN, TRITON, TWINS, assert_all_close, distance, families, float64, reference
-from tests.support.families import IN_FLOAT64, ONE_OF_EACH, VARIANTS
+from tests.support.families import IN_FLOAT64, ONE_OF_EACH, VARIANTS, without_choices
 from tests.support.flash import flash_on_cpu
 from tests.support.memory import Watch
 from tests.support.tiny import all_logits, load_model, loss_and_gradients, random_examples, write_config, write_model
@@ -51,10 +50,6 @@ def test_every_variant_on_every_path(variant, method, paths, tmp_path):
 
 
 # Rounding can tip a router's choice, so in 16 bits every token gets every expert.
-def without_choices(config):
-    return config | ({"num_experts_per_tok": 12, "topk_group": 4} if "n_routed_experts" in config else {})
-
-
 @pytest.mark.parametrize("variant", ["mistral", "falcon-7b", "v3"])
 def test_flash_attention_gives_what_its_twin_does(variant, tmp_path):
     write_model(tmp_path, without_choices(VARIANTS[variant]))
@@ -70,7 +65,7 @@ def test_flash_attention_gives_what_its_twin_does(variant, tmp_path):
 @pytest.mark.parametrize("variant", [*ONE_OF_EACH, "v2, balanced"])
 def test_each_family_on_a_card(variant, dtype, tmp_path):
     write_model(tmp_path, VARIANTS[variant] if dtype == torch.float32 else without_choices(VARIANTS[variant]))
-    paths = checked_paths("triton", detect("cuda"), torch.device("cuda"), dtype, read_spec(tmp_path / "config.json"))
+    paths = choose_paths("triton", detect("cuda"), dtype, read_spec(tmp_path / "config.json").head_dim)
     found = loss_and_gradients(load_model(tmp_path, paths, "cuda", dtype, "qlora"), random_examples(), scale=1024)
     expected = loss_and_gradients(load_model(tmp_path, PLAIN, method="qlora"), random_examples())
     assert_all_close(found, expected, 1e-4 if dtype == torch.float32 else 0.03)

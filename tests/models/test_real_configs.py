@@ -13,7 +13,7 @@ from minitune.training.loop import Trainer
 from minitune.training.objective import Learner, Objective
 from minitune.weights.checkpoint import Storage
 from minitune.weights.load import check_names
-from tests.support import TWINS, real
+from tests.support import ON_META, TWINS, real
 from tests.support.tiny import meta_model, random_examples, write_config
 
 PARAMETERS = {
@@ -62,7 +62,7 @@ def cut_short(name, folder):
 def assert_takes_a_qlora_step(path):
     model = meta_model(path, Paths(frozenset([FLASH])), torch.bfloat16, "qlora")
     model.recompute = True
-    trainer = Trainer(Learner(model, Objective()), TrainConfig(), 512)
+    trainer = Trainer(Learner(model, Objective()), TrainConfig(), 512, ON_META)
     numbers = trainer.find_gradients(pack(random_examples((300, 100)), 512), 100, 2)
     trainer.optimizer.step()
     assert all(p.grad.shape == p.shape for p in trainer.parameters) and len(trainer.parameters) == 2 * len(

@@ -35,7 +35,9 @@ def trace(card, folder):
 def test_every_launch_of_a_step_compiles_within_the_card(card, tmp_path):
     write_config(tmp_path, LLAMA_8B | {"num_hidden_layers": 2})
     report = trace(card, tmp_path)
-    assert {kernel["name"] for kernel in report["kernels"]} == LAUNCHES
+    assert {kernel["name"] for kernel in report["kernels"]} == LAUNCHES | (
+        {"fp8._cast"} if card in ("RTX4090", "H100") else set()
+    )
     assert not [kernel for kernel in report["kernels"] if kernel["shared"] > SHARED_MEMORY_KIB[card] * 1024]
     assert not [kernel for kernel in report["kernels"] if kernel["spilled"]]
     assert any("varlen_attn" in op for op in report["qlora"]["ops"]) == (card != "T4")

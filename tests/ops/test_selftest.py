@@ -4,15 +4,17 @@ import pytest
 import torch
 
 from minitune.cli import main
+from minitune.config_reader import read_config
 from minitune.errors import UserError
 from minitune.hardware import Hardware
 from minitune.models import read_spec
 from minitune.ops import selftest
 from minitune.ops.paths import FLASH, KERNELS, choose_paths
 from minitune.training.layout import checked_paths
-from tests.support import A100, T4, TWINS
+from tests.support import A100, H100, ON_CPU, T4, TWINS
 from tests.support.flash import flash_on_cpu
 
+USUAL = set(KERNELS) - {"fp8"}
 CPU = Hardware("cpu", "CPU", 2**34, bf16=True)
 SMALL = selftest.Widths(hidden=40, ffn=24, heads=4, kv_heads=2, head_dim=8, vocab=50)
 
@@ -20,13 +22,14 @@ SMALL = selftest.Widths(hidden=40, ffn=24, heads=4, kv_heads=2, head_dim=8, voca
 @pytest.mark.parametrize(
     ("setting", "hardware", "dtype", "head_dim", "expected"),
     [
-        ("auto", A100, torch.bfloat16, 128, {*KERNELS, FLASH}),
-        ("auto", A100, torch.float32, 128, set(KERNELS)),
-        ("auto", A100, torch.bfloat16, 100, set(KERNELS)),
-        ("auto", T4, torch.float16, 128, set(KERNELS)),
+        ("auto", A100, torch.bfloat16, 128, {*USUAL, FLASH}),
+        ("auto", A100, torch.float32, 128, USUAL),
+        ("auto", A100, torch.bfloat16, 100, USUAL),
+        ("auto", H100, torch.bfloat16, 128, {*KERNELS, FLASH}),
+        ("auto", T4, torch.float16, 128, USUAL),
         ("auto", replace(A100, triton_problem="no Triton"), torch.bfloat16, 128, {FLASH}),
         ("auto", CPU, torch.bfloat16, 128, set()),
-        ("triton", CPU, torch.float32, 128, set(KERNELS)),
+        ("triton", CPU, torch.float32, 128, USUAL),
         ("plain", A100, torch.bfloat16, 128, set()),
     ],
 )
@@ -38,6 +41,10 @@ def test_paths_follow_the_description_of_the_hardware(setting, hardware, dtype, 
 def test_asking_for_triton_where_it_cannot_run_is_an_error(job, capsys, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     assert "TRITON_INTERPRET=1" in job.refusal(capsys, "train.kernels=triton")
+
+
+def settings(kernels):
+    return read_config(None, ["model.name=m", "data.train=t", "output=o", f"train.kernels={kernels}"])
 
 
 def raises(*args):
@@ -56,20 +63,20 @@ FAULTS = {
 def test_a_kernel_that_fails_at_start_up_gives_way_to_its_twin(fault, tiny, monkeypatch, capsys):
     broken, words = FAULTS[fault]
     monkeypatch.setattr("minitune.kernels.swiglu.swiglu_backward", broken)
-    where = A100, torch.device("cpu"), torch.float16, read_spec(tiny / "config.json")
+    where = A100, ON_CPU, torch.float16, read_spec(tiny / "config.json")
     with flash_on_cpu():
-        assert checked_paths("auto", *where).fast == {*KERNELS, FLASH} - {"swiglu"}
+        assert checked_paths(settings("auto"), *where).fast == {*USUAL, FLASH} - {"swiglu"}
         said = capsys.readouterr().err
         assert "swiglu" in said and words in said
         with pytest.raises(UserError, match=rf"train.kernels is triton.*swiglu.*{words}"):
-            checked_paths("triton", *where)
+            checked_paths(settings("triton"), *where)
 
 
 @pytest.mark.interpreter
 def test_when_nothing_launches_the_twins_are_left_and_not_the_plain_path(tiny, monkeypatch, capsys):
     monkeypatch.setattr("triton.runtime.interpreter.GridExecutor.__call__", lambda *a, **k: raises())
     spec = read_spec(tiny / "config.json")
-    assert checked_paths("auto", A100, torch.device("cpu"), torch.float16, spec) == TWINS
+    assert checked_paths(settings("auto"), A100, ON_CPU, torch.float16, spec) == TWINS
     assert capsys.readouterr().err.count("failed its check") == 6
 
 
@@ -78,7 +85,7 @@ def test_the_table(monkeypatch, capsys):
     monkeypatch.setattr(selftest, "Widths", lambda: SMALL)
     assert main(["selftest"]) == 0
     table = capsys.readouterr().out
-    assert torch.__version__.split("+")[0] in table and table.count(" ok\n") == 15 and table.count("not used") == 3
+    assert torch.__version__.split("+")[0] in table and table.count(" ok\n") == 15 and table.count("not used") == 6
     monkeypatch.setattr("minitune.kernels.rope.rotate", raises)
     assert main(["selftest"]) == 1
     assert capsys.readouterr().out.count("FAILED: RuntimeError: ptxas is missing") == 3

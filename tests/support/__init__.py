@@ -7,9 +7,11 @@ import torch
 
 from minitune.hardware import Hardware
 from minitune.ops.paths import KERNELS, Paths
+from minitune.ranks import Ranks
 
 ROOT = Path(__file__).resolve().parents[2]
 TWINS, TRITON, PLAIN = Paths(), Paths(frozenset(KERNELS)), Paths(plain=True)
+ON_CPU, ON_META = Ranks(torch.device("cpu")), Ranks(torch.device("meta"))
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=["fp32", "fp16", "bf16"])
 
 _TWIN = pytest.param(TWINS, "cpu", id="twin")

@@ -70,14 +70,16 @@ def main(card, folder):
     for method in ("qlora", "full"):
         model = meta_model(config, paths, dtype, method, rank=16, dropout=0.05)
         model.recompute = True
+        for linear in model.linears().values():
+            linear.fp8 = method == "full" and "fp8" in paths.fast
         weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-        trainer = Trainer(Learner(model, Objective()), TrainConfig(), 2048)
+        trainer = Trainer(Learner(model, Objective()), TrainConfig(), 2048, support.ON_META)
         batches = pack(random_examples((2048, 1500, 501, 2)), 2048)
         with Watch() as watch:
             trainer.find_gradients(batches, 1000, 4)
             trainer.optimizer.step()
             with torch.no_grad():
-                trainer.learner.eval()(batches[0].to(trainer.device), 1000, 4)
+                trainer.learner.eval()(batches[0].to(trainer.ranks.device), 1000, 4)
         report[method] = {"weights": weights, "peak": weights + watch.peak, "ops": watch.ops}
     print(json.dumps(report | {"kernels": [resources(*entry) for entry in compiled.values()]}))
 

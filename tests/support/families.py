@@ -63,3 +63,7 @@ IN_FLOAT64 = {
 VARIANTS = IN_TRANSFORMERS | IN_FLOAT64
 ONE_OF_EACH = ["mistral", "qwen2, whose window is off", "qwen3", "falcon-7b", "falcon-40b", "falcon-rw"]
 ONE_OF_EACH += ["deepseek-moe", "v2-lite", "v3"]
+
+
+def without_choices(config):
+    return config | ({"num_experts_per_tok": 12, "topk_group": 4} if "n_routed_experts" in config else {})

@@ -12,7 +12,7 @@ from minitune.training.objective import Learner, Objective, next_token_loss
 from minitune.training.run import run
 from minitune.training.schedule import Schedule, Step
 from minitune.weights.save import save_adapter
-from tests.support import TRITON, TWINS, assert_all_close, reference
+from tests.support import ON_CPU, TRITON, TWINS, assert_all_close, reference
 from tests.support.memory import Watch
 from tests.support.tiny import load_model, loss_and_gradients, random_examples, write_model
 
@@ -20,7 +20,7 @@ METHODS = ["train.method=lora", "model.quantize=nf4", "train.method=full"]
 
 
 def trainer_for(model, micro_tokens=2048, objective=None, **config):
-    return Trainer(Learner(model, objective or Objective()), TrainConfig(**config), micro_tokens)
+    return Trainer(Learner(model, objective or Objective()), TrainConfig(**config), micro_tokens, ON_CPU)
 
 
 def trained(model):

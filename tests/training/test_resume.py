@@ -19,11 +19,12 @@ from minitune.config_reader import read_config
 from minitune.training import folder as folder_module
 from minitune.training.folder import RunFolder
 from minitune.training.loop import Trainer
-from minitune.weights import save
-from tests.support import assert_all_close
-from tests.support.checkpoints import edit_config
+from minitune.weights import write
+from tests.support import ON_CPU, assert_all_close
+from tests.support.checkpoints import edit, edit_config
 from tests.support.families import VARIANTS
 from tests.support.jobs import ROWS, write_jsonl
+from tests.support.ranks import PRELOAD
 from tests.support.tiny import write_model
 
 JOB = "train.steps=6", "lora.dropout=0.2", "train.eval_every=2"  # an epoch is 3 steps
@@ -63,11 +64,12 @@ def steps_saved(job):
         ["train.method=full", "model.dtype=bf16"],
         ["model.dtype=fp16"],
         ["train.optimizer=sgd"],
+        ["train.optimizer=adamw8bit", "model.fp8=true"],
     ],
-    ids=["qlora", "full", "fp16", "sgd"],
+    ids=["qlora", "full", "fp16", "sgd", "8 bits"],
 )
 def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(job, stop_after, at, settings, capsys, monkeypatch):
-    monkeypatch.setattr(save, "SHARD_BYTES", 2**30 if at == 2 else 50_000)
+    monkeypatch.setattr(write, "SHARD_BYTES", 2**30 if at == 2 else 50_000)
     monkeypatch.setattr("minitune.training.optimizer.LossScale.CALM_STEPS", 2)
     expected, lines = job.train(*JOB, *settings), history(job)
     stop_after(at)
@@ -133,6 +135,18 @@ def test_any_other_change_is_refused_by_name(job, stop_after, capsys):
     assert "later format" in job.refusal(capsys)
 
 
+def test_a_changed_base_model_is_refused(job, stop_after, tmp_path, capsys):
+    name = f"model.name={write_model(tmp_path / 'base')}"
+    stop_after(1)
+    job.exit_code(name)
+    edit(tmp_path / "base", lambda tensors: tensors["model.norm.weight"].add_(0.001))
+    assert "model.name: the weights or config.json" in job.refusal(capsys, name)
+    write_model(tmp_path / "base", rope_theta=50.0)
+    assert "model.name: the weights or config.json" in job.refusal(capsys, name)
+    write_model(tmp_path / "base")
+    assert job.exit_code(name) == 0
+
+
 def test_a_template_that_writes_the_date_resumes_on_another_day(job, stop_after, tmp_path, monkeypatch):
     (tmp_path / "t.jinja").write_text("{{ strftime_now('%Y') }}{% for m in messages %}{{ m.content }}</s>{% endfor %}")
     stop_after(1)
@@ -158,15 +172,15 @@ def test_a_damaged_or_unfinished_checkpoint_is_passed_over_and_that_is_said(job,
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(job, monkeypatch, capsys):
-    expected, save_file = job.train(*JOB), save.save_file
+    expected, write_file = job.train(*JOB), write._write_file
 
-    def until_full(tensors, path, metadata):
-        save_file(tensors, path, metadata)
+    def until_full(path, *rest):
+        write_file(path, *rest)
         if "step-000000003" in str(path):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch:
-        patch.setattr(save, "save_file", until_full)
+        patch.setattr(write, "_write_file", until_full)
         assert "No space left" in job.refusal(capsys, *JOB, "train.save_every=1", "--restart", code=1)
     assert steps_saved(job) == [1, 2] and job.exit_code(*JOB) == 0
     assert_all_close(job.saved(), expected, 0)
@@ -174,7 +188,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(job, monkeypatch, capsys):
 
 def test_a_second_process_on_the_folder_is_refused(job, capsys):
     job.output.mkdir()
-    with closing(RunFolder(read_config(job.config), restart=False)):
+    with closing(RunFolder(read_config(job.config), False, ON_CPU)):
         assert "another process is training" in job.refusal(capsys, "--restart")
     assert job.exit_code() == 0
 
@@ -189,7 +203,7 @@ def test_sigkill_at_random_moments(job, kills):
     """Every step saves, so about half the kills land in a save."""
     settings = [f"train.steps={12 * kills}", "lora.dropout=0.2", "train.save_every=1", "train.eval_every=5"]
     context, rng = multiprocessing.get_context("forkserver"), random.Random(0)
-    context.set_forkserver_preload(["minitune.training.run", "torch._dynamo", __name__])
+    context.set_forkserver_preload([*PRELOAD, __name__])
 
     def start(*more):
         arguments = ["train", "--config", str(job.config), *settings, *more]

@@ -14,7 +14,8 @@ from minitune.errors import UserError
 from minitune.hardware import Hardware
 from minitune.hub import ModelFiles
 from minitune.training import layout, samples
-from tests.support import A100, H100, ROOT, RTX4090, T4, assert_all_close, reference
+from minitune.training.objective import Learner, Objective
+from tests.support import A100, H100, ON_CPU, ROOT, RTX4090, T4, assert_all_close, reference
 from tests.support.tiny import LLAMA_8B, load_model, meta_model, write_config
 
 STEP_KEYS = {"step", "loss", "lr", "grad_norm", "examples", "tokens", "supervised_tokens", "computed_tokens"}
@@ -114,7 +115,9 @@ def test_a_run_that_diverges_says_so_and_can_be_run_again(job, capsys):
 
 def test_samples_are_transformers_greedy_answers(job, tiny):
     examples, tokenizer = job.examples()[:2], Tokenizer(ModelFiles(str(tiny)))
-    for example, found in zip(examples, samples.answer(load_model(tiny), tokenizer, examples), strict=True):
+    for example, found in zip(
+        examples, samples.answer(Learner(load_model(tiny), Objective()), tokenizer, examples, ON_CPU), strict=True
+    ):
         prompt = torch.from_numpy(example.tokens[: example.supervised.argmax()]).long()[None]
         stops = [tokenizer.eos, tokenizer.id_of("<|end|>")]
         ids = reference.load(tiny).generate(prompt, max_new_tokens=24, do_sample=False, eos_token_id=stops)

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from minitune.hub import ModelFiles
-from minitune.weights import save
+from minitune.weights import save, write
 from tests.support import distance, reference
 from tests.support.tiny import all_logits, load_model, random_examples, write_model
 
@@ -40,7 +40,7 @@ def test_peft_loads_our_adapter_and_gives_our_logits(tied, lora, tmp_path):
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("shard_bytes", [2**32, 40_000])
 def test_transformers_loads_our_model(tied, shard_bytes, tmp_path, monkeypatch):
-    monkeypatch.setattr(save, "SHARD_BYTES", shard_bytes)
+    monkeypatch.setattr(write, "SHARD_BYTES", shard_bytes)
     base, examples = write_model(tmp_path / "base", tie_word_embeddings=tied), random_examples()
     model = load_model(base)
     model.head.data += 0.1 * torch.randn_like(model.head)

@@ -1,0 +1,77 @@
+"""Tensor bytes on each rank under FSDP, while loading and while training, for 1, 2 and 4 ranks.
+
+    python benchmarks/sharding.py
+
+A random Llama with a 70B's proportions, at a sixteenth of its width, takes two real steps on the CPU.
+"""
+
+import json
+import sys
+import tempfile
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from minitune.config import Config
+from minitune.config_reader import read_config
+from minitune.ranks import Ranks
+from minitune.training.launch import on_every_rank
+from minitune.training.ledger import Ledger
+from minitune.training.loop import Trainer
+from minitune.training.objective import Objective
+from minitune.training.run import run_rank
+from tests.support.jobs import ROWS, write_jsonl
+from tests.support.tiny import write_model
+
+SHAPE = {"hidden_size": 512, "intermediate_size": 1792, "num_hidden_layers": 80, "vocab_size": 8016}
+SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 1}
+METHODS = {"QLoRA": "model.quantize=nf4", "LoRA": "model.quantize=none", "full": "train.method=full"}
+
+
+def measure(config: Config, ranks: Ranks) -> list[tuple[int, int]]:
+    """Each rank's peak up to the first step, and from there to the saved result."""
+    loading, fit = [], Trainer.fit
+
+    def note_and_fit(*arguments: object) -> int:
+        loading.append(ledger.peak)
+        ledger.at_peak = Counter()
+        return fit(*arguments)
+
+    Trainer.fit = note_and_fit
+    try:
+        with Ledger("cpu") as ledger:
+            run_rank(config, True, Objective(), None, ranks)
+    finally:
+        Trainer.fit = fit
+    return ranks.gather((loading[0], ledger.peak))
+
+
+def main() -> None:
+    import torch
+
+    lines = ["| Method | Ranks | Loading, MiB | of one rank's | Training, MiB | of one rank's |", "|" + " --- |" * 6]
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        model = write_model(folder / "model", dtype=torch.bfloat16, **SHAPE)
+        settings = {
+            "model": {"name": str(model), "dtype": "bf16"},
+            "lora": {"rank": 4},
+            "data": {"train": str(write_jsonl(folder / "train.jsonl", ROWS[:1] * 8))},
+            "train": {"batch_size": 4, "device": "cpu", "shard": "all", "recompute": "all", "micro_tokens": 48},
+            "output": str(folder / "run"),
+        }
+        settings["data"] |= {"prompt": "{question}", "response": "{answer}"}
+        (folder / "job.yaml").write_text(json.dumps(settings))
+        for method, setting in METHODS.items():
+            peaks = {}
+            for size in (1, 2, 4):
+                config = read_config(folder / "job.yaml", [setting, f"train.devices={size}"])
+                peaks[size] = [*map(max, zip(*on_every_rank(config.train, partial(measure, config)), strict=True))]
+                cells = (f"{x / 2**20:,.0f} | {x / alone:.0%}" for x, alone in zip(peaks[size], peaks[1], strict=True))
+                lines.append(f"| {method} | {size} | {' | '.join(cells)} |")
+    print("\n".join(lines))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,38 @@
+"""Scale, clamp, cast to FP8, transpose and pad, in one pass. The maths and the twin are in minitune/ops/fp8.py."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .tiles import tile_rows
+
+SIDE = 64  # a square tile reads a transposed matrix in whole lines of memory, and writes whole lines too
+
+
+@triton.jit
+def _cast(
+    x_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    n_rows: tl.tensor,
+    n_columns: tl.tensor,
+    out_rows: tl.tensor,
+    out_columns: tl.tensor,
+    LARGEST: tl.constexpr,
+    SIDE: tl.constexpr,
+) -> None:
+    rows = tile_rows(tl.program_id(0), SIDE)
+    cols = tl.program_id(1).to(tl.int64) * SIDE + tl.arange(0, SIDE)[None, :]
+    inside = (rows < n_rows) & (cols < n_columns)
+    x = tl.load(x_ptr + rows * row_stride + cols * column_stride, mask=inside, other=0.0).to(tl.float32)
+    scaled = tl.clamp(x * (1 / tl.load(scale_ptr)), -LARGEST, LARGEST)
+    codes = scaled.to(out_ptr.dtype.element_ty)
+    tl.store(out_ptr + rows * out_columns + cols, codes, mask=(rows < out_rows) & (cols < out_columns))
+
+
+def to_fp8(x: Tensor, scale: Tensor, out: Tensor) -> None:
+    grid = tuple(triton.cdiv(size, SIDE) for size in out.shape)
+    _cast[grid](x, scale, out, *x.stride(), *x.shape, *out.shape, torch.finfo(out.dtype).max, SIDE, num_warps=8)

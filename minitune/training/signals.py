@@ -1,0 +1,34 @@
+"""Ctrl-C and SIGTERM ask a run to stop once it can be saved. A second Ctrl-C does not wait."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import FrameType
+
+
+@dataclass
+class Caught:
+    number: int = 0  # of the first signal, if one has come
+
+
+@contextmanager
+def catching_signals(at_first: Callable[[], object]) -> Iterator[Caught]:
+    caught = Caught()
+
+    def note(number: int, frame: FrameType | None) -> None:
+        if caught.number and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        if not caught.number:
+            caught.number = number
+            at_first()
+
+    is_main = threading.current_thread() is threading.main_thread()  # no other thread may set a handler
+    heeded = [n for n in (signal.SIGINT, signal.SIGTERM) if is_main and signal.getsignal(n) != signal.SIG_IGN]
+    before = {number: signal.signal(number, note) for number in heeded}
+    try:
+        yield caught
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

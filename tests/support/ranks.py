@@ -1,0 +1,14 @@
+"""Runs on several ranks that start in a fraction of a second."""
+
+import multiprocessing
+
+import pytest
+
+PRELOAD = ["minitune.training.run", "minitune.training.sharding", "torch._dynamo", "tests.support.jobs"]
+
+
+@pytest.fixture
+def quick_ranks(monkeypatch):
+    """Ranks are forked from a process that has imported torch once. For the CPU only."""
+    multiprocessing.set_forkserver_preload(PRELOAD)
+    monkeypatch.setattr("minitune.training.launch.START_METHOD", "forkserver")

@@ -1,0 +1,260 @@
+"""Several ranks, over gloo, against one."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from minitune.config_reader import read_config
+from minitune.data.packing import pack
+from minitune.errors import RunError, UserError
+from minitune.training.launch import on_every_rank
+from minitune.training.ledger import Ledger
+from minitune.training.objective import Objective, next_token_loss
+from minitune.training.run import run, run_rank
+from tests.support import ROOT, assert_all_close
+from tests.support.checkpoints import save_in_4_bits
+from tests.support.families import ONE_OF_EACH, VARIANTS
+from tests.support.jobs import ROWS, write_jsonl
+from tests.support.tiny import random_examples, write_model
+
+pytestmark = pytest.mark.usefixtures("quick_ranks")
+METHODS = {"lora": "train.method=lora", "qlora": "model.quantize=nf4", "full": "train.method=full"}
+# AdamW divides by the gradient's size, so it would hide a wrong factor and magnify rounding. So would clipping.
+SGD = "train.optimizer=sgd", "train.lr=0.1", "train.max_grad_norm=null"
+LOGGED = "loss", "balance_loss", "grad_norm", "eval_loss", "tokens", "supervised_tokens"
+
+
+def outcome(job):
+    return job.saved() | {key: torch.tensor(job.metrics(key), dtype=torch.float64) for key in LOGGED}
+
+
+def assert_agrees_with_one_rank(job, settings, layout, limit=2e-5):
+    job.train(*settings)
+    expected = outcome(job)
+    job.train(*settings, *layout)
+    assert_all_close(outcome(job), expected, limit)
+
+
+QUICK = {(1, "all", "qlora", False), (2, "none", "qlora", True), (2, "all", "lora", False), (3, "all", "qlora", True)}
+QUICK |= {(3, "none", "full", False), (4, "all", "full", True)}
+CASES = [(n, shard, m, e) for n in (1, 2, 3, 4) for shard in ("none", "all") for m in METHODS for e in (False, True)]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "shard", "method", "experts"),
+    [pytest.param(*case, marks=[pytest.mark.slow] * (case not in QUICK)) for case in CASES if case[:2] != (1, "none")],
+)
+def test_any_number_of_ranks_agrees_with_one(job, ranks, shard, method, experts, tmp_path):
+    """The last step has 2 examples, so some ranks have none. Each rank routes to its own few of the 12 experts."""
+    model = [f"model.name={write_model(tmp_path / 'base', VARIANTS['v3, balanced'])}"] if experts else []
+    layout = f"train.devices={ranks}", f"train.shard={shard}", "train.micro_tokens=80"
+    assert_agrees_with_one_rank(job, [*model, METHODS[method], *SGD], layout)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["qlora", "full"])
+@pytest.mark.parametrize("variant", ONE_OF_EACH)
+def test_every_family_shards(job, variant, method, tmp_path):
+    settings = f"model.name={write_model(tmp_path / 'base', VARIANTS[variant])}", METHODS[method], *SGD
+    assert_agrees_with_one_rank(job, settings, ["train.devices=2", "train.shard=all", "train.recompute=all"])
+
+
+@pytest.mark.parametrize(
+    ("settings", "layout", "limit"),
+    [
+        (["lora.rank=1", "train.max_grad_norm=0.01", "train.lr=5"], ["train.recompute=all"], 2e-5),
+        (["model.quantize=nf4", "lora.targets=down_proj", "train.samples=2"], ["train.offload=all"], 2e-5),
+        (["lora.also_train=[embed_tokens, lm_head, input_layernorm]"], ["train.kernels=plain"], 2e-5),
+        (["train.method=full", "model.dtype=bf16", "train.lr=0.01"], [], 2e-2),
+        (["model.quantize=nf4", "model.dtype=fp16"], [], 1e-2),
+        (["train.optimizer=adamw", "train.lr=0.01"], [], 1e-3),
+        (["train.optimizer=adamw8bit", "train.lr=0.01"], ["train.offload=all"], 2e-3),
+    ],
+    ids=["rank 1, clipped", "offloaded", "also_train", "bf16", "fp16", "adamw", "adamw8bit"],
+)
+def test_other_settings_under_fsdp(job, settings, layout, limit):
+    assert_agrees_with_one_rank(job, [*SGD, *settings], ["train.devices=2", "train.shard=all", *layout], limit)
+
+
+@pytest.mark.parametrize("shard", ["none", "all"])
+def test_3_examples_and_1_held_out_finish_on_4_ranks(job, shard):
+    settings = (f"data.{key}={{path: {job.data}, limit: {n}}}" for key, n in (("train", 3), ("eval", 1)))
+    assert_agrees_with_one_rank(job, [*settings, *SGD], ["train.devices=4", f"train.shard={shard}"])
+
+
+def test_a_4_bit_checkpoint_with_plain_scales_and_an_adapter_to_start_from(job, tiny, tmp_path):
+    base = f"model.name={save_in_4_bits(tiny, tmp_path / 'packed', llm_int8_skip_modules=['lm_head', 'o_proj'])}"
+    job.train(base, "lora.also_train=[k_proj, input_layernorm]", "model.add_tokens=follows")
+    start = f"model.adapter={shutil.copytree(job.output / 'adapter', tmp_path / 'start')}"
+    assert_agrees_with_one_rank(job, [base, start, *SGD], ["train.devices=3", "train.shard=all"])
+
+
+def test_work_is_dealt_by_tokens():
+    examples = random_examples((90, 50, 40, 30, 30, 30, 2, 2, 2))
+    hands = [pack(examples, 64, rank, 3) for rank in range(3)]
+    owned = [{owner for batch in hand for owner in batch.owners.tolist()} for hand in hands]
+    assert sorted(i for some in owned for i in some) == list(range(9)) and len({*map(len, hands)}) == 1
+    loads = [sum(len(examples[i]) for i in some) for some in owned]
+    assert max(loads) - min(loads) <= 30
+
+
+def tensor_bytes(config, ranks):
+    with Ledger("cpu") as ledger:
+        run_rank(config, True, Objective(), None, ranks)
+    return max(ranks.gather(ledger.peak))
+
+
+def test_no_rank_ever_holds_the_whole_model(job, tmp_path):
+    """From the first tensor read to the last one saved."""
+    shape = {"num_hidden_layers": 16, "hidden_size": 192, "intermediate_size": 512}
+    settings = f"model.name={write_model(tmp_path / 'base', **shape)}", "train.devices=4", "train.shard=all"
+    config = read_config(job.config, [*settings, "train.recompute=all", "train.steps=1", "data.eval=null"])
+    peak = on_every_rank(config.train, partial(tensor_bytes, config))
+    assert 0.25 < peak / (tmp_path / "base" / "model.safetensors").stat().st_size < 0.6
+
+
+def signalled_in_the_second_pass(number, rank, model, batch):
+    model.passes = getattr(model, "passes", 0) + model.training
+    if model.passes == 2 and model.training and dist.get_rank() == rank:
+        os.kill(os.getpid(), number)
+    return next_token_loss(model, batch)
+
+
+def run_with(job, loss, *settings):
+    return run(read_config(job.config, settings), True, Objective(loss))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["model.quantize=nf4", "train.shard=all", "model.add_tokens=follows", "train.samples=1"],
+        ["train.method=full", "train.offload=all", "train.optimizer=adamw8bit", "model.dtype=bf16"],
+        ["train.shard=none"],
+    ],
+    ids=["qlora", "full", "not sharded"],
+)
+def test_a_signal_to_one_rank_stops_all_and_the_run_resumes_bit_for_bit(job, settings):
+    settings = *settings, "train.devices=2", "lora.dropout=0.2", "train.steps=4", "train.eval_every=2"
+    job.train(*settings)
+    expected = outcome(job)
+    with pytest.raises(KeyboardInterrupt):
+        run_with(job, partial(signalled_in_the_second_pass, signal.SIGTERM, 1), *settings)
+    assert job.metrics("step")[-1] == 2 and job.exit_code(*settings) == 0
+    assert_all_close(outcome(job), expected, 0)
+
+
+@pytest.mark.parametrize("settings", [["train.method=full"], ["train.optimizer=adamw8bit"]], ids=["full", "8-bit"])
+def test_killed_on_3_ranks_and_finished_on_1(job, settings, capsys):
+    settings = *settings, "train.lr=0.001"
+    job.train(*settings)
+    expected, layout = outcome(job), ("train.devices=3", "train.shard=all", "train.save_every=1")
+    with pytest.raises(RunError, match="rank 2 was killed by SIGKILL"):
+        run_with(job, partial(signalled_in_the_second_pass, signal.SIGKILL, 2), *settings, *layout)
+    assert job.exit_code(*settings) == 0 and "Resuming after step 1" in capsys.readouterr().err
+    assert_all_close(outcome(job), expected, 2e-3)
+
+
+def fails_on_rank_1(error, model, batch):
+    if dist.get_rank() == 1:
+        raise error
+    return next_token_loss(model, batch)
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (ValueError("a bug"), "^rank 1 failed: ValueError: a bug"),
+        (torch.OutOfMemoryError("CUDA out of memory. Tried"), "^CUDA out of memory. .*train.micro_tokens"),
+    ],
+)
+def test_a_failure_on_one_rank_ends_all_with_one_message(job, error, message):
+    with pytest.raises(RunError, match=message):
+        run_with(job, partial(fails_on_rank_1, error), "train.devices=3", "train.shard=all")
+
+
+def test_bad_input_and_divergence_read_as_on_one_rank(job, capsys):
+    assert "is not finite" in job.refusal(capsys, "train.devices=2", *SGD, "train.lr=1e30", "train.shard=all", code=1)
+    write_jsonl(job.data, [*ROWS, {"question": "no answer"}])
+    assert job.refusal(capsys, "train.devices=2") == job.refusal(capsys)
+
+
+def test_more_devices_than_there_are_and_fewer(job, monkeypatch, capsys):
+    monkeypatch.setattr("minitune.training.launch.device_kind", lambda _: "cuda")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    assert on_every_rank(read_config(job.config).train, lambda ranks: ranks.size) == 1
+    assert capsys.readouterr().err == "2 GPUs are visible, and one is used. Set train.devices=all to use them all.\n"
+    with pytest.raises(UserError, match=r"train\.devices is 3, and PyTorch sees 2"):
+        on_every_rank(read_config(job.config, ["train.devices=3"]).train, print)
+
+
+def start(*command, **options):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen([sys.executable, *map(str, command)], **{"cwd": ROOT} | pipes | options)
+
+
+def two_nodes(job, *settings):
+    """The second has a folder and a cache of its own, as on machines that share no disk."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    torchrun = "-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"
+    nodes = []
+    for node, folder in enumerate([job.folder, job.folder / "elsewhere"]):
+        folder.mkdir(exist_ok=True)
+        environment = os.environ | {"MINITUNE_CACHE": "cache", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        command = *torchrun, f"--node-rank={node}", ROOT / "train.py", "--config", job.config, "output=run", *settings
+        nodes.append(start(*command, env=environment, cwd=folder))
+    try:
+        return [(node.communicate(timeout=120)[0], node.returncode) for node in nodes]
+    finally:
+        for node in nodes:
+            node.terminate()
+
+
+def test_two_torchrun_nodes_resume_one_ranks_run_and_agree(job):
+    settings = "model.quantize=nf4", *SGD
+    job.train(*settings)
+    expected = outcome(job)
+    assert job.exit_code(*settings, "train.max_time=0.000001s", "--restart") == 0
+    (first, code), (second, other_code) = two_nodes(job, *settings, "train.shard=all")
+    assert (code, other_code) == (0, 0) and "2 ranks" in first and "Saved" not in second, first + second
+    assert_all_close(outcome(job), expected, 2e-5)
+    assert not (job.folder / "elsewhere" / "run").exists()
+
+
+@pytest.mark.parametrize("fault", ["missing", pytest.param("different", marks=pytest.mark.slow)])
+def test_a_failure_on_one_node_ends_both_with_one_message(job, fault):
+    (job.folder / "elsewhere").mkdir()
+    if fault == "different":
+        write_jsonl(job.folder / "elsewhere" / "train.jsonl", ROWS[::-1])
+    (first, code), (second, other_code) = two_nodes(job, "data.train=train.jsonl")
+    messages = [line for line in (first + second).splitlines() if line.startswith("error: ")]
+    assert code and other_code and len(messages) == 1, first + second
+    assert ("train.jsonl" if fault == "missing" else "rank 1 reads other contents") in messages[0]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
+def test_a_signal_to_the_command_reaches_every_rank(job, number):
+    settings = "train.steps=100000", "train.devices=2", "train.shard=all"
+    command = start("train.py", "--config", job.config, *settings, start_new_session=True)
+    try:
+        while command.poll() is None and not ((job.output / "metrics.jsonl").exists() and job.metrics("loss")):
+            time.sleep(0.1)
+        (os.killpg if number == signal.SIGINT else os.kill)(command.pid, number)  # Ctrl-C goes to the whole group
+        said = command.communicate(timeout=60)[0]  # returns once no rank holds the pipe
+    finally:
+        command.kill()
+    assert "Traceback" not in said and command.returncode == (130 if number == signal.SIGINT else -number)
+    if number == signal.SIGINT:
+        (state,) = job.output.glob("checkpoints/*/state.json")
+        assert json.loads(state.read_text())["step"] == job.metrics("step")[-1] and said.count("Stopped and") == 1
