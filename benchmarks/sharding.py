@@ -2,15 +2,17 @@
 
     python benchmarks/sharding.py
 
-A random Llama with a 70B's proportions, at a sixteenth of its width, takes two real steps on the CPU.
+A random Llama with a 70B's proportions, at a sixteenth of its width and half its depth, takes two real steps on the CPU.
 """
 
 import json
 import sys
 import tempfile
-from collections import Counter
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
+
+import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from minitune.config import Config
@@ -24,7 +26,7 @@ from minitune.training.run import run_rank
 from tests.support.jobs import ROWS, write_jsonl
 from tests.support.tiny import write_model
 
-SHAPE = {"hidden_size": 512, "intermediate_size": 1792, "num_hidden_layers": 80, "vocab_size": 8016}
+SHAPE = {"hidden_size": 512, "intermediate_size": 1792, "num_hidden_layers": 40, "vocab_size": 4008}
 SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 1}
 METHODS = {"QLoRA": "model.quantize=nf4", "LoRA": "model.quantize=none", "full": "train.method=full"}
 
@@ -34,22 +36,19 @@ def measure(config: Config, ranks: Ranks) -> list[tuple[int, int]]:
     loading, fit = [], Trainer.fit
 
     def note_and_fit(*arguments: object) -> int:
-        loading.append(ledger.peak)
-        ledger.at_peak = Counter()
+        loading.append(ledger.next_part().total())
         return fit(*arguments)
 
     Trainer.fit = note_and_fit
     try:
-        with Ledger("cpu") as ledger:
+        with Ledger("cpu") as ledger, redirect_stdout(sys.stderr):
             run_rank(config, True, Objective(), None, ranks)
     finally:
         Trainer.fit = fit
-    return ranks.gather((loading[0], ledger.peak))
+    return ranks.gather((loading[0], ledger.at_peak.total()))
 
 
 def main() -> None:
-    import torch
-
     lines = ["| Method | Ranks | Loading, MiB | of one rank's | Training, MiB | of one rank's |", "|" + " --- |" * 6]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

@@ -8,6 +8,12 @@ Two examples, `a b c` and `d e`, of which `c` and `e` are supervised:
     rows         1   3              the hidden states that predict something
     targets      c   e
     owners       0   1
+
+If the second example were `a b e`, it could share `a b`. Its segment would have one query, and gather three keys:
+
+    tokens     a b c e
+    key_index  0 1 2 | 0 1 3
+    rows       1 1                  one hidden state predicts both c and e
 """
 
 from collections.abc import Sequence
@@ -26,7 +32,8 @@ class Segments:
     """Who attends to whom: segment i's queries see segment i's keys, causally.
 
     A segment may have fewer queries than keys; the queries are then its last positions. With `key_index`,
-    keys and values are gathered first, so several segments can read the same rows.
+    keys and values are gathered first, so several segments can read the same rows. With `query_index`, only those
+    rows ask.
     """
 
     query_lengths: tuple[int, ...]  # on the host, so that nothing has to wait for the device
@@ -34,14 +41,15 @@ class Segments:
     query_offsets: Tensor  # [segments + 1] int32: the same lengths, added up, for flash attention
     key_offsets: Tensor
     key_index: Tensor | None = None  # [sum(key_lengths)]
+    query_index: Tensor | None = None  # [sum(query_lengths)], rising
 
     @classmethod
-    def of(cls, queries: Sequence[int], keys: Sequence[int] | None = None, index: Tensor | None = None) -> Self:
+    def of(cls, queries: Sequence[int], keys: Sequence[int] | None = None, *indices: Tensor | None) -> Self:
         keys = queries if keys is None else keys
         query_offsets, key_offsets = (
             torch.tensor([0, *accumulate(lengths)], dtype=torch.int32) for lengths in (queries, keys)
         )
-        return cls(tuple(queries), tuple(keys), query_offsets, key_offsets, index)
+        return cls(tuple(queries), tuple(keys), query_offsets, key_offsets, *indices)
 
     def to(self, device: torch.device) -> Self:
         return replace(self, **_moved(self, device))
@@ -52,13 +60,15 @@ class Batch:
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     segments: Segments
+    last_segments: Segments  # the last layer's. Its other rows are still keys, but no loss reads what it makes of them.
     rows: Tensor  # [supervised] indices into tokens; they may repeat
     targets: Tensor  # [supervised] the token that each of those rows should predict
     owners: Tensor  # [supervised] the example that each belongs to, as an index into the step's examples
-    n_examples: int  # the segments that are not padding
+    n_examples: int
 
     def to(self, device: torch.device) -> Self:
-        return replace(self, segments=self.segments.to(device), **_moved(self, device))
+        segments, last_segments = self.segments.to(device), self.last_segments.to(device)
+        return replace(self, segments=segments, last_segments=last_segments, **_moved(self, device))
 
 
 def _moved(holder: Segments | Batch, device: torch.device) -> dict[str, Any]:

@@ -31,6 +31,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     preview.add_argument("--eval", action="store_true", help="show data.eval instead of data.train")
     preview.set_defaults(action=_preview)
 
+    plan = commands.add_parser("plan", parents=[settings], help="trace a step's memory and work, before any download")
+    plan.add_argument("--gpu", metavar="NAME", help="plan for a t4, 3090, 4090, a100, h100, ... and not this machine")
+    plan.add_argument("--json", action="store_true", help="one line of JSON")
+    plan.set_defaults(action=_plan)
+
     selftest = commands.add_parser("selftest", help="check each fast path against its twin on this hardware")
     selftest.set_defaults(action=_selftest)
 
@@ -88,6 +93,14 @@ def _preview(args: argparse.Namespace) -> int:
     data = load_dataset(config.data, source.tokenizer, source.spec.vocab + source.spec.extra_tokens, config.train.seed)
     preview(data.eval if args.eval else data.train, source.tokenizer, args.limit, args.json)
     sys.stdout.flush()
+    return 0
+
+
+def _plan(args: argparse.Namespace) -> int:
+    config = read_config(args.config, args.overrides, needs_data=False)
+    from minitune.training.plan_report import show_plan
+
+    show_plan(config, args.gpu, args.json)
     return 0
 
 

@@ -26,6 +26,12 @@ def seconds(time: str) -> float:
     )
 
 
+def size_in_bytes(size: str) -> int:
+    """`22GiB`, `24 GB` or `500MiB`. Anything else is 0."""
+    match = re.fullmatch(r"([0-9]*\.?[0-9]+) ?([kmgt])(i?)b", size.lower())
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2])) if match else 0
+
+
 Auto = Literal["auto"]
 Count = Annotated[int, Range("from 1 up", lambda n: n >= 1)]
 Natural = Annotated[int, Range("from 0 up", lambda n: n >= 0)]
@@ -36,6 +42,7 @@ NonNegative = Annotated[float, Range("from 0 up", lambda x: x >= 0)]
 Ratio = Annotated[float, Range("from 0 to 1", lambda x: 0 <= x <= 1)]
 Dropout = Annotated[float, Range("from 0 to below 1", lambda x: 0 <= x < 1)]
 Time = Annotated[str, "see `seconds`"]
+Size = Annotated[str, "see `size_in_bytes`"]
 Fraction = Annotated[float, Range("between 0 and 1", lambda x: 0 < x < 1)]
 
 
@@ -122,9 +129,11 @@ class TrainConfig:
     device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
     devices: Count | Literal["all"] = 1
     shard: Literal["auto", "none", "all"] = "auto"
-    offload: Literal["auto", "none", "all"] = "auto"
+    offload: Literal["auto", "none", "activations", "all"] = "auto"
     micro_tokens: Auto | Count = "auto"
     recompute: Literal["auto", "none", "all"] = "auto"
+    memory: Auto | Size = "auto"
+    share_prefix: bool = True
     kernels: Literal["auto", "triton", "plain"] = "auto"
     compile: bool = False
 
@@ -132,6 +141,12 @@ class TrainConfig:
         if self.offload == "all" and self.shard == "none":
             raise UserError(
                 "train.offload is all, which keeps shards on the host, and train.shard is none. Remove one."
+            )
+        if self.offload == "activations" and self.recompute == "none":
+            raise UserError(
+                "train.offload is activations, which moves the inputs of recomputed blocks, "
+                "and train.recompute is none. "
+                "Remove one."
             )
         if self.compile and self.kernels != "auto":
             raise UserError(
@@ -165,8 +180,3 @@ class Config:
     def say_what_is_unused(self) -> None:
         if self.train.method == "full" and self.lora != LoraConfig():
             notice("train.method is full, so every weight is trained and the lora settings do not apply.")
-
-
-# Keys whose features are not built, with the values that describe what happens without them.
-# Any other value is refused, so that no setting is ever accepted and ignored.
-RESERVED_KEYS = {"train.memory": ("auto",), "train.share_prefix": ("false",)}

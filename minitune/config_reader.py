@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal
 
 import yaml
 
-from minitune.config import RESERVED_KEYS, Config, Source, Time, seconds
+from minitune.config import Config, Size, Source, Time, seconds, size_in_bytes
 from minitune.errors import UserError, closest, first_line, suggest
 from minitune.files import read_text
 
@@ -34,16 +34,14 @@ NULLS = ("", "~", "null", "Null", "NULL")
 Raw = None | str | list[Any] | dict[Any, Any]
 
 
-def read_config(path: Path | None, overrides: Sequence[str] = ()) -> Config:
+def read_config(path: Path | None, overrides: Sequence[str] = (), needs_data: bool = True) -> Config:
     values: dict[str, Any] = {"output": f"runs/{path.stem if path else 'run'}"}
+    values |= {} if needs_data else {"data.train": ()}
     given = {key: (where, raw) for where, key, raw in _from_file(path)} if path else {}
     given |= {key: ("", raw) for key, raw in map(_from_override, overrides)}
     for key, (where, raw) in given.items():
         try:
-            if key in RESERVED_KEYS:
-                _check_reserved(key, raw)
-            else:
-                values[key] = _typed(key, raw)
+            values[key] = _typed(key, raw)
         except UserError as error:
             raise UserError(f"{where}{error}") from None
 
@@ -125,12 +123,6 @@ def _source(key: str, raw: Raw) -> Source:
     )
 
 
-def _check_reserved(key: str, raw: Raw) -> None:
-    allowed = RESERVED_KEYS[key]
-    if ("null" if raw is None else str(raw).lower()) not in allowed:
-        raise UserError(f"{key} is not supported yet. Remove it, or set it to {' or '.join(allowed)}.")
-
-
 def _typed(key: str, raw: Raw) -> Any:
     if key in SECTIONS:
         example = dataclasses.fields(SECTIONS[key])[0].name
@@ -165,7 +157,7 @@ def _as_type(key: str, hint: Any, raw: Raw) -> Any:
 
 def _suggest_key(key: str) -> str:
     section, _, name = key.rpartition(".")
-    known = [*KEYS, *RESERVED_KEYS]
+    known = list(KEYS)
     name = {"learning_rate": "lr", "r": "rank", "target_modules": "targets", "max_steps": "steps"}.get(name, name)
     if same_name := [other for other in known if other.rpartition(".")[2] == name]:
         return f"Did you mean {' or '.join(same_name)}?"
@@ -181,7 +173,7 @@ def _options(hint: Any) -> tuple[Any, ...]:
 
 
 def _is_numeric(option: Any) -> bool:
-    return typing.get_origin(option) is Annotated and option != Time
+    return typing.get_origin(option) is Annotated and option not in (Time, Size)
 
 
 def _is_number(raw: Raw) -> bool:
@@ -202,7 +194,7 @@ def _convert(option: Any, raw: Raw) -> Any:
     elif isinstance(raw, str):
         if option is str or (typing.get_origin(option) is Literal and raw in option.__args__):
             return raw
-        if option == Time and seconds(raw) > 0:
+        if (option == Time and seconds(raw) > 0) or (option == Size and size_in_bytes(raw) > 0):
             return raw
         if option is bool and raw.lower() in BOOLEANS:
             return BOOLEANS[raw.lower()]
@@ -219,6 +211,5 @@ def _describe(option: Any) -> str:
     if _is_numeric(option):
         kind, limits = typing.get_args(option)
         return f"a {'whole ' if kind is int else ''}number {limits.words}"
-    return {str: "text", Time: "a time, such as 30min or 2h", bool: "true or false", type(None): "null"}.get(
-        option, "a list of names"
-    )
+    words = {str: "text", Time: "a time, such as 30min or 2h", Size: "a size, such as 22GiB", bool: "true or false"}
+    return (words | {type(None): "null"}).get(option, "a list of names")

@@ -2,17 +2,22 @@
 
 Choices are made from a `Hardware` value and never from a tensor's device, so a test can describe an A100
 and send the meta device down the CUDA path. What that device cannot do is behind one function each:
-`to_device`, `to_host` and `group_sizes`.
+`to_device`, `to_host`, `Copy` and `group_sizes`.
 """
 
+import ctypes
 import os
 import platform
 import sys
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
+from typing import Self
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
 from minitune.errors import UserError, first_line
 
@@ -28,6 +33,13 @@ class Hardware:
     bf16: bool  # in silicon. `torch.cuda.is_bf16_supported()` also counts a T4's emulation.
     capability: tuple[int, int] = (0, 0)  # CUDA's compute capability
     triton_problem: str | None = None  # why Triton kernels cannot run here, or None if they can
+    host_memory: int | None = None  # beside a GPU's own, if it is known
+
+    def shared_by(self, ranks: int) -> Self:
+        """One rank's share, when so many are on this machine."""
+        if self.kind != "cuda":
+            return replace(self, memory=self.memory // ranks)
+        return replace(self, host_memory=self.host_memory and self.host_memory // ranks)
 
 
 def device_kind(device: str) -> str:
@@ -46,7 +58,7 @@ def detect(device: str = "auto") -> Hardware:
     if kind == "cuda":
         card = torch.cuda.get_device_properties(torch.cuda.current_device())
         capability = (card.major, card.minor)
-        return Hardware(kind, card.name, card.total_memory, card.major >= 8, capability, _triton_problem())
+        return Hardware(kind, card.name, card.total_memory, card.major >= 8, capability, _triton_problem(), _ram())
     if kind == "mps":
         memory = torch.mps.recommended_max_memory()
         return Hardware(kind, "Apple GPU", memory, bf16=True, triton_problem="Triton has no backend for MPS")
@@ -54,10 +66,17 @@ def detect(device: str = "auto") -> Hardware:
     return Hardware(
         kind,
         f"{platform.machine()} CPU, {torch.get_num_threads()} threads",
-        os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 8 * 2**30,
+        _ram(),
         bf16=torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported(),
         triton_problem=_triton_problem() if interpreted else "a CPU runs Triton only under TRITON_INTERPRET=1",
     )
+
+
+def _ram() -> int:
+    present = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 16 * 2**30
+    with suppress(OSError, ValueError):  # a container's limit
+        return min(present, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return present
 
 
 def _triton_problem() -> str | None:
@@ -80,11 +99,63 @@ def to_host(numbers: dict[str, Tensor]) -> dict[str, float]:
     return dict(zip(numbers, torch.stack([n.float() for n in numbers.values()]).tolist(), strict=True))
 
 
+class Copy:
+    """A copy between a GPU and pinned host memory, on a stream of its own, so that the GPU computes meanwhile."""
+
+    def __init__(self, source: Tensor, device: torch.device | None) -> None:
+        """With no `device`, it goes to the host."""
+        pinned = device is None and (source.is_cuda or is_traced(source))
+        self.source = source  # its memory must not be reused before the copy is done
+        self.target = torch.empty(source.shape, dtype=source.dtype, device=device or "cpu", pin_memory=pinned)
+        stream = None
+        if (card := device or source.device).type == "cuda":
+            (stream := _copy_stream(card)).wait_stream(torch.cuda.current_stream(card))
+        with torch.cuda.stream(stream) if stream else nullcontext():
+            self.target.copy_(source, non_blocking=stream is not None)
+        self.done = stream.record_event() if stream else None
+
+    def result(self) -> Tensor:
+        """The GPU's later work waits for the copy. The host does not."""
+        if self.done:
+            self.done.wait()
+        return self.target
+
+
+@cache
+def _copy_stream(card: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(card)
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """It has a shape and no values: it is on the meta device, perhaps posing as on another."""
+    return tensor.is_meta or isinstance(tensor, FakeTensor)
+
+
+def tune_for_cpu() -> None:
+    """For the whole process, and before its first matmul.
+
+    glibc hands each large block back to the system when it is freed, so every page of the next activation has to be
+    faulted in and zeroed again. This has it keep them. And oneDNN keeps a program for each of its last 1,024 shapes.
+    Packed batches rarely repeat a shape, and those programs, strewn over the heap, keep it from being reused.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "128")
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        for option in (trim_threshold, mmap_threshold):
+            ctypes.CDLL(None).mallopt(option, 2**30)
+
+
 def group_sizes(counts: Tensor, total: int) -> list[int]:
     """How many rows each expert got. The meta device has no values, so there they are dealt evenly."""
-    if counts.is_meta:
+    if is_traced(counts):
         return [(total + i) // len(counts) for i in range(len(counts))]
     return counts.tolist()
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    words = ("out of memory", "can't allocate memory")  # only CUDA's allocator has an exception of its own
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(w in str(error) for w in words)
 
 
 def peak_memory(device: torch.device) -> int:

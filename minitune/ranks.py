@@ -73,7 +73,8 @@ class Ranks:
             buckets[-1].append(tensor)
             room -= tensor.nbytes
         for bucket in buckets:
-            flat = self.total(torch.cat([tensor.flatten() for tensor in bucket])).div_(self.size)
+            parts = [tensor.flatten() for tensor in bucket]
+            flat = self.total(torch.cat(parts) if len(parts) > 1 else parts[0]).div_(self.size)
             for tensor, values in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
                 tensor.copy_(values.view_as(tensor))
 

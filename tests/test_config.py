@@ -6,7 +6,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from minitune.config import RESERVED_KEYS, Source
+from minitune.config import Source
 from minitune.config_reader import KEYS, read_config
 from minitune.errors import UserError
 from tests.support import ROOT
@@ -34,9 +34,11 @@ def test_defaults(tmp_path):
         "data": dict.fromkeys(["eval", "prompt", "response", "reasoning", "text", "system"])
         | {"train": "t.jsonl", "chat_template": "auto", "supervise": "answers"}
         | {"max_length": 2048, "too_long": "truncate", "bad_rows": "error"},
-        "train": dict.fromkeys(["lr", "device", "shard", "offload", "micro_tokens", "recompute", "kernels"], "auto")
+        "train": dict.fromkeys(
+            ["lr", "device", "shard", "offload", "micro_tokens", "recompute", "memory", "kernels"], "auto"
+        )
         | dict.fromkeys(["steps", "warmup_steps", "eval_every", "max_time"])
-        | {"save_every": "30min", "devices": 1, "compile": False}
+        | {"save_every": "30min", "devices": 1, "compile": False, "share_prefix": True}
         | {"method": "lora", "batch_size": 8, "epochs": 1, "schedule": "cosine", "warmup_ratio": 0.03}
         | {"optimizer": "adamw", "weight_decay": 0.0, "max_grad_norm": 1.0, "shuffle": True, "seed": 0, "samples": 0},
         "output": "runs/job",
@@ -125,13 +127,6 @@ def test_errors_name_the_key_and_the_fix(text, message, tmp_path):
         from_yaml(tmp_path, text)
 
 
-@pytest.mark.parametrize("key", RESERVED_KEYS)
-def test_a_reserved_key_takes_only_the_value_that_is_true_today(key):
-    assert read_config(None, [*NEEDED, f"{key}={RESERVED_KEYS[key][0]}"]) == read_config(None, NEEDED)
-    with pytest.raises(UserError, match=f"{key} is not supported yet"):
-        read_config(None, [*NEEDED, f"{key}=2"])
-
-
 @given(st.sampled_from(sorted(KEYS)), st.text("0123456789e.-[]{},:'\" anul*&!"))
 def test_any_override_is_refused_or_survives_being_saved(tmp_path_factory, key, text):
     try:
@@ -146,4 +141,4 @@ def test_any_override_is_refused_or_survives_being_saved(tmp_path_factory, key, 
 
 def test_the_docs_list_every_key_and_no_other():
     documented = set(re.findall(r"^\| `([a-z0-9_.]+)` \|", (ROOT / "docs" / "config.md").read_text(), re.MULTILINE))
-    assert documented == {*KEYS, *RESERVED_KEYS}
+    assert documented == set(KEYS)

@@ -1,15 +1,19 @@
 """Whole runs on a real card. The tests of single kernels carry the `gpu` mark too."""
 
+import gc
+import json
+
 import pytest
 import torch
 
 from minitune.cli import main
-from minitune.data.packing import pack
+from minitune.data.packing import Packing, pack
 from minitune.hardware import detect
 from minitune.ops.paths import choose_paths
 from minitune.training.objective import next_token_loss
 from tests.support import DTYPES, PLAIN, assert_all_close, skip_without
-from tests.support.tiny import load_model, loss_and_gradients, random_examples
+from tests.support.jobs import write_jsonl
+from tests.support.tiny import load_model, loss_and_gradients, random_examples, write_model
 
 pytestmark = pytest.mark.gpu
 
@@ -34,14 +38,14 @@ def test_gradients_equal_the_plain_paths_on_the_cpu(tiny, dtype, method):
 
 def test_recomputation_repeats_dropout(tiny):
     model, results = on_the_card(tiny, torch.float32, "qlora", dropout=0.3), []
-    for model.recompute in (False, True):
+    for model.recomputed in (0, 99):
         torch.manual_seed(1)
         results.append(loss_and_gradients(model, random_examples()))
     assert_all_close(*results, 1e-5)
 
 
 def test_a_micro_batch_never_waits_for_the_card(tiny):
-    model, (batch,) = on_the_card(tiny, torch.float16, "qlora"), pack(random_examples(), 512)
+    model, (batch,) = on_the_card(tiny, torch.float16, "qlora"), pack(random_examples(), Packing(512))
     loss_and_gradients(model, random_examples())  # compiles the kernels
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -66,6 +70,7 @@ def test_a_run_learns_as_it_does_on_the_cpu(job, dtype, method):
     "layout",
     [
         "train.shard=all",
+        "train.offload=activations",
         "train.offload=all",
         "train.compile=true",
         "train.devices=2 train.shard=none",
@@ -92,3 +97,18 @@ def test_fp8_learns_as_bf16_does(job, layout):
     expected = job.metrics("eval_loss")
     job.train(*settings, "model.fp8=true", layout)
     assert job.metrics("eval_loss") == pytest.approx(expected, rel=0.05)
+
+
+@pytest.mark.parametrize("layout", ["train.recompute=none", "train.recompute=all", "train.offload=activations"])
+def test_the_plan_is_the_cards_peak(job, layout, tmp_path, capsys):
+    shape = {"hidden_size": 2048, "intermediate_size": 7168, "num_attention_heads": 16, "num_key_value_heads": 4}
+    model = write_model(tmp_path / "model", dtype=torch.float16, num_hidden_layers=8, vocab_size=64000, **shape)
+    write_jsonl(job.data, [{"question": f"{i}", "answer": f"{i}" * 6000} for i in range(4)])
+    settings = f"model.name={model}", "model.dtype=fp16", "train.device=cuda", "data.max_length=8192", "train.lr=1e-5"
+    assert main(["plan", "--json", "--config", str(job.config), *settings, layout]) == 0
+    planned = json.loads(capsys.readouterr().out)["peak_bytes"]
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    job.train(*settings, layout)
+    assert job.metrics("peak_memory_bytes")[-1] - before == pytest.approx(planned, rel=0.05)

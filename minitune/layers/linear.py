@@ -24,6 +24,8 @@ from minitune.layers.nf4 import NF4Weight
 from minitune.ops import fp8
 from minitune.ops.paths import Paths
 
+FUSED_WEIGHTS = 2**27  # past this, each matrix fills a GPU alone, and one buffer for all would only cost memory
+
 
 class Linear(nn.Module):
     def __init__(self, inputs: int, outputs: int, bias: bool, paths: Paths) -> None:
@@ -56,22 +58,33 @@ def project(x: Tensor, linears: Sequence[Linear]) -> tuple[Tensor, ...]:
     for linear in linears:
         tensors += [linear.weight if isinstance(linear.weight, Tensor) else None, linear.bias]
         tensors += [None, None] if linear.adapter is None else [linear.adapter.A, linear.adapter.B]
-    return _Project.apply(x, linears, *tensors)
+    y = _Project.apply(x, linears, *tensors)
+    # The big matmul comes after everything is saved for backward. Recomputing a block stops as soon as that is
+    # so, and never runs the block's last one, whose result backward does not read.
+    with torch.no_grad():
+        _add_base_outputs(y, x, linears)
+    return tuple(_apart(y, linears))
 
 
-def _base_outputs(x: Tensor, linears: Sequence[Linear]) -> Sequence[Tensor]:
-    """x W^T for each layer. NF4 weights have to be written out anyway, so they share a buffer and a matmul."""
+def _apart(y: Tensor, linears: Sequence[Linear]) -> Sequence[Tensor]:
+    return y.split([linear.outputs for linear in linears], dim=1) if len(linears) > 1 else [y]
+
+
+def _add_base_outputs(y: Tensor, x: Tensor, linears: Sequence[Linear]) -> None:
+    """y += x W^T. NF4 weights have to be written out anyway, so they share a buffer and a matmul."""
+    paths, packed = linears[0].paths, [linear.weight for linear in linears if isinstance(linear.weight, NF4Weight)]
     if linears[0].fp8:
-        x8 = fp8.cast(x, fp8.VALUES, paths := linears[0].paths)
-        return [fp8.matmul(x8, fp8.cast(linear.matrix(x.dtype), fp8.VALUES, paths), x.dtype) for linear in linears]
-    packed = [linear.weight for linear in linears if isinstance(linear.weight, NF4Weight)]
-    if len(packed) < len(linears):
-        return [x @ linear.matrix(x.dtype).T for linear in linears]
-    widths = [linear.outputs for linear in linears]
-    buffer = x.new_empty(sum(widths), x.shape[1])
-    for weight, rows in zip(packed, buffer.split(widths), strict=True):
-        weight.dequantize_into(rows, linears[0].paths)
-    return (x @ buffer.T).split(widths, dim=1)
+        x8 = fp8.cast(x, fp8.VALUES, paths)
+        for linear, part in zip(linears, _apart(y, linears), strict=True):
+            part += fp8.matmul(x8, fp8.cast(linear.matrix(x.dtype), fp8.VALUES, paths), x.dtype)
+    elif len(packed) == len(linears) and y.shape[1] * x.shape[1] <= FUSED_WEIGHTS:
+        buffer = x.new_empty(y.shape[1], x.shape[1])
+        for weight, rows in zip(packed, buffer.split([linear.outputs for linear in linears]), strict=True):
+            weight.dequantize_into(rows, paths)
+        y.addmm_(x, buffer.T)
+    else:
+        for linear, part in zip(linears, _apart(y, linears), strict=True):
+            part.addmm_(x, linear.matrix(x.dtype).T)
 
 
 def _base_gradients(
@@ -94,28 +107,31 @@ def _base_gradients(
 
 class _Project(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, linears: Sequence[Linear], *_: Tensor | None) -> tuple[Tensor, ...]:
-        outputs, saved = _base_outputs(x, linears), []
-        for linear, y in zip(linears, outputs, strict=True):
+    def forward(ctx: Any, x: Tensor, linears: Sequence[Linear], *_: Tensor | None) -> Tensor:
+        """All but x W^T, with the layers' outputs side by side."""
+        y, saved = x.new_empty(len(x), sum(linear.outputs for linear in linears)), []
+        for linear, part in zip(linears, _apart(y, linears), strict=True):
             keep = low = None
-            if linear.bias is not None:
-                y += linear.bias.to(x.dtype)
-            if (lora := linear.adapter) is not None:
+            if (lora := linear.adapter) is None:
+                part.zero_()
+            else:
                 keep = lora.keep_mask(x)
                 low = lora.drop(x, keep) @ lora.A.to(x.dtype).T
-                y.addmm_(low, lora.B.to(x.dtype).T, alpha=lora.scale)
+                part.addmm_(low, lora.B.to(x.dtype).T, beta=0, alpha=lora.scale)
+            if linear.bias is not None:
+                part += linear.bias.to(x.dtype)
             saved += [keep, low]
         # Backward needs the weights again. Keeping the layers, with their packed bytes, instead of the
         # dense matrices is what keeps a 4-bit model 4-bit during training.
         ctx.linears = linears
         ctx.save_for_backward(x if any(ctx.needs_input_grad[2:]) else None, *saved)
-        return tuple(outputs)
+        return y
 
     @staticmethod
-    def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, d_outputs: Tensor) -> tuple[Tensor | None, ...]:
         x, *saved = ctx.saved_tensors
         dx, gradients = None, []
-        for i, (linear, dy) in enumerate(zip(ctx.linears, d_outputs, strict=True)):
+        for i, (linear, dy) in enumerate(zip(ctx.linears, _apart(d_outputs, ctx.linears), strict=True)):
             keep, low = saved[2 * i : 2 * i + 2]
             train_weight, train_bias, train_a, train_b = ctx.needs_input_grad[2 + 4 * i : 6 + 4 * i]
             lora = linear.lora

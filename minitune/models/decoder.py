@@ -6,21 +6,24 @@ These are separate calls so that an objective can step in between them. Paramete
 they have in Hugging Face checkpoints, so nothing is ever converted.
 """
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from minitune.batch import Batch
+from minitune.batch import Batch, Segments
+from minitune.hardware import to_device
 from minitune.layers.linear import Linear
 from minitune.layers.lora import LoRA
 from minitune.layers.token_rows import TokenRows
 from minitune.models.spec import Spec
 from minitune.ops.loss import head_logits, token_losses
+from minitune.ops.offload import HostStack, in_chunks
 from minitune.ops.paths import Paths
 
 
@@ -46,8 +49,17 @@ class Context:
     """What a block knows of the micro-batch, besides its hidden states."""
 
     batch: Batch
+    segments: Segments
     angles: tuple[Tensor, ...]  # RoPE's cos and sin, if the model has it
     group_sizes: dict[nn.Module, list[int]]  # what each expert layer read from the device, for recomputation
+    chunked: bool
+
+    def asking(self, x: Tensor) -> Tensor:
+        """The rows that go on past attention: all of them, but for the last layer."""
+        return x if self.segments.query_index is None else x.index_select(0, self.segments.query_index)
+
+    def rowwise(self, mlp: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        return in_chunks(mlp, x) if self.chunked else mlp(x)
 
 
 class Decoder(nn.Module):
@@ -56,7 +68,9 @@ class Decoder(nn.Module):
     ) -> None:
         super().__init__()
         self.spec, self.names, self.dtype, self.paths = spec, names, dtype, paths
-        self.recompute = False
+        self.recomputed = 0  # this many blocks, from the first, keep only their input and run again in backward
+        self.offloaded = False  # those inputs wait on the host, and the MLP runs in chunks
+        self.embedding_on_host = False
         self._balance_losses: list[Tensor] | None = None
         vocab = spec.vocab + spec.extra_tokens
         embedding = nn.Embedding(vocab, spec.hidden, _weight=torch.empty(vocab, spec.hidden))
@@ -92,21 +106,32 @@ class Decoder(nn.Module):
         return embedding if self.spec.tied else embedding | {"lm_head": (self.head, self.head_rows)}
 
     def embed(self, tokens: Tensor) -> Tensor:
-        x = self.embedding(tokens).to(self.dtype)
+        x = to_device(self.embedding(tokens.cpu()), tokens.device) if self.embedding_on_host else self.embedding(tokens)
+        x = x.to(self.dtype)
         return self.embedding_rows(x, tokens) if self.embedding_rows and self.embedding_rows.enabled else x
 
     def hidden_states(self, x: Tensor, batch: Batch) -> Tensor:
         """Run the blocks on embeddings `x`, and return the final states of `batch.rows`."""
-        context = Context(batch, self.spec.rotary.tables(batch.positions) if self.spec.rotary else (), {})
-        for block in self.blocks:
-            if self.recompute and torch.is_grad_enabled():
-                # Keep only the block's input, and run it again in backward, with the same dropout.
-                x, balance_loss = checkpoint(block, x, context, use_reentrant=False)
+        angles = self.spec.rotary.tables(batch.positions) if self.spec.rotary else ()
+        context, blocks, stack = (
+            Context(batch, batch.segments, angles, {}, self.offloaded),
+            self.blocks,
+            HostStack(x.device),
+        )
+        for i, block in enumerate(blocks):
+            if block is blocks[-1]:
+                context = replace(context, segments=batch.last_segments)
+            has_backward = torch.is_grad_enabled() and any(t.requires_grad for t in chain([x], block.parameters()))
+            if i < self.recomputed and has_backward:  # it runs again with the same dropout
+                with stack.parking(x) if self.offloaded else nullcontext():
+                    x, balance_loss = checkpoint(block, x, context, use_reentrant=False)
             else:
                 x, balance_loss = block(x, context)
             if balance_loss is not None and self._balance_losses is not None:
                 self._balance_losses.append(balance_loss)
-        return self._part(self.names.norm)(x.index_select(0, batch.rows))
+        kept = batch.last_segments.query_index
+        rows = batch.rows if kept is None else torch.searchsorted(kept, batch.rows)
+        return self._part(self.names.norm)(x.index_select(0, rows))
 
     def token_losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
         ids, rows = self._trained_head_rows()

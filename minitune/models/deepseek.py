@@ -121,7 +121,7 @@ class LatentAttention(nn.Module):
 
         q = torch.cat([q_plain, self._turn(q_turned, context)], dim=2)  # [tokens, heads, plain + turned]
         k = torch.cat([k_plain, self._turn(k_turned[:, None], context).expand(-1, self.heads, -1)], dim=2)
-        mixed = attention(q, k, v, context.batch.segments, self.scale, self.paths)
+        mixed = attention(q, k, v, context.segments, self.scale, self.paths)
         return project(mixed.flatten(1), [self.o_proj])[0]
 
     def _turn(self, x: Tensor, context: Context) -> Tensor:
@@ -133,6 +133,6 @@ class LatentAttention(nn.Module):
 
 class ExpertBlock(Block):
     def forward(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor | None]:
-        x = x + self.self_attn(self.input_layernorm(x), context)
+        x = context.asking(x) + self.self_attn(self.input_layernorm(x), context)
         y, balance_loss = self.mlp(self.post_attention_layernorm(x), context)
         return x + y, balance_loss

@@ -105,6 +105,7 @@ class Router(nn.Module):
     def _balance_loss(self, scores: Tensor, chosen: Tensor, batch: Batch) -> Tensor:
         """Added up over the batch's examples. Padding is left out."""
         spec, lengths = self.spec, batch.segments.query_lengths
+        assert batch.segments.key_index is None and batch.last_segments.query_index is None, "it needs every token"
         if spec.sigmoid:  # V3's paper counts the choices that the scores alone would make
             scores, chosen = scores / scores.sum(dim=1, keepdim=True), scores.topk(spec.per_token, dim=1).indices
         load = torch.zeros_like(scores).scatter_(1, chosen, spec.routed / spec.per_token)

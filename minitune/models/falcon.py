@@ -113,7 +113,7 @@ class Attention(nn.Module):
             q, k = (rope(y, cos, sin, self.paths) for y in (q, k))
         else:  # unlike the ALiBi paper, Falcon adds the penalty first and scales the scores after
             slopes = scale * alibi_slopes(spec.heads, x.device)
-        mixed = attention(q, k, v, context.batch.segments, scale, self.paths, slopes=slopes)
+        mixed = attention(q, k, v, context.segments, scale, self.paths, slopes=slopes)
         return project(mixed.flatten(1), [self.dense])[0]
 
 
@@ -140,8 +140,10 @@ class Block(nn.Module):
             self.post_attention_layernorm = LayerNorm(spec.hidden, spec.norm_eps)
 
     def forward(self, x: Tensor, context: Context) -> tuple[Tensor, None]:
+        normed = (self.ln_attn if self.spec.two_norms else self.input_layernorm)(x)
+        attended = context.asking(x) + self.self_attention(normed, context)
         if self.spec.two_norms:
-            return x + self.self_attention(self.ln_attn(x), context) + self.mlp(self.ln_mlp(x)), None
-        normed = self.input_layernorm(x)
-        x = x + self.self_attention(normed, context)
-        return x + self.mlp(normed if self.spec.parallel else self.post_attention_layernorm(x)), None
+            normed = self.ln_mlp(context.asking(x))
+        else:
+            normed = context.asking(normed) if self.spec.parallel else self.post_attention_layernorm(attended)
+        return attended + context.rowwise(self.mlp, normed), None

@@ -108,7 +108,7 @@ class Attention(nn.Module):
             q, k = self.q_norm(q.flatten(0, 1)).view_as(q), self.k_norm(k.flatten(0, 1)).view_as(k)
         cos, sin = context.angles
         q, k = (rope(y, cos, sin, self.paths) for y in (q, k))
-        mixed = attention(q, k, v, context.batch.segments, self.head_dim**-0.5, self.paths, self.window)
+        mixed = attention(q, k, v, context.segments, self.head_dim**-0.5, self.paths, self.window)
         return project(mixed.flatten(1), [self.o_proj])[0]
 
 
@@ -135,5 +135,5 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor | None]:
         """The new hidden states, and the balance loss that only a block of experts has."""
-        x = x + self.self_attn(self.input_layernorm(x), context)
-        return x + self.mlp(self.post_attention_layernorm(x)), None
+        x = context.asking(x) + self.self_attn(self.input_layernorm(x), context)
+        return x + context.rowwise(lambda rows: self.mlp(self.post_attention_layernorm(rows)), x), None

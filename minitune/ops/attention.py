@@ -7,7 +7,7 @@ one launch; its twin gives PyTorch's attention one segment at a time.
 import inspect
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from minitune.batch import Segments
-from minitune.ops.paths import FLASH, Paths
+from minitune.ops.paths import FLASH, TILED, Paths
+from minitune.ops.tiled_attention import TiledAttention
 
 # Not cuDNN, which has been reported to give NaN gradients under an explicit mask.
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -38,6 +39,11 @@ def attention(
     """
     if segments.key_index is not None:
         k, v = k.index_select(0, segments.key_index), v.index_select(0, segments.key_index)
+    if segments.query_index is not None:
+        q = q.index_select(0, segments.query_index)
+    v = v.contiguous()  # or saving it would keep the whole of the fused projection that it is a slice of
+    if TILED in paths.fast:
+        return cast(Tensor, TiledAttention.apply(q, k, v, segments, scale, window, slopes))
     width = v.shape[2]
     if width < k.shape[2]:  # latent attention's values are narrower, and the fast kernels take one width
         v = F.pad(v, (0, k.shape[2] - width))

@@ -26,12 +26,15 @@ SLOPE_SCALE = 1024.0
 
 def cross_entropy(logits: Tensor, targets: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor]:
     """Each row's loss and, given `scales`, its d_logits times its scale, written over `logits`."""
-    log_p = torch.log_softmax(logits, dim=-1, dtype=torch.float32)
-    log_p_target = log_p.gather(1, targets[:, None])
-    if scales is not None:
-        d_logits = log_p.exp_().scatter_(1, targets[:, None], log_p_target.expm1())
-        logits.copy_(d_logits.mul_(scales[:, None]))
-    return -log_p_target[:, 0], logits
+    shifted = logits.to(torch.float32, copy=True)
+    shifted -= shifted.amax(dim=1, keepdim=True)
+    at_target = shifted.gather(1, targets[:, None])
+    total = shifted.exp_().sum(dim=1, keepdim=True)
+    losses = total.log() - at_target
+    if scales is not None:  # the target's probability less 1 is found from its loss, where nothing cancels
+        d_logits = shifted.mul_(scales[:, None] / total)
+        logits.copy_(d_logits.scatter_(1, targets[:, None], (-losses).expm1() * scales[:, None]))
+    return losses[:, 0], logits
 
 
 def head_logits(h: Tensor, weight: Tensor, ids: Tensor | None, rows: Tensor | None) -> Tensor:

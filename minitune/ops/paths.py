@@ -1,6 +1,6 @@
 """Which way each operation runs. This is the only place where that is chosen.
 
-fast path   a Triton kernel, or flash attention
+fast path   a Triton kernel, or attention by flash on a GPU or by tiles on a CPU
 twin        a few lines of PyTorch in that kernel's place. Every saving around it stays.
 compiled    that twin, made into a kernel by torch.compile
 plain       ordinary modules and autograd with no shortcut, so hooks and a debugger see everything
@@ -18,7 +18,8 @@ from minitune.errors import UserError
 from minitune.hardware import Hardware
 
 KERNELS = ("rmsnorm", "rope", "swiglu", "nf4", "cross_entropy", "fp8")  # the files of kernels/
-FLASH = "flash_attention"
+FLASH, TILED = "flash_attention", "tiled_attention"
+FAST_PATHS = (*KERNELS, FLASH, TILED)
 COMPILABLE = frozenset(KERNELS) - {"nf4"}  # that twin is a Python loop over look-ups
 FP8_CAPABILITY = (8, 9)
 
@@ -59,6 +60,8 @@ def why_not(path: str, hardware: Hardware, dtype: torch.dtype, head_dim: int) ->
     """What keeps a fast path from running here, or None if nothing does."""
     if path == "fp8" and hardware.capability < FP8_CAPABILITY:
         return "needs a CUDA card of compute capability 8.9 or later"  # and the interpreter rounds to FP8 wrongly
+    if path == TILED:
+        return None if hardware.kind == "cpu" and hardware.bf16 and dtype == torch.bfloat16 else "needs a CPU in bf16"
     if path != FLASH:
         return hardware.triton_problem
     if hardware.kind != "cuda" or hardware.capability < (8, 0):
@@ -77,7 +80,7 @@ def choose_paths(setting: str, hardware: Hardware, dtype: torch.dtype, head_dim:
     if setting == "triton" and hardware.triton_problem:
         raise UserError(f"train.kernels is triton, but {hardware.triton_problem}. Set train.kernels=auto.")
     compiled = COMPILABLE if compile else frozenset()
-    if setting == "auto" and hardware.kind != "cuda":
-        return Paths(compiled=compiled)  # the interpreter is for checking kernels, and far slower than the twins
-    fast = frozenset(p for p in (*KERNELS, FLASH) if why_not(p, hardware, dtype, head_dim) is None)
+    # The interpreter is for checking kernels, and far slower than the twins.
+    wanted = (TILED,) if setting == "auto" and hardware.kind != "cuda" else FAST_PATHS
+    fast = frozenset(path for path in wanted if why_not(path, hardware, dtype, head_dim) is None)
     return Paths(fast - compiled, compiled=compiled)

@@ -23,11 +23,13 @@ def rmsnorm_forward(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def rmsnorm_backward(
     dy: Tensor, x: Tensor, weight: Tensor, eps: float, train_weight: bool
 ) -> tuple[Tensor, Tensor | None]:
-    wide, dy = x.float(), dy.float()
-    r = torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
-    unit, g = wide * r, dy * weight.float()
-    dx = r * (g - unit * (g * unit).mean(-1, keepdim=True))
-    return dx.to(x.dtype), (dy * unit).sum(0) if train_weight else None
+    unit, g = x.to(torch.float32, copy=True), dy.to(torch.float32, copy=True)
+    r = torch.rsqrt(torch.linalg.vector_norm(unit, dim=-1, keepdim=True).square() / x.shape[-1] + eps)
+    unit *= r
+    d_weight = (g * unit).sum(0) if train_weight else None
+    g *= weight.float()
+    dx = g.addcmul_(unit, (g * unit).mean(-1, keepdim=True), value=-1).mul_(r)
+    return dx.to(x.dtype), d_weight
 
 
 class _RMSNorm(torch.autograd.Function):

@@ -20,7 +20,7 @@ from minitune.hardware import DTYPES, Hardware
 from minitune.ops import fp8, nf4
 from minitune.ops.attention import attention
 from minitune.ops.loss import token_losses
-from minitune.ops.paths import FLASH, KERNELS, Paths, why_not
+from minitune.ops.paths import FAST_PATHS, FLASH, TILED, Paths, why_not
 from minitune.ops.rmsnorm import rmsnorm
 from minitune.ops.rope import rope
 from minitune.ops.swiglu import swiglu
@@ -86,7 +86,7 @@ def print_table(hardware: Hardware) -> bool:
     print(f"{hardware.name}, {hardware.memory / 2**30:.1f} GiB{cuda}\n")
     print(f"{'path':<17}{'dtype':<7}{'error':<10}{'limit':<8}result")
     widths, all_passed = Widths(), True
-    for path in (*KERNELS, FLASH):
+    for path in FAST_PATHS:
         for name, dtype in DTYPES.items():
             emulated = dtype == torch.bfloat16 and hardware.kind == "cuda" and not hardware.bf16
             if reason := "this card has no bf16" if emulated else why_not(path, hardware, dtype, widths.head_dim):
@@ -144,7 +144,7 @@ def _run(path: str, paths: Paths, w: Widths, device: torch.device, dtype: torch.
         with torch.no_grad():
             evaluated = token_losses(h, head, targets, paths)
         return [evaluated, *both_ways(token_losses, [h, head], targets)]
-    assert path == FLASH, path
+    assert path in (FLASH, TILED), path
     qkv = [random(160, heads, w.head_dim) for heads in (w.heads, w.kv_heads, w.kv_heads)]
     where = Segments.of([137, 1, 22]).to(device), w.head_dim**-0.5
     return both_ways(attention, qkv, *where) + both_ways(partial(attention, window=20), qkv, *where)

@@ -46,7 +46,7 @@ class AdamW8bit(torch.optim.Optimizer):
 def _empty_state(parameter: Tensor) -> dict[str, Tensor]:
     blocks = parameter[:, ::BLOCK] if parameter.ndim == 2 else parameter
     codes = {"m": torch.zeros_like(parameter, dtype=torch.int8), "v": torch.zeros_like(parameter, dtype=torch.uint8)}
-    return codes | {"m_scale": torch.zeros_like(blocks), "v_scale": torch.zeros_like(blocks), "step": torch.zeros(())}
+    return codes | {"m_scale": torch.zeros_like(blocks), "v_scale": torch.zeros_like(blocks), "step": torch.tensor(0.0)}
 
 
 def _update(*tensors: Tensor, step: int, lr: float, decay: float) -> None:

@@ -21,8 +21,8 @@ from minitune.training.disk import discard, flush
 FORMAT = 1
 RESULTS = ("adapter", "model")
 # Keys of `train` that may change on resuming: they leave the steps already taken as they would have been.
-LAYOUT_KEYS = {"device", "devices", "shard", "offload", "micro_tokens", "recompute", "kernels", "compile"}
-FREE_KEYS = LAYOUT_KEYS | {"save_every", "max_time", "eval_every", "samples"}
+LAYOUT_KEYS = {"device", "devices", "shard", "offload", "micro_tokens", "recompute", "memory", "share_prefix"}
+FREE_KEYS = LAYOUT_KEYS | {"kernels", "compile", "save_every", "max_time", "eval_every", "samples"}
 LENGTH_KEYS = {"train.steps", "train.epochs"}
 OR_RESTART = "Change output, or pass --restart to replace that run."
 

@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from tqdm import tqdm
 
 from minitune.config import TrainConfig
@@ -46,12 +47,21 @@ def on_every_rank(config: TrainConfig, work: Callable[[Ranks], T]) -> T:
         return _start_ranks(kind, size, work)
     if present > 1:
         notice(f"{present} GPUs are visible, and one is used. Set train.devices=all to use them all.")
-    if not (config.shard == "all" or config.offload == "all") or kind == "mps":
-        return work(Ranks(torch.device(kind)))
-    try:  # FSDP needs a group, if only of one
-        return work(_join(kind, dist.HashStore(), 0, 1, 0))
+    return work(Ranks(torch.device(kind)))
+
+
+@contextmanager
+def mesh_of(ranks: Ranks, shard: bool) -> Iterator[DeviceMesh | None]:
+    """What FSDP shards over. It needs a process group even for one rank."""
+    alone = shard and not dist.is_initialized()
+    if alone:
+        _join(
+            ranks.device.type, dist.HashStore(), 0, 1, torch.cuda.current_device() if ranks.device.type == "cuda" else 0
+        )
+    try:
+        yield init_device_mesh(ranks.device.type, (ranks.size,)) if shard else None
     finally:
-        if dist.is_initialized():
+        if alone:
             dist.destroy_process_group()
 
 

@@ -1,17 +1,67 @@
-"""Settling each `auto`: the number type, the fast paths, the micro-batch and recomputation."""
+"""How a run is laid out: its number type, its fast paths, and where each tensor lives. None of it changes the maths."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
-from minitune.config import Config, TrainConfig
+from minitune.config import Config
 from minitune.errors import UserError, notice
 from minitune.hardware import DTYPES, Hardware
-from minitune.models.decoder import Decoder
 from minitune.models.spec import Spec
 from minitune.ops import selftest
 from minitune.ops.paths import FP8_CAPABILITY, Paths, choose_paths
 from minitune.ranks import Ranks
+from minitune.training.objective import Learner
 
-AUTO_MICRO_TOKENS = {"cuda": 2048, "mps": 1024, "cpu": 1024}
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Layout:
+    micro_tokens: int
+    recomputed: int  # blocks
+    shard: bool
+    offload: str  # none, activations or all
+
+    def describe(self, layers: int) -> str:
+        recompute = {0: "none", layers: "all"}.get(self.recomputed, f"{self.recomputed} of {layers} blocks")
+        shard = "all" if self.shard else "none"
+        return f"micro_tokens {self.micro_tokens:,}, recompute {recompute}, shard {shard}, offload {self.offload}"
+
+
+def place(
+    learner: Learner,
+    layout: Layout,
+    device: torch.device,
+    mesh: "DeviceMesh | None",
+    load: Callable[[Callable[[str], None]], T],
+) -> T:
+    """Calls `load`, and moves each weight to where `layout` keeps it as soon as it has arrived."""
+    model, sharder = learner.model, None
+    model.recomputed, model.offloaded = layout.recomputed, layout.offload != "none"
+    model.embedding_on_host = model.offloaded and not (model.spec.tied or model.embedding.weight.requires_grad)
+    if mesh is not None:
+        from minitune.training.sharding import Sharder  # FSDP is slow to import
+
+        sharder = Sharder(learner, mesh, device, layout.offload == "all")
+
+    def take(name: str) -> None:
+        if model.embedding_on_host and name == model.names.embedding_weight:
+            model.embedding.cpu()
+        elif sharder:
+            sharder.take(name)
+
+    loaded = load(take)
+    if model.embedding_rows:
+        model.embedding_rows.to(device)
+    if sharder:
+        sharder.finish()
+    return loaded
 
 
 def choose_dtype(setting: str, hardware: Hardware, kernels: str) -> torch.dtype:
@@ -37,11 +87,14 @@ def check_device(config: Config, hardware: Hardware) -> None:
         )
 
 
+def wanted_paths(config: Config, hardware: Hardware, dtype: torch.dtype, spec: Spec) -> Paths:
+    paths = choose_paths(config.train.kernels, hardware, dtype, spec.head_dim, config.train.compile)
+    return paths.without(spec.unused_paths | (set() if config.model.fp8 else {"fp8"}))
+
+
 def checked_paths(config: Config, hardware: Hardware, ranks: Ranks, dtype: torch.dtype, spec: Spec) -> Paths:
     """The fast paths that this hardware should have, less any that disagree with their twins on any rank."""
-    setting = config.train.kernels
-    paths = choose_paths(setting, hardware, dtype, spec.head_dim, config.train.compile)
-    paths = paths.without(spec.unused_paths | (set() if config.model.fp8 else {"fp8"}))
+    setting, paths = config.train.kernels, wanted_paths(config, hardware, dtype, spec)
     if setting == "auto" and hardware.kind == "cuda" and hardware.triton_problem:
         notice(f"{hardware.triton_problem}, so the kernels' PyTorch twins are used: same results, less speed.")
     rope = spec.rotary.width if spec.rotary else 0
@@ -51,35 +104,3 @@ def checked_paths(config: Config, hardware: Hardware, ranks: Ranks, dtype: torch
         worst = max(results, key=lambda result: result.problem is not None)
         paths = selftest.keep_working(paths, [worst], strict=setting == "triton")
     return paths
-
-
-def choose_shard(config: TrainConfig, hardware: Hardware, model: Decoder, ranks: Ranks) -> bool:
-    """Shard if the weights, with what training them brings, would take more than half of each device."""
-    if config.shard != "auto" or config.offload == "all":
-        return config.shard != "none"
-    return ranks.size > 1 and _fixed_bytes(model) > hardware.memory / 2
-
-
-def _fixed_bytes(model: Decoder) -> int:
-    """A trained parameter brings a gradient and AdamW's two moments."""
-    return sum(t.nbytes * (4 if t.requires_grad else 1) for t in (*model.parameters(), *model.buffers()))
-
-
-def choose_micro_tokens(setting: int | str, hardware: Hardware, longest: int) -> int:
-    if not isinstance(setting, int):
-        return AUTO_MICRO_TOKENS[hardware.kind]
-    if longest > setting:
-        notice(
-            f"train.micro_tokens is {setting:,} and the longest example has {longest:,} tokens. An example is "
-            "never split, so longer ones run alone. Lower data.max_length to bound them."
-        )
-    return setting
-
-
-def choose_recompute(setting: str, hardware: Hardware, model: Decoder, tokens: int) -> bool:
-    """Recompute if one pass over `tokens` would keep more than half the memory that the weights leave free."""
-    if setting != "auto":
-        return setting == "all"
-    spec = model.spec
-    kept_per_token = spec.layers * (8 * spec.hidden + 3 * spec.ffn) * model.dtype.itemsize
-    return tokens * kept_per_token > (hardware.memory - _fixed_bytes(model)) / 2

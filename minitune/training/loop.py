@@ -6,7 +6,9 @@ add up to the same update however that is done. The host waits for the device on
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -14,7 +16,7 @@ from torch import Tensor
 from minitune.batch import Batch
 from minitune.config import TrainConfig
 from minitune.data.examples import Example
-from minitune.data.packing import pack
+from minitune.data.packing import Packing, pack
 from minitune.errors import RunError
 from minitune.hardware import peak_memory, to_host
 from minitune.ranks import Ranks
@@ -24,10 +26,12 @@ from minitune.training.optimizer import LossScale, finish_gradients, make_optimi
 from minitune.training.saver import Saver
 from minitune.training.schedule import Schedule, Step
 
+T = TypeVar("T")
+
 
 class Trainer:
-    def __init__(self, learner: Learner, config: TrainConfig, micro_tokens: int, ranks: Ranks) -> None:
-        self.learner, self.config, self.micro_tokens, self.ranks = learner, config, micro_tokens, ranks
+    def __init__(self, learner: Learner, config: TrainConfig, packing: Packing, ranks: Ranks) -> None:
+        self.learner, self.config, self.packing, self.ranks = learner, config, packing, ranks
         self.parameters = [p for p in learner.parameters() if p.requires_grad]
         self.optimizer = make_optimizer(self.parameters, config)
         self.loss_scale = LossScale(learner.model.dtype)
@@ -38,8 +42,8 @@ class Trainer:
         if held_out and done == 0:
             log.evaluation(0, self.evaluate(held_out))
         clock = time.perf_counter()
-        for step in schedule.steps(after=done):
-            numbers, is_last = self.take_step(step), step.number == schedule.total
+        for step, batches in _one_ahead((step, self.pack(step.examples)) for step in schedule.steps(after=done)):
+            numbers, is_last = self.take_step(step, batches), step.number == schedule.total
             peak = max(self.ranks.gather(peak_memory(self.ranks.device)))
             numbers |= {"seconds": time.perf_counter() - clock, "peak_memory_bytes": peak}
             log.step(step.number, numbers)
@@ -53,8 +57,11 @@ class Trainer:
             clock = time.perf_counter()
         return schedule.total
 
-    def take_step(self, step: Step) -> dict[str, float]:
-        batches = pack(step.examples, self.micro_tokens, self.ranks.rank, self.ranks.size)
+    def pack(self, examples: Sequence[Example]) -> list[Batch]:
+        return pack(examples, self.packing, self.ranks.rank, self.ranks.size)
+
+    def take_step(self, step: Step, batches: Sequence[Batch] | None = None) -> dict[str, float]:
+        batches = batches or self.pack(step.examples)
         denominator = self.learner.objective.denominator(step.examples)
         while True:  # once, unless fp16 overflows
             torch.manual_seed(step.seed + self.ranks.rank)
@@ -94,7 +101,7 @@ class Trainer:
         denominator = self.learner.objective.denominator(examples)
         totals: dict[str, Tensor] = {}
         for start in range(0, len(examples), 256):  # packing is quadratic in the number of examples
-            for batch in pack(examples[start : start + 256], self.micro_tokens, self.ranks.rank, self.ranks.size):
+            for batch in self.pack(examples[start : start + 256]):
                 _add(totals, self.learner(batch.to(self.ranks.device), denominator, len(examples))[1])
         return {f"eval_{name}": value for name, value in self._read(totals).items()}
 
@@ -109,6 +116,15 @@ class Trainer:
             f"step {step.number}: the {what} is not finite, so training stopped before it reached the weights. "
             f"{fix}. The step's examples: {', '.join(example.source for example in step.examples)}."
         )
+
+
+def _one_ahead(items: Iterator[T]) -> Iterator[T]:
+    """The next item is made on another thread while this one is in use."""
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = thread.submit(next, items, None)
+            yield item
 
 
 def _add(totals: dict[str, Tensor], shares: dict[str, Tensor]) -> None:

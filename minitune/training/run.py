@@ -6,21 +6,20 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import torch
-
 from minitune.config import Config
-from minitune.data.dataset import load_dataset
+from minitune.data.dataset import Dataset, load_dataset
 from minitune.errors import Interrupted, RunError, UserError, first_line, notice
-from minitune.hardware import DTYPE_NAMES, Hardware, detect
+from minitune.hardware import DTYPE_NAMES, Hardware, detect, is_out_of_memory, tune_for_cpu
 from minitune.models.decoder import Decoder
 from minitune.ranks import Ranks
 from minitune.training import layout, samples
 from minitune.training.disk import written_whole
 from minitune.training.folder import RunFolder
-from minitune.training.launch import on_every_rank
+from minitune.training.launch import mesh_of, on_every_rank
 from minitune.training.loop import Trainer
 from minitune.training.metrics import MetricsLog
 from minitune.training.objective import Learner, Objective
+from minitune.training.plan import GIB, Plan, Planner, Sample, what_to_lower
 from minitune.training.saver import Saver
 from minitune.training.schedule import Schedule
 from minitune.training.signals import catching_signals
@@ -38,68 +37,59 @@ def run(
 def run_rank(
     config: Config, restart: bool, objective: Objective, hardware: Hardware | None, ranks: Ranks
 ) -> Path | None:
+    started = time.monotonic()
     with closing(RunFolder(config, restart, ranks)) as folder:
         if folder.finished:
             print(f"This run has already finished: its result is {folder.result}. Pass --restart to train it again.")
             return folder.result
-        cards = ranks.gather(hardware or detect(ranks.device.type))  # all must choose alike, so the weakest decides
-        weakest = replace(min(cards, key=lambda card: card.capability), memory=min(card.memory for card in cards))
+        config, hardware = folder.config, _weakest(hardware or detect(ranks.device.type), ranks)
+        if hardware.kind == "cpu":
+            tune_for_cpu()
+        config.say_what_is_unused()
+        layout.check_device(config, hardware)
+        dtype = layout.choose_dtype(config.model.dtype, hardware, config.train.kernels)
+
+        # The small files: config.json, the tokenizer and the data.
+        with ranks.in_turn():
+            source = ModelSource(config)
+            vocab = source.spec.vocab + source.spec.extra_tokens
+            data = load_dataset(config.data, source.tokenizer, vocab, config.train.seed, folder.started)
+        _same_on_every_rank(ranks, "data", data.hashes)
+        schedule = Schedule(config.train, data.train)
+        folder.check_resumable(data.hashes, schedule.total)
+
+        # The model, with no weights in it yet, and how it will run.
+        model = source.build(dtype, layout.checked_paths(config, hardware, ranks, dtype, source.spec))
+        plan = ranks.gather(Planner(config, model, source.nf4, Sample.of(schedule, data), hardware, ranks).plan())[0]
+        if plan.problem:
+            raise UserError(
+                f"this job does not fit: {plan.problem}. {what_to_lower(config, source.nf4, plan.trace.at_peak)}"
+            )
+        _announce(source, hardware, ranks, model, data, schedule, plan)
+        folder.create()
+
+        learner = Learner(model, objective)
         try:
-            return _train(folder, objective, weakest, ranks)
-        except torch.OutOfMemoryError as error:
+            with mesh_of(ranks, plan.layout.shard) as mesh:
+                load = partial(source.load, model, ranks.device, data.train)
+                base_hash = layout.place(learner, plan.layout, ranks.device, mesh, load)
+                _same_on_every_rank(ranks, "model.name", base_hash)
+                folder.begin(source.files.revision, base_hash)
+                saver = Saver(folder, data.hashes | {"model": base_hash}, started)
+                return _train(Trainer(learner, config.train, plan.packing, ranks), schedule, source, data, saver)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
             raise RunError(
-                f"{first_line(error).split('. ')[0]}. Set train.recompute=all or model.quantize=nf4, "
-                "or lower train.micro_tokens and data.max_length."
+                f"{first_line(error).split('. ')[0]}. The last checkpoint, if there is one, is whole. Run again with "
+                f"train.memory={0.9 * plan.peak_bytes / GIB:.3g}GiB for a leaner layout, or lower train.micro_tokens."
             ) from None
 
 
-def _train(folder: RunFolder, objective: Objective, hardware: Hardware, ranks: Ranks) -> Path | None:
-    config, train, started = folder.config, folder.config.train, time.monotonic()
-    config.say_what_is_unused()
-    layout.check_device(config, hardware)
-    dtype = layout.choose_dtype(config.model.dtype, hardware, train.kernels)
-
-    # The small files: config.json, the tokenizer and the data.
-    with ranks.in_turn():
-        source = ModelSource(config)
-        spec, tokenizer = source.spec, source.tokenizer
-        data = load_dataset(config.data, tokenizer, spec.vocab + spec.extra_tokens, train.seed, folder.started)
-    _same_on_every_rank(ranks, "data", data.hashes)
-    schedule = Schedule(train, data.train)
-    folder.check_resumable(data.hashes, schedule.total)
-    longest = data.longest
-    if longest > spec.max_positions:
-        notice(f"The longest example has {longest:,} tokens, and the model was made for {spec.max_positions:,}.")
-
-    # The model, with no weights in it yet, and how it will run.
-    model = source.build(dtype, layout.checked_paths(config, hardware, ranks, dtype, spec))
-    learner, shard = Learner(model, objective), layout.choose_shard(train, hardware, model, ranks)
-    micro_tokens = layout.choose_micro_tokens(train.micro_tokens, hardware, longest)
-    model.recompute = layout.choose_recompute(train.recompute, hardware, model, max(micro_tokens, longest))
-    _announce(source, hardware, model, schedule, micro_tokens)
-    if ranks.size > 1:
-        notice(f"{ranks.size} ranks")
-    folder.create()
-
-    if shard:
-        from torch.distributed.device_mesh import init_device_mesh
-
-        from minitune.training.sharding import Sharder  # FSDP is slow to import
-
-        sharder = Sharder(
-            learner, init_device_mesh(ranks.device.type, (ranks.size,)), ranks.device, train.offload == "all"
-        )
-        base_hash = source.load(model, ranks.device, data.train, sharder.take)
-        sharder.finish()
-    else:
-        base_hash = source.load(model, ranks.device, data.train)
-    _same_on_every_rank(ranks, "model.name", base_hash)
-    folder.begin(source.files.revision, base_hash)
-
-    shown = data.eval[: train.samples]
+def _train(trainer: Trainer, schedule: Schedule, source: ModelSource, data: Dataset, saver: Saver) -> Path | None:
+    folder, ranks, learner, tokenizer = saver.folder, trainer.ranks, trainer.learner, source.tokenizer
+    shown = data.eval[: trainer.config.samples]
     before = samples.answer(learner, tokenizer, shown, ranks)
-    trainer = Trainer(learner, train, micro_tokens, ranks)
-    saver = Saver(folder, data.hashes | {"model": base_hash}, started)
     done = folder.progress.step if folder.progress else 0
     log = MetricsLog(folder.metrics if ranks.is_first else None, schedule.total, done)
     with closing(log), catching_signals(saver.acknowledge_signal) as saver.caught:
@@ -111,10 +101,10 @@ def _train(folder: RunFolder, objective: Objective, hardware: Hardware, ranks: R
         return None
 
     with written_whole(folder.result, ranks.is_first) as result:
-        (save_adapter if train.method == "lora" else save_model)(model, source.files, result)
+        (save_adapter if trainer.config.method == "lora" else save_model)(learner.model, source.files, result)
         if result:
             tokenizer.save(result)
-        if result and data.template and config.data.chat_template != "auto":
+        if result and data.template and folder.config.data.chat_template != "auto":
             (result / "chat_template.jinja").write_text(data.template.source, encoding="utf-8")
     ranks.wait()
     samples.show(tokenizer, shown, before, samples.answer(learner, tokenizer, shown, ranks))
@@ -124,24 +114,43 @@ def _train(folder: RunFolder, objective: Objective, hardware: Hardware, ranks: R
     return folder.result
 
 
+def _weakest(hardware: Hardware, ranks: Ranks) -> Hardware:
+    """All ranks must choose alike, so they plan for the oldest card and the smallest memory."""
+    on_node = 1 + max(ranks.gather(ranks.on_node))
+    cards = ranks.gather(hardware.shared_by(on_node))
+    return replace(min(cards, key=lambda card: card.capability), memory=min(card.memory for card in cards))
+
+
 def _same_on_every_rank(ranks: Ranks, key: str, value: object) -> None:
     values = ranks.gather(value)
     if others := [rank for rank, theirs in enumerate(values) if theirs != values[0]]:
         raise UserError(f"{key}: rank {others[0]} reads other contents than rank 0. Give every machine the same files.")
 
 
-def _announce(source: ModelSource, hardware: Hardware, model: Decoder, schedule: Schedule, micro_tokens: int) -> None:
-    config = source.config
-    method = "Full fine-tuning" if config.train.method == "full" else "QLoRA" if source.nf4 else "LoRA"
+def _announce(
+    source: ModelSource, hardware: Hardware, ranks: Ranks, model: Decoder, data: Dataset, schedule: Schedule, plan: Plan
+) -> None:
+    config, spec = source.config, source.spec
     trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
     notice(
-        f"{method} of {config.model.name}: {trained:,} parameters, {schedule.total:,} steps, lr {schedule.peak_lr:g}"
+        f"{source.method} of {config.model.name}: {trained:,} parameters, {schedule.total:,} steps, "
+        f"lr {schedule.peak_lr:g}"
     )
     notice(
-        f"On {hardware.name}: {DTYPE_NAMES[model.dtype]}, {model.paths}, micro_tokens {micro_tokens:,}, "
-        f"recompute {'all' if model.recompute else 'none'}"
+        f"On {f'{ranks.size} ranks of ' * (ranks.size > 1)}{hardware.name}: {DTYPE_NAMES[model.dtype]}, {model.paths}"
     )
-    if alpha := model.spec.balance_alpha:
+    notice(
+        f"Layout: {plan.layout.describe(spec.layers)}. Traced peak: "
+        f"{plan.peak_bytes / GIB:.2f} of {plan.budget / GIB:.2f} GiB"
+    )
+    if data.longest > spec.max_positions:
+        notice(f"The longest example has {data.longest:,} tokens, and the model was made for {spec.max_positions:,}.")
+    if config.train.micro_tokens != "auto" and data.longest > plan.layout.micro_tokens:
+        notice(
+            f"train.micro_tokens is {plan.layout.micro_tokens:,} and the longest example has {data.longest:,} tokens. "
+            "An example is never split, so longer ones run alone. Lower data.max_length to bound them."
+        )
+    if alpha := spec.balance_alpha:
         notice(
             f"The experts' balance loss is on (aux_loss_alpha {alpha:g} in config.json), and is logged as "
             "balance_loss. It counts every token of an example, so every token goes through every layer."

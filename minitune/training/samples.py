@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from minitune.data.examples import Example
-from minitune.data.packing import collate
+from minitune.data.packing import Packing, collate
 from minitune.data.tokenizer import Tokenizer
 from minitune.ranks import Ranks
 from minitune.training.objective import Learner
@@ -29,7 +29,7 @@ def answer(learner: Learner, tokenizer: Tokenizer, examples: Sequence[Example], 
     stops = {tokenizer.eos} | {ids[-1] for ids in answers if tokenizer.decode(ids[-1:]) in tokenizer.added}
     written: list[list[int]] = [[] for _ in examples]
     while going := [i for i, ids in enumerate(written) if len(ids) < MAX_NEW_TOKENS and not stops & set(ids[-1:])]:
-        batch = collate({i: _asking_for_next(prompts[i] + written[i]) for i in going}).to(ranks.device)
+        batch = collate({i: _asking_for_next(prompts[i] + written[i]) for i in going}, Packing()).to(ranks.device)
         for i, token in zip(going, ranks.from_first(learner.next_tokens(batch)).tolist(), strict=True):
             written[i].append(token)
     return [tokenizer.decode(ids) + ("" if ids[-1] in stops else "...") for ids in written]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 
@@ -39,11 +40,20 @@ class ModelSource:
 
         self.adapter = Adapter(asked.adapter) if asked.adapter else None
         # An adapter that comes with a tokenizer was trained with it, and may have tokens or a template of its own.
-        words = self.adapter.files if self.adapter and find_vocabulary(self.adapter.files) else self.files
-        self.tokenizer = Tokenizer(words, asked.add_tokens)
-        if asked.add_tokens or words is not self.files:
+        self.words = self.adapter.files if self.adapter and find_vocabulary(self.adapter.files) else self.files
+        added = len(asked.add_tokens)
+        if (added or self.words is not self.files) and find_vocabulary(self.words):  # a plan may have config.json alone
             # Many embeddings are padded past their tokenizer's size. New tokens use that room first.
-            self.spec = replace(self.spec, extra_tokens=max(0, len(self.tokenizer.vocabulary) - self.spec.vocab))
+            added = max(0, len(self.tokenizer.vocabulary) - self.spec.vocab)
+        self.spec = replace(self.spec, extra_tokens=added)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.words, self.config.model.add_tokens)
+
+    @property
+    def method(self) -> str:
+        return "Full fine-tuning" if self.config.train.method == "full" else "QLoRA" if self.nf4 else "LoRA"
 
     def build(self, dtype: torch.dtype, paths: Paths) -> Decoder:
         """On the meta device, with its adapters, and with each weight in the form that it will be kept in."""

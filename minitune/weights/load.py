@@ -67,10 +67,15 @@ def _convert(stored: Weight, slot: Weight, model: Decoder, checkpoint: Checkpoin
         if checkpoint.storage.kind == "nf4":  # its maker left this layer dense on purpose
             return nn.Parameter(stored.to(model.dtype, copy=True), requires_grad=False)
         return NF4Weight.quantize(stored)
-    dense = _dense(stored).to(slot.dtype, copy=True, memory_format=torch.contiguous_format)
+    dense = _dense(stored).to(slot.dtype, copy=_is_mapped(stored), memory_format=torch.contiguous_format)
     if len(dense) < len(slot):
         dense = F.pad(dense, (0, 0, 0, len(slot) - len(dense)))
     return nn.Parameter(dense, slot.requires_grad) if isinstance(slot, nn.Parameter) else dense
+
+
+def _is_mapped(weight: Weight) -> bool:
+    """It may be a view of the file, which must be neither written nor held open."""
+    return isinstance(weight, Tensor) and (weight.is_cpu or not weight.is_contiguous())
 
 
 def _dense(weight: Weight) -> Tensor:

@@ -8,7 +8,7 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from minitune.data.packing import pack
+from minitune.data.packing import Packing, pack
 from minitune.errors import UserError
 from tests.data.helpers import ANSWERS, MARKERS, Reader, chat, reader_for, with_stock
 from tests.support import real
@@ -45,7 +45,7 @@ def test_an_eos_that_is_also_the_pad_token_is_a_target(smol, tmp_path):
     examples = reader.read([chat("Hi", "Hello"), chat("A much longer question?", "And a longer answer.")])
     assert reader.text(examples[0]).startswith("<|im_start|>system\nYou are a helpful AI assistant named SmolLM")
     assert [reader.spans(e) for e in examples] == [["Hello<|im_end|>"], ["And a longer answer.<|im_end|>"]]
-    assert (pack(examples, 512)[0].targets == 2).sum() == 2
+    assert (pack(examples, Packing(512))[0].targets == 2).sum() == 2
 
 
 def test_a_token_that_spans_the_prompts_end_is_supervised(smol, tmp_path):

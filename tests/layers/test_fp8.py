@@ -118,7 +118,7 @@ def test_a_model_stays_near_its_loss_and_recomputes_exactly(variant, method, tmp
         linear.fp8 = True
     found = loss_and_gradients(model, random_examples())
     assert 0 < distance(found["loss"], expected["loss"]) < 0.05
-    model.recompute = True
+    model.recomputed = len(model.blocks)
     assert_all_close(loss_and_gradients(model, random_examples()), found, 1e-6)
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from minitune.data.packing import collate, pack
+from minitune.data.packing import Packing, collate, pack
 from minitune.errors import UserError
 from minitune.hardware import detect
 from minitune.hub import ModelFiles
@@ -116,8 +116,8 @@ def balanced(tmp_path):
 def test_the_balance_loss_ignores_padding_packing_and_recomputation(balanced):
     model, examples = load_model(balanced), random_examples()
     expected = loss_and_gradients(model, examples)
-    model.recompute = True
-    assert_all_close(loss_and_gradients(model, examples, micro_tokens=1), expected, 1e-5)
+    model.recomputed = len(model.blocks)
+    assert_all_close(loss_and_gradients(model, examples, how=Packing(1)), expected, 1e-5)
 
 
 def test_the_balance_loss_moves_the_router_and_is_logged_apart(balanced, job, tmp_path, capsys):
@@ -129,13 +129,13 @@ def test_the_balance_loss_moves_the_router_and_is_logged_apart(balanced, job, tm
 
     without = write_model(tmp_path / "without", {k: v for k, v in VARIANTS["v2, balanced"].items() if "aux" not in k})
     assert distance(job.train(f"model.name={without}", *settings)["model.layers.1.mlp.gate.weight"], router) > 1e-5
-    assert job.metrics("loss") == loss and not job.metrics("balance_loss")
+    assert job.metrics("loss") == pytest.approx(loss, rel=1e-6) and not job.metrics("balance_loss")
 
 
 @pytest.mark.parametrize("recompute", [False, True])
 def test_an_expert_layer_waits_for_the_device_once(balanced, recompute, monkeypatch):
     model, waits, to_list = load_model(balanced, method="qlora"), [], torch.Tensor.tolist
-    model.recompute, (batch,) = recompute, pack(random_examples(), 512)
+    model.recomputed, (batch,) = 2 * recompute, pack(random_examples(), Packing(512))
     monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: waits.append(1) or to_list(tensor))
     with Watch() as watch:
         Learner(model, Objective())(batch, 1, 4)[0].backward()
@@ -144,7 +144,7 @@ def test_an_expert_layer_waits_for_the_device_once(balanced, recompute, monkeypa
 
 def test_experts_that_get_no_tokens_get_zero_gradients(balanced):
     model = load_model(balanced, method="qlora")
-    loss, metrics = Learner(model, Objective())(collate({}), 1, 1)
+    loss, metrics = Learner(model, Objective())(collate({}, Packing()), 1, 1)
     loss.backward()
     assert metrics["balance_loss"] == 0
     assert not any(p.grad is None or p.grad.any() for p in model.parameters() if p.requires_grad)

@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from minitune.data.packing import collate, pack
+from minitune.data.packing import Packing, collate, pack
 from minitune.errors import UserError
 from minitune.hub import ModelFiles
 from minitune.models import read_spec
@@ -89,7 +89,7 @@ def test_packed_examples_do_not_see_each_other(tiny):
     model, (a, b, c) = load_model(tiny), random_examples((30, 17, 9))
 
     def losses_of_b(group):
-        batch = collate(group)
+        batch = collate(group, Packing())
         losses = model.token_losses(model.hidden_states(model.embed(batch.tokens), batch), batch.targets)
         return losses[batch.owners == 1]
 
@@ -98,7 +98,7 @@ def test_packed_examples_do_not_see_each_other(tiny):
 
 
 def test_supervised_rows_may_repeat(tiny):
-    model, (batch,) = load_model(tiny), pack(random_examples(), 512)
+    model, (batch,) = load_model(tiny), pack(random_examples(), Packing(512))
     twice = type(batch)(
         **vars(batch) | {name: getattr(batch, name).repeat(2) for name in ("rows", "targets", "owners")}
     )
@@ -112,7 +112,7 @@ def test_supervised_rows_may_repeat(tiny):
 @pytest.mark.parametrize("method", ["qlora", "full"])
 def test_a_filler_batch_reaches_every_parameter_with_zeros(paths, device, method, tiny):
     model = load_model(tiny, paths, device, method=method)
-    loss, _ = next_token_loss(model, collate({}).to(torch.device(device)))
+    loss, _ = next_token_loss(model, collate({}, Packing()).to(torch.device(device)))
     loss.backward()
     assert loss == 0 and not any(p.grad is None or p.grad.any() for p in model.parameters() if p.requires_grad)
 

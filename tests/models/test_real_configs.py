@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from minitune.config import TrainConfig
-from minitune.data.packing import pack
+from minitune.data.packing import Packing, pack
 from minitune.models import read_spec
 from minitune.ops.paths import FLASH, Paths
 from minitune.training.loop import Trainer
@@ -61,9 +61,9 @@ def cut_short(name, folder):
 
 def assert_takes_a_qlora_step(path):
     model = meta_model(path, Paths(frozenset([FLASH])), torch.bfloat16, "qlora")
-    model.recompute = True
-    trainer = Trainer(Learner(model, Objective()), TrainConfig(), 512, ON_META)
-    numbers = trainer.find_gradients(pack(random_examples((300, 100)), 512), 100, 2)
+    model.recomputed = len(model.blocks)
+    trainer = Trainer(Learner(model, Objective()), TrainConfig(), Packing(512), ON_META)
+    numbers = trainer.find_gradients(pack(random_examples((300, 100)), Packing(512)), 100, 2)
     trainer.optimizer.step()
     assert all(p.grad.shape == p.shape for p in trainer.parameters) and len(trainer.parameters) == 2 * len(
         model.linears()

@@ -5,7 +5,7 @@ import torch
 
 from minitune.batch import Segments
 from minitune.ops.attention import attention
-from minitune.ops.paths import FLASH, Paths
+from minitune.ops.paths import FLASH, TILED, Paths
 from tests.support import TWINS, distance, rounding
 from tests.support.flash import flash_on_cpu
 from tests.support.memory import Watch
@@ -13,6 +13,8 @@ from tests.support.memory import Watch
 WITH_FLASH = Paths(frozenset([FLASH]))
 WAYS = [
     pytest.param(TWINS, "cpu", torch.float32, id="twin"),
+    pytest.param(Paths(frozenset([TILED])), "cpu", torch.float32, id="tiles"),
+    pytest.param(Paths(frozenset([TILED])), "cpu", torch.bfloat16, id="tiles-bf16"),
     pytest.param(WITH_FLASH, "cpu", torch.float16, id="flash-stand-in"),
     pytest.param(TWINS, "cuda", torch.float16, id="twin-gpu", marks=pytest.mark.gpu),
     pytest.param(WITH_FLASH, "cuda", torch.float16, id="flash-gpu", marks=pytest.mark.gpu),

@@ -6,10 +6,10 @@ import torch
 from minitune.cli import main
 from minitune.config_reader import read_config
 from minitune.errors import UserError
-from minitune.hardware import Hardware
+from minitune.hardware import Hardware, detect
 from minitune.models import read_spec
 from minitune.ops import selftest
-from minitune.ops.paths import FLASH, KERNELS, choose_paths
+from minitune.ops.paths import FLASH, KERNELS, TILED, choose_paths
 from minitune.training.layout import checked_paths
 from tests.support import A100, H100, ON_CPU, T4, TWINS
 from tests.support.flash import flash_on_cpu
@@ -28,7 +28,8 @@ SMALL = selftest.Widths(hidden=40, ffn=24, heads=4, kv_heads=2, head_dim=8, voca
         ("auto", H100, torch.bfloat16, 128, {*KERNELS, FLASH}),
         ("auto", T4, torch.float16, 128, USUAL),
         ("auto", replace(A100, triton_problem="no Triton"), torch.bfloat16, 128, {FLASH}),
-        ("auto", CPU, torch.bfloat16, 128, set()),
+        ("auto", CPU, torch.bfloat16, 128, {TILED}),
+        ("auto", CPU, torch.float32, 128, set()),
         ("triton", CPU, torch.float32, 128, USUAL),
         ("plain", A100, torch.bfloat16, 128, set()),
     ],
@@ -85,7 +86,11 @@ def test_the_table(monkeypatch, capsys):
     monkeypatch.setattr(selftest, "Widths", lambda: SMALL)
     assert main(["selftest"]) == 0
     table = capsys.readouterr().out
-    assert torch.__version__.split("+")[0] in table and table.count(" ok\n") == 15 and table.count("not used") == 6
+    assert (
+        torch.__version__.split("+")[0] in table
+        and table.count(" ok\n") == 15 + detect().bf16
+        and table.count("not used") == 9 - detect().bf16
+    )
     monkeypatch.setattr("minitune.kernels.rope.rotate", raises)
     assert main(["selftest"]) == 1
     assert capsys.readouterr().out.count("FAILED: RuntimeError: ptxas is missing") == 3

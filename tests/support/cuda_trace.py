@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from minitune.config import TrainConfig
-from minitune.data.packing import pack
+from minitune.data.packing import Packing, pack
 from minitune.models import read_spec
 from minitune.ops.paths import choose_paths
 from minitune.training.layout import choose_dtype
@@ -69,12 +69,12 @@ def main(card, folder):
     report = {}
     for method in ("qlora", "full"):
         model = meta_model(config, paths, dtype, method, rank=16, dropout=0.05)
-        model.recompute = True
+        model.recomputed = len(model.blocks)
         for linear in model.linears().values():
             linear.fp8 = method == "full" and "fp8" in paths.fast
         weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-        trainer = Trainer(Learner(model, Objective()), TrainConfig(), 2048, support.ON_META)
-        batches = pack(random_examples((2048, 1500, 501, 2)), 2048)
+        trainer = Trainer(Learner(model, Objective()), TrainConfig(), Packing(2048), support.ON_META)
+        batches = pack(random_examples((2048, 1500, 501, 2)), Packing(2048))
         with Watch() as watch:
             trainer.find_gradients(batches, 1000, 4)
             trainer.optimizer.step()

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from minitune.data.examples import Example
-from minitune.data.packing import pack
+from minitune.data.packing import Packing, pack
 from minitune.hub import ModelFiles
 from minitune.layers.lora import LoRA
 from minitune.models import read_spec
@@ -115,19 +115,34 @@ def random_examples(lengths=(23, 2, 41, 9), vocab=300, seed=0):
     return examples
 
 
+def sharing_examples():
+    """A long prefix with a shorter one inside it, supervised rows among the shared, a repeat, a prefix of another."""
+    first, second, third, stranger = random_examples((70, 30, 25, 21))
+
+    def joined(start, length, rest):
+        parts = (
+            np.concatenate([getattr(start, part)[:length], getattr(rest, part)]) for part in ("tokens", "supervised")
+        )
+        return Example(*parts)
+
+    branch = joined(first, 40, second)
+    shorter = Example(first.tokens[:33], np.arange(33) > 28)
+    return [first, stranger, branch, joined(branch, 60, third), joined(first, 18, third), first, shorter]
+
+
 def all_logits(model, examples):
     """Packed together, for every token of each example but its last."""
-    (batch,) = pack([Example(e.tokens, np.arange(len(e)) > 0) for e in examples], 2**20)
+    (batch,) = pack([Example(e.tokens, np.arange(len(e)) > 0) for e in examples], Packing(2**20))
     batch = batch.to(model.head.device)
     with torch.no_grad():
         logits = model.logits(model.hidden_states(model.embed(batch.tokens), batch))
     return torch.cat([logits[batch.owners == i] for i in range(len(examples))])
 
 
-def loss_and_gradients(model, examples, micro_tokens=2**20, scale=1.0):
+def loss_and_gradients(model, examples, how=None, scale=1.0):
     model.zero_grad()
     learner, count, totals = Learner(model, Objective()), sum(example.n_supervised for example in examples), {}
-    for batch in pack(examples, micro_tokens):
+    for batch in pack(examples, how or Packing()):
         loss, shares = learner(batch.to(model.head.device), count, len(examples))
         (loss * scale).backward()
         totals = {name: totals.get(name, 0) + share for name, share in shares.items()}

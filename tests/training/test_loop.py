@@ -5,6 +5,7 @@ import torch
 
 from minitune.config import TrainConfig
 from minitune.config_reader import read_config
+from minitune.data.packing import Packing
 from minitune.errors import RunError
 from minitune.hub import ModelFiles
 from minitune.training.loop import Trainer
@@ -20,7 +21,7 @@ METHODS = ["train.method=lora", "model.quantize=nf4", "train.method=full"]
 
 
 def trainer_for(model, micro_tokens=2048, objective=None, **config):
-    return Trainer(Learner(model, objective or Objective()), TrainConfig(**config), micro_tokens, ON_CPU)
+    return Trainer(Learner(model, objective or Objective()), TrainConfig(**config), Packing(micro_tokens), ON_CPU)
 
 
 def trained(model):
@@ -78,7 +79,7 @@ def test_a_token_weighs_the_same_in_a_short_answer_and_a_long_one(tiny):
 def test_recomputation_repeats_dropout_and_saves_memory(tmp_path):
     model = load_model(write_model(tmp_path, num_hidden_layers=8), method="qlora", dropout=0.3)
     results, peaks = [], []
-    for model.recompute in (False, True):
+    for model.recomputed in (0, 99):
         torch.manual_seed(1)
         with Watch() as watch:
             results.append(loss_and_gradients(model, random_examples()))

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from minitune.config_reader import read_config
-from minitune.data.packing import pack
+from minitune.data.packing import Packing, pack
 from minitune.errors import RunError, UserError
 from minitune.training.launch import on_every_rank
 from minitune.training.ledger import Ledger
@@ -64,9 +64,13 @@ def test_any_number_of_ranks_agrees_with_one(job, ranks, shard, method, experts,
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["qlora", "full"])
 @pytest.mark.parametrize("variant", ONE_OF_EACH)
-def test_every_family_shards(job, variant, method, tmp_path):
+def test_every_family_shards_with_every_shortcut_on(job, variant, method, tmp_path):
     settings = f"model.name={write_model(tmp_path / 'base', VARIANTS[variant])}", METHODS[method], *SGD
-    assert_agrees_with_one_rank(job, settings, ["train.devices=2", "train.shard=all", "train.recompute=all"])
+    settings += "train.kernels=plain", f"data.system={'Be brief. ' * 5}"
+    assert_agrees_with_one_rank(
+        job, settings, ["train.devices=2", "train.shard=all", "train.offload=activations", "train.kernels=auto"]
+    )
+    assert sum(job.metrics("computed_tokens")) < sum(job.metrics("tokens"))
 
 
 @pytest.mark.parametrize(
@@ -75,12 +79,17 @@ def test_every_family_shards(job, variant, method, tmp_path):
         (["lora.rank=1", "train.max_grad_norm=0.01", "train.lr=5"], ["train.recompute=all"], 2e-5),
         (["model.quantize=nf4", "lora.targets=down_proj", "train.samples=2"], ["train.offload=all"], 2e-5),
         (["lora.also_train=[embed_tokens, lm_head, input_layernorm]"], ["train.kernels=plain"], 2e-5),
+        (
+            ["train.kernels=plain", "model.add_tokens=follows", f"data.system={'Hush. ' * 9}"],
+            ["train.kernels=auto", "train.offload=activations"],
+            2e-5,
+        ),
         (["train.method=full", "model.dtype=bf16", "train.lr=0.01"], [], 2e-2),
         (["model.quantize=nf4", "model.dtype=fp16"], [], 1e-2),
         (["train.optimizer=adamw", "train.lr=0.01"], [], 1e-3),
         (["train.optimizer=adamw8bit", "train.lr=0.01"], ["train.offload=all"], 2e-3),
     ],
-    ids=["rank 1, clipped", "offloaded", "also_train", "bf16", "fp16", "adamw", "adamw8bit"],
+    ids=["rank 1, clipped", "offloaded", "also_train", "every shortcut", "bf16", "fp16", "adamw", "adamw8bit"],
 )
 def test_other_settings_under_fsdp(job, settings, layout, limit):
     assert_agrees_with_one_rank(job, [*SGD, *settings], ["train.devices=2", "train.shard=all", *layout], limit)
@@ -101,7 +110,7 @@ def test_a_4_bit_checkpoint_with_plain_scales_and_an_adapter_to_start_from(job, 
 
 def test_work_is_dealt_by_tokens():
     examples = random_examples((90, 50, 40, 30, 30, 30, 2, 2, 2))
-    hands = [pack(examples, 64, rank, 3) for rank in range(3)]
+    hands = [pack(examples, Packing(64), rank, 3) for rank in range(3)]
     owned = [{owner for batch in hand for owner in batch.owners.tolist()} for hand in hands]
     assert sorted(i for some in owned for i in some) == list(range(9)) and len({*map(len, hands)}) == 1
     loads = [sum(len(examples[i]) for i in some) for some in owned]
@@ -111,7 +120,7 @@ def test_work_is_dealt_by_tokens():
 def tensor_bytes(config, ranks):
     with Ledger("cpu") as ledger:
         run_rank(config, True, Objective(), None, ranks)
-    return max(ranks.gather(ledger.peak))
+    return max(ranks.gather(ledger.at_peak.total()))
 
 
 def test_no_rank_ever_holds_the_whole_model(job, tmp_path):

@@ -37,11 +37,11 @@ def stop_after(monkeypatch):
     def arrange(step_number, number=signal.SIGTERM):
         take_step = Trainer.take_step
 
-        def interrupted(self, step):
+        def interrupted(self, step, batches):
             if step.number == step_number:
                 monkeypatch.setattr(Trainer, "take_step", take_step)
                 signal.raise_signal(number)
-            return take_step(self, step)
+            return take_step(self, step, batches)
 
         monkeypatch.setattr(Trainer, "take_step", interrupted)
 

@@ -14,9 +14,11 @@ from minitune.errors import UserError
 from minitune.hardware import Hardware
 from minitune.hub import ModelFiles
 from minitune.training import layout, samples
+from minitune.training.loop import Trainer
 from minitune.training.objective import Learner, Objective
-from tests.support import A100, H100, ON_CPU, ROOT, RTX4090, T4, assert_all_close, reference
-from tests.support.tiny import LLAMA_8B, load_model, meta_model, write_config
+from tests.support import A100, ON_CPU, ROOT, T4, assert_all_close, reference
+from tests.support.jobs import write_jsonl
+from tests.support.tiny import load_model
 
 STEP_KEYS = {"step", "loss", "lr", "grad_norm", "examples", "tokens", "supervised_tokens", "computed_tokens"}
 STEP_KEYS |= {"seconds", "peak_memory_bytes"}
@@ -44,6 +46,10 @@ def test_the_folder_the_metrics_and_the_two_streams(job, tiny, capsys):
     examples = job.examples()
     assert sum(job.metrics("tokens")) == sum(map(len, examples))
     assert sum(job.metrics("supervised_tokens")) == sum(example.n_supervised for example in examples)
+    assert all(
+        found < length for found, length in zip(job.metrics("computed_tokens"), job.metrics("tokens"), strict=True)
+    )
+    job.train("train.kernels=plain", "train.eval_every=2")
     assert job.metrics("computed_tokens") == [-(-n // 16) * 16 for n in job.metrics("tokens")]
 
     base = reference.load(tiny)
@@ -132,12 +138,6 @@ def test_auto_dtype():
         layout.choose_dtype("bf16", T4, "auto")
 
 
-def test_auto_recompute(tmp_path):
-    model = meta_model(write_config(tmp_path, LLAMA_8B), dtype=torch.bfloat16, method="qlora")
-    assert [layout.choose_recompute("auto", card, model, 4096) for card in (T4, RTX4090, H100)] == [True, True, False]
-    assert layout.choose_recompute("auto", H100, model, 16384)
-
-
 @pytest.mark.slow
 def test_the_quickstart_learns_to_write_tickets(smol, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
@@ -147,3 +147,17 @@ def test_the_quickstart_learns_to_write_tickets(smol, tmp_path, monkeypatch, cap
         [text for label, text in rows if label == key] for key in ("before", "after", "expected")
     )
     assert len(expected) == 3 and after == expected and not set(before) & set(expected)
+
+
+def test_compiling_gives_the_twins_result_and_new_batches_never_compile_again(job, monkeypatch, capsys):
+    write_jsonl(job.data, [{"question": f"{i} " * (5 + 7 * i), "answer": f"{i}. " * (2 + 3 * i)} for i in range(12)])
+    settings = "train.steps=6", "train.batch_size=2", "train.optimizer=sgd"
+    expected, take_step = job.train(*settings), Trainer.take_step
+
+    def strictly(self, step, batches):
+        with torch.compiler.set_stance("fail_on_recompile" if step.number > 1 else "default"):
+            return take_step(self, step, batches)
+
+    monkeypatch.setattr(Trainer, "take_step", strictly)
+    assert_all_close(job.train(*settings, "train.compile=true"), expected, 1e-5)
+    assert "compiled cross_entropy, compiled rmsnorm, compiled rope, compiled swiglu" in capsys.readouterr().err

@@ -1,0 +1,78 @@
+"""What each technique contributes: LoRA of SmolLM2-135M on GSM8K, with one of them off at a time.
+
+    python benchmarks/techniques.py --train gsm8k-train.jsonl
+
+The last two rows give every example the same system prompt of 1,000 tokens. Work is traced, and speed is measured.
+"""
+
+import argparse
+import contextlib
+import io
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from itertools import islice
+from pathlib import Path
+from unittest.mock import patch
+
+from trainers import BATCH, settings_of
+
+from minitune.cli import main as minitune
+from minitune.data.packing import Packing
+from minitune.hardware import detect
+from minitune.ops.paths import TILED, why_not
+
+SYSTEM = "data.system=" + "Work in small steps, and check each sum. " * 100  # ten tokens each time
+PATCHES = {
+    "all on": None,
+    "PyTorch's attention": ("minitune.ops.paths.why_not", lambda path, *rest: path == TILED or why_not(path, *rest)),
+    "the allocator as it comes": ("minitune.training.run.tune_for_cpu", lambda: None),
+    "no row skipped": ("minitune.training.plan.Packing", lambda size, share, skip: Packing(size, share)),
+}
+SETTINGS = {
+    "share_prefix: false": ["train.share_prefix=false"],
+    "system prompt, share_prefix: false": [SYSTEM, "train.share_prefix=false", "train.steps=3"],
+    "system prompt, shared": [SYSTEM, "train.steps=3"],
+}
+
+
+def measure(name: str, folder: Path) -> None:
+    dtype = "bf16" if detect().bf16 else "fp32"
+    job = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "nf4": False, "dtype": dtype}
+    settings = [*settings_of(job | {"rows": folder / "rows.jsonl", "output": folder / "run"}), *SETTINGS.get(name, [])]
+    with patch(*PATCHES[name]) if PATCHES.get(name) else contextlib.nullcontext():
+        assert minitune(["train", "--restart", *settings]) == 0
+        with contextlib.redirect_stdout(io.StringIO()) as plan:
+            minitune(["plan", "--json", *settings])
+    steps = [json.loads(line) for line in (folder / "run" / "metrics.jsonl").read_text().splitlines()][1:]
+    speed = BATCH * len(steps) / sum(step["seconds"] for step in steps)
+    figures = speed, steps[-1]["peak_memory_bytes"], json.loads(plan.getvalue())["flops_per_token"]
+    (folder / "measured.json").write_text(json.dumps(figures))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--train", type=Path, required=True)
+    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--worker", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.worker:
+        return measure(args.worker, args.train)
+    results: dict[str, list[list[float]]] = {name: [] for name in (*PATCHES, *SETTINGS)}
+    with tempfile.TemporaryDirectory() as folder, args.train.open(encoding="utf-8") as file:
+        Path(folder, "rows.jsonl").write_text("".join(islice(file, 6 * BATCH)), encoding="utf-8")
+        for name in [*results] * args.repeats:
+            subprocess.run(
+                [sys.executable, __file__, "--train", folder, "--worker", name], check=True, stdout=sys.stderr
+            )
+            results[name].append(json.loads(Path(folder, "measured.json").read_text()))
+    print("| | Examples/s | Peak memory, GiB | GFLOP a token |\n|" + " --- |" * 4)
+    for name, runs in results.items():
+        speed, peak, flops = map(statistics.median, zip(*runs, strict=True))
+        print(f"| {name} | {speed:.2f} | {peak / 2**30:.2f} | {flops / 1e9:.3f} |")
+
+
+if __name__ == "__main__":
+    main()

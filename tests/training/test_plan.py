@@ -1,0 +1,162 @@
+import json
+import shutil
+from functools import partial
+
+import pytest
+import torch
+
+from minitune.cli import main
+from minitune.config_reader import read_config
+from minitune.training import trace
+from minitune.training.launch import on_every_rank
+from minitune.training.ledger import Ledger
+from minitune.training.loop import Trainer
+from minitune.training.objective import Objective
+from minitune.training.run import run_rank
+from tests.support import assert_all_close, real
+from tests.support.families import VARIANTS
+from tests.support.jobs import ROWS, write_jsonl
+from tests.support.tiny import LLAMA, LLAMA_8B, write_config, write_model
+
+GIB = 2**30
+QLORA = "model.quantize=nf4"
+
+
+@pytest.fixture
+def plan(capsys):
+    def ask(*arguments):
+        capsys.readouterr()
+        assert main(["plan", "--json", *map(str, arguments)]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return ask
+
+
+@pytest.fixture
+def eight_b(tmp_path):
+    """config.json alone."""
+    return f"model.name={write_config(tmp_path, LLAMA_8B).parent}"
+
+
+def test_8b_qlora_takes_both_examples_in_one_pass_in_6_gib(plan, eight_b):
+    found = plan(eight_b, QLORA, "train.batch_size=2", "train.memory=6GiB", "--gpu", "4090")
+    assert found["fits"] and (found["micro_tokens"], found["offload"]) == (4096, "activations")
+    assert 4.9 * GIB < found["peak_bytes"] <= 6 * GIB  # the weights and AdamW are 4.96
+    assert found["host_bytes"] == 128256 * 4096 * 2 + 32 * 4096 * 4096 * 2
+    forward = 2 * 6.98e9  # then as much for dx, and most of it again to recompute; the head twice; attention
+    assert found["flops_per_token"] == pytest.approx(2.73 * forward + 4 * 0.525e9 + 2.1e9, rel=0.02)
+
+
+def test_only_as_many_blocks_are_recomputed_as_memory_requires(plan, job, tmp_path, monkeypatch):
+    settings = "--config", job.config, f"model.name={write_model(tmp_path / 'deep', num_hidden_layers=12)}"
+    settings += ("train.micro_tokens=256",)
+    kept, recomputed = (plan(*settings, f"train.recompute={way}")["peak_bytes"] for way in ("none", "all"))
+    memory = f"train.memory={(kept + recomputed) / 2000}kB"
+    found = plan(*settings, memory)
+    assert found["recompute"] == "some" and 5 <= found["recomputed"] <= 7
+    config = read_config(job.config, [*settings[2:], memory])
+    assert found["peak_bytes"] == pytest.approx(on_every_rank(config.train, partial(real_peak, config)), rel=0.02)
+
+
+@pytest.mark.slow
+def test_131072_tokens_fit_in_22_gib(plan, eight_b):
+    found = plan(eight_b, QLORA, "lora.rank=32", "data.max_length=131072", "train.memory=22GiB", "--gpu", "4090")
+    assert found["fits"] and found["at_peak"]["attention's scratch"] == 4 * GIB and found["host_bytes"] > 32 * GIB
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("setting", "offload"), [("train.memory=23GiB", "activations"), ("train.offload=all", "all")])
+def test_70b_fits_on_two_24_gb_cards(plan, setting, offload):
+    model = f"model.name={real('configs/Llama-3.1-70B-Instruct')}"
+    found = plan(model, QLORA, "train.devices=2", setting, "--gpu", "3090")
+    assert found["fits"] and (found["shard"], found["offload"]) == ("all", offload)
+    assert (found["host_bytes"] > 16 * GIB) == (offload == "all")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["DeepSeek-V2-Lite", "falcon-7b-instruct-RW", "Mistral-7B-v0.1", "Qwen3-8B"])
+@pytest.mark.parametrize("gpu", ["t4", "h100"])
+def test_real_configs(plan, name, gpu):
+    found = plan(
+        f"model.name={real(f'configs/{name}')}", QLORA, "data.max_length=512", "train.batch_size=2", "--gpu", gpu
+    )
+    assert found["fits"] and found["peak_bytes"] > 4 * GIB and found["dtype"] == ("fp16" if gpu == "t4" else "bf16")
+
+
+def test_when_nothing_fits_it_says_what_to_lower_and_exits_with_0(eight_b, capsys):
+    assert main(["plan", eight_b, "train.offload=none", "train.batch_size=1", "--gpu", "T4"]) == 0
+    said = capsys.readouterr().out
+    assert "does not fit" in said and "leave train.offload at auto" in said and "model.quantize=nf4" in said
+    assert main(["plan", eight_b, "--gpu", "h10"]) == 2 and "Did you mean h100" in capsys.readouterr().err
+
+
+def test_a_hopeless_job_is_refused_before_the_download(job, tiny, tmp_path, capsys):
+    model = shutil.copytree(tiny, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    assert "this job does not fit" in job.refusal(capsys, f"model.name={model}", "train.memory=100kB")
+    assert "a size, such as 22GiB" in job.refusal(capsys, "train.memory=22") and not job.output.exists()
+
+
+def real_peak(config, ranks):
+    with Ledger("cpu") as ledger:
+        fit = Trainer.fit
+
+        def from_here(*arguments):
+            ledger.next_part()
+            return fit(*arguments)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Trainer, "fit", from_here)
+            run_rank(config, True, Objective(), None, ranks)
+    return max(ranks.gather(ledger.at_peak.total()))
+
+
+@pytest.mark.usefixtures("quick_ranks")
+@pytest.mark.parametrize(
+    ("shape", "settings"),
+    [
+        (LLAMA, [QLORA, "model.dtype=bf16"]),
+        (VARIANTS["falcon-7b"], ["train.method=full", "train.recompute=all", "train.optimizer=adamw8bit"]),
+        (VARIANTS["v2-lite"] | {"n_routed_experts": 4}, []),
+        (LLAMA, [QLORA, "train.devices=2", "train.shard=all"]),
+    ],
+    ids=["llama", "falcon", "deepseek", "fsdp"],
+)
+def test_the_plan_is_a_real_runs_peak(plan, job, shape, settings, tmp_path):
+    """Deep enough to be traced at two depths."""
+    settings = [f"model.name={write_model(tmp_path / 'deep', shape, num_hidden_layers=9)}", *settings, "train.steps=2"]
+    write_jsonl(job.data, [row | {"answer": row["answer"] * 4} for row in ROWS[:4]])
+    config = read_config(job.config, settings)
+    measured = on_every_rank(config.train, partial(real_peak, config))
+    assert plan("--config", job.config, *settings)["peak_bytes"] == pytest.approx(measured, rel=0.02)
+
+
+@pytest.mark.parametrize("settings", [["train.method=full", "train.shard=all"], [QLORA, "train.offload=activations"]])
+def test_two_depths_give_what_the_whole_depth_does(plan, settings, tmp_path, monkeypatch):
+    name = f"model.name={write_config(tmp_path, LLAMA_8B | {'num_hidden_layers': 8}).parent}"
+    arguments = name, *settings, "train.batch_size=2", "train.devices=2", "--gpu", "h100"
+    found = plan(*arguments)
+    monkeypatch.setattr(trace, "DEPTH", 100)
+    expected = plan(*arguments)
+    for key in ("peak_bytes", "host_bytes", "flops_per_token"):
+        assert found[key] == pytest.approx(expected[key], rel=0.001)
+
+
+def test_on_a_cpu_the_micro_batch_is_small_unless_sharers_need_room(plan, job):
+    write_jsonl(job.data, [{"question": f"{i}" * 100, "answer": f"{i}" * 100} for i in range(10, 42)])
+    settings = "--config", job.config, "train.batch_size=16"
+    assert plan(*settings)["micro_tokens"] <= 1024 < 4000 < plan(*settings, f"data.system={'7' * 1000}")["micro_tokens"]
+
+
+def test_running_out_of_memory_leaves_the_checkpoint_and_names_the_setting(job, monkeypatch, capsys, tmp_path):
+    model = f"model.name={write_model(tmp_path / 'deep', num_hidden_layers=6)}"
+    expected, take_step = job.train(model), Trainer.take_step
+
+    def greedy(self, step, batches):
+        return torch.empty(2**50) if step.number == 3 else take_step(self, step, batches)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "take_step", greedy)
+        said = job.refusal(capsys, model, "train.save_every=2", "--restart", code=1)
+    setting = said[said.index("train.memory=") :].split()[0]
+    assert job.exit_code(model, setting) == 0 and "recompute none" not in capsys.readouterr().err
+    assert_all_close(job.saved(), expected, 1e-5)
