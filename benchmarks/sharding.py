@@ -2,7 +2,7 @@
 
     python benchmarks/sharding.py
 
-A random Llama with a 70B's proportions, at a sixteenth of its width and half its depth, takes two real steps on the CPU.
+A random Llama with a sixteenth of a 70B's width and half its depth takes two real steps on the CPU.
 """
 
 import json
@@ -22,6 +22,7 @@ from minitune.training.launch import on_every_rank
 from minitune.training.ledger import Ledger
 from minitune.training.loop import Trainer
 from minitune.training.objective import Objective
+from minitune.training.optimizer import make_optimizer
 from minitune.training.run import run_rank
 from tests.support.jobs import ROWS, write_jsonl
 from tests.support.tiny import write_model
@@ -42,7 +43,7 @@ def measure(config: Config, ranks: Ranks) -> list[tuple[int, int]]:
     Trainer.fit = note_and_fit
     try:
         with Ledger("cpu") as ledger, redirect_stdout(sys.stderr):
-            run_rank(config, True, Objective(), None, ranks)
+            run_rank(config, True, Objective(), make_optimizer, ranks)
     finally:
         Trainer.fit = fit
     return ranks.gather((loading[0], ledger.at_peak.total()))

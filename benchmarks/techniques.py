@@ -28,7 +28,7 @@ SYSTEM = "data.system=" + "Work in small steps, and check each sum. " * 100  # t
 PATCHES = {
     "all on": None,
     "PyTorch's attention": ("minitune.ops.paths.why_not", lambda path, *rest: path == TILED or why_not(path, *rest)),
-    "the allocator as it comes": ("minitune.training.run.tune_for_cpu", lambda: None),
+    "the allocator as it comes": ("minitune.training.job.tune_for_cpu", lambda: None),
     "no row skipped": ("minitune.training.plan.Packing", lambda size, share, skip: Packing(size, share)),
 }
 SETTINGS = {

@@ -10,15 +10,16 @@ from pathlib import Path
 from minitune import __version__
 from minitune.config_reader import read_config
 from minitune.errors import Interrupted, RunError, UserError
+from minitune.startup import paused_gc
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="minitune", description="Fine-tune language models in pure PyTorch.")
     parser.add_argument("--version", action="version", version=f"minitune {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
     settings = argparse.ArgumentParser(add_help=False)
-    settings.add_argument("--config", type=Path, help="a YAML file; see configs/")
+    settings.add_argument("--config", type=Path, help="a YAML file, or a recipe's name such as quickstart")
     settings.add_argument("overrides", nargs="*", metavar="key=value", help="a setting, such as train.lr=1e-4")
 
     train = commands.add_parser("train", parents=[settings], help="fine-tune a model")
@@ -36,9 +37,47 @@ def main(argv: Sequence[str] | None = None) -> int:
     plan.add_argument("--json", action="store_true", help="one line of JSON")
     plan.set_defaults(action=_plan)
 
+    subject = argparse.ArgumentParser(add_help=False)
+    subject.add_argument("run", metavar="RUN", help="a run's folder, finished or stopped, an adapter's, or any model")
+    subject.add_argument("overrides", nargs="*", metavar="key=value", help="a setting, such as train.device=cpu")
+
+    generate = commands.add_parser("generate", parents=[subject], help="answer a prompt or a file of them, or chat")
+    asked = generate.add_mutually_exclusive_group()
+    asked.add_argument("--prompt", metavar="TEXT", help="with neither this nor --file, it is a chat")
+    asked.add_argument("--file", metavar="FILE", help="prompts, one a line in a .txt, or rows as in the training data")
+    generate.add_argument("--compare", action="store_true", help="give the base model's answer too")
+    generate.add_argument("--max-tokens", type=int, default=256, metavar="N", help="the longest answer (default: 256)")
+    generate.add_argument("--temperature", type=float, default=0.0, metavar="T", help="above 0, it samples")
+    generate.add_argument("--top-k", type=int, metavar="K", help="sample among the K likeliest tokens")
+    generate.add_argument("--top-p", type=float, default=1.0, metavar="P", help="or among those that make up P")
+    generate.add_argument("--seed", type=int, default=0, help="for sampling")
+    generate.set_defaults(action=_generate)
+
+    evaluate = commands.add_parser("eval", parents=[subject], help="score the base and the tuned model")
+    evaluate.add_argument("--data", metavar="FILE", help="in place of the run's held-out data")
+    evaluate.add_argument("--worst", type=_count, default=5, metavar="N", help="examples to list (default: 5)")
+    evaluate.add_argument("--json", action="store_true", help="one line of JSON")
+    evaluate.set_defaults(action=_evaluate)
+
+    export = commands.add_parser("export", parents=[subject], help="write a merged Hugging Face checkpoint")
+    export.add_argument("--to", required=True, metavar="FOLDER")
+    export.add_argument(
+        "--base",
+        choices=["trained", "original"],
+        default="trained",
+        help="after QLoRA: the 4-bit base, or its original",
+    )
+    export.add_argument("--overwrite", action="store_true", help="replace the model that is in FOLDER")
+    export.set_defaults(action=_export)
+
     selftest = commands.add_parser("selftest", help="check each fast path against its twin on this hardware")
     selftest.set_defaults(action=_selftest)
 
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = make_parser()
     args, rest = parser.parse_known_args(argv)  # overrides may come on both sides of a flag
     if unknown := [word for word in rest if word.startswith("-") or "overrides" not in args]:
         parser.error(f"unknown argument {unknown[0]}. A setting is written as key=value, as in train.lr=1e-4.")
@@ -75,7 +114,8 @@ def _count(text: str) -> int:
 
 def _train(args: argparse.Namespace) -> int:
     config = read_config(args.config, args.overrides)
-    from minitune.training.run import run
+    with paused_gc():
+        from minitune.training.run import run
 
     run(config, args.restart)
     return 0
@@ -101,6 +141,37 @@ def _plan(args: argparse.Namespace) -> int:
     from minitune.training.plan_report import show_plan
 
     show_plan(config, args.gpu, args.json)
+    return 0
+
+
+def _generate(args: argparse.Namespace) -> int:
+    from minitune.models.generation import Sampling
+    from minitune.results import commands
+    from minitune.results.model import Model, checked
+
+    sampling = checked(Sampling(args.max_tokens, args.temperature, args.top_k, args.top_p, args.seed))
+    model = Model(args.run, args.overrides)
+    if args.file is not None:
+        commands.answer_file(model, args.file, sampling, args.compare)
+    elif args.prompt is not None:
+        commands.answer(model, model.prompts.encode(args.prompt), sampling, args.compare)
+    else:
+        commands.chat(model, sampling, args.compare)
+    return 0
+
+
+def _evaluate(args: argparse.Namespace) -> int:
+    from minitune.results.commands import show_scores
+    from minitune.results.model import Model
+
+    show_scores(Model(args.run, args.overrides), args.data, args.worst, args.json)
+    return 0
+
+
+def _export(args: argparse.Namespace) -> int:
+    from minitune.results.model import Model
+
+    print(f"Saved {Model(args.run, args.overrides).export(args.to, base=args.base, overwrite=args.overwrite)}")
     return 0
 
 

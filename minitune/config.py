@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from minitune.errors import UserError, notice
+from minitune.errors import UserError, notice, suggest
 
 
 @dataclass(frozen=True)
@@ -123,6 +123,7 @@ class TrainConfig:
     seed: Seed = 0
     eval_every: Count | None = None
     samples: Natural = 0
+    report_to: tuple[str, ...] = ()
     save_every: Count | Time | None = "30min"
     max_time: Time | None = None
     # How the run is laid out. These change its speed and memory, and never its maths.
@@ -138,6 +139,8 @@ class TrainConfig:
     compile: bool = False
 
     def __post_init__(self) -> None:
+        if unknown := [name for name in self.report_to if name not in ("tensorboard", "wandb")]:
+            raise UserError(f"train.report_to has {unknown[0]}. {suggest(unknown[0], ['tensorboard', 'wandb'])}")
         if self.offload == "all" and self.shard == "none":
             raise UserError(
                 "train.offload is all, which keeps shards on the host, and train.shard is none. Remove one."

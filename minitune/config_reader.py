@@ -5,10 +5,12 @@ octal number. Values stay text until the key's annotation says what they must be
 """
 
 import dataclasses
+import json
 import math
+import re
 import types
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -34,10 +36,15 @@ NULLS = ("", "~", "null", "Null", "NULL")
 Raw = None | str | list[Any] | dict[Any, Any]
 
 
-def read_config(path: Path | None, overrides: Sequence[str] = (), needs_data: bool = True) -> Config:
-    values: dict[str, Any] = {"output": f"runs/{path.stem if path else 'run'}"}
+def read_config(
+    origin: Path | Mapping[str, Any] | None, overrides: Sequence[str] = (), needs_data: bool = True
+) -> Config:
+    """`origin` is a YAML file, a recipe's name, or what such a file would hold."""
+    values: dict[str, Any] = {
+        "output": f"runs/{re.sub(r'[.](ya?ml|json)$', '', origin.name) if isinstance(origin, Path) else 'run'}"
+    }
     values |= {} if needs_data else {"data.train": ()}
-    given = {key: (where, raw) for where, key, raw in _from_file(path)} if path else {}
+    given = {key: (where, raw) for where, key, raw in _from_yaml(*_text_of(origin))} if origin else {}
     given |= {key: ("", raw) for key, raw in map(_from_override, overrides)}
     for key, (where, raw) in given.items():
         try:
@@ -55,10 +62,23 @@ def read_config(path: Path | None, overrides: Sequence[str] = (), needs_data: bo
     return Config(output=values["output"], **sections)
 
 
-def _from_file(path: Path) -> Iterator[tuple[str, str, Raw]]:
+def _text_of(origin: Path | Mapping[str, Any]) -> tuple[str, str]:
+    """YAML, and what to call it in messages."""
+    if not isinstance(origin, Path):
+        return yaml.safe_dump(json.loads(json.dumps(origin, default=str)), sort_keys=False), "the config"
+    here = Path(__file__).parent  # the wheel has the recipes inside the package, and a checkout beside it
+    folder = here / "configs" if (here / "configs").is_dir() else here.parent / "configs"
+    recipe = folder / f"{origin.name.removesuffix('.yaml')}.yaml"
+    if origin.is_file() or origin.as_posix() not in (recipe.stem, f"configs/{recipe.name}") or not recipe.is_file():
+        return read_text(origin), str(origin)
+    moved = re.sub(r"(?m)^(  \w+: )configs/(\S+)$", lambda m: m[1] + json.dumps(str(folder / m[2])), read_text(recipe))
+    return moved, str(recipe)
+
+
+def _from_yaml(text: str, path: str) -> Iterator[tuple[str, str, Raw]]:
     """Each setting as ("file:line: ", dotted key, value)."""
     try:
-        root = yaml.compose(read_text(path), Loader=yaml.SafeLoader)
+        root = yaml.compose(text, Loader=yaml.SafeLoader)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         raise UserError(

@@ -65,6 +65,14 @@ def own_cache(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def hurried(request, monkeypatch):
+    from tests.support.hurry import SWITCH
+
+    if not any(map(request.node.get_closest_marker, ["unhurried", "gpu"])):
+        monkeypatch.setenv(SWITCH, "1")
+
+
+@pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
 

@@ -11,7 +11,8 @@ import pytest
 
 from tests.support import ROOT
 
-LAYERS = ["kernels", "ops", "layers", "models", "weights", "training", "cli"]
+LAYERS = ["kernels", "ops", "layers", "models", "weights", "training", "results", "api", "cli"]
+SHIPPED = (".py", ".yaml", ".jsonl")
 REFERENCES = ["transformers", "peft", "trl", "bitsandbytes", "accelerate"]
 ENTRIES = {
     "train.py": [sys.executable, "train.py"],
@@ -30,7 +31,7 @@ def test_each_entry_point_exits_with_2_and_one_line(entry):
     assert done.stderr == "error: unknown key train.lrr. Did you mean train.lr?\n"
 
 
-def test_the_wheel_trains_without_the_references_or_triton(job, tmp_path):
+def test_the_wheel_runs_the_quickstart_without_the_references_extras_or_triton(tiny, tmp_path):
     source, unpacked = tmp_path / "source", tmp_path / "unpacked"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__"))
     build = "from setuptools.build_meta import build_wheel; build_wheel('dist')"
@@ -39,16 +40,17 @@ def test_the_wheel_trains_without_the_references_or_triton(job, tmp_path):
         wheel.extractall(unpacked)
     expected = {p.relative_to(ROOT) for p in ROOT.glob("minitune/**/*.py")} - {Path("minitune/kernels/__init__.py")}
     expected |= {"minitune" / p.relative_to(ROOT) for p in ROOT.glob("kernels/*.py")}
-    assert {p.relative_to(unpacked) for p in unpacked.glob("**/*.py")} == expected
+    expected |= {"minitune" / p.relative_to(ROOT) for p in ROOT.glob("configs/**/*") if p.suffix in SHIPPED}
+    assert {p.relative_to(unpacked) for p in unpacked.glob("**/*") if p.suffix in SHIPPED} == expected
     assert not (ROOT / "kernels" / "__init__.py").exists()
 
     script = (
-        f"import sys; sys.modules.update(dict.fromkeys({[*REFERENCES, 'triton']}))\n"
+        f"import sys; sys.modules.update(dict.fromkeys({[*REFERENCES, 'triton', 'matplotlib', 'pyarrow']}))\n"
         f"import minitune.cli; assert minitune.cli.__file__.startswith({str(unpacked)!r})\n"
-        f"sys.exit(minitune.cli.main(['train', '--config', {str(job.config)!r}, 'model.quantize=nf4']))"
+        f"sys.exit(minitune.cli.main(['train', '--config', 'quickstart', 'model.name={tiny}', 'train.steps=1']))"
     )
     done = subprocess.run([sys.executable, "-c", script], cwd=unpacked, capture_output=True, text=True)
-    assert done.returncode == 0 and (job.output / "adapter").is_dir(), done.stderr
+    assert done.returncode == 0 and (unpacked / "runs" / "quickstart" / "adapter").is_dir(), done.stderr
 
 
 def test_imports_point_one_way():
@@ -58,7 +60,9 @@ def test_imports_point_one_way():
         nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
         names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
         names += [f"{n.module}.{alias.name}" for n in nodes if isinstance(n, ast.ImportFrom) for alias in n.names]
-        banned = set(LAYERS[LAYERS.index(here) + 1 :] if here in LAYERS else [] if here == "__main__" else LAYERS)
+        banned = set(
+            LAYERS[LAYERS.index(here) + 1 :] if here in LAYERS else [] if here in ("__main__", "__init__") else LAYERS
+        )
         if here in LAYERS[:4]:
             banned |= {"data", "config", "config_reader"}
         for name in names:

@@ -16,6 +16,7 @@ from tests.support.families import FALCON
 from tests.support.jobs import Job
 from tests.support.tiny import LLAMA, write_config, write_model, write_tokenizer
 
+pytestmark = pytest.mark.unhurried
 R1_TOKENS = ["<｜User｜>", "<｜Assistant｜>", "<｜end▁of▁sentence｜>"]
 # A recipe's real config, and a template and a tokenizer like its model's. None is the tests' own tokenizer.
 RECIPES = {

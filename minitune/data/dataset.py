@@ -20,7 +20,7 @@ from minitune.config import DataConfig, Source, as_sources
 from minitune.data.cache import Examples, open_cache, write_cache
 from minitune.data.examples import Encoder, Example
 from minitune.data.prepare import Preparer
-from minitune.data.report import report
+from minitune.data.report import describe, report
 from minitune.data.sources import find_files
 from minitune.data.template import ChatTemplate
 from minitune.data.tokenizer import Tokenizer
@@ -42,7 +42,7 @@ def load_dataset(
 ) -> Dataset:
     """`vocab` is the number of rows in the model's embedding, and `now` the date that a template may write."""
     encoder = Encoder(
-        tokenizer, _choose_template(config.chat_template, tokenizer, now or datetime.now()), config.supervise
+        tokenizer, choose_template(config.chat_template, tokenizer, now or datetime.now()), config.supervise
     )
     train, held_out = _examples("data.train", as_sources(config.train), config, encoder, vocab), None
     if isinstance(config.eval, float):
@@ -58,7 +58,23 @@ def load_dataset(
     return Dataset(train, held_out or [], encoder.template, longest, hashes)
 
 
-def _choose_template(setting: str, tokenizer: Tokenizer, now: datetime) -> ChatTemplate | None:
+def load_held_out(config: DataConfig, encoder: Encoder, vocab: int, seed: int) -> Examples:
+    """The evaluation examples alone, or if there are none, the training ones."""
+    if not config.eval and not config.train:
+        raise UserError("there is no data to score. Name a file with --data.")
+    if isinstance(config.eval, str | tuple):
+        examples = _examples("data.eval", as_sources(config.eval), config, encoder, vocab)
+    else:
+        examples = _examples("data.train", as_sources(config.train), config, encoder, vocab)
+        if config.eval is None:
+            notice("No data was held out, so these scores are on the training data. Name a file with --data.")
+        else:
+            examples = _split(examples, config.eval, seed)[1]
+    describe("eval", examples, with_notes=True)
+    return examples
+
+
+def choose_template(setting: str, tokenizer: Tokenizer, now: datetime) -> ChatTemplate | None:
     if setting == "none":
         return None
     if setting == "auto":
@@ -79,7 +95,8 @@ def _examples(key: str, sources: Sequence[Source], config: DataConfig, encoder: 
         def finish(count: int) -> dict[str, Any]:
             if count == 0:
                 raise UserError(f"{preparer.first_loss} No example of {key} is left.")
-            return {"notes": preparer.notes.lines(), "skipped": preparer.notes.skipped, "rows": preparer.rows_read}
+            counts = {"skipped": preparer.notes.skipped, "rows": preparer.rows_read}
+            return counts | {"notes": preparer.notes.lines(), "columns": sorted(preparer.rows.taken)}
 
         stream = tqdm(
             preparer.examples(found), f"tokenising {key}", unit=" examples", leave=False, delay=2, disable=None

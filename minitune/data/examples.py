@@ -72,12 +72,22 @@ class Encoder:
         if QUOTED not in text:
             return Rendered(text, answers, source)
 
-        def guard(part: str) -> str:
-            return self.marker.sub(GUARD + r"\g<0>", part).replace(QUOTED + GUARD, "")
-
         notes.add(source, "a message quotes one of the template's markers, which stays ordinary text.")
-        moved = [(len(guard(text[:start])), len(guard(text[:end]))) for start, end in answers]
-        return Rendered(guard(text), moved, source, guarded=True)
+        moved = [(len(self._guard(text[:start])), len(self._guard(text[:end]))) for start, end in answers]
+        return Rendered(self._guard(text), moved, source, guarded=True)
+
+    def prompt(self, row: Chat | Text, source: str) -> list[int]:
+        """The tokens that a model goes on from."""
+        tokenizer = self.tokenizer
+        if isinstance(row, Text):
+            ids, bos = tokenizer.encode(row.prompt or row.answer)[0], tokenizer.bos
+            return [bos, *ids] if bos is not None and tokenizer.adds_bos and ids[:1] != [bos] else ids
+        assert self.template is not None
+        text = self.template.render(Chat(self._quote(row.messages), self._quote(row.tools)), source, prompt=True)
+        return (self._guarded(self._guard(text)) if QUOTED in text else tokenizer.encode(text))[0]
+
+    def _guard(self, text: str) -> str:
+        return self.marker.sub(GUARD + r"\g<0>", text).replace(QUOTED + GUARD, "")
 
     def _quote(self, value: Any) -> Any:
         """Flags every turn marker in the user's text, in tools and their arguments too."""

@@ -41,10 +41,10 @@ def preview(examples: Sequence[Example], tokenizer: Tokenizer, limit: int | None
     notice(f"The model learns to write what is {'in green' if coloured else 'between [[ and ]]'}.")
     for example in islice(examples, limit or SHOWN):
         print(f"\n--- {example.source}: {len(example):,} tokens, {example.n_supervised:,} supervised")
-        parts = ((_harmless(text), learned) for text, learned in runs(example, tokenizer))
+        parts = ((harmless(text), learned) for text, learned in runs(example, tokenizer))
         print("".join(f"{opening}{text}{closing}" if learned else text for text, learned in parts))
 
 
-def _harmless(text: str) -> str:
+def harmless(text: str) -> str:
     """Control characters in the data are shown, not obeyed."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)

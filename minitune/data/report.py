@@ -7,10 +7,10 @@ from minitune.errors import notice
 
 
 def report(train: Examples, held_out: Examples | None) -> None:
-    _describe("train", train, with_notes=True)
+    describe("train", train, with_notes=True)
     if held_out is None:
         return
-    _describe("eval", held_out, with_notes=held_out.folder != train.folder)
+    describe("eval", held_out, with_notes=held_out.folder != train.folder)
     if len(shared := np.flatnonzero(np.isin(held_out.column("hash"), train.column("hash")))):
         twin = int((train.column("hash") == held_out.column("hash")[shared[0]]).argmax())
         notice(
@@ -19,7 +19,7 @@ def report(train: Examples, held_out: Examples | None) -> None:
         )
 
 
-def _describe(name: str, examples: Examples, with_notes: bool) -> None:
+def describe(name: str, examples: Examples, with_notes: bool) -> None:
     lengths, hashes = examples.column("length"), examples.column("hash")
     tokens, supervised = int(lengths.sum(dtype=np.int64)), int(examples.column("supervised").sum(dtype=np.int64))
     notice(

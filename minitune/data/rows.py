@@ -53,9 +53,11 @@ class Columns:
 
 
 class RowReader:
-    def __init__(self, config: DataConfig, has_template: bool, notes: Notes) -> None:
-        self.has_template, self.notes = has_template, notes
+    def __init__(self, config: DataConfig, has_template: bool, notes: Notes, prompts_only: bool = False) -> None:
+        """With `prompts_only`, a row needs no answer, and one that it has is left out."""
+        self.has_template, self.notes, self.prompts_only = has_template, notes, prompts_only
         self.settings = {key: getattr(config, key) for key in SETTINGS if getattr(config, key) is not None}
+        self.taken: set[str] = set()  # the columns that any row was made from
         self.named = {folded(name) for text in self.settings.values() for name in PLACEHOLDER.findall(text)}
         self.known = self.named | (set() if {"prompt", "text"} & set(self.settings) else RECOGNISED)
         self.columns: set[str] = set()
@@ -68,6 +70,8 @@ class RowReader:
         spellings = {folded(column): column for record in first_records for column in record.columns}
         self.columns = set(spellings)
         for key, template in self.settings.items() if spellings else ():
+            if self.prompts_only and key in ("response", "reasoning"):
+                continue
             names = [folded(name) for name in PLACEHOLDER.findall(template)]
             for name in names:
                 if name not in self.columns and (match := closest(name, self.columns - self.named)):
@@ -89,6 +93,9 @@ class RowReader:
                 f"{source}: data.system is set, but this row goes through no chat template, so it has "
                 "no system turn. Move that text into data.prompt or data.text."
             )
+        self.taken.update(folded(name) for name in columns.taken if name in record.columns)
+        if self.prompts_only:
+            return row
         if unused := [name for name, cell in record.columns.items() if name not in columns.taken and cell is not None]:
             self.notes.add(source, f"columns not used: {', '.join(unused)}.")
         return row
@@ -100,17 +107,19 @@ class RowReader:
                 raise UserError(f"{source}: data.text cannot be put around so long a text file. Remove data.text.")
             return self._text(self._fill("text", columns), record, source)
         if "prompt" in self.settings:
-            return self._pair(self._fill("prompt", columns), self._fill("response", columns), columns)
+            answer = "" if self.prompts_only else self._fill("response", columns)
+            return self._pair(self._fill("prompt", columns), answer, columns)
         for name in CHATS:
             if name in columns:
                 return Chat(read_messages(columns.take(name), source, name, note))
         for first, second, more in PAIRS:
-            if first in columns and second in columns.names:
-                prompt, answer = columns.take(first), columns.take(second)
+            if first in columns and (second in columns.names or self.prompts_only):
+                prompt, answer = columns.take(first), "" if self.prompts_only else columns.take(second)
                 if _is_turns(prompt) or _is_turns(answer):
                     asked = read_messages(_turns(prompt, "user"), source, first, note)
                     context = [m | {"weight": 0} if m["role"] == "assistant" else m for m in asked]
-                    return Chat(context + read_messages(_turns(answer, "assistant"), source, second, note))
+                    answers = [] if self.prompts_only else _turns(answer, "assistant")
+                    return Chat(context + read_messages(answers, source, second, note))
                 parts = [as_text(prompt), *(as_text(columns.take(name)) for name in more)]
                 gap = "\n\n" if more and not self.has_template else ""
                 return self._pair("\n\n".join(part for part in parts if part.strip()) + gap, as_text(answer), columns)
@@ -136,6 +145,8 @@ class RowReader:
         for part, text in (("prompt", prompt), ("answer", answer)):
             if not text.strip():
                 raise UserError(f"{columns.source}: the {part} is empty. Fill it in, or remove the row.")
+            if self.prompts_only:
+                return Chat([{"role": "user", "content": prompt}]) if self.has_template else Text(prompt, "")
         if "reasoning" in self.settings:
             answer = with_reasoning(self._fill("reasoning", columns), answer)
         if not self.has_template:
@@ -150,7 +161,12 @@ class RowReader:
                 f"{source}: a list of turns needs a chat template, and there is none. "
                 "Set data.chat_template to a .jinja file, or use a chat model with data.chat_template=auto."
             )
-        if not chat.answers:
+        if self.prompts_only:
+            while chat.messages and chat.messages[-1]["role"] == "assistant":
+                chat.messages.pop()
+            if not chat.messages:
+                raise UserError(f"{source}: this chat has no turn to answer. Add one, or remove the row.")
+        elif not chat.answers:
             raise UserError(f"{source}: this chat has no assistant turn to learn from. Add one, or remove the row.")
         mapped, system = "prompt" in self.settings, ""
         if "system" in self.settings:

@@ -44,6 +44,7 @@ class ChatTemplate:
 
         tail = MARK.split(self.sample)[-1].strip()  # what follows an answer: `<|im_end|>`, or nothing at all
         token = re.search(any_of(self.markers), tail)
+        self.stop_token = token[0] if token else None
         self.stop = re.compile(f"(?<!{QUOTED}){re.escape(token[0])}") if token else None
         closings = [tail[: token.end()], *self.markers] if token else [tail]
         self.closing = re.compile(rf"\s*(?:{any_of(closings)})" if tail else "")

@@ -107,23 +107,42 @@ class Tokenizer:
             template = next((entry["template"] for entry in template if entry.get("name") == "default"), None)
         return (template, self.files[CONFIG]) if template else None
 
-    def save(self, folder: Path) -> None:
-        """Byte for byte, unless tokens were added."""
+    def save(self, folder: Path, template: str | None) -> None:
+        """Byte for byte, unless tokens were added or `template`, the one used in training, is not the model's own."""
         for name, path in self.files.items():
             shutil.copyfile(path, folder / name)
-        if not self.changed:
-            return
-        kind = "LlamaTokenizer"
-        if isinstance(self.vocabulary, JsonVocabulary):
-            kind = "PreTrainedTokenizerFast"
-            self.vocabulary.save(folder / "tokenizer.json")
-        config = {"tokenizer_class": kind} | (read_json(self.files[CONFIG]) if CONFIG in self.files else {})
-        config["added_tokens_decoder"] = {
-            str(i): {key: getattr(token, key) for key in ("content", *FLAGS)}
-            for i, token in sorted(self.vocabulary.added().items())
-        }
-        write_json(folder / CONFIG, config)
-        (folder / "added_tokens.json").unlink(missing_ok=True)  # the config now has them all
+        other_template = template != (self.chat_template() or [None])[0]
+        config = read_json(self.files[CONFIG]) if CONFIG in self.files else {}
+        if other_template:  # transformers prefers the file, and llama.cpp the config
+            config = {key: value for key, value in (config | {"chat_template": template}).items() if value is not None}
+            (folder / "chat_template.jinja").unlink(missing_ok=True)
+            if template:
+                (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
+        if self.changed:
+            if isinstance(self.vocabulary, JsonVocabulary):
+                self.vocabulary.save(folder / "tokenizer.json")
+            is_json = isinstance(self.vocabulary, JsonVocabulary)
+            config = {"tokenizer_class": "PreTrainedTokenizerFast" if is_json else "LlamaTokenizer"} | config
+            config["added_tokens_decoder"] = {
+                str(i): {key: getattr(token, key) for key in ("content", *FLAGS)}
+                for i, token in sorted(self.vocabulary.added().items())
+            }
+            (folder / "added_tokens.json").unlink(missing_ok=True)  # the config now has them all
+        if self.changed or other_template:
+            write_json(folder / CONFIG, config)
+
+
+def stop_ids(tokenizer: Tokenizer, end_of_turn: str | None, model: ModelFiles) -> list[int]:
+    """The tokens that end an answer: the template's, EOS, and any other special ones that the model's makers list."""
+    listed = read_json(path).get("eos_token_id") if (path := model.find("generation_config.json")) else None
+    wrong = {tokenizer.bos, tokenizer.added.get(tokenizer.named.get("unk_token", ""))}  # as old files have them
+    theirs = [
+        i
+        for i in (listed if isinstance(listed, list) else [listed])
+        if i in tokenizer.added.values() and i not in wrong
+    ]
+    ours = [tokenizer.id_of(end_of_turn) if end_of_turn else None, tokenizer.eos]
+    return [i for i in dict.fromkeys(ours + theirs) if i is not None]
 
 
 def _text(token: Any) -> Any:

@@ -6,11 +6,11 @@ These are separate calls so that an objective can step in between them. Paramete
 they have in Hugging Face checkpoints, so nothing is ever converted.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import NamedTuple, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -21,27 +21,11 @@ from minitune.hardware import to_device
 from minitune.layers.linear import Linear
 from minitune.layers.lora import LoRA
 from minitune.layers.token_rows import TokenRows
+from minitune.models.cache import Cache
 from minitune.models.spec import Spec
 from minitune.ops.loss import head_logits, token_losses
 from minitune.ops.offload import HostStack, in_chunks
 from minitune.ops.paths import Paths
-
-
-class Names(NamedTuple):
-    """What a family's checkpoints call the shared parts."""
-
-    trunk: str = "model"
-    embedding: str = "embed_tokens"
-    blocks: str = "layers"
-    norm: str = "norm"
-
-    @property
-    def embedding_module(self) -> str:
-        return f"{self.trunk}.{self.embedding}"
-
-    @property
-    def embedding_weight(self) -> str:
-        return f"{self.embedding_module}.weight"
 
 
 @dataclass(frozen=True)
@@ -53,6 +37,10 @@ class Context:
     angles: tuple[Tensor, ...]  # RoPE's cos and sin, if the model has it
     group_sizes: dict[nn.Module, list[int]]  # what each expert layer read from the device, for recomputation
     chunked: bool
+    cache: Cache | None
+
+    def with_earlier(self, layer: nn.Module, k: Tensor, v: Tensor) -> Sequence[Tensor]:
+        return self.cache.extend(layer, k, v) if self.cache else (k, v)
 
     def asking(self, x: Tensor) -> Tensor:
         """The rows that go on past attention: all of them, but for the last layer."""
@@ -64,9 +52,10 @@ class Context:
 
 class Decoder(nn.Module):
     def __init__(
-        self, spec: Spec, names: Names, blocks: Iterable[nn.Module], norm: nn.Module, dtype: torch.dtype, paths: Paths
+        self, spec: Spec, blocks: Iterable[nn.Module], norm: nn.Module, dtype: torch.dtype, paths: Paths
     ) -> None:
         super().__init__()
+        names = spec.names
         self.spec, self.names, self.dtype, self.paths = spec, names, dtype, paths
         self.recomputed = 0  # this many blocks, from the first, keep only their input and run again in backward
         self.offloaded = False  # those inputs wait on the host, and the MLP runs in chunks
@@ -110,14 +99,11 @@ class Decoder(nn.Module):
         x = x.to(self.dtype)
         return self.embedding_rows(x, tokens) if self.embedding_rows and self.embedding_rows.enabled else x
 
-    def hidden_states(self, x: Tensor, batch: Batch) -> Tensor:
+    def hidden_states(self, x: Tensor, batch: Batch, cache: Cache | None = None) -> Tensor:
         """Run the blocks on embeddings `x`, and return the final states of `batch.rows`."""
         angles = self.spec.rotary.tables(batch.positions) if self.spec.rotary else ()
-        context, blocks, stack = (
-            Context(batch, batch.segments, angles, {}, self.offloaded),
-            self.blocks,
-            HostStack(x.device),
-        )
+        context = Context(batch, batch.segments, angles, {}, self.offloaded, cache)
+        blocks, stack = self.blocks, HostStack(x.device)
         for i, block in enumerate(blocks):
             if block is blocks[-1]:
                 context = replace(context, segments=batch.last_segments)
@@ -140,6 +126,9 @@ class Decoder(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         """For generating and for study. Training never calls this."""
         return head_logits(hidden, self.head, *self._trained_head_rows())
+
+    def next_logits(self, batch: Batch, cache: Cache) -> Tensor:
+        return self.logits(self.hidden_states(self.embed(batch.tokens), batch, cache))
 
     def _trained_head_rows(self) -> tuple[Tensor, Tensor] | tuple[None, None]:
         trained = self.embedding_rows if self.spec.tied else self.head_rows

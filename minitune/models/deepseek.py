@@ -13,14 +13,14 @@ RoPE cannot pass through `kv_b`, so positions ride on a few extra columns, with 
 
 import re
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from minitune.layers.linear import Linear, project
 from minitune.layers.norm import RMSNorm
-from minitune.models.decoder import Context, Decoder, Names
+from minitune.models.decoder import Context, Decoder
 from minitune.models.experts import Experts, ExpertSpec
 from minitune.models.llama import MLP, Attention, Block, LlamaSpec
 from minitune.models.rotary import Rotary
@@ -81,6 +81,10 @@ class DeepSeekSpec(LlamaSpec):
         layer = re.match(r"model\.layers\.([0-9]+)\.", name)
         return super().is_extra(name) or bool(layer and 0 <= int(layer[1]) - self.layers < self.prediction_layers)
 
+    def present_day(self, config: dict[str, Any]) -> dict[str, Any]:
+        config = config | ({"num_nextn_predict_layers": 0} if self.prediction_layers else {})  # they were not loaded
+        return super().present_day(config) if self.latent else config  # transformers has no DeepSeekMoE
+
     def assemble(self, dtype: torch.dtype, paths: Paths) -> Decoder:
         blocks: list[Block] = []
         for i in range(self.layers):
@@ -89,7 +93,7 @@ class DeepSeekSpec(LlamaSpec):
                 blocks.append(ExpertBlock(self, attend, Experts(self.hidden, self.experts, paths), paths))
             else:
                 blocks.append(Block(self, attend, MLP(self.hidden, self.ffn, False, paths), paths))
-        return Decoder(self, Names(), blocks, RMSNorm(self.hidden, self.norm_eps, paths), dtype, paths)
+        return Decoder(self, blocks, RMSNorm(self.hidden, self.norm_eps, paths), dtype, paths)
 
 
 class LatentAttention(nn.Module):
@@ -121,6 +125,7 @@ class LatentAttention(nn.Module):
 
         q = torch.cat([q_plain, self._turn(q_turned, context)], dim=2)  # [tokens, heads, plain + turned]
         k = torch.cat([k_plain, self._turn(k_turned[:, None], context).expand(-1, self.heads, -1)], dim=2)
+        k, v = context.with_earlier(self, k, v)
         mixed = attention(q, k, v, context.segments, self.scale, self.paths)
         return project(mixed.flatten(1), [self.o_proj])[0]
 

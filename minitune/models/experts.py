@@ -80,15 +80,16 @@ class Router(nn.Module):
         # A buffer, so that it stays frozen and fp32 in every mode.
         self.register_buffer("e_score_correction_bias", torch.empty(spec.routed) if spec.sigmoid else None)
 
-    def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Each token's experts and their weights, both [tokens, per_token], and the balance loss."""
+    def forward(self, x: Tensor, batch: Batch | None) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Each token's experts and their weights, both [tokens, per_token], and the balance loss of a `batch`."""
         spec, logits = self.spec, x.float() @ self.weight.float().T
         scores = logits.sigmoid() if spec.sigmoid else logits.softmax(dim=1)  # [tokens, experts]
         chosen = self._choose(scores.detach())
         weights = scores.gather(1, chosen)
         if spec.normalize:
             weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)
-        return chosen, spec.scale * weights, self._balance_loss(scores, chosen, batch) if spec.balance_alpha else None
+        balance_loss = self._balance_loss(scores, chosen, batch) if batch and spec.balance_alpha else None
+        return chosen, spec.scale * weights, balance_loss
 
     def _choose(self, merit: Tensor) -> Tensor:
         spec = self.spec
@@ -121,7 +122,7 @@ class Experts(nn.Module):
         self.shared_experts = MLP(hidden, spec.shared * spec.ffn, False, paths) if spec.shared else None
 
     def forward(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor | None]:
-        chosen, weights, balance_loss = self.gate(x, context.batch)
+        chosen, weights, balance_loss = self.gate(x, None if context.cache else context.batch)
         # A token is copied once for each of its choices, and the copies are sorted by expert. Both reorderings
         # are permutations, so no two gradients race for one row and the result is the same every time.
         choices = chosen.flatten()

@@ -10,7 +10,7 @@ That one layout covers all four, since 7B has a single group and RW has a group 
 """
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -18,14 +18,13 @@ from torch import Tensor, nn
 
 from minitune.layers.linear import Linear, project
 from minitune.layers.norm import LayerNorm
-from minitune.models.decoder import Context, Decoder, Names
+from minitune.models.decoder import Context, Decoder
 from minitune.models.rotary import Rotary
-from minitune.models.spec import Fields, Spec
+from minitune.models.spec import Fields, Names, Spec
 from minitune.ops.attention import attention
 from minitune.ops.paths import FLASH, Paths
 from minitune.ops.rope import rope
 
-NAMES = Names(trunk="transformer", embedding="word_embeddings", blocks="h", norm="ln_f")
 OLD_KEYS = {  # from when the models were called RefinedWeb
     "n_embed": "hidden_size",
     "n_layer": "num_hidden_layers",
@@ -36,6 +35,7 @@ OLD_KEYS = {  # from when the models were called RefinedWeb
 
 @dataclass(frozen=True, kw_only=True)
 class FalconSpec(Spec):
+    names = Names(trunk="transformer", embedding="word_embeddings", blocks="h", norm="ln_f")
     bias: bool
     parallel: bool
     two_norms: bool
@@ -85,9 +85,19 @@ class FalconSpec(Spec):
     def unused_paths(self) -> set[str]:
         return {"rmsnorm", "swiglu"} | (set() if self.rotary else {"rope", FLASH})  # flash has no ALiBi
 
+    def present_day(self, config: dict[str, Any]) -> dict[str, Any]:
+        kind, config = (
+            config["model_type"],
+            {OLD_KEYS.get(key, key): x for key, x in super().present_day(config).items()},
+        )
+        if kind != "falcon":
+            config |= {"new_decoder_architecture": kind == "RefinedWeb", "parallel_attn": self.parallel}
+            config |= {"multi_query": self.kv_heads == 1, "num_kv_heads": self.kv_heads}
+        return config | {"model_type": "falcon", "architectures": ["FalconForCausalLM"]}
+
     def assemble(self, dtype: torch.dtype, paths: Paths) -> Decoder:
         blocks = [Block(self, paths) for _ in range(self.layers)]
-        return Decoder(self, NAMES, blocks, LayerNorm(self.hidden, self.norm_eps), dtype, paths)
+        return Decoder(self, blocks, LayerNorm(self.hidden, self.norm_eps), dtype, paths)
 
 
 def alibi_slopes(heads: int, device: torch.device) -> Tensor:
@@ -113,6 +123,7 @@ class Attention(nn.Module):
             q, k = (rope(y, cos, sin, self.paths) for y in (q, k))
         else:  # unlike the ALiBi paper, Falcon adds the penalty first and scales the scores after
             slopes = scale * alibi_slopes(spec.heads, x.device)
+        k, v = context.with_earlier(self, k, v)
         mixed = attention(q, k, v, context.segments, scale, self.paths, slopes=slopes)
         return project(mixed.flatten(1), [self.dense])[0]
 

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from minitune.layers.linear import Linear, project
 from minitune.layers.norm import RMSNorm
-from minitune.models.decoder import Context, Decoder, Names
+from minitune.models.decoder import Context, Decoder
 from minitune.models.rotary import Rotary
 from minitune.models.spec import Fields, Spec
 from minitune.ops.attention import attention
@@ -69,7 +69,7 @@ class LlamaSpec(Spec):
             Block(self, Attention(self, window, paths), MLP(self.hidden, self.ffn, self.mlp_bias, paths), paths)
             for window in self.windows
         ]
-        return Decoder(self, Names(), blocks, RMSNorm(self.hidden, self.norm_eps, paths), dtype, paths)
+        return Decoder(self, blocks, RMSNorm(self.hidden, self.norm_eps, paths), dtype, paths)
 
 
 def _read_windows(fields: Fields, kind: str, layers: int) -> tuple[int | None, ...]:
@@ -108,6 +108,7 @@ class Attention(nn.Module):
             q, k = self.q_norm(q.flatten(0, 1)).view_as(q), self.k_norm(k.flatten(0, 1)).view_as(k)
         cos, sin = context.angles
         q, k = (rope(y, cos, sin, self.paths) for y in (q, k))
+        k, v = context.with_earlier(self, k, v)
         mixed = attention(q, k, v, context.segments, self.head_dim**-0.5, self.paths, self.window)
         return project(mixed.flatten(1), [self.o_proj])[0]
 

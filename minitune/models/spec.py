@@ -4,7 +4,7 @@ import json
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar, cast
 
 import torch
 
@@ -70,10 +70,28 @@ class Fields:
         )
 
 
+class Names(NamedTuple):
+    """What a family's checkpoints call the shared parts."""
+
+    trunk: str = "model"
+    embedding: str = "embed_tokens"
+    blocks: str = "layers"
+    norm: str = "norm"
+
+    @property
+    def embedding_module(self) -> str:
+        return f"{self.trunk}.{self.embedding}"
+
+    @property
+    def embedding_weight(self) -> str:
+        return f"{self.embedding_module}.weight"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Spec(ABC):
     """What every family has. Each family's file adds its own fields."""
 
+    names: ClassVar[Names] = Names()
     vocab: int
     hidden: int
     layers: int
@@ -100,6 +118,10 @@ class Spec(ABC):
     def is_extra(self, name: str) -> bool:
         """Whether a checkpoint's tensor is known to be no part of the model, and harmless to leave out."""
         return name.endswith("rotary_emb.inv_freq")  # old files store RoPE's frequencies
+
+    def present_day(self, config: dict[str, Any]) -> dict[str, Any]:
+        """This model's config.json, as today's transformers reads it with no code of the model's own."""
+        return {key: value for key, value in config.items() if key != "auto_map"}
 
     @classmethod
     @abstractmethod

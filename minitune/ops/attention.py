@@ -37,8 +37,8 @@ def attention(
     With a `window`, a query sees only that many keys, its own included. With `slopes` (ALiBi), each head's
     scores fall by its slope for every token of distance.
     """
-    if segments.key_index is not None:
-        k, v = k.index_select(0, segments.key_index), v.index_select(0, segments.key_index)
+    if segments.key_index is not None:  # `embedding` is a gather whose backward adds rows up in a fixed order
+        k, v = (F.embedding(segments.key_index, x.flatten(1)).unflatten(1, x.shape[1:]) for x in (k, v))
     if segments.query_index is not None:
         q = q.index_select(0, segments.query_index)
     v = v.contiguous()  # or saving it would keep the whole of the fused projection that it is a slice of

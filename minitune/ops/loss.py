@@ -37,6 +37,14 @@ def cross_entropy(logits: Tensor, targets: Tensor, scales: Tensor | None) -> tup
     return losses[:, 0], logits
 
 
+def _by_slabs(logits: Tensor, targets: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The twin on a few rows at a time, so that its fp32 copy is small, and stays in a CPU's cache."""
+    slabs = [slice(start, start + 32) for start in range(0, len(logits), 32)]
+    return torch.cat(
+        [cross_entropy(logits[at], targets[at], None if scales is None else scales[at])[0] for at in slabs]
+    ), logits
+
+
 def head_logits(h: Tensor, weight: Tensor, ids: Tensor | None, rows: Tensor | None) -> Tensor:
     """h W^T, where `rows` stand in for the rows `ids` of W."""
     logits = h @ weight.to(h.dtype).T
@@ -50,6 +58,7 @@ class _HeadLoss(torch.autograd.Function):
     ) -> Tensor:
         paths, chunk, training = how
         ctx.kernel = paths.pick("cross_entropy", cross_entropy)
+        ctx.kernel = _by_slabs if ctx.kernel is cross_entropy else ctx.kernel
         ctx.chunks = [slice(start, start + chunk) for start in range(0, len(h), chunk)]
         weight, losses = head.to(h.dtype), h.new_empty(len(h), dtype=torch.float32)
         slopes = torch.empty_like(h) if training else None

@@ -6,26 +6,30 @@
 It runs in fp32, because x^2 overflows fp16 from |x| = 256. Backward keeps only x, and finds r again.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from minitune.ops.paths import Paths
 
 
+def _unit(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """u and r. The twins work in place, since on a CPU a fresh tensor costs more than the arithmetic that fills it."""
+    wide = x.to(torch.float32, copy=True)
+    r = torch.rsqrt(torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square() / x.shape[-1] + eps)
+    return wide.mul_(r), r
+
+
 def rmsnorm_forward(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    wide = x.float()
-    r = torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
-    return (wide * r * weight.float()).to(x.dtype)
+    return _unit(x, eps)[0].mul_(weight.float()).to(x.dtype)
 
 
 def rmsnorm_backward(
     dy: Tensor, x: Tensor, weight: Tensor, eps: float, train_weight: bool
 ) -> tuple[Tensor, Tensor | None]:
-    unit, g = x.to(torch.float32, copy=True), dy.to(torch.float32, copy=True)
-    r = torch.rsqrt(torch.linalg.vector_norm(unit, dim=-1, keepdim=True).square() / x.shape[-1] + eps)
-    unit *= r
+    (unit, r), g = _unit(x, eps), dy.to(torch.float32, copy=True)
     d_weight = (g * unit).sum(0) if train_weight else None
     g *= weight.float()
     dx = g.addcmul_(unit, (g * unit).mean(-1, keepdim=True), value=-1).mul_(r)
@@ -47,4 +51,6 @@ class _RMSNorm(torch.autograd.Function):
 
 def rmsnorm(x: Tensor, weight: Tensor, eps: float, paths: Paths) -> Tensor:
     """x: [rows, width], weight: [width]."""
-    return rmsnorm_forward(x, weight, eps) if paths.plain else _RMSNorm.apply(x, weight, eps, paths)
+    if paths.plain:
+        return F.rms_norm(x.float(), weight.shape, weight.float(), eps).to(x.dtype)
+    return cast(Tensor, _RMSNorm.apply(x, weight, eps, paths))

@@ -16,9 +16,11 @@ from minitune.ops.paths import Paths
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
-    a, b = x.float().chunk(2, dim=-1)
-    cos, sin = cos[:, None], sign * sin[:, None]
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
+    halves = x.float().unflatten(2, (2, -1))  # [tokens, heads, 2, width / 2]
+    turned = halves * cos[:, None, None]
+    turned[:, :, 0].addcmul_(halves[:, :, 1], sin[:, None], value=-sign)
+    turned[:, :, 1].addcmul_(halves[:, :, 0], sin[:, None], value=sign)
+    return turned.flatten(2).to(x.dtype)
 
 
 class _Rope(torch.autograd.Function):

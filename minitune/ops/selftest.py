@@ -50,6 +50,7 @@ class Result:
     problem: str | None  # None if it passed
 
 
+@torch.enable_grad()
 def check(path: str, widths: Widths, device: torch.device, dtype: torch.dtype, compiled: bool = False) -> Result:
     expected = _run(path, Paths(), widths, device, dtype)
     try:

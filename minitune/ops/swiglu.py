@@ -17,11 +17,11 @@ from minitune.ops.paths import Paths
 
 
 def swiglu_forward(gate: Tensor, up: Tensor) -> Tensor:
-    return F.silu(gate) * up
+    return F.silu(gate).mul_(up)
 
 
 def swiglu_backward(dy: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    return torch.ops.aten.silu_backward(dy * up, gate), dy * F.silu(gate)
+    return torch.ops.aten.silu_backward(dy * up, gate), F.silu(gate).mul_(dy)
 
 
 class _SwiGLU(torch.autograd.Function):

@@ -1,7 +1,7 @@
 """Checkpoints: all that a run needs to carry on exactly where it was, and nothing of the frozen base.
 
     checkpoints/step-000000120/
-        state.json           the format, the step, the loss scale, hashes of data and base, the length of metrics.jsonl
+        state.json           the format, the step, the loss scale, a hash of the data, the length of metrics.jsonl
         model.safetensors    each trained parameter in fp32, and its optimizer state as `<name>:exp_avg` and so on
 
 No random state is needed, since a step's examples and dropout follow from the seed and its number. Tensors are
@@ -31,7 +31,8 @@ class Progress:
     loss_scale: float | None  # only fp16 has one
     calm_steps: int
     metrics_bytes: int  # what came after is dropped on resuming, so that each step is logged once
-    hashes: dict[str, str]  # of the train examples, the eval examples and the base model
+    data: dict[str, str]  # a hash of the train and of the eval examples
+    token_ids: dict[str, list[int]]  # whose rows `embedding_rows` and `head_rows` hold
 
 
 class Checkpoints:
@@ -80,7 +81,7 @@ class Checkpoints:
 
     @torch.no_grad()
     def restore(self, step: int, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        shards, trained = _shards(self._path(step)) if self.ranks.is_first else None, _trained(model)
+        shards, trained = self.shards(step) if self.ranks.is_first else None, _trained(model)
         slots = self.ranks.gather({key: shards.read(key).to("meta") for key in shards.shard_of} if shards else {})[0]
         stored = {name: slot.shape for name, slot in slots.items() if ":" not in name}
         if differing := sorted(stored.items() ^ {name: p.shape for name, p in trained.items()}.items()):
@@ -98,6 +99,9 @@ class Checkpoints:
             else:  # a count of steps, which fused optimizers keep on the device
                 place = parameter.device if optimizer.defaults.get("fused") else "cpu"
                 optimizer.state[parameter][part] = value.to(place, copy=True)
+
+    def shards(self, step: int) -> Shards:
+        return _shards(self._path(step))
 
     def _path(self, step: int) -> Path:
         return self.folder / f"step-{step:09}"

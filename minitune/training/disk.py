@@ -15,7 +15,7 @@ def written_whole(path: Path, writes: bool = True) -> Iterator[Path | None]:
     if not writes:
         yield None
         return
-    partial = path.with_suffix(".partial")
+    partial = _partial(path)
     try:
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
@@ -23,22 +23,27 @@ def written_whole(path: Path, writes: bool = True) -> Iterator[Path | None]:
         for written in (*partial.iterdir(), partial):
             flush(written)
         if path.exists():
-            shutil.rmtree(path)  # a checkpoint that was found damaged
+            shutil.rmtree(path)  # a checkpoint that was found damaged, or an export to overwrite
         partial.rename(path)
         flush(path.parent)
     except OSError as error:
-        shutil.rmtree(partial, ignore_errors=True)
         raise RunError(
             f"{path} cannot be written ({first_line(error)}). Free some disk space, and run the same command "
-            "again: it carries on from the last whole checkpoint, if there is one."
+            "again. A run carries on from its last whole checkpoint, if there is one."
         ) from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def discard(path: Path) -> None:
     if path.exists() and path.suffix != ".partial":
-        shutil.rmtree(path.with_suffix(".partial"), ignore_errors=True)
-        path = path.rename(path.with_suffix(".partial"))
+        shutil.rmtree(_partial(path), ignore_errors=True)
+        path = path.rename(_partial(path))
     shutil.rmtree(path, ignore_errors=True)
+
+
+def _partial(path: Path) -> Path:
+    return path.with_name(f"{path.name}.partial")
 
 
 def flush(path: Path) -> None:

@@ -6,12 +6,14 @@ import os
 import sys
 from datetime import datetime
 from pathlib import Path
+from typing import Self
 
 import yaml
 
 from minitune import __version__
 from minitune.config import Config
 from minitune.config_reader import read_config
+from minitune.data.prompts import Habits
 from minitune.errors import UserError, notice
 from minitune.files import read_json, write_json, write_text
 from minitune.ranks import Ranks
@@ -22,33 +24,59 @@ FORMAT = 1
 RESULTS = ("adapter", "model")
 # Keys of `train` that may change on resuming: they leave the steps already taken as they would have been.
 LAYOUT_KEYS = {"device", "devices", "shard", "offload", "micro_tokens", "recompute", "memory", "share_prefix"}
-FREE_KEYS = LAYOUT_KEYS | {"kernels", "compile", "save_every", "max_time", "eval_every", "samples"}
+FREE_KEYS = LAYOUT_KEYS | {"kernels", "compile", "save_every", "max_time", "eval_every", "samples", "report_to"}
 LENGTH_KEYS = {"train.steps", "train.epochs"}
 OR_RESTART = "Change output, or pass --restart to replace that run."
+
+
+@dataclasses.dataclass(frozen=True)
+class Stamp:
+    """`run.json`: what a run needs to be used later, beyond its settings."""
+
+    started: str  # some chat templates write the date, and a resumed run must see the same
+    directory: str  # where its relative paths begin
+    base: str = ""  # a hash of the base model
+    prompts: Habits | None = None
+    minitune: str = __version__
+    format: int = FORMAT
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        if (values := read_json(path)).get("format") != FORMAT:
+            raise UserError(f"{path}: this run is in a later format. Upgrade minitune, or change output.")
+        try:
+            datetime.fromisoformat((stamp := cls(**values)).started)
+        except (TypeError, ValueError):
+            raise UserError(f"{path}: a field is missing or malformed. Restore the file, or pass --restart.") from None
+        return stamp
 
 
 class RunFolder:
     def __init__(self, config: Config, restart: bool, ranks: Ranks) -> None:
         """The first rank takes the folder's lock, looks at what is there and tells the others. It changes nothing."""
         self.config, self.path, self.ranks = config, Path(config.output).expanduser(), ranks
-        self.stamp, self.settings = self.path / "run.json", self.path / "config.yaml"
+        self.stamp_file, self.settings = self.path / "run.json", self.path / "config.yaml"
         self.metrics, self.checkpoints = self.path / "metrics.jsonl", Checkpoints(self.path / "checkpoints", ranks)
         self.result = self.path / ("adapter" if config.train.method == "lora" else "model")
         self.finished = False
         self.progress: Progress | None = None  # where to resume from
-        self.started = datetime.now()  # some chat templates write the date, and a resumed run must see the same
+        self.stamp = Stamp(datetime.now().isoformat(), str(Path.cwd()))
         self._lock: int | None = None
         try:
             if ranks.is_first:
                 self._keep_others_safe()
                 self._take_lock()
-                if self.stamp.exists() and not restart:
+                if self.stamp_file.exists() and not restart:
                     self._look_at_earlier_run()
-            found = self.config, self.finished, self.progress, self.started
-            self.config, self.finished, self.progress, self.started = ranks.gather(found)[0]
+            found = self.config, self.finished, self.progress, self.stamp
+            self.config, self.finished, self.progress, self.stamp = ranks.gather(found)[0]
         except BaseException:
             self.close()
             raise
+
+    @property
+    def started(self) -> datetime:
+        return datetime.fromisoformat(self.stamp.started)
 
     def _keep_others_safe(self) -> None:
         results = [self.path / name for name in RESULTS]
@@ -59,12 +87,11 @@ class RunFolder:
                     f"output: {self.path} holds the {kind} that this run starts from. Choose another folder."
                 )
         taken = [path for path in (self.settings, self.metrics, self.checkpoints.folder, *results) if path.exists()]
-        if taken and not self.stamp.exists():
+        if taken and not self.stamp_file.exists():
             raise UserError(f"output: {taken[0]} exists and is not from a minitune run. Choose another folder.")
 
     def _look_at_earlier_run(self) -> None:
-        if (stamp := read_json(self.stamp)).get("format") != FORMAT:
-            raise UserError(f"{self.stamp}: this run is in a later format. Upgrade minitune, or change output.")
+        stamp = Stamp.read(self.stamp_file)
         has_result = any((self.path / name).exists() for name in RESULTS)
         if not has_result and not self.checkpoints.all():
             notice(f"{self.path} holds a run that did not finish, and has no checkpoint. Starting it over.")
@@ -76,7 +103,7 @@ class RunFolder:
             kind = "a finished" if has_result else "an unfinished"
             raise UserError(f"output: {self.path} holds {kind} run with another {', '.join(refused)}. {OR_RESTART}")
         self.progress = None if self.finished else self.checkpoints.latest()
-        self.started = datetime.fromisoformat(stamp["started"])
+        self.stamp = stamp
         self.config = dataclasses.replace(self.config, model=stored.model)  # with the commit that it used
 
     def check_resumable(self, data: dict[str, str], total_steps: int) -> None:
@@ -84,7 +111,7 @@ class RunFolder:
         if self.progress is None:
             return
         for part in ("train", "eval"):
-            if data[part] != self.progress.hashes[part]:
+            if data[part] != self.progress.data[part]:
                 raise UserError(
                     f"data.{part} gives other tokens than it did for the run in {self.path}: a row, the template "
                     f"or the tokenizer has changed. Put it back. {OR_RESTART}"
@@ -102,14 +129,14 @@ class RunFolder:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._take_lock()
-            if not self.stamp.exists() or not os.access(self.path, os.W_OK):
+            if not self.stamp_file.exists() or not os.access(self.path, os.W_OK):
                 self._write_stamp()
         except OSError as error:
             raise UserError(f"output: cannot write in {self.path} ({error.strerror}). Choose another folder.") from None
 
-    def begin(self, revision: str | None, base_hash: str) -> None:
+    def begin(self, revision: str | None, base_hash: str, prompts: Habits) -> None:
         """Clears the way. It is called last, when everything else that can be refused has been checked."""
-        if self.progress and self.progress.hashes["model"] != base_hash:
+        if self.progress and self.stamp.base != base_hash:
             raise UserError(
                 f"model.name: the weights or config.json of {self.config.model.name} are not those that the run in "
                 f"{self.path} began with. Put them back. {OR_RESTART}"
@@ -119,6 +146,9 @@ class RunFolder:
         if self.progress is None:
             for path in (self.checkpoints.folder, *(self.path / name for name in RESULTS)):
                 discard(path)
+            discard(self.path / "tensorboard")
+            (self.path / "loss.png").unlink(missing_ok=True)
+            self.stamp = dataclasses.replace(self.stamp, base=base_hash, prompts=prompts)
             self._write_stamp()
         elif self.result.exists():
             names = (f"{self.result.name}-{number}" for number in itertools.count(1))
@@ -138,7 +168,7 @@ class RunFolder:
         return self.metrics.stat().st_size
 
     def _write_stamp(self) -> None:
-        write_json(self.stamp, {"format": FORMAT, "minitune": __version__, "started": self.started.isoformat()})
+        write_json(self.stamp_file, dataclasses.asdict(self.stamp))
 
     def _take_lock(self) -> None:
         """The system lets go of it when the process ends, however it ends, so it is never stale."""

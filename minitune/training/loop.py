@@ -6,9 +6,7 @@ add up to the same update however that is done. The host waits for the device on
 
 import math
 import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -22,18 +20,23 @@ from minitune.hardware import peak_memory, to_host
 from minitune.ranks import Ranks
 from minitune.training.metrics import MetricsLog
 from minitune.training.objective import Learner, supervised_tokens
-from minitune.training.optimizer import LossScale, finish_gradients, make_optimizer
+from minitune.training.optimizer import LossScale, MakeOptimizer, finish_gradients, make_optimizer
 from minitune.training.saver import Saver
-from minitune.training.schedule import Schedule, Step
-
-T = TypeVar("T")
+from minitune.training.schedule import Schedule, Step, one_ahead
 
 
 class Trainer:
-    def __init__(self, learner: Learner, config: TrainConfig, packing: Packing, ranks: Ranks) -> None:
+    def __init__(
+        self,
+        learner: Learner,
+        config: TrainConfig,
+        packing: Packing,
+        ranks: Ranks,
+        optimizer: MakeOptimizer = make_optimizer,
+    ) -> None:
         self.learner, self.config, self.packing, self.ranks = learner, config, packing, ranks
         self.parameters = [p for p in learner.parameters() if p.requires_grad]
-        self.optimizer = make_optimizer(self.parameters, config)
+        self.optimizer = optimizer(self.parameters, config)
         self.loss_scale = LossScale(learner.model.dtype)
 
     def fit(self, schedule: Schedule, held_out: Sequence[Example], log: MetricsLog, saver: Saver) -> int:
@@ -42,7 +45,7 @@ class Trainer:
         if held_out and done == 0:
             log.evaluation(0, self.evaluate(held_out))
         clock = time.perf_counter()
-        for step, batches in _one_ahead((step, self.pack(step.examples)) for step in schedule.steps(after=done)):
+        for step, batches in one_ahead((step, self.pack(step.examples)) for step in schedule.steps(after=done)):
             numbers, is_last = self.take_step(step, batches), step.number == schedule.total
             peak = max(self.ranks.gather(peak_memory(self.ranks.device)))
             numbers |= {"seconds": time.perf_counter() - clock, "peak_memory_bytes": peak}
@@ -116,15 +119,6 @@ class Trainer:
             f"step {step.number}: the {what} is not finite, so training stopped before it reached the weights. "
             f"{fix}. The step's examples: {', '.join(example.source for example in step.examples)}."
         )
-
-
-def _one_ahead(items: Iterator[T]) -> Iterator[T]:
-    """The next item is made on another thread while this one is in use."""
-    with ThreadPoolExecutor(1) as thread:
-        coming = thread.submit(next, items, None)
-        while (item := coming.result()) is not None:
-            coming = thread.submit(next, items, None)
-            yield item
 
 
 def _add(totals: dict[str, Tensor], shares: dict[str, Tensor]) -> None:

@@ -46,7 +46,7 @@ def prepare_token_rows(model: Decoder, tokenizer: Tokenizer, examples: Examples,
         if untrained:
             tokens = ", ".join(texts[i] for i in untrained)
             notice(f"{name} has untrained rows for {tokens}. They are given a start, and trained.")
-        _start(matrix, sorted({*new, *untrained}), texts, tokenizer, model.spec.vocab)
+        start_rows(matrix, sorted({*new, *untrained}), tokenizer, model.spec.vocab)
         if (ids := [*{*new, *untrained, *requested, *given}]) and not matrix.requires_grad:
             setattr(model, "head_rows" if is_head else "embedding_rows", TokenRows(ids, matrix))
 
@@ -65,9 +65,10 @@ def _untrained(matrix: Tensor, ids: list[int]) -> list[int]:
     return [i for i, flag in zip(ids, flags.tolist(), strict=True) if flag]
 
 
-def _start(matrix: Tensor, ids: list[int], texts: dict[int, str], tokenizer: Tokenizer, stored_rows: int) -> None:
+def start_rows(matrix: Tensor, ids: list[int], tokenizer: Tokenizer, stored_rows: int) -> None:
     if not ids:
         return
+    texts = {i: text for text, i in tokenizer.added.items()}
     spell, blank = tokenizer.vocabulary.guarded(tokenizer.added), set(ids)
     for i in ids:
         pieces = [piece for piece in spell(texts.get(i, ""))[0] if piece < stored_rows and piece not in blank]

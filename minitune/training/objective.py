@@ -1,4 +1,4 @@
-"""What training minimises. To train for something else, pass `run` another `Objective`.
+"""What training minimises. To train for something else, pass `minitune.train` another `Objective`.
 
 A loss function returns a sum over its micro-batch, never a mean. The loop adds up the sums and divides
 once, by the denominator of the whole step. A mean of means would give a token in a short micro-batch more
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from minitune.batch import Batch
 from minitune.data.examples import Example
+from minitune.models.cache import Cache
 from minitune.models.decoder import Decoder
 
 Metrics = dict[str, Tensor]  # more sums, divided like the loss and logged beside it
@@ -52,6 +53,6 @@ class Learner(nn.Module):
             loss = loss + shares["balance_loss"]
         return loss, {name: share.detach() for name, share in shares.items()}
 
-    def next_tokens(self, batch: Batch) -> Tensor:
-        """The likeliest token after each of `batch.rows`. Under FSDP, this counts as a forward too."""
-        return self.model.logits(self.model.hidden_states(self.model.embed(batch.tokens), batch)).argmax(dim=1)
+    def next_logits(self, batch: Batch, cache: Cache) -> Tensor:
+        """Under FSDP, this counts as a forward too."""
+        return self.model.next_logits(batch, cache)

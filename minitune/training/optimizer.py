@@ -1,11 +1,15 @@
 """From gradients to an update: the optimizer, clipping, and the loss scale that fp16 needs."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
 from minitune.config import TrainConfig
 from minitune.ranks import Ranks, is_sharded, local
 from minitune.training.adamw8bit import AdamW8bit
+
+MakeOptimizer = Callable[[list[nn.Parameter], TrainConfig], torch.optim.Optimizer]
 
 
 def make_optimizer(parameters: list[nn.Parameter], config: TrainConfig) -> torch.optim.Optimizer:

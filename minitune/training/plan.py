@@ -23,16 +23,15 @@ from minitune.data.packing import ALIGN, Packing, collate, pack
 from minitune.hardware import Hardware
 from minitune.models.decoder import Decoder
 from minitune.ranks import Ranks
+from minitune.startup import paused_gc
 from minitune.training.layout import Layout
 from minitune.training.schedule import Schedule
 from minitune.training.trace import Trace, Work, trace
 
 SIZES = (256, 512, 768, 1024, 2048, 4096, 8192, 16384)
-# What one more pass costs, in rows: launches, and reading or unpacking every weight once more.
-PASS_COST = {("cpu", False): 24, ("cpu", True): 96}
-GPU_PASS_COST = 256
-ABOUT_AS_FAST = {"cpu": 1.1}  # a CPU's caches repay a part of that
-GPU_ABOUT_AS_FAST = 1.04
+# What one more pass costs, in rows: launches, and reading or unpacking every weight once more. And how much more
+# than the least cost still counts as about as fast.
+PASS_COST, ABOUT_AS_FAST = {"cuda": 256, "mps": 256, "cpu": 100}, {"cuda": 1.04, "mps": 1.04, "cpu": 1.1}
 SAMPLED = 256  # examples
 GIB = 2**30
 
@@ -69,11 +68,9 @@ class Plan:
 
 
 class Planner:
-    def __init__(
-        self, config: Config, model: Decoder, nf4: bool, sample: Sample, hardware: Hardware, ranks: Ranks
-    ) -> None:
+    def __init__(self, config: Config, model: Decoder, sample: Sample, hardware: Hardware, ranks: Ranks) -> None:
         self.config, self.model, self.sample, self.hardware, self.ranks = config.train, model, sample, hardware, ranks
-        self.pass_cost = PASS_COST.get((hardware.kind, nf4), GPU_PASS_COST)
+        self.pass_cost = PASS_COST[hardware.kind]
         self.has_shortcuts = not (model.paths.plain or model.spec.balance_alpha)
         self.layers = len(model.blocks)
         self.batches, self.work, self.trace = cache(self._batches), cache(self._work), cache(self._trace)
@@ -82,6 +79,7 @@ class Planner:
         else:  # the rest is for the CUDA context and fragmentation, or for Python and other programs
             self.budget = int(0.95 * hardware.memory - GIB if hardware.kind == "cuda" else 0.8 * hardware.memory)
 
+    @paused_gc()  # the first trace imports much of torch
     def plan(self) -> Plan:
         """The first that fits, or else the leanest."""
         rungs = list(dict.fromkeys(self._ladder()))
@@ -125,7 +123,7 @@ class Planner:
         costs = {
             size: sum(len(b.tokens) + self.pass_cost for step in self.batches(size) for b in step) for size in SIZES
         }
-        enough = ABOUT_AS_FAST.get(self.hardware.kind, GPU_ABOUT_AS_FAST) * min(costs.values())
+        enough = ABOUT_AS_FAST[self.hardware.kind] * min(costs.values())
         fast = next(size for size in SIZES if costs[size] <= enough)
         # Evaluation fills its micro-batches, so they are no larger than training's need be.
         fast = min(fast, max(len(batch.tokens) for step in self.batches(fast) for batch in step))

@@ -66,7 +66,7 @@ def show_plan(config: Config, gpu: str | None, as_json: bool) -> Plan:
         length = config.data.max_length
         examples = [Example(np.full(length, i, dtype=np.int32), np.arange(length) > 0) for i in range(train.batch_size)]
         sample = Sample([examples], examples[0])
-    plan = Planner(config, model, source.nf4, sample, hardware, Ranks(torch.device("cpu"), size=size)).plan()
+    plan = Planner(config, model, sample, hardware, Ranks(torch.device("cpu"), size=size)).plan()
 
     parts = dict((+plan.trace.at_peak).most_common())
     advice = what_to_lower(config, source.nf4, parts) if plan.problem else None

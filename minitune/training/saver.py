@@ -8,6 +8,7 @@ from torch import nn
 
 from minitune.config import seconds
 from minitune.errors import notice
+from minitune.layers.token_rows import TokenRows
 from minitune.training.checkpoint import Progress
 from minitune.training.folder import RunFolder
 from minitune.training.optimizer import LossScale
@@ -15,9 +16,9 @@ from minitune.training.signals import Caught
 
 
 class Saver:
-    def __init__(self, folder: RunFolder, hashes: dict[str, str], started: float) -> None:
+    def __init__(self, folder: RunFolder, data_hashes: dict[str, str], started: float) -> None:
         """`started` is when `train.max_time` began to count, by `time.monotonic`."""
-        self.folder, self.config, self.hashes = folder, folder.config.train, hashes
+        self.folder, self.config, self.data_hashes = folder, folder.config.train, data_hashes
         self.started, self.saved = started, time.monotonic()
         self.caught = Caught()
 
@@ -39,7 +40,8 @@ class Saver:
 
     def save(self, step: int, model: nn.Module, optimizer: torch.optim.Optimizer, scale: LossScale) -> None:
         loss_scale = scale.value if scale.active else None
-        progress = Progress(step, loss_scale, scale.calm, self.folder.flush_metrics(), self.hashes)
+        token_ids = {name: rows.ids.tolist() for name, rows in model.named_children() if isinstance(rows, TokenRows)}
+        progress = Progress(step, loss_scale, scale.calm, self.folder.flush_metrics(), self.data_hashes, token_ids)
         self.folder.checkpoints.save(progress, model, optimizer)
         self.saved = time.monotonic()
 

@@ -5,13 +5,16 @@ Both follow from the seed and the step's number alone: never from the hardware o
 
 import math
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
 from minitune.config import TrainConfig
 from minitune.data.examples import Example
 
+T = TypeVar("T")
 AUTO_LR = {"lora": 2e-4, "full": 2e-5}
 
 
@@ -49,6 +52,15 @@ class Schedule:
         progress = (number - 1 - self.warmup) / (self.total - self.warmup)
         shapes = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
         return self.peak_lr * shapes[self.config.schedule]
+
+
+def one_ahead(items: Iterator[T]) -> Iterator[T]:
+    """The next item is made on another thread while this one is in use."""
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = thread.submit(next, items, None)
+            yield item
 
 
 def _ceil(x: float) -> int:

@@ -94,6 +94,6 @@ class Sharder:
                 offload_policy=offload,
                 ignored_params=kept_whole,
             )
-        register_fsdp_forward_method(self.learner, "next_tokens")
+        register_fsdp_forward_method(self.learner, "next_logits")
         self.learner.load_state_dict(self.pieces, strict=False, assign=True)
         self.pieces.clear()

@@ -13,6 +13,10 @@ class Caught:
     number: int = 0  # of the first signal, if one has come
 
 
+def left_to_the_parent(number: int, frame: FrameType | None) -> None:
+    """A rank's handler of Ctrl-C. The process that started it gets that too, and passes it on as SIGTERM."""
+
+
 @contextmanager
 def catching_signals(at_first: Callable[[], object]) -> Iterator[Caught]:
     caught = Caught()
@@ -25,7 +29,7 @@ def catching_signals(at_first: Callable[[], object]) -> Iterator[Caught]:
             at_first()
 
     is_main = threading.current_thread() is threading.main_thread()  # no other thread may set a handler
-    heeded = [n for n in (signal.SIGINT, signal.SIGTERM) if is_main and signal.getsignal(n) != signal.SIG_IGN]
+    heeded = [n for n in (signal.SIGINT, signal.SIGTERM) if is_main and signal.getsignal(n) is not left_to_the_parent]
     before = {number: signal.signal(number, note) for number in heeded}
     try:
         yield caught

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from minitune.config import LoraConfig
-from minitune.errors import UserError, notice
+from minitune.errors import UserError
 from minitune.files import read_json
 from minitune.hub import ModelFiles
 from minitune.models.adapt import matches
@@ -61,10 +61,6 @@ class Adapter:
         for key, same in (("rank", asked.rank == rank), ("alpha", asked.alpha == alpha), ("targets", same_targets)):
             if not same and getattr(asked, key) != getattr(LoraConfig(), key):
                 raise UserError(f"lora.{key} differs from that of model.adapter, which decides it. Remove lora.{key}.")
-        notice(
-            f"Starting from {self.files.name}: rank {rank}, alpha {alpha:g}, {len(targets):,} layers, and "
-            f"lora.dropout {asked.dropout:g}" + (f". Trained in full: {', '.join(sorted(whole))}" if whole else "")
-        )
         return replace(asked, rank=rank, alpha=alpha, targets=targets, also_train=(*asked.also_train, *sorted(whole)))
 
     def token_ids(self, module: str) -> list[int]:

@@ -67,10 +67,10 @@ def _convert(stored: Weight, slot: Weight, model: Decoder, checkpoint: Checkpoin
         if checkpoint.storage.kind == "nf4":  # its maker left this layer dense on purpose
             return nn.Parameter(stored.to(model.dtype, copy=True), requires_grad=False)
         return NF4Weight.quantize(stored)
-    dense = _dense(stored).to(slot.dtype, copy=_is_mapped(stored), memory_format=torch.contiguous_format)
-    if len(dense) < len(slot):
-        dense = F.pad(dense, (0, 0, 0, len(slot) - len(dense)))
-    return nn.Parameter(dense, slot.requires_grad) if isinstance(slot, nn.Parameter) else dense
+    tensor = dense(stored).to(slot.dtype, copy=_is_mapped(stored), memory_format=torch.contiguous_format)
+    if len(tensor) < len(slot):
+        tensor = F.pad(tensor, (0, 0, 0, len(slot) - len(tensor)))
+    return nn.Parameter(tensor, slot.requires_grad) if isinstance(slot, nn.Parameter) else tensor
 
 
 def _is_mapped(weight: Weight) -> bool:
@@ -78,7 +78,7 @@ def _is_mapped(weight: Weight) -> bool:
     return isinstance(weight, Tensor) and (weight.is_cpu or not weight.is_contiguous())
 
 
-def _dense(weight: Weight) -> Tensor:
+def dense(weight: Weight) -> Tensor:
     return weight.dequantize(torch.float32, Paths()) if isinstance(weight, NF4Weight) else weight
 
 
@@ -103,7 +103,7 @@ def check_checkpoint(model: Decoder, checkpoint: Checkpoint) -> None:
         if (shape := checkpoint.shape(name)) != expected:
             raise checkpoint.fault(name, f"has the shape {list(shape)}, and config.json implies {list(expected)}")
     if model.spec.tied and HEAD in checkpoint.names:
-        head, matrix = (_dense(checkpoint.read(name, torch.device("cpu"))) for name in (HEAD, embedding))
+        head, matrix = (dense(checkpoint.read(name, torch.device("cpu"))) for name in (HEAD, embedding))
         if not torch.equal(head, matrix):
             raise UserError(
                 f"{checkpoint.shards.path(HEAD)}: config.json ties the head to the embedding, but {HEAD} differs "
@@ -115,7 +115,7 @@ def _check_finite(loaded: Weight, name: str, model: Decoder, checkpoint: Checkpo
     numbers = loaded.parts.group_scales + loaded.parts.offset if isinstance(loaded, NF4Weight) else loaded.detach()
     if torch.stack(numbers.aminmax()).isfinite().all():
         return
-    if not _dense(checkpoint.read(name, torch.device("cpu"))).isfinite().all():
+    if not dense(checkpoint.read(name, torch.device("cpu"))).isfinite().all():
         raise checkpoint.fault(name, "holds NaN or infinity")
     path = checkpoint.shards.path(name)
     raise UserError(f"{path}: {name} is too large for {DTYPE_NAMES[model.dtype]}. Set model.dtype=fp32.")

@@ -1,6 +1,5 @@
 """A trained model -> a folder that PEFT or transformers loads. Ranks with no folder only help to gather."""
 
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from minitune.files import read_json, write_json
 from minitune.hub import ModelFiles
 from minitune.models.decoder import Decoder
 from minitune.weights.load import HEAD, base_weights
+from minitune.weights.model_config import write_model_config
 from minitune.weights.write import write_tensors
 
 PEFT_PREFIX = "base_model.model."
@@ -57,6 +57,11 @@ def save_adapter(model: Decoder, base: ModelFiles, folder: Path | None) -> None:
     }
     write_json(folder / "adapter_config.json", config | ({"trainable_token_indices": token_ids} if token_ids else {}))
     _say_what_peft_cannot_load(config, read_json(base.config)["model_type"])
+    if whole or token_ids or any(name.endswith("kv_b_proj") for name in adapters):
+        notice(
+            "vLLM refuses an adapter that has weights trained in full or new token rows, and ignores one on kv_b_proj. "
+            "To serve this one there, merge it with `minitune export`."
+        )
 
 
 def _say_what_peft_cannot_load(config: dict[str, Any], model_type: str) -> None:
@@ -66,12 +71,13 @@ def _say_what_peft_cannot_load(config: dict[str, Any], model_type: str) -> None:
     if some or any(".experts." in name for name in (*targets, *(config["modules_to_save"] or []))):
         notice(
             "PEFT loads adapters on routed experts only if every one has gate_proj, up_proj and down_proj, and "
-            "none is trained in full. Outside minitune, this adapter must be merged into the base before use."
+            "none is trained in full. Outside minitune, this adapter must be merged into the base: "
+            "see `minitune export`."
         )
     elif model_type == "deepseek":
         notice(
             "transformers has no DeepSeekMoE, so PEFT loads this adapter only over DeepSeek's own remote code. "
-            "For anything else, it must be merged into the base before use."
+            "For anything else, it must be merged into the base: see `minitune export`."
         )
     elif model_type.startswith("RefinedWeb"):
         notice("transformers does not read Falcon's old config.json. Load this adapter over the model's present one.")
@@ -84,16 +90,8 @@ def _short_names(chosen: Iterable[str], among: Iterable[str]) -> list[str]:
     return sorted(short if exact else chosen)
 
 
-def save_model(model: Decoder, base: ModelFiles, folder: Path | None) -> None:
+def save_model(model: Decoder, base: ModelFiles, folder: Path | None, bos: int | None, stops: list[int]) -> None:
     """After full fine-tuning: the trained weights, rounded from fp32 to the run's type."""
     write_tensors(folder, model.state_dict(keep_vars=True), model.dtype)
-    if folder is None:
-        return
-    dtype = str(model.dtype).removeprefix("torch.")
-    config = read_json(base.config) | {"dtype": dtype, "torch_dtype": dtype, "vocab_size": len(model.head)}
-    config.pop("quantization_config", None)
-    if "num_nextn_predict_layers" in config:
-        config["num_nextn_predict_layers"] = 0  # they were not loaded
-    write_json(folder / "config.json", config)
-    if generation_config := base.find("generation_config.json"):
-        shutil.copyfile(generation_config, folder / generation_config.name)
+    if folder:
+        write_model_config(folder, model, base, bos, stops)

@@ -62,7 +62,7 @@ def turn(pairs, theta):
 
 def deepseek_attention(c, w, p, x):
     heads, theta = c["num_attention_heads"], c.get("rope_theta", 10000.0)
-    assert "rope_scaling" not in c and not c.get("q_lora_rank")
+    assert not c.get("rope_scaling") and not c.get("q_lora_rank")
     q = linear(w, p + "q_proj", x).view(len(x), heads, -1)
     if c["model_type"] == "deepseek":
         k, v = (linear(w, p + name, x).view(len(x), heads, -1) for name in ("k_proj", "v_proj"))

@@ -7,8 +7,7 @@ from safetensors.torch import load_file
 from minitune.cli import main
 from minitune.config_reader import read_config
 from minitune.data.dataset import load_dataset
-from minitune.data.tokenizer import Tokenizer
-from minitune.hub import ModelFiles
+from minitune.training.source import ModelSource
 
 ROWS = [
     {"question": f"What follows {i}? " * (1 + i % 3), "answer": f"number {i + 1}. " * (1 + i % 4)} for i in range(10)
@@ -46,9 +45,9 @@ class Job:
         assert paths
         return {name: tensor.clone() for path in paths for name, tensor in load_file(path).items()}
 
-    def examples(self):
-        config = read_config(self.config)
-        return load_dataset(config.data, Tokenizer(ModelFiles(config.model.name)), 330, 0).train
+    def examples(self, path=None, part="train"):
+        source = ModelSource(config := read_config(path or self.config))
+        return getattr(load_dataset(config.data, source.tokenizer, 2**31, config.train.seed), part)
 
     def metrics(self, key):
         lines = map(json.loads, (self.output / "metrics.jsonl").read_text().splitlines())

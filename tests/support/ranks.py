@@ -4,11 +4,17 @@ import multiprocessing
 
 import pytest
 
-PRELOAD = ["minitune.training.run", "minitune.training.sharding", "torch._dynamo", "tests.support.jobs"]
+PRELOAD = [
+    "minitune.training.run",
+    "minitune.training.sharding",
+    "torch._dynamo",
+    "tests.support.jobs",
+    "tests.support.hurry",
+]
 
 
 @pytest.fixture
 def quick_ranks(monkeypatch):
     """Ranks are forked from a process that has imported torch once. For the CPU only."""
     multiprocessing.set_forkserver_preload(PRELOAD)
-    monkeypatch.setattr("minitune.training.launch.START_METHOD", "forkserver")
+    monkeypatch.setattr("minitune.training.spawn.START_METHOD", "forkserver")

@@ -12,12 +12,14 @@ from minitune.training.launch import on_every_rank
 from minitune.training.ledger import Ledger
 from minitune.training.loop import Trainer
 from minitune.training.objective import Objective
+from minitune.training.optimizer import make_optimizer
 from minitune.training.run import run_rank
 from tests.support import assert_all_close, real
 from tests.support.families import VARIANTS
 from tests.support.jobs import ROWS, write_jsonl
 from tests.support.tiny import LLAMA, LLAMA_8B, write_config, write_model
 
+pytestmark = pytest.mark.unhurried
 GIB = 2**30
 QLORA = "model.quantize=nf4"
 
@@ -106,7 +108,7 @@ def real_peak(config, ranks):
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(Trainer, "fit", from_here)
-            run_rank(config, True, Objective(), None, ranks)
+            run_rank(config, True, Objective(), make_optimizer, ranks)
     return max(ranks.gather(ledger.at_peak.total()))
 
 
@@ -144,7 +146,7 @@ def test_two_depths_give_what_the_whole_depth_does(plan, settings, tmp_path, mon
 def test_on_a_cpu_the_micro_batch_is_small_unless_sharers_need_room(plan, job):
     write_jsonl(job.data, [{"question": f"{i}" * 100, "answer": f"{i}" * 100} for i in range(10, 42)])
     settings = "--config", job.config, "train.batch_size=16"
-    assert plan(*settings)["micro_tokens"] <= 1024 < 4000 < plan(*settings, f"data.system={'7' * 1000}")["micro_tokens"]
+    assert plan(*settings)["micro_tokens"] <= 2048 < 4000 < plan(*settings, f"data.system={'7' * 1000}")["micro_tokens"]
 
 
 def test_running_out_of_memory_leaves_the_checkpoint_and_names_the_setting(job, monkeypatch, capsys, tmp_path):

@@ -20,6 +20,7 @@ from minitune.errors import RunError, UserError
 from minitune.training.launch import on_every_rank
 from minitune.training.ledger import Ledger
 from minitune.training.objective import Objective, next_token_loss
+from minitune.training.optimizer import make_optimizer
 from minitune.training.run import run, run_rank
 from tests.support import ROOT, assert_all_close
 from tests.support.checkpoints import save_in_4_bits
@@ -62,6 +63,7 @@ def test_any_number_of_ranks_agrees_with_one(job, ranks, shard, method, experts,
 
 
 @pytest.mark.slow
+@pytest.mark.unhurried
 @pytest.mark.parametrize("method", ["qlora", "full"])
 @pytest.mark.parametrize("variant", ONE_OF_EACH)
 def test_every_family_shards_with_every_shortcut_on(job, variant, method, tmp_path):
@@ -119,7 +121,7 @@ def test_work_is_dealt_by_tokens():
 
 def tensor_bytes(config, ranks):
     with Ledger("cpu") as ledger:
-        run_rank(config, True, Objective(), None, ranks)
+        run_rank(config, True, Objective(), make_optimizer, ranks)
     return max(ranks.gather(ledger.at_peak.total()))
 
 

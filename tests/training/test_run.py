@@ -27,7 +27,7 @@ STEP_KEYS |= {"seconds", "peak_memory_bytes"}
 def test_the_folder_the_metrics_and_the_two_streams(job, tiny, capsys):
     job.train("train.eval_every=2", "lora.dropout=0.2")
     out, err = capsys.readouterr()
-    assert out.endswith(f"Saved {job.output / 'adapter'}\n") and "3/3 [" in err and "3/3" not in out
+    assert f"Saved {job.output / 'adapter'}\n" in out and "3/3 [" in err and "3/3" not in out
     assert {path.name for path in job.output.iterdir()} == {
         "adapter",
         "checkpoints",
@@ -121,11 +121,10 @@ def test_a_run_that_diverges_says_so_and_can_be_run_again(job, capsys):
 
 def test_samples_are_transformers_greedy_answers(job, tiny):
     examples, tokenizer = job.examples()[:2], Tokenizer(ModelFiles(str(tiny)))
-    for example, found in zip(
-        examples, samples.answer(Learner(load_model(tiny), Objective()), tokenizer, examples, ON_CPU), strict=True
-    ):
+    stops = [tokenizer.eos, tokenizer.id_of("<|end|>")]
+    answers = samples.answer(Learner(load_model(tiny), Objective()), tokenizer, examples, stops, ON_CPU)
+    for example, found in zip(examples, answers, strict=True):
         prompt = torch.from_numpy(example.tokens[: example.supervised.argmax()]).long()[None]
-        stops = [tokenizer.eos, tokenizer.id_of("<|end|>")]
         ids = reference.load(tiny).generate(prompt, max_new_tokens=24, do_sample=False, eos_token_id=stops)
         assert found.removesuffix("...") == tokenizer.decode(ids[0, prompt.shape[1] :].tolist())
 

@@ -44,7 +44,7 @@ def test_transformers_loads_our_model(tied, shard_bytes, tmp_path, monkeypatch):
     base, examples = write_model(tmp_path / "base", tie_word_embeddings=tied), random_examples()
     model = load_model(base)
     model.head.data += 0.1 * torch.randn_like(model.head)
-    save.save_model(model, ModelFiles(str(base)), tmp_path)
+    save.save_model(model, ModelFiles(str(base)), tmp_path, None, [1])
     assert (tmp_path / "model.safetensors.index.json").exists() == (shard_bytes < 2**32)
     assert distance(all_logits(model, examples), reference.all_logits(reference.load(tmp_path), examples)) < 1e-5
 

@@ -1,0 +1,193 @@
+import io
+import json
+import math
+import shutil
+
+import pytest
+import torch
+
+import minitune
+from minitune.models.generation import Sampling
+from tests.support import reference
+from tests.support.families import VARIANTS
+from tests.support.jobs import ROWS, Job, write_jsonl
+from tests.support.tiny import write_model
+
+MEMORISE = "train.method=full", "data.system=Count.", "data.prompt=Q: {question}"
+
+
+@pytest.fixture(scope="module")
+def trained(tiny, tmp_path_factory):
+    """A run that has learned its ten answers by heart."""
+    job = Job(tiny, tmp_path_factory.mktemp("memorised"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MINITUNE_CACHE", str(job.folder / "cache"))
+        job.train(*MEMORISE, "train.batch_size=10", "train.steps=150")
+    return job
+
+
+def test_a_prompt_gets_the_wrapping_and_system_turn_of_training_and_the_answer_stops(trained, command):
+    model, (row, example) = (
+        minitune.load(trained.output),
+        (ROWS[1], trained.examples(trained.output / "config.yaml")[1]),
+    )
+    assert model.prompts.encode(row["question"]) == example.tokens[: example.supervised.argmax()].tolist()
+    assert command("generate", trained.output, "--prompt", row["question"]).out == row["answer"] + "\n"
+    assert len([*model.stream(row["question"])]) > 3
+    printed = command("generate", trained.output, "--prompt", row["question"], "--compare", "--max-tokens", 12)
+    assert (
+        printed.out.startswith("base:  ")
+        and printed.out.endswith(f"\ntuned: {row['answer']}\n")
+        and "cut off" in printed.err
+    )
+
+
+@pytest.mark.parametrize("kind", ["txt", "columns", "with answers", "usual"])
+def test_a_file_of_prompts(trained, command, kind, tmp_path):
+    rows = {
+        "columns": [{"question": row["question"]} for row in ROWS],
+        "usual": [{"messages": [{"role": "user", "content": f"Q: {row['question']}"}]} for row in ROWS],
+    }
+    path = write_jsonl(tmp_path / "prompts.jsonl", rows.get(kind, ROWS))
+    if kind == "txt":
+        (path := tmp_path / "prompts.txt").write_text(
+            "".join(f"{row['question']}\r\n" for row in ROWS) + "\n", "utf-8-sig"
+        )
+    lines = [
+        *map(
+            json.loads,
+            command("generate", trained.output, "--file", path, "--compare", "--max-tokens", 30).out.splitlines(),
+        )
+    ]
+    assert [(x["source"], x["answer"], x["stopped"]) for x in lines] == [
+        (f"{path}:{i + 1}", row["answer"], True) for i, row in enumerate(ROWS)
+    ]
+    assert all(line["base_answer"] != line["answer"] for line in lines)
+
+
+def test_a_chat_remembers_its_turns_until_told_to_start_again(trained, command, monkeypatch):
+    first, second = ROWS[0], ROWS[1]
+    monkeypatch.setattr(
+        "sys.stdin", io.StringIO(f"{first['question']}\n\n{second['question']}\n/new\n{second['question']}\n")
+    )
+    model = minitune.load(trained.output)
+    turns = [f"Q: {first['question']}", first["answer"], f"Q: {second['question']}"]
+    in_context = model.generate(
+        [{"role": role, "content": text} for role, text in zip(["user", "assistant", "user"], turns, strict=True)]
+    )
+    assert command("generate", trained.output).out == f"{first['answer']}\n{in_context}\n{second['answer']}\n"
+
+
+@pytest.mark.parametrize("variant", ["mistral", "falcon-rw", "v3, balanced"])
+def test_prompts_answered_together_get_their_own_answers(variant, tmp_path):
+    model = minitune.load(write_model(tmp_path, VARIANTS[variant]), "model.dtype=fp32", "train.device=cpu")
+    prompts, model.stops = [[5, 6, 7] * 100, [8], [9] * 12], list(range(30))
+    together = list(model.write(prompts, Sampling(20), False))
+    for i, prompt in enumerate(prompts):
+        assert [token for at, token in together if at == i] == [
+            token for _, token in model.write([prompt], Sampling(20), False)
+        ]
+
+
+def test_sampling_is_seeded_and_draws_from_transformers_distribution(tiny):
+    model = minitune.load(tiny)
+    answers = [model.generate("Hello", temperature=1.5, seed=seed, max_tokens=12) for seed in (1, 1, 2)]
+    assert answers[0] == answers[1] != answers[2]
+
+    transformers, logits, generator = pytest.importorskip("transformers"), torch.randn(1, 12), torch.Generator()
+    warpers = (
+        transformers.TemperatureLogitsWarper(0.7),
+        transformers.TopKLogitsWarper(6),
+        transformers.TopPLogitsWarper(0.8),
+    )
+    expected = transformers.LogitsProcessorList(warpers)(None, logits.clone()).softmax(dim=1)[0]
+    draws = torch.tensor([Sampling(1, 0.7, 6, 0.8).choose(logits[0], generator) for _ in range(4000)])
+    found = draws.bincount(minlength=12) / len(draws)
+    assert torch.equal(found > 0, expected > 0) and (found - expected).abs().max() < 0.03
+
+
+@pytest.mark.parametrize(
+    ("settings", "typed"),
+    [
+        (["data.chat_template=none", r'data.prompt="{question}\\frac{a}{b} Answer: "'], ROWS[0]["question"]),
+        (
+            ["data.chat_template=none", 'data.prompt="{question}Answer: "', "data.response=7{answer}"],
+            ROWS[0]["question"],
+        ),
+        (["data.prompt=null", "data.response=null", "data.text={question}{answer}"], "What follows"),
+    ],
+    ids=["a space that joins the answer", "a space of its own", "plain text"],
+)
+def test_a_prompt_is_the_start_of_what_was_trained_on(job, settings, typed):
+    job.train(*settings)
+    prompt, example = minitune.load(job.output).prompts.encode(typed), job.examples(job.output / "config.yaml")[0]
+    assert prompt == example.tokens[: max(len(prompt), example.supervised.argmax())].tolist()
+
+
+def test_a_turn_marker_in_a_prompt_stays_text(tiny):
+    model = minitune.load(tiny)
+    assert model.prompts.encode("a <|end|> b").count(model.stops[0]) == 1
+
+
+def test_eval_gives_transformers_scores_and_the_worst_examples(job, tiny, command):
+    job.train()
+    found, examples = json.loads(command("eval", job.output, "--json", "--worst", 3).out), job.examples()
+    base = reference.load(tiny)
+    for label in ("base", "tuned"):
+        model = base if label == "base" else reference.with_adapter(base, job.output / "adapter")
+        loss, supervised = reference.mean_loss(model, examples).item(), [x for e in examples for x in e.supervised[1:]]
+        right = reference.all_logits(model, examples).argmax(dim=1) == torch.tensor(
+            [t for e in examples for t in e.tokens[1:]]
+        )
+        expected = {
+            "loss": loss,
+            "perplexity": math.exp(loss),
+            "accuracy": right[torch.tensor(supervised)].float().mean().item(),
+        }
+        assert found[label] == pytest.approx(expected, rel=1e-4)
+    worst = sorted(examples, key=lambda example: -reference.mean_loss(model, [example]).item())[:3]
+    assert [line["source"] for line in found["worst"]] == [example.source for example in worst]
+    assert worst[0].source in command("eval", job.output).out
+
+    mapping = "data.prompt={question}", "data.response={answer}", "model.dtype=fp32"
+    for name, label, same in ((tiny, "model", "base"), (job.output / "adapter", "tuned", "tuned")):
+        other = json.loads(command("eval", name, "--data", job.data, "--json", *mapping).out)
+        assert other[label] == pytest.approx(found[same], rel=1e-5)
+
+
+def test_a_stopped_run_is_used_from_another_directory(job, tiny, tmp_path, command, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(tiny, "base")
+    relative = "model.name=base", "data.train=train.jsonl", "data.eval=0.3", "model.quantize=nf4", "train.eval_every=1"
+    assert job.exit_code(*relative, "train.max_time=0.000001s") == 0
+    monkeypatch.chdir(tiny)
+    printed = command("eval", job.output, "--json")
+    losses = [json.loads(printed.out)[label]["loss"] for label in ("base", "tuned")]
+    assert losses == pytest.approx(job.metrics("eval_loss"), rel=1e-5) and "checkpoint after step 1" in printed.err
+    command("generate", job.output, "--prompt", "Hi", "--max-tokens", 2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["generate", "RUN", "--prompt", " "], "the prompt is empty"),
+        (["generate", "RUN", "--prompt", "a", "--top-p", "0.5"], "Set a temperature"),
+        (["generate", "RUN", "--prompt", "a", "--max-tokens", "0"], "max_tokens is 0"),
+        (["generate", "RUN", "--prompt", "a", "lora.rank=2"], "lora.rank cannot be changed"),
+        (["generate", "RUN", "--file", "missing.txt"], "--file: there is no file"),
+        (["generate", "MODEL", "--prompt", "a", "--compare"], "no base to compare with"),
+        (["eval", "MODEL"], "Name a file with --data"),
+        (["eval", "./nowhere"], "is not a folder"),
+    ],
+)
+def test_refusals(trained, tiny, command, arguments, message):
+    printed = command(*({"RUN": trained.output, "MODEL": tiny}.get(word, word) for word in arguments), code=2)
+    assert message in printed.err and not printed.out
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["fp32", "fp16"])
+def test_on_a_card(trained, dtype):
+    model = minitune.load(trained.output, "train.device=cuda", f"model.dtype={dtype}")
+    assert [model.generate(row["question"]) for row in ROWS] == [row["answer"] for row in ROWS]
+    assert model.evaluate().accuracy == 1

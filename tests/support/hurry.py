@@ -1,0 +1,15 @@
+"""Tracing and drawing take longer than a tiny run does, so runs leave them out while SWITCH is set.
+
+Importing this patches the process. Forked ranks import it too, and get the switch with their environment.
+"""
+
+import os
+from collections import Counter
+
+from minitune.training import plan, plot
+from minitune.training.trace import Trace
+
+SWITCH = "MINITUNE_TESTS_HURRY"
+_trace, _draw = plan.trace, plot.draw
+plan.trace = lambda *arguments: Trace((Counter(),), 0, 0, 0) if SWITCH in os.environ else _trace(*arguments)
+plot.draw = lambda *arguments: None if SWITCH in os.environ else _draw(*arguments)

@@ -1,0 +1,67 @@
+"""The docs against the code."""
+
+import ast
+import re
+
+import pytest
+
+from minitune.cli import make_parser
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def snippets(name):
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / name).read_text(), re.DOTALL)
+
+
+def test_the_tour_runs(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    names = {}
+    for snippet in snippets("tour.md"):
+        exec(snippet, names)
+    assert len(snippets("tour.md")) >= 8
+
+
+@pytest.mark.slow
+def test_the_python_page_runs(smol, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for snippet in snippets("python.md"):
+        exec(snippet.replace("train.steps=20", "train.steps=1"), names)
+    assert (tmp_path / "merged" / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for target in re.findall(r"\]\((?!http)([^)\s]+)\)", page.read_text()):
+        name, _, anchor = target.partition("#")
+        path = page.parent / name if name else page
+        assert path.exists(), target
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], target
+
+
+def test_every_command_and_flag_is_in_the_reference_and_no_other():
+    (commands,) = (action.choices for action in make_parser()._actions if action.choices)
+    sections = dict(
+        re.findall(
+            r"^## (\w+)\n(.*?)(?=^## |\Z)", (ROOT / "docs" / "commands.md").read_text(), re.DOTALL | re.MULTILINE
+        )
+    )
+    assert sections.keys() == commands.keys()
+    for name, parser in commands.items():
+        flags = {flag for action in parser._actions for flag in action.option_strings} - {"-h", "--help"}
+        assert set(re.findall(r"^\| `(--[\w-]+)", sections[name], re.MULTILINE)) == flags, name
+
+
+def test_every_message_under_troubleshooting_is_in_the_code():
+    trees = (ast.parse(path.read_text(encoding="utf-8")) for path in ROOT.glob("minitune/**/*.py"))
+    texts = [node.value for tree in trees for node in ast.walk(tree) if isinstance(getattr(node, "value", None), str)]
+    quoted = re.findall(r"^\| `([^`]+)` \|", (ROOT / "docs" / "troubleshooting.md").read_text(), re.MULTILINE)
+    assert len(quoted) > 15 and not [message for message in quoted if not any(message in text for text in texts)]
+
+
+def test_the_reading_order_names_real_files_and_is_short():
+    paths = [ROOT / name for name in re.findall(r"^    (\S+\.py)", (ROOT / "train.py").read_text(), re.MULTILINE)]
+    assert 1000 < sum(len(path.read_text().splitlines()) for path in paths) < 1500
