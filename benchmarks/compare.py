@@ -54,8 +54,9 @@ def contenders() -> dict[str, list[Job]]:
     has = {name: importlib.util.find_spec(name) is not None for name in ("trl", "liger_kernel", "unsloth")}
     ours = {"minitune": [{}], "minitune, compiled": [{"settings": ["train.compile=true"]}]}
     if HARDWARE.kind != "cuda":
-        trl = {"micro_batch": 1, "recompute": False}  # twice as fast as its defaults
-        return ({"TRL": [trl], "TRL, our allocator settings": [trl | {"tuned": True}]} if has["trl"] else {}) | ours
+        trl = [{"micro_batch": size, "recompute": False} for size in (1, 2)]  # its defaults are half as fast
+        tuned = [trl[0] | {"tuned": True}]
+        return ({"TRL": trl, "TRL, our allocator settings": tuned} if has["trl"] else {}) | ours
     ways = [{"micro_batch": size, "recompute": again} for size, again in ((8, False), (2, False), (8, True), (2, True))]
     peers = {
         "TRL": ("trl", {}),
@@ -119,6 +120,10 @@ def matmul_limit() -> float:
     return 2 * len(a) ** 3 / best_time(lambda: a @ a.T, DEVICE)
 
 
+def _in_words(way: Job) -> str:
+    return f" ({way['micro_batch']} a pass{', recomputed' * way['recompute']})" if "micro_batch" in way else ""
+
+
 def compare(job: Job, ways: dict[str, list[Job]], repeats: int) -> bool:
     (tokens, flops), limits = describe(job), []
     results: dict[str, list[Result]] = {name: [] for name in ways}
@@ -150,7 +155,8 @@ def compare(job: Job, ways: dict[str, list[Job]], repeats: int) -> bool:
         gaps = [a - b for a, b in zip(runs[0].losses, results["minitune"][0].losses, strict=True)]
         agree &= abs(gaps[0]) <= 0.02 and statistics.mean(gaps) >= -0.02
         print(
-            f"| {name} | {speed:,.0f} ({min(speeds):,.0f} to {max(speeds):,.0f}), {speed / first[0]:.2f}x "
+            f"| {name}{_in_words(ways[name][0])} "
+            f"| {speed:,.0f} ({min(speeds):,.0f} to {max(speeds):,.0f}), {speed / first[0]:.2f}x "
             f"| {speed * flops / tokens / max(limits):.0%} | {peak / 2**30:.2f} GiB, {peak / first[1]:.0%} "
             f"| {start:.1f} s, {start / first[2]:.0%} | {gaps[0]:+.3f}, {statistics.mean(gaps):+.3f} |",
             flush=True,

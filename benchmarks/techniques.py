@@ -31,10 +31,13 @@ PATCHES = {
     "the allocator as it comes": ("minitune.training.job.tune_for_cpu", lambda: None),
     "no row skipped": ("minitune.training.plan.Packing", lambda size, share, skip: Packing(size, share)),
 }
+if not detect().bf16:  # tiled attention is never on
+    del PATCHES["PyTorch's attention"]
 SETTINGS = {
+    "micro_tokens: 512": ["train.micro_tokens=512"],
     "share_prefix: false": ["train.share_prefix=false"],
-    "system prompt, share_prefix: false": [SYSTEM, "train.share_prefix=false", "train.steps=3"],
-    "system prompt, shared": [SYSTEM, "train.steps=3"],
+    "system prompt, share_prefix: false": [SYSTEM, "train.share_prefix=false", "train.steps=2"],
+    "system prompt, shared": [SYSTEM, "train.steps=2"],
 }
 
 
@@ -55,6 +58,7 @@ def measure(name: str, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--train", type=Path, required=True)
+    parser.add_argument("--steps", type=int, default=6, help="the first is not timed")
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -62,7 +66,7 @@ def main() -> None:
         return measure(args.worker, args.train)
     results: dict[str, list[list[float]]] = {name: [] for name in (*PATCHES, *SETTINGS)}
     with tempfile.TemporaryDirectory() as folder, args.train.open(encoding="utf-8") as file:
-        Path(folder, "rows.jsonl").write_text("".join(islice(file, 6 * BATCH)), encoding="utf-8")
+        Path(folder, "rows.jsonl").write_text("".join(islice(file, args.steps * BATCH)), encoding="utf-8")
         for name in [*results] * args.repeats:
             subprocess.run(
                 [sys.executable, __file__, "--train", folder, "--worker", name], check=True, stdout=sys.stderr

@@ -5,6 +5,9 @@ import re
 import pytest
 import torch
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # PyTorch's threads spin while they wait, so too many slow every worker
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 # Triton reads this when it is imported, so one process has either the interpreter or a real card.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

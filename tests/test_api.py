@@ -52,6 +52,20 @@ def test_without_cloudpickle_that_is_refused_and_the_rest_works(job, monkeypatch
     assert (minitune.train(job.config, "train.devices=2") / "adapter").is_dir()
 
 
+@pytest.mark.parametrize("stop", [[], ["train.max_time=0.000001s"]], ids=["finished", "stopped"])
+def test_another_objective_or_optimizer_is_refused_by_name(job, stop):
+    def sgd(parameters, config):
+        return torch.optim.SGD(parameters)
+
+    per_example = minitune.Objective(denominator=len)
+    minitune.train(job.config, *stop, optimizer=sgd)
+    with pytest.raises(minitune.UserError, match=r"run with another optimizer\."):
+        minitune.train(job.config)
+    with pytest.raises(minitune.UserError, match=r"run with another denominator\."):
+        minitune.train(job.config, objective=per_example, optimizer=sgd)
+    assert (minitune.train(job.config, optimizer=sgd) / "adapter").is_dir()
+
+
 def run_example(name, job, monkeypatch, *settings):
     path = ROOT / "examples" / f"{name}.py"
     assert len(path.read_text().splitlines()) < 60

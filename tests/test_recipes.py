@@ -166,7 +166,7 @@ def test_on_as_many_ranks_as_in_the_report(recipe, ranks, tied, tmp_path):
     [
         "train.shard=none",
         "train.devices=2 train.shard=all train.recompute=all",
-        "train.compile=true",
+        pytest.param("train.compile=true", marks=pytest.mark.slow),
         pytest.param("train.devices=2 train.shard=all train.recompute=all train.compile=true", marks=pytest.mark.slow),
     ],
 )

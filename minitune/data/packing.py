@@ -77,10 +77,8 @@ def _by_length(tokens: list[Tokens], longest_first: list[int], n_ranks: int) -> 
 
 def _by_prefix(tokens: list[Tokens], order: list[int], n_ranks: int, how: Packing) -> dict[int, int]:
     """Each example's rank, if `order` is cut into runs of equal work. That is less even, but keeps sharers together."""
-    rows = np.array([len(tokens[i]) for i in order]) - [
-        0,
-        *(how.shared(tokens[i], tokens[j]) for i, j in pairwise(order)),
-    ]
+    shared = [0, *(how.shared(tokens[i], tokens[j]) for i, j in pairwise(order))]
+    rows = np.array([len(tokens[i]) for i in order]) - shared
     return dict(zip(order, ((rows.cumsum() - rows / 2) * n_ranks // (rows.sum() + 1)).tolist(), strict=True))
 
 

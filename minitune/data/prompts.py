@@ -64,25 +64,18 @@ class Prompts:
     def of_file(self, path: str) -> Iterator[tuple[str, str, list[int]]]:
         """Each prompt's file:line, text and tokens. A text file has one a line, and any other is read as data is."""
         notes = Notes()
-        mapped, usual = (
-            self._reader(self.config, notes),
-            self._reader(replace(self.config, prompt=None, response=None, reasoning=None, text=None), notes),
-        )
+        mapped = self._reader(self.config, notes)
+        usual = self._reader(replace(self.config, prompt=None, response=None, reasoning=None, text=None), notes)
         for file in find_files("--file", Source(path)):
             records = read_records(file, mapped.known | usual.known, notes)
             if not (first := list(islice(records, FIRST_RECORDS))):
                 continue
-            if (
-                file.name.lower().endswith((".txt", ".txt.gz"))
-                and list(first[0].columns) == ["text"]
-                and first[0].line == 1
-            ):
-                lines = enumerate("".join(part.columns["text"] for part in chain(first, records)).split("\n"), start=1)
-                yield from (
-                    (f"{file.name}:{n}", line.rstrip("\r"), self.encode(line.rstrip("\r")))
-                    for n, line in lines
-                    if line.strip()
-                )
+            is_text = file.name.lower().endswith((".txt", ".txt.gz"))
+            if is_text and list(first[0].columns) == ["text"] and first[0].line == 1:
+                text = "".join(part.columns["text"] for part in chain(first, records))
+                for number, line in enumerate((line.rstrip("\r") for line in text.split("\n")), start=1):
+                    if line.strip():
+                        yield f"{file.name}:{number}", line, self.encode(line)
                 continue
             names = {folded(name) for record in first for name in record.columns}
             reader = usual if names & usual.known and not names & (mapped.named - usual.named) else mapped

@@ -29,10 +29,8 @@ def read_csv(file: TextIO, name: str, usual: str, known: Collection[str], notes:
     def rows(quoting: Any) -> Iterator[tuple[int, list[str]]]:
         file.seek(0)
         lines = islice(lines_of(file, name), skipped, None)
-        reader, line = (
-            csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True),
-            skipped + 1,
-        )
+        reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True)
+        line = skipped + 1
         try:
             for cells in reader:
                 yield line, cells

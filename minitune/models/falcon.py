@@ -48,11 +48,8 @@ class FalconSpec(Spec):
         fields.require("apply_residual_connection_post_layernorm", False)
         fields.require("num_ln_in_parallel_attn", 1, 2)
         fields.say_if_dropout("attention_dropout", "hidden_dropout")
-        kind, hidden, heads = (
-            fields.get("model_type", str),
-            fields.size("hidden_size"),
-            fields.size("num_attention_heads"),
-        )
+        kind = fields.get("model_type", str)
+        hidden, heads = fields.size("hidden_size"), fields.size("num_attention_heads")
         if hidden % heads:
             raise fields.refuse("num_attention_heads", "a divisor of hidden_size")
 
@@ -86,10 +83,8 @@ class FalconSpec(Spec):
         return {"rmsnorm", "swiglu"} | (set() if self.rotary else {"rope", FLASH})  # flash has no ALiBi
 
     def present_day(self, config: dict[str, Any]) -> dict[str, Any]:
-        kind, config = (
-            config["model_type"],
-            {OLD_KEYS.get(key, key): x for key, x in super().present_day(config).items()},
-        )
+        kind = config["model_type"]
+        config = {OLD_KEYS.get(key, key): x for key, x in super().present_day(config).items()}
         if kind != "falcon":
             config |= {"new_decoder_architecture": kind == "RefinedWeb", "parallel_attn": self.parallel}
             config |= {"multi_query": self.kv_heads == 1, "num_kv_heads": self.kv_heads}

@@ -77,10 +77,8 @@ def _read_windows(fields: Fields, kind: str, layers: int) -> tuple[int | None, .
     switched_on = kind == "mistral" or (kind.startswith("qwen") and fields.get("use_sliding_window", bool, False))
     if not switched_on or fields.values.get("sliding_window", 4096) is None:
         return (None,) * layers
-    window, first = (
-        fields.size("sliding_window", 4096),
-        0 if kind == "mistral" else fields.get("max_window_layers", int, 28),
-    )
+    window = fields.size("sliding_window", 4096)
+    first = 0 if kind == "mistral" else fields.get("max_window_layers", int, 28)
     types = fields.get(
         "layer_types", list, ["full_attention" if i < first else "sliding_attention" for i in range(layers)]
     )

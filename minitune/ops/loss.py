@@ -40,9 +40,8 @@ def cross_entropy(logits: Tensor, targets: Tensor, scales: Tensor | None) -> tup
 def _by_slabs(logits: Tensor, targets: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor]:
     """The twin on a few rows at a time, so that its fp32 copy is small, and stays in a CPU's cache."""
     slabs = [slice(start, start + 32) for start in range(0, len(logits), 32)]
-    return torch.cat(
-        [cross_entropy(logits[at], targets[at], None if scales is None else scales[at])[0] for at in slabs]
-    ), logits
+    losses = [cross_entropy(logits[at], targets[at], None if scales is None else scales[at])[0] for at in slabs]
+    return torch.cat(losses), logits
 
 
 def head_logits(h: Tensor, weight: Tensor, ids: Tensor | None, rows: Tensor | None) -> Tensor:

@@ -61,7 +61,8 @@ def why_not(path: str, hardware: Hardware, dtype: torch.dtype, head_dim: int) ->
     if path == "fp8" and hardware.capability < FP8_CAPABILITY:
         return "needs a CUDA card of compute capability 8.9 or later"  # and the interpreter rounds to FP8 wrongly
     if path == TILED:
-        return None if hardware.kind == "cpu" and hardware.bf16 and dtype == torch.bfloat16 else "needs a CPU in bf16"
+        is_native = hardware.kind == "cpu" and hardware.bf16 and dtype == torch.bfloat16
+        return None if is_native else "needs bf16, on a CPU with units for it"
     if path != FLASH:
         return hardware.triton_problem
     if hardware.kind != "cuda" or hardware.capability < (8, 0):

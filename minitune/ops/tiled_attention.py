@@ -28,10 +28,8 @@ def _tiles(segments: Segments, window: int | None) -> Iterator[tuple[slice, slic
         ahead = key_end - query_end  # from a query's row to its own key's
         for start in range(query_end - n_queries, query_end, TILE):
             stop, first_key = min(start + TILE, query_end), key_end - n_keys
-            yield (
-                slice(start, stop),
-                slice(max(first_key, start + ahead - window + 1) if window else first_key, stop + ahead),
-            )
+            first_key = max(first_key, start + ahead - window + 1) if window else first_key
+            yield slice(start, stop), slice(first_key, stop + ahead)
 
 
 def _probabilities(
@@ -69,11 +67,8 @@ class TiledAttention(torch.autograd.Function):
         dq, (dk, dv) = q.new_empty(q.shape), (x.new_zeros(x.transpose(0, 1).shape, dtype=torch.float32) for x in (k, v))
         (qs, d_outs, dqs), ks, vs = (_folded(x, k) for x in (q, d_out, dq)), k.transpose(0, 1), v.transpose(0, 1)
         for rows, keys in ctx.tiles:
-            tile_q, tile_k, tile_d_out = (
-                qs[:, rows].flatten(1, 2),
-                ks[:, keys].contiguous(),
-                d_outs[:, rows].flatten(1, 2),
-            )
+            tile_q, tile_d_out = qs[:, rows].flatten(1, 2), d_outs[:, rows].flatten(1, 2)
+            tile_k = ks[:, keys].contiguous()
             p = _probabilities(tile_q, tile_k, rows.stop - rows.start, *ctx.how)
             ds = torch._softmax_backward_data(torch.bmm(tile_d_out, vs[:, keys].contiguous().mT), p, 2, p.dtype)
             dqs[:, rows] = torch.bmm(ds, tile_k).unflatten(1, (-1, qs.shape[2]))

@@ -77,17 +77,16 @@ def answer_file(model: Model, path: str, sampling: Sampling, compare: bool) -> N
             written: list[list[int]] = [[] for _ in group]
             for i, token in model.write([ids for _, _, ids in group], sampling, base):
                 written[i].append(token)
+            prefix = "base_" if base else ""
             for line, (_, _, prompt), ids in zip(lines, group, written, strict=True):
-                line[f"{'base_' * base}answer"], line[f"{'base_' * base}stopped"] = (
-                    model.text_of(prompt, ids),
-                    ids[-1] in model.stops,
-                )
+                line |= {f"{prefix}answer": model.text_of(prompt, ids), f"{prefix}stopped": ids[-1] in model.stops}
         print("\n".join(json.dumps(line) for line in lines), flush=True)
 
 
 def show_scores(model: Model, data: str | None, worst: int, as_json: bool) -> None:
     sides = _sides(True) if model.origin.base else {"model": False}
-    scores = {label: model.evaluate(data, base=base) for label, base in sides.items()}
+    examples = model.held_out(data)
+    scores = {label: model.score(examples, base) for label, base in sides.items()}
     last = list(scores.values())[-1]
     order = sorted(range(len(last.examples)), key=lambda i: -last.examples[i][1])[:worst]
     if as_json:
@@ -99,10 +98,8 @@ def show_scores(model: Model, data: str | None, worst: int, as_json: bool) -> No
         ]
         print(json.dumps(figures | {"examples": len(last.examples), "tokens": last.tokens, "worst": listed}))
         return
-    print(
-        f"{len(last.examples):,} examples, {last.tokens:,} supervised "
-        f"tokens\n\n{'':<8}{'loss':>8}{'perplexity':>13}{'accuracy':>11}"
-    )
+    print(f"{len(last.examples):,} examples, {last.tokens:,} supervised tokens\n")
+    print(f"{'':<8}{'loss':>8}{'perplexity':>13}{'accuracy':>11}")
     for label, s in scores.items():
         print(f"{label:<8}{s.loss:>8.4f}{s.perplexity:>13,.3f}{s.accuracy:>11.1%}")
     if order:

@@ -39,9 +39,8 @@ def export(
         raise UserError(f"--base is {base}. Set it to trained or original.")
     _check_destination(origin, to.resolve(), overwrite)
     stored = read_json(source.files.config)
-    as_stored = {"float32": "fp32", "float16": "fp16"}.get(
-        stored.get("dtype") or stored.get("torch_dtype") or "", "bf16"
-    )
+    type_name = stored.get("dtype") or stored.get("torch_dtype") or ""
+    as_stored = {"float32": "fp32", "float16": "fp16"}.get(type_name, "bf16")
     dtype = DTYPES[as_stored if source.config.model.dtype == "auto" else source.config.model.dtype]
     merger = _Merger(origin, origin.build(dtype, Paths()), base == "trained")
     if base == "original" and merger.checkpoint.storage.kind == "nf4":
@@ -141,11 +140,8 @@ def _check_destination(origin: Origin, to: Path, overwrite: bool) -> None:
             )
     if not to.exists() or (to.is_dir() and not any(to.iterdir())):
         return
-    if (
-        not (to / "config.json").exists()
-        or not any(to.glob("*.safetensors"))
-        or any(path.is_dir() for path in to.iterdir())
-    ):
+    has_model = (to / "config.json").exists() and any(to.glob("*.safetensors"))
+    if not has_model or any(path.is_dir() for path in to.iterdir()):
         raise UserError(f"--to: {to} exists, and is not just a model's folder. Choose another folder.")
     if not overwrite:
         raise UserError(f"--to: {to} holds a model already. Choose another folder, or pass --overwrite to replace it.")

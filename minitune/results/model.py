@@ -11,7 +11,7 @@ import torch
 
 from minitune.config import Source
 from minitune.data.dataset import choose_template, load_held_out
-from minitune.data.examples import Encoder
+from minitune.data.examples import Encoder, Example
 from minitune.data.prompts import Prompts
 from minitune.data.tokenizer import stop_ids
 from minitune.errors import UserError, notice
@@ -48,15 +48,20 @@ class Model:
 
     def evaluate(self, data: str | Path | None = None, *, base: bool = False) -> Scores:
         """On the run's held-out examples, or on the file `data`."""
-        settings, spec = self.config.data, self.origin.source.spec
-        settings = replace(settings, eval=(Source(str(data)),)) if data else settings
-        examples = load_held_out(settings, self.encoder, spec.vocab + spec.extra_tokens, self.config.train.seed)
-        with self._decoder(base) as model:
-            return score(model, examples, self.config.train.micro_tokens)
+        return self.score(self.held_out(data), base)
 
     def export(self, to: str | Path, *, base: str = "trained", overwrite: bool = False) -> Path:
         """A merged Hugging Face checkpoint. After QLoRA, `base` is the 4-bit one as `trained`, or its `original`."""
         return export(self.origin, self.encoder.template, self.stops, Path(to).expanduser(), base, overwrite)
+
+    def held_out(self, data: str | Path | None) -> Sequence[Example]:
+        settings, spec = self.config.data, self.origin.source.spec
+        settings = replace(settings, eval=(Source(str(data)),)) if data else settings
+        return load_held_out(settings, self.encoder, spec.vocab + spec.extra_tokens, self.config.train.seed)
+
+    def score(self, examples: Sequence[Example], base: bool) -> Scores:
+        with self._decoder(base) as model:
+            return score(model, examples, self.config.train.micro_tokens)
 
     def write(self, prompts: Sequence[list[int]], sampling: Sampling, base: bool) -> Iterator[tuple[int, int]]:
         """(which prompt, its next token). Adapters are on again between tokens, so two answers may be interleaved."""

@@ -130,14 +130,11 @@ def _of_run(path: Path, overrides: Sequence[str]) -> Origin:
     if not (path / "config.yaml").exists():
         raise UserError(f"{path}: this run ended before its first step, so there is nothing to use. Train it again.")
     # Its layout was for another job, and perhaps another machine.
-    usual = [
-        "model.fp8=false",
-        *(f"train.{key}=auto" for key in ("device", "kernels", "micro_tokens")),
-        "train.compile=false",
-    ]
+    usual = ["model.fp8=false", "train.compile=false"]
+    usual += [f"train.{key}=auto" for key in ("device", "kernels", "micro_tokens")]
     usual += ["model.revision=null"] * ("model.name" in keys)
     config = _as_seen_from(Path(stamp.directory), read_config(path / "config.yaml", [*usual, *overrides]), keys)
-    about = {"stamp": stamp, "run": path, "checks_base": not {"model.name", "model.revision"} & set(keys)}
+    base, checks_base = _without_adapter(config), not {"model.name", "model.revision"} & set(keys)
     finished = path / ("adapter" if config.train.method == "lora" else "model")
     if not finished.exists():
         checkpoints = Checkpoints(path / "checkpoints", Ranks(torch.device("cpu")))
@@ -146,13 +143,12 @@ def _of_run(path: Path, overrides: Sequence[str]) -> Origin:
         notice(f"{path} has not finished. Using its checkpoint after step {progress.step:,}.")
         shards = checkpoints.shards(progress.step)
         learned = Learned(shards, {key: key for key in shards.shard_of if ":" not in key}, progress.token_ids)
-        return Origin(ModelSource(config), learned, base=_without_adapter(config), **about)  # type: ignore[arg-type]
+        return Origin(ModelSource(config), learned, stamp, path, base, checks_base)
 
-    base = _without_adapter(config)
     if config.data.chat_template != "none" and "data.chat_template" not in keys:  # the result has the one it used
         config = replace(config, data=replace(config.data, chat_template="auto"))
     if config.train.method == "lora":
-        return replace(_with_adapter(config, finished), base=base, **about)  # type: ignore[arg-type]
+        return replace(_with_adapter(config, finished), stamp=stamp, run=path, base=base, checks_base=checks_base)
     config = replace(config, model=replace(config.model, name=str(finished), revision=None, add_tokens=()))
     return Origin(ModelSource(config), None, stamp, path, base)
 
@@ -192,9 +188,7 @@ def _as_seen_from(directory: Path, config: Config, given: list[str]) -> Config:
         for key, sources in (("train", data.train), ("eval", data.eval))
         if isinstance(sources, str | tuple)
     }
-    template = (
-        data.chat_template
-        if data.chat_template in ("auto", "none")
-        else moved("data.chat_template", data.chat_template)
-    )
+    template = data.chat_template
+    if template not in ("auto", "none"):
+        template = moved("data.chat_template", template)
     return replace(config, model=model, data=replace(data, chat_template=template, **files))  # type: ignore[arg-type]

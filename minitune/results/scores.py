@@ -38,9 +38,8 @@ def score(model: Decoder, examples: Sequence[Example], micro_tokens: int | str) 
             for rows, targets, owners in zip(*chunks, strict=True):
                 logits = model.logits(rows).float()
                 losses, right = F.cross_entropy(logits, targets, reduction="none"), logits.argmax(dim=1) == targets
-                sums.index_add_(
-                    0, start + owners, torch.stack([losses, right, torch.ones_like(losses)], dim=1).cpu().double()
-                )
+                each_row = torch.stack([losses, right, torch.ones_like(losses)], dim=1)
+                sums.index_add_(0, start + owners, each_row.cpu().double())
     total, right_total, tokens = sums.sum(dim=0).tolist()
     each = tuple(zip((example.source for example in examples), (sums[:, 0] / sums[:, 2]).tolist(), strict=True))
     return Scores(total / tokens, math.exp(min(total / tokens, 700)), right_total / tokens, int(tokens), each)

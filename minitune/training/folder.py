@@ -19,6 +19,8 @@ from minitune.files import read_json, write_json, write_text
 from minitune.ranks import Ranks
 from minitune.training.checkpoint import Checkpoints, Progress
 from minitune.training.disk import discard, flush
+from minitune.training.objective import Objective
+from minitune.training.optimizer import MakeOptimizer, make_optimizer
 
 FORMAT = 1
 RESULTS = ("adapter", "model")
@@ -37,6 +39,7 @@ class Stamp:
     directory: str  # where its relative paths begin
     base: str = ""  # a hash of the base model
     prompts: Habits | None = None
+    replaced: dict[str, str] = dataclasses.field(default_factory=dict)  # a fork's objective and optimizer, by name
     minitune: str = __version__
     format: int = FORMAT
 
@@ -52,7 +55,7 @@ class Stamp:
 
 
 class RunFolder:
-    def __init__(self, config: Config, restart: bool, ranks: Ranks) -> None:
+    def __init__(self, config: Config, restart: bool, ranks: Ranks, replaced: dict[str, str]) -> None:
         """The first rank takes the folder's lock, looks at what is there and tells the others. It changes nothing."""
         self.config, self.path, self.ranks = config, Path(config.output).expanduser(), ranks
         self.stamp_file, self.settings = self.path / "run.json", self.path / "config.yaml"
@@ -60,7 +63,7 @@ class RunFolder:
         self.result = self.path / ("adapter" if config.train.method == "lora" else "model")
         self.finished = False
         self.progress: Progress | None = None  # where to resume from
-        self.stamp = Stamp(datetime.now().isoformat(), str(Path.cwd()))
+        self.stamp = Stamp(datetime.now().isoformat(), str(Path.cwd()), replaced=replaced)
         self._lock: int | None = None
         try:
             if ranks.is_first:
@@ -98,6 +101,7 @@ class RunFolder:
             return
         stored = read_config(self.settings)
         changed = _differences(stored, self.config)
+        changed += sorted({key for key, _ in stamp.replaced.items() ^ self.stamp.replaced.items()})
         self.finished = has_result and not changed
         if refused := [key for key in changed if key not in LENGTH_KEYS or not self.checkpoints.all()]:
             kind = "a finished" if has_result else "an unfinished"
@@ -188,6 +192,17 @@ class RunFolder:
         if self._lock is not None:
             os.close(self._lock)
             self._lock = None
+
+
+def replaced_parts(objective: Objective, optimizer: MakeOptimizer) -> dict[str, str]:
+    """The names of those that are not the usual ones. A name is all that can be known of a function in a later run."""
+    parts = {
+        "objective": (objective.loss, Objective().loss),
+        "denominator": (objective.denominator, Objective().denominator),
+        "optimizer": (optimizer, make_optimizer),
+    }
+    functions = {part: getattr(given, "func", given) for part, (given, usual) in parts.items() if given is not usual}
+    return {part: getattr(function, "__name__", type(function).__name__) for part, function in functions.items()}
 
 
 def _differences(stored: Config, asked: Config) -> list[str]:

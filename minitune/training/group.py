@@ -19,9 +19,8 @@ def mesh_of(ranks: Ranks, shard: bool) -> Iterator[DeviceMesh | None]:
     """What FSDP shards over. It needs a process group even for one rank."""
     alone = shard and not dist.is_initialized()
     if alone:
-        join(
-            ranks.device.type, dist.HashStore(), 0, 1, torch.cuda.current_device() if ranks.device.type == "cuda" else 0
-        )
+        card = torch.cuda.current_device() if ranks.device.type == "cuda" else 0
+        join(ranks.device.type, dist.HashStore(), rank=0, size=1, on_node=card)
     try:
         yield init_device_mesh(ranks.device.type, (ranks.size,)) if shard else None
     finally:

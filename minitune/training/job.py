@@ -73,13 +73,10 @@ def _announce(job: Job, hardware: Hardware, ranks: Ranks) -> None:
         f"{source.method} of {config.model.name}: {trained:,} parameters, {schedule.total:,} steps, "
         f"lr {schedule.peak_lr:g}"
     )
-    notice(
-        f"On {f'{ranks.size} ranks of ' * (ranks.size > 1)}{hardware.name}: {DTYPE_NAMES[model.dtype]}, {model.paths}"
-    )
-    notice(
-        f"Layout: {plan.layout.describe(spec.layers)}. Traced peak: "
-        f"{plan.peak_bytes / GIB:.2f} of {plan.budget / GIB:.2f} GiB"
-    )
+    where = hardware.name if ranks.size == 1 else f"{ranks.size} ranks of {hardware.name}"
+    notice(f"On {where}: {DTYPE_NAMES[model.dtype]}, {model.paths}")
+    peak = f"{plan.peak_bytes / GIB:.2f} of {plan.budget / GIB:.2f} GiB"
+    notice(f"Layout: {plan.layout.describe(spec.layers)}. Traced peak: {peak}")
     if data.longest > spec.max_positions:
         notice(f"The longest example has {data.longest:,} tokens, and the model was made for {spec.max_positions:,}.")
     if config.train.micro_tokens != "auto" and data.longest > plan.layout.micro_tokens:

@@ -52,7 +52,8 @@ def place(
 
     def take(name: str) -> None:
         if model.embedding_on_host and name == model.names.embedding_weight:
-            model.embedding.cpu()
+            # Not `embedding.cpu()`, which swaps tensors in place, and cannot do that to the planner's fake ones.
+            model.embedding.weight = torch.nn.Parameter(model.embedding.weight.cpu(), requires_grad=False)
         elif sharder:
             sharder.take(name)
 

@@ -31,11 +31,10 @@ class MetricsLog(ExitStack):
         self.next_plot = time.monotonic() + PLOT_SECONDS
         self.callback(self._plot)
         interval = 0.1 if sys.stderr.isatty() else 10  # in a log file, every redraw would be one more line
-        self.bar = self.enter_context(
-            tqdm(
-                total=total_steps, initial=done, desc="training", unit="step", mininterval=interval, dynamic_ncols=True
-            )
+        bar = tqdm(
+            desc="training", total=total_steps, initial=done, unit="step", mininterval=interval, dynamic_ncols=True
         )
+        self.bar = self.enter_context(bar)
 
     def step(self, number: int, numbers: dict[str, float]) -> None:
         self._write(number, numbers)
@@ -66,9 +65,8 @@ class MetricsLog(ExitStack):
         return "\n".join([*said, *(f"  {_program()} {command}" for command in commands)])
 
     def _lines(self) -> list[dict[str, Any]]:
-        return (
-            list(map(json.loads, self.folder.metrics.read_text(encoding="utf-8").splitlines())) if self.writes else []
-        )
+        text = self.folder.metrics.read_text(encoding="utf-8") if self.writes else ""
+        return [json.loads(line) for line in text.splitlines()]
 
     def _write(self, number: int, numbers: dict[str, float]) -> None:
         if not self.writes:

@@ -34,6 +34,7 @@ SIZES = (256, 512, 768, 1024, 2048, 4096, 8192, 16384)
 PASS_COST, ABOUT_AS_FAST = {"cuda": 256, "mps": 256, "cpu": 100}, {"cuda": 1.04, "mps": 1.04, "cpu": 1.1}
 SAMPLED = 256  # examples
 GIB = 2**30
+LEANEST = {("shard", "all"), ("offload", "all"), ("recompute", "all"), ("kernels", "triton")}  # auto is no leaner
 
 
 @dataclass(frozen=True)
@@ -158,9 +159,7 @@ class Planner:
                 f"a step needs {peak / GIB:.2f} GiB on each device, and train.memory is {self.budget / GIB:.2f} GiB"
             )
         elif found.host_bytes > 0.9 * (self.hardware.host_memory or math.inf):
-            problem = (
-                f"offloading needs {found.host_bytes / GIB:.1f} GiB of RAM for each device, which is more than there is"
-            )
+            problem = f"offloading needs {found.host_bytes / GIB:.1f} GiB of RAM a device, which is more than there is"
         batch = self.work(layout.micro_tokens).batch
         flops = (found.flops + self._attention_flops(batch, layout)) // sum(batch.segments.key_lengths)
         return Plan(layout, self._packing(layout.micro_tokens), found, peak, self.budget, problem, flops)
@@ -203,6 +202,3 @@ def what_to_lower(config: Config, nf4: bool, at_peak: dict[str, int]) -> str:
     else:
         fixes += ["set model.quantize=nf4"] * (not nf4) + ["lower lora.rank"] * (trained > sum(at_peak.values()) / 10)
     return f"To fit, {', '.join([*fixes, 'use more or larger devices'])}, or choose a smaller model."
-
-
-LEANEST = {("shard", "all"), ("offload", "all"), ("recompute", "all"), ("kernels", "triton")}

@@ -1,7 +1,6 @@
 """`minitune plan`: whether a job fits, and where its memory goes, with no weight fetched."""
 
 import json
-from dataclasses import asdict
 
 import numpy as np
 import torch
@@ -44,56 +43,62 @@ def named_card(name: str) -> Hardware:
     return Hardware("cuda", key.upper(), int(memory * GIB), capability >= (8, 0), capability)
 
 
-def show_plan(config: Config, gpu: str | None, as_json: bool) -> Plan:
+def show_plan(config: Config, gpu: str | None, as_json: bool) -> None:
     train, hardware = config.train, named_card(gpu) if gpu else detect(config.train.device)
     if gpu and train.devices == "all":
-        raise UserError(
-            "train.devices is all, and --gpu does not say how many there are. Set train.devices to a number."
-        )
-    size = (
-        train.devices
-        if isinstance(train.devices, int)
-        else max(1, torch.cuda.device_count() * (hardware.kind == "cuda"))
-    )
-    hardware = hardware.shared_by(size)
+        raise UserError("train.devices is all, and --gpu does not say how many there are. Set it to a number.")
+    present = torch.cuda.device_count() if hardware.kind == "cuda" else 1
+    devices = present if train.devices == "all" else train.devices
+    hardware = hardware.shared_by(devices)
     layout.check_device(config, hardware)
     dtype, source = layout.choose_dtype(config.model.dtype, hardware, train.kernels), ModelSource(config)
     model = source.build(dtype, layout.wanted_paths(config, hardware, dtype, source.spec))
-    if config.data.train:
-        data = load_dataset(config.data, source.tokenizer, len(model.head), train.seed)
-        sample = Sample.of(Schedule(train, data.train), data)
-    else:  # no two begin alike, so nothing is shared
-        length = config.data.max_length
-        examples = [Example(np.full(length, i, dtype=np.int32), np.arange(length) > 0) for i in range(train.batch_size)]
-        sample = Sample([examples], examples[0])
-    plan = Planner(config, model, sample, hardware, Ranks(torch.device("cpu"), size=size)).plan()
+    ranks = Ranks(torch.device("cpu"), size=devices)
+    plan = Planner(config, model, _sample(source, len(model.head)), hardware, ranks).plan()
 
-    parts = dict((+plan.trace.at_peak).most_common())
-    advice = what_to_lower(config, source.nf4, parts) if plan.problem else None
+    advice = what_to_lower(config, source.nf4, plan.trace.at_peak) if plan.problem else None
     if as_json:
-        figures = {"peak_bytes": plan.peak_bytes, "host_bytes": plan.trace.host_bytes, "memory": plan.budget}
-        choices = asdict(plan.layout) | {"shard": "all" if plan.layout.shard else "none"}
-        choices["recompute"] = {0: "none", len(model.blocks): "all"}.get(plan.layout.recomputed, "some")
-        about = {
-            "device": hardware.name,
-            "devices": size,
-            "dtype": DTYPE_NAMES[dtype],
-            "at_peak": parts,
-            "advice": advice,
-        }
-        print(
-            json.dumps(
-                {"fits": not plan.problem} | figures | {"flops_per_token": plan.flops_per_token} | choices | about
-            )
-        )
-        return plan
-    print(f"{source.method} of {config.model.name} on {size} x {hardware.name}, in {DTYPE_NAMES[dtype]}")
+        about = {"device": hardware.name, "devices": devices, "dtype": DTYPE_NAMES[dtype], "advice": advice}
+        print(json.dumps(_figures(plan, source.spec.layers) | about))
+        return
+    print(f"{source.method} of {config.model.name} on {devices} x {hardware.name}, in {DTYPE_NAMES[dtype]}")
     if not config.data.train:
         print(f"With no data, each example is taken to be {config.data.max_length:,} tokens, all supervised.")
-    print(f"{'Fits' if not plan.problem else 'The leanest layout'}: {plan.layout.describe(len(model.blocks))}\n")
-    for name, size in (*parts.items(), ("peak on each device", plan.peak_bytes), ("train.memory", plan.budget)):
+    print(f"{'The leanest layout' if plan.problem else 'Fits'}: {plan.layout.describe(source.spec.layers)}\n")
+    totals = {"peak on each device": plan.peak_bytes, "train.memory": plan.budget}
+    for name, size in (_parts(plan) | totals | {"offloaded to RAM": plan.trace.host_bytes}).items():
         print(f"  {name:<22}{size / GIB:8.2f} GiB")
-    print(f"  {'offloaded to RAM':<22}{plan.trace.host_bytes / GIB:8.2f} GiB")
     print(f"  {'work':<22}{plan.flops_per_token / 1e9:8.2f} GFLOP a token\n")
     print(f"It does not fit: {plan.problem}. {advice}" if plan.problem else "These are traced, not measured.")
-    return plan
+
+
+def _sample(source: ModelSource, vocab: int) -> Sample:
+    config = source.config
+    if config.data.train:
+        data = load_dataset(config.data, source.tokenizer, vocab, config.train.seed)
+        return Sample.of(Schedule(config.train, data.train), data)
+    supervised = np.arange(config.data.max_length) > 0
+    # No two begin alike, so nothing is shared.
+    examples = [Example(np.full(len(supervised), i, np.int32), supervised) for i in range(config.train.batch_size)]
+    return Sample([examples], examples[0])
+
+
+def _parts(plan: Plan) -> dict[str, int]:
+    """Of the peak, the largest first."""
+    return {name: size for name, size in plan.trace.at_peak.most_common() if size > 0}
+
+
+def _figures(plan: Plan, layers: int) -> dict[str, object]:
+    return {
+        "fits": not plan.problem,
+        "peak_bytes": plan.peak_bytes,
+        "host_bytes": plan.trace.host_bytes,
+        "memory": plan.budget,
+        "flops_per_token": plan.flops_per_token,
+        "micro_tokens": plan.layout.micro_tokens,
+        "recompute": {0: "none", layers: "all"}.get(plan.layout.recomputed, "some"),
+        "recomputed": plan.layout.recomputed,
+        "shard": "all" if plan.layout.shard else "none",
+        "offload": plan.layout.offload,
+        "at_peak": _parts(plan),
+    }

@@ -12,7 +12,7 @@ from minitune.hardware import is_out_of_memory
 from minitune.ranks import Ranks
 from minitune.training import layout, samples
 from minitune.training.disk import written_whole
-from minitune.training.folder import RunFolder
+from minitune.training.folder import RunFolder, replaced_parts
 from minitune.training.group import mesh_of
 from minitune.training.job import Job, check_same_on_every_rank, prepare
 from minitune.training.launch import on_every_rank
@@ -35,7 +35,7 @@ def run(
 
 def run_rank(config: Config, restart: bool, objective: Objective, optimizer: MakeOptimizer, ranks: Ranks) -> None:
     started = time.monotonic()
-    with closing(RunFolder(config, restart, ranks)) as folder:
+    with closing(RunFolder(config, restart, ranks, replaced_parts(objective, optimizer))) as folder:
         if folder.finished:
             print(f"This run has already finished: its result is {folder.result}. Pass --restart to train it again.")
             return
@@ -61,10 +61,8 @@ def run_rank(config: Config, restart: bool, objective: Objective, optimizer: Mak
 
 def _train_and_save(job: Job, trainer: Trainer, folder: RunFolder, saver: Saver) -> None:
     tokenizer, template, total = job.source.tokenizer, job.data.template, job.schedule.total
-    stops, shown = (
-        stop_ids(tokenizer, template.stop_token if template else None, job.source.files),
-        job.data.eval[: trainer.config.samples],
-    )
+    stops = stop_ids(tokenizer, template.stop_token if template else None, job.source.files)
+    shown = job.data.eval[: trainer.config.samples]
     answer = partial(samples.answer, trainer.learner, tokenizer, shown, stops, trainer.ranks)
 
     before = answer()

@@ -77,12 +77,10 @@ class ModelSource:
         """`examples` show which of the special tokens the run will use. Returns a hash of the base model."""
         if self.adapter:
             lora = self.adapter.settings(self.config.lora)
+            in_full = f". Trained in full: {', '.join(lora.also_train)}" if lora.also_train else ""
             notice(
                 f"Starting from {self.adapter.files.name}: rank {lora.rank}, alpha {lora.alpha:g}, "
-                f"{len(lora.targets):,} layers, and "
-                f"lora.dropout {lora.dropout:g}"
-                + f". Trained in full: {', '.join(lora.also_train)}"
-                * bool(lora.also_train)
+                f"{len(lora.targets):,} layers, and lora.dropout {lora.dropout:g}{in_full}"
             )
         load_weights(model, checkpoint := Checkpoint(self.files), device, self.config.train.seed, take)
         prepare_token_rows(model, self.tokenizer, examples, self.adapter)

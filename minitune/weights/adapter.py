@@ -110,10 +110,8 @@ class Adapter:
                 tensor.copy_(self._read(name))
         for name, (matrix, trained) in model.token_matrices().items():
             if ids := self.token_ids(name):
-                values, at = (
-                    self._read(f"{name}{TOKEN_ROWS}").to(matrix.device),
-                    torch.tensor(ids, device=matrix.device),
-                )
+                values = self._read(f"{name}{TOKEN_ROWS}").to(matrix.device)
+                at = torch.tensor(ids, device=matrix.device)
                 if trained is None:
                     matrix[at] = values.float()
                 else:

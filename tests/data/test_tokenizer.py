@@ -132,7 +132,7 @@ def test_sentencepiece_with_a_config_gives_transformers_ids_before_and_after_sav
     assert tokenizer.encode(text)[0] == auto.from_pretrained(folder).encode(text, add_special_tokens=False)
 
     grown, saved = load(folder, "<new>"), write_config(tmp_path / "saved", LLAMA).parent
-    grown.save(saved)
+    grown.save(saved, None)
     assert grown.id_of("<new>") == 32003 and load(saved).encode(text) == grown.encode(text)
     assert grown.encode(text)[0] == auto.from_pretrained(saved).encode(text, add_special_tokens=False)
 
@@ -162,7 +162,7 @@ def test_saving_with_new_tokens_keeps_the_rule_for_bos(tmp_path):
         "<s> $A", special_tokens=[("<s>", backend.token_to_id("<s>"))]
     )
     backend.save(str(tmp_path / "tokenizer.json"))
-    load(tmp_path, "<new>").save(write_config(tmp_path / "saved", LLAMA).parent)
+    (grown := load(tmp_path, "<new>")).save(write_config(tmp_path / "saved", LLAMA).parent, grown.chat_template()[0])
     assert load(tmp_path / "saved").adds_bos and "<new>" in load(tmp_path / "saved").added
 
 

@@ -62,10 +62,9 @@ def test_any_number_of_ranks_agrees_with_one(job, ranks, shard, method, experts,
     assert_agrees_with_one_rank(job, [*model, METHODS[method], *SGD], layout)
 
 
-@pytest.mark.slow
 @pytest.mark.unhurried
-@pytest.mark.parametrize("method", ["qlora", "full"])
-@pytest.mark.parametrize("variant", ONE_OF_EACH)
+@pytest.mark.parametrize("method", ["qlora", pytest.param("full", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("variant", [pytest.param(x, marks=[pytest.mark.slow] * (x != "mistral")) for x in ONE_OF_EACH])
 def test_every_family_shards_with_every_shortcut_on(job, variant, method, tmp_path):
     settings = f"model.name={write_model(tmp_path / 'base', VARIANTS[variant])}", METHODS[method], *SGD
     settings += "train.kernels=plain", f"data.system={'Be brief. ' * 5}"
@@ -136,13 +135,17 @@ def test_no_rank_ever_holds_the_whole_model(job, tmp_path):
 
 def signalled_in_the_second_pass(number, rank, model, batch):
     model.passes = getattr(model, "passes", 0) + model.training
-    if model.passes == 2 and model.training and dist.get_rank() == rank:
+    if number and model.passes == 2 and model.training and dist.get_rank() == rank:
         os.kill(os.getpid(), number)
     return next_token_loss(model, batch)
 
 
 def run_with(job, loss, *settings):
     return run(read_config(job.config, settings), True, Objective(loss))
+
+
+def resume_with_no_signal(job, *settings):
+    run(read_config(job.config, settings), False, Objective(partial(signalled_in_the_second_pass, None, None)))
 
 
 @pytest.mark.parametrize(
@@ -160,7 +163,8 @@ def test_a_signal_to_one_rank_stops_all_and_the_run_resumes_bit_for_bit(job, set
     expected = outcome(job)
     with pytest.raises(KeyboardInterrupt):
         run_with(job, partial(signalled_in_the_second_pass, signal.SIGTERM, 1), *settings)
-    assert job.metrics("step")[-1] == 2 and job.exit_code(*settings) == 0
+    assert job.metrics("step")[-1] == 2
+    resume_with_no_signal(job, *settings)
     assert_all_close(outcome(job), expected, 0)
 
 
@@ -171,7 +175,8 @@ def test_killed_on_3_ranks_and_finished_on_1(job, settings, capsys):
     expected, layout = outcome(job), ("train.devices=3", "train.shard=all", "train.save_every=1")
     with pytest.raises(RunError, match="rank 2 was killed by SIGKILL"):
         run_with(job, partial(signalled_in_the_second_pass, signal.SIGKILL, 2), *settings, *layout)
-    assert job.exit_code(*settings) == 0 and "Resuming after step 1" in capsys.readouterr().err
+    resume_with_no_signal(job, *settings)
+    assert "Resuming after step 1" in capsys.readouterr().err
     assert_all_close(outcome(job), expected, 2e-3)
 
 

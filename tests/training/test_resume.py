@@ -188,7 +188,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(job, monkeypatch, capsys):
 
 def test_a_second_process_on_the_folder_is_refused(job, capsys):
     job.output.mkdir()
-    with closing(RunFolder(read_config(job.config), False, ON_CPU)):
+    with closing(RunFolder(read_config(job.config), False, ON_CPU, {})):
         assert "another process is training" in job.refusal(capsys, "--restart")
     assert job.exit_code() == 0
 
