@@ -32,7 +32,7 @@ CASES = {
 def compare(shape: dict[str, object], settings: list[str], folder: Path) -> tuple[int, int]:
     job = Job(write_model(folder / "model", shape, torch.bfloat16), folder)
     write_jsonl(job.data, [{"question": f"{i}? " * (40 + 9 * i), "answer": f"{i}. " * 70} for i in range(8)])
-    arguments = ["--config", str(job.config), "model.dtype=bf16", "train.steps=2", "train.micro_tokens=1024", *settings]
+    arguments = ["--config", str(job.config), "model.dtype=auto", "train.steps=2", "train.micro_tokens=1024", *settings]
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         minitune(["plan", "--json", *arguments])
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
