@@ -120,6 +120,13 @@ def test_the_picture_is_kept_current_and_the_summary_gives_commands_that_work(jo
     assert [minitune.cli.main(words) for words in arguments] == [0, 0, 0]
 
 
+@pytest.mark.parametrize("name", ["tensorboard/events", "loss.png"])
+def test_another_programs_curves_are_never_deleted(job, name, capsys):
+    (theirs := job.output / name).parent.mkdir(parents=True)
+    theirs.write_text("theirs")
+    assert "is not from a minitune run" in job.refusal(capsys) and theirs.read_text() == "theirs"
+
+
 def test_tensorboard_gets_each_step_once(job):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     assert job.exit_code("train.report_to=tensorboard", "train.max_time=0.000001s") == 0

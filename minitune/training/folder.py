@@ -89,7 +89,8 @@ class RunFolder:
                 raise UserError(
                     f"output: {self.path} holds the {kind} that this run starts from. Choose another folder."
                 )
-        taken = [path for path in (self.settings, self.metrics, self.checkpoints.folder, *results) if path.exists()]
+        ours = self.settings, self.metrics, self.checkpoints.folder, self.path / "tensorboard", self.path / "loss.png"
+        taken = [path for path in (*ours, *results) if path.exists()]
         if taken and not self.stamp_file.exists():
             raise UserError(f"output: {taken[0]} exists and is not from a minitune run. Choose another folder.")
 
