@@ -24,7 +24,7 @@ def train(
     """Trains or resumes, and returns the run's folder. `config` is a YAML file, a recipe's name, or a dict."""
     settings = read_config(config if isinstance(config, Mapping) else Path(config), overrides)
     try:
-        run(settings, restart, objective or Objective(), optimizer)
+        run(settings, restart, objective, optimizer)
     finally:
         gc.collect()  # in a notebook, the next cell needs the GPU's memory
     return Path(settings.output).expanduser()

@@ -119,10 +119,11 @@ class Tokenizer:
             if template:
                 (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
         if self.changed:
+            kind = "LlamaTokenizer"
             if isinstance(self.vocabulary, JsonVocabulary):
+                kind = "PreTrainedTokenizerFast"
                 self.vocabulary.save(folder / "tokenizer.json")
-            is_json = isinstance(self.vocabulary, JsonVocabulary)
-            config = {"tokenizer_class": "PreTrainedTokenizerFast" if is_json else "LlamaTokenizer"} | config
+            config = {"tokenizer_class": kind} | config
             config["added_tokens_decoder"] = {
                 str(i): {key: getattr(token, key) for key in ("content", *FLAGS)}
                 for i, token in sorted(self.vocabulary.added().items())

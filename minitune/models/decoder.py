@@ -85,6 +85,11 @@ class Decoder(nn.Module):
     def head(self) -> Tensor:
         return (self.lm_head or self.embedding).weight
 
+    @property
+    def has_shortcuts(self) -> bool:
+        """Whether rows may be shared or skipped. A balance loss counts every one."""
+        return not (self.paths.plain or self.spec.balance_alpha)
+
     def linears(self) -> dict[str, Linear]:
         """The blocks' linear layers: what NF4 and LoRA apply to."""
         return {name: module for name, module in self.named_modules() if isinstance(module, Linear)}

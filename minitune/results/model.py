@@ -15,7 +15,7 @@ from minitune.data.examples import Encoder, Example
 from minitune.data.prompts import Prompts
 from minitune.data.tokenizer import stop_ids
 from minitune.errors import UserError, notice
-from minitune.hardware import detect
+from minitune.hardware import detect, device_kind
 from minitune.models.decoder import Decoder
 from minitune.models.generation import Sampling, generate
 from minitune.ranks import Ranks
@@ -108,7 +108,7 @@ class Model:
 
     @cached_property
     def _ranks(self) -> Ranks:
-        return Ranks(torch.device(detect(self.config.train.device).kind))
+        return Ranks(torch.device(device_kind(self.config.train.device)))
 
     @cached_property
     def _tuned(self) -> Decoder:

@@ -27,8 +27,7 @@ class Scores:
 
 @torch.no_grad()
 def score(model: Decoder, examples: Sequence[Example], micro_tokens: int | str) -> Scores:
-    shortcuts = not (model.paths.plain or model.spec.balance_alpha)
-    how = Packing(micro_tokens if isinstance(micro_tokens, int) else 2048, shortcuts, shortcuts)
+    how = Packing(micro_tokens if isinstance(micro_tokens, int) else 2048, model.has_shortcuts, model.has_shortcuts)
     sums = torch.zeros(len(examples), 3, dtype=torch.float64)  # of losses, first choices and tokens
     for start in tqdm(range(0, len(examples), GROUP), desc="scoring", leave=False, disable=None):
         for batch in pack(examples[start : start + GROUP], how):

@@ -49,7 +49,8 @@ class MetricsLog(ExitStack):
         notice(f"step {number}: eval loss {numbers['eval_loss']:.4f}")
 
     def summary(self) -> str:
-        if not (steps := [line for line in self._lines() if "loss" in line]):
+        lines = self._lines()
+        if not (steps := [line for line in lines if "loss" in line]):
             return ""
         tokens, seconds = (sum(line[key] for line in steps) for key in ("tokens", "seconds"))
         peak, run = max(line["peak_memory_bytes"] for line in steps) / 2**30, shlex.quote(str(self.folder.path))
@@ -57,7 +58,7 @@ class MetricsLog(ExitStack):
             f"{len(steps):,} steps in {tqdm.format_interval(seconds)}, "
             f"at {tokens / seconds:,.0f} tokens/s and a peak of {peak:.2f} GiB."
         ]
-        held_out = [line["eval_loss"] for line in self._lines() if line.get("eval_loss") is not None]
+        held_out = [line["eval_loss"] for line in lines if line.get("eval_loss") is not None]
         losses = held_out or [line["loss"] for line in steps]
         said.append(f"{'Eval' if held_out else 'Training'} loss went from {losses[0]:.4f} to {losses[-1]:.4f}.")
         said.append(f"Saved {self.folder.result}\n\nNext:")

@@ -72,7 +72,6 @@ class Planner:
     def __init__(self, config: Config, model: Decoder, sample: Sample, hardware: Hardware, ranks: Ranks) -> None:
         self.config, self.model, self.sample, self.hardware, self.ranks = config.train, model, sample, hardware, ranks
         self.pass_cost = PASS_COST[hardware.kind]
-        self.has_shortcuts = not (model.paths.plain or model.spec.balance_alpha)
         self.layers = len(model.blocks)
         self.batches, self.work, self.trace = cache(self._batches), cache(self._work), cache(self._trace)
         if self.config.memory != "auto":
@@ -131,7 +130,7 @@ class Planner:
         return fast, max(fast // (2 * ALIGN) * ALIGN, min(fast, SIZES[0])), min(fast, SIZES[0])
 
     def _packing(self, micro_tokens: int) -> Packing:
-        return Packing(micro_tokens, self.has_shortcuts and self.config.share_prefix, self.has_shortcuts)
+        return Packing(micro_tokens, self.model.has_shortcuts and self.config.share_prefix, self.model.has_shortcuts)
 
     def _batches(self, micro_tokens: int) -> list[list[Batch]]:
         return [pack(step, self._packing(micro_tokens), 0, self.ranks.size) for step in self.sample.steps]

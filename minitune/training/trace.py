@@ -55,22 +55,16 @@ class Trace:
     def at_peak(self) -> Counter[str]:
         return max(self.peaks, key=Counter.total)
 
-    def plus(self, times: float, more: "Trace", less: "Trace") -> "Trace":
-        """self + times (more - less)."""
+    def deepened(self, blocks: int, one_deeper: "Trace") -> "Trace":
+        """With so many more blocks, given the trace with one more."""
 
-        def along(here: int, high: int, low: int) -> int:
-            return round(here + times * (high - low))
+        def along(here: int, there: int) -> int:
+            return here + blocks * (there - here)
 
-        peaks = (
-            Counter({k: along(a[k], b[k], c[k]) for k in {*a, *b, *c}})
-            for a, b, c in zip(self.peaks, more.peaks, less.peaks, strict=True)
-        )
-        return Trace(
-            tuple(peaks),
-            along(self.host_bytes, more.host_bytes, less.host_bytes),
-            along(self.flops, more.flops, less.flops),
-            self.kept_by_block,
-        )
+        pairs = zip(self.peaks, one_deeper.peaks, strict=True)
+        peaks = tuple(Counter({label: along(a[label], b[label]) for label in {*a, *b}}) for a, b in pairs)
+        host_bytes, flops = along(self.host_bytes, one_deeper.host_bytes), along(self.flops, one_deeper.flops)
+        return Trace(peaks, host_bytes, flops, self.kept_by_block)
 
 
 def trace(model: Decoder, config: TrainConfig, layout: Layout, work: Work, ranks: Ranks) -> Trace:
@@ -82,7 +76,7 @@ def trace(model: Decoder, config: TrainConfig, layout: Layout, work: Work, ranks
     shallow, deeper = (
         _trace_without(model, alike[depth:], config, layout, work, ranks) for depth in (DEPTH, DEPTH + 1)
     )
-    return shallow.plus(len(alike) - DEPTH, deeper, shallow)
+    return shallow.deepened(len(alike) - DEPTH, deeper)
 
 
 def _likeness(block: nn.Module) -> list[object]:
