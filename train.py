@@ -2,15 +2,15 @@
 
 docs/tour.md follows one example through the code. To read one QLoRA step whole, go in this order:
 
-    minitune/training/run.py        what happens, from the config to the saved adapter
-    minitune/training/job.py        what is checked and settled before the download
-    minitune/training/source.py     building the model empty, then filling it
+    minitune/runs/run.py        what happens, from the config to the saved adapter
+    minitune/runs/job.py        what is checked and settled before the download
+    minitune/weights/source.py     building the model empty, then filling it
     minitune/training/loop.py       the training loop
     minitune/batch.py               one flat row of tokens,
     minitune/data/packing.py        and how examples are laid into it
     minitune/training/objective.py  what is minimised
     minitune/models/decoder.py      embedding, blocks, head
-    minitune/models/llama.py        one block
+    minitune/models/families/llama.py        one block
     minitune/layers/linear.py       a matrix plus an adapter, forward and backward
     minitune/layers/lora.py         the adapter
     minitune/ops/nf4.py             the matrix, in 4 bits

@@ -26,12 +26,12 @@ import torch
 from kernel_times import best_time, print_kernel_times
 from trainers import BATCH, settings_of
 
-from minitune.config_reader import read_config
+from minitune.config.reader import read_config
 from minitune.data.dataset import load_dataset
 from minitune.hardware import DTYPES, detect
-from minitune.models import read_spec
-from minitune.ops.paths import Paths
-from minitune.training.source import ModelSource
+from minitune.models.families import read_spec
+from minitune.ops.backend import Backend
+from minitune.weights.source import ModelSource
 from minitune.weights.write import write_files
 from tests.support.tiny import LLAMA_8B, write_config, write_tokenizer
 
@@ -70,7 +70,7 @@ def contenders() -> dict[str, list[Job]]:
 def write_random_job(folder: Path, rows: int, layers: int) -> tuple[str, list[str]]:
     """Speed does not depend on the weights' values. The synthetic rows have 300 to 1,100 tokens."""
     spec = read_spec(write_config(folder, LLAMA_8B | {"num_hidden_layers": layers}))
-    slots = spec.build(DTYPES[DTYPE], Paths()).to(DTYPES[DTYPE]).state_dict()
+    slots = spec.build(DTYPES[DTYPE], Backend()).to(DTYPES[DTYPE]).state_dict()
     write_files(
         folder, slots, lambda name: torch.randn(slots[name].shape, device=DEVICE) * 0.02 + (slots[name].ndim == 1)
     )
@@ -93,7 +93,7 @@ def describe(job: Job) -> tuple[int, int]:
         for e in examples
     ]
     Path(job["tokens"]).write_text(json.dumps(rows))
-    model, timed = source.build(DTYPES[DTYPE], Paths()), examples[WARM_UP * BATCH :]
+    model, timed = source.build(DTYPES[DTYPE], Backend()), examples[WARM_UP * BATCH :]
     spec, tokens = source.spec, sum(map(len, timed))
     per_token = sum(
         4 * x.inputs * x.outputs + 6 * (x.lora.A.numel() + x.lora.B.numel()) for x in model.linears().values()

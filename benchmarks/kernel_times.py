@@ -14,8 +14,8 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from minitune.hardware import Hardware, detect
 from minitune.ops import fp8, nf4
+from minitune.ops.backend import COMPILABLE, Backend, why_not
 from minitune.ops.loss import CHUNK_ROWS, cross_entropy
-from minitune.ops.paths import COMPILABLE, Paths, why_not
 from minitune.ops.rmsnorm import rmsnorm_backward, rmsnorm_forward
 from minitune.ops.rope import rotate
 from minitune.ops.swiglu import swiglu_backward, swiglu_forward
@@ -55,8 +55,8 @@ def print_kernel_times(hardware: Hardware, dtype: torch.dtype, rows: int = 2048)
         has_triton = hardware.kind == "cuda" and not why_not(kernel, hardware, dtype, 128)
         can_compile = kernel in COMPILABLE and (has_triton or hardware.kind == "cpu")
         ways = [
-            Paths(compiled=frozenset([kernel])) if can_compile else None,
-            Paths(frozenset([kernel])) if has_triton else None,
+            Backend(compiled=frozenset([kernel])) if can_compile else None,
+            Backend(frozenset([kernel])) if has_triton else None,
         ]
         slow = best_time(partial(twin, *arguments), device)
         gains = (

@@ -51,9 +51,9 @@ def as_prompts_and_completions(chats: Path) -> Path:
 
 def ready_minitune(path: Path) -> Callable[[], int]:
     from minitune.config import DataConfig
+    from minitune.data.chats.tokenizer import Tokenizer
     from minitune.data.dataset import load_dataset
-    from minitune.data.tokenizer import Tokenizer
-    from minitune.hub import ModelFiles
+    from minitune.io.hub import ModelFiles
 
     tokenizer = Tokenizer(ModelFiles(MODEL))
     return lambda: len(load_dataset(DataConfig(str(path)), tokenizer, 49152, seed=0).train)

@@ -16,14 +16,14 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from minitune.config import Config
-from minitune.config_reader import read_config
-from minitune.ranks import Ranks
-from minitune.training.launch import on_every_rank
-from minitune.training.ledger import Ledger
+from minitune.config.reader import read_config
+from minitune.distributed.launch import on_every_rank
+from minitune.distributed.ranks import Ranks
+from minitune.planner.memory_tracker import MemoryTracker
+from minitune.runs.run import run_rank
 from minitune.training.loop import Trainer
 from minitune.training.objective import Objective
 from minitune.training.optimizer import make_optimizer
-from minitune.training.run import run_rank
 from tests.support.jobs import ROWS, write_jsonl
 from tests.support.tiny import write_model
 
@@ -37,16 +37,16 @@ def measure(config: Config, ranks: Ranks) -> list[tuple[int, int]]:
     loading, fit = [], Trainer.fit
 
     def note_and_fit(*arguments: object) -> int:
-        loading.append(ledger.next_part().total())
+        loading.append(tracker.next_part().total())
         return fit(*arguments)
 
     Trainer.fit = note_and_fit
     try:
-        with Ledger("cpu") as ledger, redirect_stdout(sys.stderr):
+        with MemoryTracker("cpu") as tracker, redirect_stdout(sys.stderr):
             run_rank(config, True, Objective(), make_optimizer, ranks)
     finally:
         Trainer.fit = fit
-    return ranks.gather((loading[0], ledger.at_peak.total()))
+    return ranks.all_gather((loading[0], tracker.at_peak.total()))
 
 
 def main() -> None:

@@ -22,14 +22,14 @@ from trainers import BATCH, settings_of
 from minitune.cli import main as minitune
 from minitune.data.packing import Packing
 from minitune.hardware import detect
-from minitune.ops.paths import TILED, why_not
+from minitune.ops.backend import TILED, why_not
 
 SYSTEM = "data.system=" + "Work in small steps, and check each sum. " * 100  # ten tokens each time
 PATCHES = {
     "all on": None,
-    "PyTorch's attention": ("minitune.ops.paths.why_not", lambda path, *rest: path == TILED or why_not(path, *rest)),
-    "the allocator as it comes": ("minitune.training.job.tune_for_cpu", lambda: None),
-    "no row skipped": ("minitune.training.plan.Packing", lambda size, share, skip: Packing(size, share)),
+    "PyTorch's attention": ("minitune.ops.backend.why_not", lambda path, *rest: path == TILED or why_not(path, *rest)),
+    "the allocator as it comes": ("minitune.runs.job.tune_for_cpu", lambda: None),
+    "no row skipped": ("minitune.planner.plan.Packing", lambda size, share, skip: Packing(size, share)),
 }
 if not detect().bf16:  # tiled attention is never on
     del PATCHES["PyTorch's attention"]

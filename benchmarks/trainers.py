@@ -30,7 +30,7 @@ def settings_of(job: dict[str, Any]) -> list[str]:
 def train_minitune(job: dict[str, Any]) -> list[tuple[float, float]]:
     """When each step ended, and its loss."""
     from minitune.cli import main
-    from minitune.training.metrics import MetricsLog
+    from minitune.runs.metrics import MetricsLog
 
     steps, log_step = [], MetricsLog.step
 

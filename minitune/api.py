@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from minitune.config_reader import read_config
+from minitune.config.reader import read_config
 from minitune.results.model import Model
+from minitune.runs.run import run
 from minitune.training.objective import Objective
 from minitune.training.optimizer import MakeOptimizer, make_optimizer
-from minitune.training.run import run
 
 __all__ = ["Objective", "load", "train"]
 

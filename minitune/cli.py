@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from minitune import __version__
-from minitune.config_reader import read_config
+from minitune.config.reader import read_config
 from minitune.errors import Interrupted, RunError, UserError
-from minitune.startup import paused_gc
+from minitune.io.startup import paused_gc
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -115,7 +115,7 @@ def _count(text: str) -> int:
 def _train(args: argparse.Namespace) -> int:
     config = read_config(args.config, args.overrides)
     with paused_gc():
-        from minitune.training.run import run
+        from minitune.runs.run import run
 
     run(config, args.restart)
     return 0
@@ -127,7 +127,7 @@ def _preview(args: argparse.Namespace) -> int:
         raise UserError("--eval needs held-out data. Set data.eval.")
     from minitune.data.dataset import load_dataset
     from minitune.data.preview import preview
-    from minitune.training.source import ModelSource
+    from minitune.weights.source import ModelSource
 
     source = ModelSource(config)
     data = load_dataset(config.data, source.tokenizer, source.spec.vocab + source.spec.extra_tokens, config.train.seed)
@@ -138,16 +138,16 @@ def _preview(args: argparse.Namespace) -> int:
 
 def _plan(args: argparse.Namespace) -> int:
     config = read_config(args.config, args.overrides, needs_data=False)
-    from minitune.training.plan_report import show_plan
+    from minitune.planner.report import show_plan
 
     show_plan(config, args.gpu, args.json)
     return 0
 
 
 def _generate(args: argparse.Namespace) -> int:
-    from minitune.models.generation import Sampling
     from minitune.results import commands
     from minitune.results.model import Model, checked
+    from minitune.sampling.sampler import Sampling
 
     sampling = checked(Sampling(args.max_tokens, args.temperature, args.top_k, args.top_p, args.seed))
     model = Model(args.run, args.overrides)
@@ -176,7 +176,7 @@ def _export(args: argparse.Namespace) -> int:
 
 
 def _selftest(args: argparse.Namespace) -> int:
+    from minitune.checks.selftest import print_table
     from minitune.hardware import detect
-    from minitune.ops.selftest import print_table
 
     return 0 if print_table(detect()) else 1

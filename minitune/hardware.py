@@ -99,7 +99,7 @@ def to_host(numbers: dict[str, Tensor]) -> dict[str, float]:
     return dict(zip(numbers, torch.stack([n.float() for n in numbers.values()]).tolist(), strict=True))
 
 
-class Copy:
+class AsyncCopy:
     """A copy between a GPU and pinned host memory, on a stream of its own, so that the GPU computes meanwhile."""
 
     def __init__(self, source: Tensor, device: torch.device | None) -> None:

@@ -92,7 +92,7 @@ def tiny(tmp_path_factory):
 def smol():
     """SmolLM2's folder in the hub's cache."""
     from minitune.errors import UserError
-    from minitune.hub import ModelFiles
+    from minitune.io.hub import ModelFiles
 
     try:
         files = ModelFiles("HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -109,7 +109,7 @@ def test_the_picture_is_kept_current_and_the_summary_gives_commands_that_work(jo
         seen.append((job.output / "loss.png").exists())
         return take_step(self, *arguments)
 
-    monkeypatch.setattr("minitune.training.metrics.PLOT_SECONDS", 0)
+    monkeypatch.setattr("minitune.runs.metrics.PLOT_SECONDS", 0)
     monkeypatch.setattr("minitune.training.loop.Trainer.take_step", looking)
     job.train()
     assert seen == [False, True, True] and image.imread(job.output / "loss.png").std() > 0.05

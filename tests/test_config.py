@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from minitune.config import Source
-from minitune.config_reader import KEYS, read_config
+from minitune.config.reader import KEYS, read_config
 from minitune.errors import UserError
 from tests.support import ROOT
 
@@ -31,14 +31,14 @@ def test_defaults(tmp_path):
             "fp8": False,
         },
         "lora": {"rank": 16, "alpha": 32, "dropout": 0.0, "targets": "all", "also_train": ()},
-        "data": dict.fromkeys(["eval", "prompt", "response", "reasoning", "text", "system"])
+        "data": dict.fromkeys(["eval", "prompt", "response", "reasoning", "text", "system", "weight"])
         | {"train": "t.jsonl", "chat_template": "auto", "supervise": "answers"}
         | {"max_length": 2048, "too_long": "truncate", "bad_rows": "error"},
         "train": dict.fromkeys(
             ["lr", "device", "shard", "offload", "micro_tokens", "recompute", "memory", "kernels"], "auto"
         )
         | dict.fromkeys(["steps", "warmup_steps", "eval_every", "max_time"])
-        | {"save_every": "30min", "devices": 1, "compile": False, "share_prefix": True, "report_to": ()}
+        | {"save_every": "30min", "devices": 1, "compile": False, "debug": False, "share_prefix": True, "report_to": ()}
         | {"method": "lora", "batch_size": 8, "epochs": 1, "schedule": "cosine", "warmup_ratio": 0.03}
         | {"optimizer": "adamw", "weight_decay": 0.0, "max_grad_norm": 1.0, "shuffle": True, "seed": 0, "samples": 0},
         "output": "runs/job",

@@ -9,7 +9,7 @@ import torch
 from minitune.cli import main
 from minitune.data.packing import Packing, pack
 from minitune.hardware import detect
-from minitune.ops.paths import choose_paths
+from minitune.ops.backend import choose_backend
 from minitune.training.objective import next_token_loss
 from tests.support import DTYPES, PLAIN, assert_all_close, skip_without
 from tests.support.jobs import write_jsonl
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.gpu
 
 
 def on_the_card(folder, dtype, method, **lora):
-    return load_model(folder, choose_paths("triton", detect("cuda"), dtype, 8), "cuda", dtype, method, **lora)
+    return load_model(folder, choose_backend("triton", detect("cuda"), dtype, 8), "cuda", dtype, method, **lora)
 
 
 def test_selftest(capsys):

@@ -6,7 +6,7 @@ import json
 import pytest
 from huggingface_hub import constants
 
-from minitune.config_reader import read_config
+from minitune.config.reader import read_config
 from tests.support.checkpoints import edit_config
 from tests.support.hub import COMMIT
 

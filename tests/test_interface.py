@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from minitune.config_reader import KEYS
+from minitune.config.reader import KEYS
 from tests.support.tiny import TEMPLATE
 
 MODEL = ["dtype=auto", "dtype=bf16", "dtype=fp16", "dtype=fp32", "quantize=auto", "quantize=nf4", "quantize=none"]
@@ -14,6 +14,7 @@ DATA = ["train=DATA", "train={path: DATA, limit: 5}", "train=[DATA, DATA]", "tra
 DATA += ["eval=DATA", "eval=0.2", "eval=null", "prompt=Q {question}", "response=A {answer}", "reasoning={question}"]
 DATA += [
     "text=null",
+    "weight=null",
     "system=Hush.",
     "chat_template=auto",
     "chat_template=none",
@@ -36,6 +37,7 @@ CHOICES = {
     "share_prefix": "true false",
     "kernels": "auto triton plain",
     "compile": "false true",
+    "debug": "false true",
 }
 TRAIN += [f"{key}={value}" for key, values in CHOICES.items() for value in values.split()]
 SECTIONS = {"model": MODEL, "lora": LORA, "data": DATA, "train": TRAIN}

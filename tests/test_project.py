@@ -33,7 +33,10 @@ def test_each_entry_point_exits_with_2_and_one_line(entry):
 
 def test_the_wheel_runs_the_quickstart_without_the_references_extras_or_triton(tiny, tmp_path):
     source, unpacked = tmp_path / "source", tmp_path / "unpacked"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__"))
+    for name in ("minitune", "kernels", "configs", "tests", "examples", "benchmarks"):
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE", "train.py"):
+        shutil.copy(ROOT / name, source)
     build = "from setuptools.build_meta import build_wheel; build_wheel('dist')"
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
     with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as wheel:

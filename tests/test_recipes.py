@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from minitune.cli import main
-from minitune.config_reader import read_config
+from minitune.config.reader import read_config
 from minitune.data.dataset import load_dataset
-from minitune.training.source import ModelSource
+from minitune.weights.source import ModelSource
 from tests.support import ROOT, TWINS, assert_all_close, distance, real, reference
 from tests.support.checkpoints import edit_config, save_in_4_bits
 from tests.support.families import FALCON

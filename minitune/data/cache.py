@@ -22,9 +22,10 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from minitune.data.examples import Example
+from minitune.data.example import Example
 from minitune.errors import UserError
-from minitune.files import read_json, write_json
+from minitune.io.atomic import write_json
+from minitune.io.files import read_json
 
 FORMAT = 1
 SUPERVISED = np.uint32(2**31)

@@ -18,14 +18,15 @@ from tqdm import tqdm
 
 from minitune.config import DataConfig, Source, as_sources
 from minitune.data.cache import Examples, open_cache, write_cache
-from minitune.data.examples import Encoder, Example
+from minitune.data.chats.encoder import Encoder
+from minitune.data.chats.template import ChatTemplate
+from minitune.data.chats.tokenizer import Tokenizer
+from minitune.data.example import Example
+from minitune.data.files.sources import find_files
 from minitune.data.prepare import Preparer
 from minitune.data.report import describe, report
-from minitune.data.sources import find_files
-from minitune.data.template import ChatTemplate
-from minitune.data.tokenizer import Tokenizer
 from minitune.errors import RunError, UserError, first_line, notice
-from minitune.files import cache_folder, read_text
+from minitune.io.files import cache_folder, read_text
 
 
 @dataclass(frozen=True)
@@ -136,7 +137,7 @@ def _fingerprint(versions: object, config: DataConfig, encoder: Encoder) -> str:
     rendering = template and (template.source, template.sample)  # the sample has the date, if the template writes it
     libraries = [metadata.version(name) for name in ("tokenizers", "jinja2")]
     digest = hashlib.sha256(ascii((versions, settings, rendering, libraries)).encode())
-    for path in (*tokenizer.files.values(), *sorted(Path(__file__).parent.glob("*.py"))):
+    for path in (*tokenizer.files.values(), *sorted(Path(__file__).parent.rglob("*.py"))):
         digest.update(hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()[:32]
 

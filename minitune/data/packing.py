@@ -17,7 +17,7 @@ import torch
 from numpy.typing import NDArray
 
 from minitune.batch import Batch, Segments
-from minitune.data.examples import Example
+from minitune.data.example import Example
 
 Tokens = NDArray[np.int32]
 ALIGN = 16  # tensor cores want a multiple of this

@@ -7,12 +7,13 @@ from itertools import chain, islice, pairwise
 import numpy as np
 
 from minitune.config import DataConfig
-from minitune.data.examples import Encoder, Example, Rendered
+from minitune.data.chats.encoder import Encoder, Rendered
+from minitune.data.chats.rows import RowReader
+from minitune.data.example import Example
+from minitune.data.files.readers import read_records
+from minitune.data.files.record import Record
+from minitune.data.files.sources import DataFile
 from minitune.data.notes import Notes
-from minitune.data.readers import read_records
-from minitune.data.record import Record
-from minitune.data.rows import RowReader
-from minitune.data.sources import DataFile
 from minitune.errors import UserError
 
 BATCH_CHARACTERS = 2**18  # tokenised at once

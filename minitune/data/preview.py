@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from itertools import groupby, islice
 
-from minitune.data.examples import Example
-from minitune.data.tokenizer import Tokenizer
+from minitune.data.chats.tokenizer import Tokenizer
+from minitune.data.example import Example
 from minitune.errors import notice
 
 COLOUR, MARKS = ("\x1b[1;32m", "\x1b[0m"), ("[[", "]]")

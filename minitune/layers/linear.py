@@ -22,15 +22,15 @@ from torch import Tensor, nn
 from minitune.layers.lora import LoRA
 from minitune.layers.nf4 import NF4Weight
 from minitune.ops import fp8
-from minitune.ops.paths import Paths
+from minitune.ops.backend import Backend
 
 FUSED_WEIGHTS = 2**27  # past this, each matrix fills a GPU alone, and one buffer for all would only cost memory
 
 
 class Linear(nn.Module):
-    def __init__(self, inputs: int, outputs: int, bias: bool, paths: Paths) -> None:
+    def __init__(self, inputs: int, outputs: int, bias: bool, backend: Backend) -> None:
         super().__init__()
-        self.inputs, self.outputs, self.paths = inputs, outputs, paths
+        self.inputs, self.outputs, self.backend = inputs, outputs, backend
         self.weight: nn.Parameter | NF4Weight = nn.Parameter(torch.empty(outputs, inputs))
         self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
         self.lora: LoRA | None = None
@@ -42,7 +42,7 @@ class Linear(nn.Module):
 
     def matrix(self, dtype: torch.dtype) -> Tensor:
         if isinstance(self.weight, NF4Weight):
-            return self.weight.dequantize(dtype, self.paths)
+            return self.weight.dequantize(dtype, self.backend)
         return self.weight.to(dtype)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ class Linear(nn.Module):
 
 def project(x: Tensor, linears: Sequence[Linear]) -> tuple[Tensor, ...]:
     """x: [tokens, inputs] -> [tokens, outputs] for each layer."""
-    if linears[0].paths.plain and not linears[0].fp8:  # autograd has no backward for an FP8 matmul
+    if linears[0].backend.plain and not linears[0].fp8:  # autograd has no backward for an FP8 matmul
         return tuple(linear(x) for linear in linears)
     tensors: list[Tensor | None] = []  # passed only so that autograd knows where the gradients go
     for linear in linears:
@@ -72,15 +72,15 @@ def _apart(y: Tensor, linears: Sequence[Linear]) -> Sequence[Tensor]:
 
 def _add_base_outputs(y: Tensor, x: Tensor, linears: Sequence[Linear]) -> None:
     """y += x W^T. NF4 weights have to be written out anyway, so they share a buffer and a matmul."""
-    paths, packed = linears[0].paths, [linear.weight for linear in linears if isinstance(linear.weight, NF4Weight)]
+    backend, packed = linears[0].backend, [linear.weight for linear in linears if isinstance(linear.weight, NF4Weight)]
     if linears[0].fp8:
-        x8 = fp8.cast(x, fp8.VALUES, paths)
+        x8 = fp8.cast(x, fp8.VALUES, backend)
         for linear, part in zip(linears, _apart(y, linears), strict=True):
-            part += fp8.matmul(x8, fp8.cast(linear.matrix(x.dtype), fp8.VALUES, paths), x.dtype)
+            part += fp8.matmul(x8, fp8.cast(linear.matrix(x.dtype), fp8.VALUES, backend), x.dtype)
     elif len(packed) == len(linears) and y.shape[1] * x.shape[1] <= FUSED_WEIGHTS:
         buffer = x.new_empty(y.shape[1], x.shape[1])
         for weight, rows in zip(packed, buffer.split([linear.outputs for linear in linears]), strict=True):
-            weight.dequantize_into(rows, paths)
+            weight.dequantize_into(rows, backend)
         y.addmm_(x, buffer.T)
     else:
         for linear, part in zip(linears, _apart(y, linears), strict=True):
@@ -95,14 +95,14 @@ def _base_gradients(
         if needs_dx:
             dx = dy @ linear.matrix(dy.dtype) if dx is None else dx.addmm_(dy, linear.matrix(dy.dtype))
         return dx, None if x is None else dy.T @ x
-    paths, scale = linear.paths, None
+    backend, scale = linear.backend, None
     if needs_dx:
-        dy8 = fp8.cast(dy, fp8.GRADIENTS, paths)
-        part, scale = fp8.matmul(dy8, fp8.cast(linear.matrix(dy.dtype).T, fp8.VALUES, paths), dy.dtype), dy8.scale
+        dy8 = fp8.cast(dy, fp8.GRADIENTS, backend)
+        part, scale = fp8.matmul(dy8, fp8.cast(linear.matrix(dy.dtype).T, fp8.VALUES, backend), dy.dtype), dy8.scale
         dx = part if dx is None else dx.add_(part)
     if x is None:
         return dx, None
-    return dx, fp8.matmul(fp8.cast(dy.T, fp8.GRADIENTS, paths, scale), fp8.cast(x.T, fp8.VALUES, paths), dy.dtype)
+    return dx, fp8.matmul(fp8.cast(dy.T, fp8.GRADIENTS, backend, scale), fp8.cast(x.T, fp8.VALUES, backend), dy.dtype)
 
 
 class _Project(torch.autograd.Function):

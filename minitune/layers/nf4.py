@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from minitune.ops import nf4
-from minitune.ops.paths import Paths
+from minitune.ops.backend import Backend
 
 
 class NF4Weight(nn.Module):
@@ -39,12 +39,12 @@ class NF4Weight(nn.Module):
     def parts(self) -> nf4.NF4Parts:
         return nf4.NF4Parts(*(getattr(self, name) for name in nf4.NF4Parts._fields))
 
-    def dequantize_into(self, out: Tensor, paths: Paths) -> Tensor:
-        paths.pick("nf4", nf4.dequantize)(*self.parts, out.view(self.shape.numel()))
+    def dequantize_into(self, out: Tensor, backend: Backend) -> Tensor:
+        backend.pick("nf4", nf4.dequantize)(*self.parts, out.view(self.shape.numel()))
         return out
 
-    def dequantize(self, dtype: torch.dtype, paths: Paths) -> Tensor:
-        return self.dequantize_into(self.parts.packed.new_empty(self.shape, dtype=dtype), paths)
+    def dequantize(self, dtype: torch.dtype, backend: Backend) -> Tensor:
+        return self.dequantize_into(self.parts.packed.new_empty(self.shape, dtype=dtype), backend)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # `.to(dtype)` and `.half()` come through here, and would round the scales. They leave bytes alone.

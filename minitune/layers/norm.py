@@ -4,18 +4,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from minitune.ops.paths import Paths
+from minitune.ops.backend import Backend
 from minitune.ops.rmsnorm import rmsnorm
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, width: int, eps: float, paths: Paths) -> None:
+    def __init__(self, width: int, eps: float, backend: Backend) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(width))
-        self.eps, self.paths = eps, paths
+        self.eps, self.backend = eps, backend
 
     def forward(self, x: Tensor) -> Tensor:
-        return rmsnorm(x, self.weight, self.eps, self.paths)
+        return rmsnorm(x, self.weight, self.eps, self.backend)
 
 
 class LayerNorm(nn.Module):

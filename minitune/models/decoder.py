@@ -21,11 +21,11 @@ from minitune.hardware import to_device
 from minitune.layers.linear import Linear
 from minitune.layers.lora import LoRA
 from minitune.layers.token_rows import TokenRows
-from minitune.models.cache import Cache
 from minitune.models.spec import Spec
+from minitune.ops.backend import Backend
 from minitune.ops.loss import head_logits, token_losses
 from minitune.ops.offload import HostStack, in_chunks
-from minitune.ops.paths import Paths
+from minitune.sampling.kv_cache import KVCache
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,12 @@ class Context:
     angles: tuple[Tensor, ...]  # RoPE's cos and sin, if the model has it
     group_sizes: dict[nn.Module, list[int]]  # what each expert layer read from the device, for recomputation
     chunked: bool
-    cache: Cache | None
+    cache: KVCache | None
 
-    def with_earlier(self, layer: nn.Module, k: Tensor, v: Tensor) -> Sequence[Tensor]:
+    def update_kv_cache(self, layer: nn.Module, k: Tensor, v: Tensor) -> Sequence[Tensor]:
         return self.cache.extend(layer, k, v) if self.cache else (k, v)
 
-    def asking(self, x: Tensor) -> Tensor:
+    def query_rows(self, x: Tensor) -> Tensor:
         """The rows that go on past attention: all of them, but for the last layer."""
         return x if self.segments.query_index is None else x.index_select(0, self.segments.query_index)
 
@@ -52,11 +52,11 @@ class Context:
 
 class Decoder(nn.Module):
     def __init__(
-        self, spec: Spec, blocks: Iterable[nn.Module], norm: nn.Module, dtype: torch.dtype, paths: Paths
+        self, spec: Spec, blocks: Iterable[nn.Module], norm: nn.Module, dtype: torch.dtype, backend: Backend
     ) -> None:
         super().__init__()
         names = spec.names
-        self.spec, self.names, self.dtype, self.paths = spec, names, dtype, paths
+        self.spec, self.names, self.dtype, self.backend = spec, names, dtype, backend
         self.recomputed = 0  # this many blocks, from the first, keep only their input and run again in backward
         self.offloaded = False  # those inputs wait on the host, and the MLP runs in chunks
         self.embedding_on_host = False
@@ -88,7 +88,7 @@ class Decoder(nn.Module):
     @property
     def has_shortcuts(self) -> bool:
         """Whether rows may be shared or skipped. A balance loss counts every one."""
-        return not (self.paths.plain or self.spec.balance_alpha)
+        return not (self.backend.plain or self.spec.balance_alpha)
 
     def linears(self) -> dict[str, Linear]:
         """The blocks' linear layers: what NF4 and LoRA apply to."""
@@ -104,7 +104,7 @@ class Decoder(nn.Module):
         x = x.to(self.dtype)
         return self.embedding_rows(x, tokens) if self.embedding_rows and self.embedding_rows.enabled else x
 
-    def hidden_states(self, x: Tensor, batch: Batch, cache: Cache | None = None) -> Tensor:
+    def hidden_states(self, x: Tensor, batch: Batch, cache: KVCache | None = None) -> Tensor:
         """Run the blocks on embeddings `x`, and return the final states of `batch.rows`."""
         angles = self.spec.rotary.tables(batch.positions) if self.spec.rotary else ()
         context = Context(batch, batch.segments, angles, {}, self.offloaded, cache)
@@ -126,13 +126,13 @@ class Decoder(nn.Module):
 
     def token_losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
         ids, rows = self._trained_head_rows()
-        return token_losses(hidden, self.head, targets, self.paths, ids=ids, rows=rows)
+        return token_losses(hidden, self.head, targets, self.backend, ids=ids, rows=rows)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """For generating and for study. Training never calls this."""
         return head_logits(hidden, self.head, *self._trained_head_rows())
 
-    def next_logits(self, batch: Batch, cache: Cache) -> Tensor:
+    def next_logits(self, batch: Batch, cache: KVCache) -> Tensor:
         return self.logits(self.hidden_states(self.embed(batch.tokens), batch, cache))
 
     def _trained_head_rows(self) -> tuple[Tensor, Tensor] | tuple[None, None]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar, cast
 import torch
 
 from minitune.errors import UserError, notice
-from minitune.ops.paths import Paths
+from minitune.ops.backend import Backend
 
 if TYPE_CHECKING:
     from minitune.models.decoder import Decoder
@@ -70,7 +70,7 @@ class Fields:
         )
 
 
-class Names(NamedTuple):
+class ModuleNames(NamedTuple):
     """What a family's checkpoints call the shared parts."""
 
     trunk: str = "model"
@@ -91,7 +91,7 @@ class Names(NamedTuple):
 class Spec(ABC):
     """What every family has. Each family's file adds its own fields."""
 
-    names: ClassVar[Names] = Names()
+    names: ClassVar[ModuleNames] = ModuleNames()
     vocab: int
     hidden: int
     layers: int
@@ -119,7 +119,7 @@ class Spec(ABC):
         """Whether a checkpoint's tensor is known to be no part of the model, and harmless to leave out."""
         return name.endswith("rotary_emb.inv_freq")  # old files store RoPE's frequencies
 
-    def present_day(self, config: dict[str, Any]) -> dict[str, Any]:
+    def export_config(self, config: dict[str, Any]) -> dict[str, Any]:
         """This model's config.json, as today's transformers reads it with no code of the model's own."""
         return {key: value for key, value in config.items() if key != "auto_map"}
 
@@ -128,9 +128,9 @@ class Spec(ABC):
     def read(cls, fields: Fields) -> Self: ...
 
     @abstractmethod
-    def assemble(self, dtype: torch.dtype, paths: Paths) -> "Decoder": ...
+    def assemble(self, dtype: torch.dtype, backend: Backend) -> "Decoder": ...
 
-    def build(self, dtype: torch.dtype, paths: Paths) -> "Decoder":
+    def build(self, dtype: torch.dtype, backend: Backend) -> "Decoder":
         """The model on the meta device: every name and shape, and no memory. `dtype` is the activations'."""
         with torch.device("meta"):
-            return self.assemble(dtype, paths)
+            return self.assemble(dtype, backend)

@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from minitune.batch import Segments
-from minitune.ops.paths import FLASH, TILED, Paths
-from minitune.ops.tiled_attention import TiledAttention
+from minitune.ops.backend import FLASH, TILED, Backend
+from minitune.ops.fused.tiled_attention import TiledAttention
 
 # Not cuDNN, which has been reported to give NaN gradients under an explicit mask.
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -28,7 +28,7 @@ def attention(
     v: Tensor,
     segments: Segments,
     scale: float,
-    paths: Paths,
+    backend: Backend,
     window: int | None = None,
     slopes: Tensor | None = None,
 ) -> Tensor:
@@ -42,12 +42,12 @@ def attention(
     if segments.query_index is not None:
         q = q.index_select(0, segments.query_index)
     v = v.contiguous()  # or saving it would keep the whole of the fused projection that it is a slice of
-    if TILED in paths.fast:
+    if TILED in backend.fast:
         return cast(Tensor, TiledAttention.apply(q, k, v, segments, scale, window, slopes))
     width = v.shape[2]
     if width < k.shape[2]:  # latent attention's values are narrower, and the fast kernels take one width
         v = F.pad(v, (0, k.shape[2] - width))
-    if FLASH in paths.fast and slopes is None:
+    if FLASH in backend.fast and slopes is None:
         out = _flash(q, k, v, segments, scale, window)
     else:
         out = _per_segment(q, k, v, segments, scale, window, slopes)

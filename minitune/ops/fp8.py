@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minitune.ops.paths import Paths
+from minitune.ops.backend import Backend
 
 VALUES, GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
 MULTIPLE = 16
@@ -36,13 +36,13 @@ def to_fp8(x: Tensor, scale: Tensor, out: Tensor) -> None:
     out.copy_(F.pad(scaled, (0, out.shape[1] - x.shape[1], 0, len(out) - len(x))))
 
 
-def cast(x: Tensor, dtype: torch.dtype, paths: Paths, scale: Tensor | None = None) -> Scaled:
+def cast(x: Tensor, dtype: torch.dtype, backend: Backend, scale: Tensor | None = None) -> Scaled:
     """A `scale` found before, for x's transpose, saves a pass."""
     if scale is None:  # an idle expert has no rows, and a filler batch's gradients are all zero
         peak = torch.stack(x.aminmax()).abs().max() if x.numel() else x.new_zeros(())
         scale = (peak.float() / torch.finfo(dtype).max).clamp(min=1e-18)
     codes = x.new_empty([max(MULTIPLE, size + -size % MULTIPLE) for size in x.shape], dtype=dtype)
-    paths.pick("fp8", to_fp8)(x, scale, codes)
+    backend.pick("fp8", to_fp8)(x, scale, codes)
     return Scaled(codes, scale, len(x))
 
 

@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minitune.ops.paths import Paths
+from minitune.ops.backend import Backend
 
 CHUNK_ROWS = 256
 # Most probabilities are too small for fp16, and forward does not know the loss scale yet. So slopes are
@@ -55,8 +55,8 @@ class _HeadLoss(torch.autograd.Function):
     def forward(
         ctx: Any, h: Tensor, head: Tensor, rows: Tensor | None, ids: Tensor | None, targets: Tensor, *how: Any
     ) -> Tensor:
-        paths, chunk, training = how
-        ctx.kernel = paths.pick("cross_entropy", cross_entropy)
+        backend, chunk, training = how
+        ctx.kernel = backend.pick("cross_entropy", cross_entropy)
         ctx.kernel = _by_slabs if ctx.kernel is cross_entropy else ctx.kernel
         ctx.chunks = [slice(start, start + chunk) for start in range(0, len(h), chunk)]
         weight, losses = head.to(h.dtype), h.new_empty(len(h), dtype=torch.float32)
@@ -91,7 +91,7 @@ def token_losses(
     h: Tensor,
     head: Tensor,
     targets: Tensor,
-    paths: Paths,
+    backend: Backend,
     chunk: int = CHUNK_ROWS,
     ids: Tensor | None = None,
     rows: Tensor | None = None,
@@ -101,6 +101,6 @@ def token_losses(
     A frozen head may have a few `rows` that are trained apart from it, for the new tokens `ids`.
     """
     assert rows is None or not head.requires_grad
-    if paths.plain:
+    if backend.plain:
         return F.cross_entropy(head_logits(h, head, ids, rows).float(), targets, reduction="none")
-    return _HeadLoss.apply(h, head, rows, ids, targets, paths, chunk, torch.is_grad_enabled())
+    return _HeadLoss.apply(h, head, rows, ids, targets, backend, chunk, torch.is_grad_enabled())

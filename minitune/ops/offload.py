@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from minitune.hardware import Copy
+from minitune.hardware import AsyncCopy
 
 MLP_ROWS = 4096
 
@@ -22,12 +22,12 @@ class HostStack:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.parked: list[Tensor] = []
-        self.returning: dict[int, Copy] = {}
+        self.returning: dict[int, AsyncCopy] = {}
 
     @contextmanager
     def parking(self, x: Tensor) -> Iterator[None]:
         """Whatever saves x for backward in here saves its place in the stack instead."""
-        leaving, place, shape = Copy(x.detach(), None), len(self.parked), x.shape
+        leaving, place, shape = AsyncCopy(x.detach(), None), len(self.parked), x.shape
         with torch.autograd.graph.saved_tensors_hooks(lambda t: place if t.shape == shape else t, self._fetch):
             yield
         self.parked.append(leaving.result())
@@ -35,9 +35,9 @@ class HostStack:
     def _fetch(self, saved: int | Tensor) -> Tensor:
         if isinstance(saved, Tensor):
             return saved
-        arriving = self.returning.pop(saved, None) or Copy(self.parked[saved], self.device)
+        arriving = self.returning.pop(saved, None) or AsyncCopy(self.parked[saved], self.device)
         if saved > 0:
-            self.returning[saved - 1] = Copy(self.parked[saved - 1], self.device)
+            self.returning[saved - 1] = AsyncCopy(self.parked[saved - 1], self.device)
         return arriving.result()
 
 

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minitune.ops.paths import Paths
+from minitune.ops.backend import Backend
 
 
 def _unit(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -38,19 +38,19 @@ def rmsnorm_backward(
 
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, paths: Paths) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, backend: Backend) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.eps, ctx.paths = eps, paths
-        return paths.pick("rmsnorm", rmsnorm_forward)(x, weight, eps)
+        ctx.eps, ctx.backend = eps, backend
+        return backend.pick("rmsnorm", rmsnorm_forward)(x, weight, eps)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        backward = ctx.paths.pick("rmsnorm", rmsnorm_backward)
+        backward = ctx.backend.pick("rmsnorm", rmsnorm_backward)
         return *backward(dy, *ctx.saved_tensors, ctx.eps, ctx.needs_input_grad[1]), None, None
 
 
-def rmsnorm(x: Tensor, weight: Tensor, eps: float, paths: Paths) -> Tensor:
+def rmsnorm(x: Tensor, weight: Tensor, eps: float, backend: Backend) -> Tensor:
     """x: [rows, width], weight: [width]."""
-    if paths.plain:
+    if backend.plain:
         return F.rms_norm(x.float(), weight.shape, weight.float(), eps).to(x.dtype)
-    return cast(Tensor, _RMSNorm.apply(x, weight, eps, paths))
+    return cast(Tensor, _RMSNorm.apply(x, weight, eps, backend))

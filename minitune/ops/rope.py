@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minitune.ops.paths import Paths
+from minitune.ops.backend import Backend
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
@@ -25,9 +25,9 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
 
 class _Rope(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, paths: Paths) -> Tensor:
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, backend: Backend) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        ctx.rotate = paths.pick("rope", rotate)
+        ctx.rotate = backend.pick("rope", rotate)
         return ctx.rotate(x, cos, sin, 1)
 
     @staticmethod
@@ -35,6 +35,6 @@ class _Rope(torch.autograd.Function):
         return ctx.rotate(dy, *ctx.saved_tensors, -1), None, None, None
 
 
-def rope(x: Tensor, cos: Tensor, sin: Tensor, paths: Paths) -> Tensor:
+def rope(x: Tensor, cos: Tensor, sin: Tensor, backend: Backend) -> Tensor:
     """x: [tokens, heads, width]. cos and sin: [tokens, width / 2] in fp32, at each token's own position."""
-    return rotate(x, cos, sin, 1) if paths.plain else _Rope.apply(x, cos, sin, paths)
+    return rotate(x, cos, sin, 1) if backend.plain else _Rope.apply(x, cos, sin, backend)

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minitune.ops.paths import Paths
+from minitune.ops.backend import Backend
 
 
 def swiglu_forward(gate: Tensor, up: Tensor) -> Tensor:
@@ -26,16 +26,16 @@ def swiglu_backward(dy: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tenso
 
 class _SwiGLU(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor, paths: Paths) -> Tensor:
+    def forward(ctx: Any, gate: Tensor, up: Tensor, backend: Backend) -> Tensor:
         ctx.save_for_backward(gate, up)
-        ctx.paths = paths
-        return paths.pick("swiglu", swiglu_forward)(gate, up)
+        ctx.backend = backend
+        return backend.pick("swiglu", swiglu_forward)(gate, up)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        return *ctx.paths.pick("swiglu", swiglu_backward)(dy, *ctx.saved_tensors), None
+        return *ctx.backend.pick("swiglu", swiglu_backward)(dy, *ctx.saved_tensors), None
 
 
-def swiglu(gate: Tensor, up: Tensor, paths: Paths) -> Tensor:
+def swiglu(gate: Tensor, up: Tensor, backend: Backend) -> Tensor:
     """gate and up: [rows, width]."""
-    return swiglu_forward(gate, up) if paths.plain else _SwiGLU.apply(gate, up, paths)
+    return swiglu_forward(gate, up) if backend.plain else _SwiGLU.apply(gate, up, backend)

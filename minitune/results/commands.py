@@ -7,8 +7,8 @@ from typing import Any
 
 from minitune.data.preview import harmless
 from minitune.errors import UserError, notice
-from minitune.models.generation import Sampling
 from minitune.results.model import Model
+from minitune.sampling.sampler import Sampling
 
 TOGETHER, TOGETHER_TOKENS = 16, 8192  # prompts of a file that are answered at once
 

@@ -15,15 +15,15 @@ from torch import Tensor
 from tqdm import tqdm
 
 from minitune import __version__
-from minitune.data.template import ChatTemplate
+from minitune.data.chats.template import ChatTemplate
 from minitune.errors import UserError, notice
-from minitune.files import read_json, write_text
 from minitune.hardware import DTYPE_NAMES, DTYPES
+from minitune.io.atomic import atomic_folder, write_text
+from minitune.io.files import read_json
 from minitune.layers.nf4 import NF4Weight
 from minitune.models.decoder import Decoder
-from minitune.ops.paths import Paths
+from minitune.ops.backend import Backend
 from minitune.results.origin import Origin
-from minitune.training.disk import written_whole
 from minitune.weights.load import HEAD, base_weights, check_checkpoint, dense
 from minitune.weights.model_config import write_model_config
 from minitune.weights.write import write_files
@@ -42,7 +42,7 @@ def export(
     type_name = stored.get("dtype") or stored.get("torch_dtype") or ""
     as_stored = {"float32": "fp32", "float16": "fp16"}.get(type_name, "bf16")
     dtype = DTYPES[as_stored if source.config.model.dtype == "auto" else source.config.model.dtype]
-    merger = _Merger(origin, origin.build(dtype, Paths()), base == "trained")
+    merger = _Merger(origin, origin.build(dtype, Backend()), base == "trained")
     if base == "original" and merger.checkpoint.storage.kind == "nf4":
         raise UserError(
             f"--base is original, and {source.files.name} is stored in 4 bits, so it no longer has the original "
@@ -50,7 +50,7 @@ def export(
         )
 
     with (
-        written_whole(to.resolve()) as folder,
+        atomic_folder(to.resolve()) as folder,
         tqdm(total=len(merger.slots), desc="merging", leave=False, disable=None) as bar,
     ):
         assert folder is not None

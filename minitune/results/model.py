@@ -10,20 +10,21 @@ from typing import Any
 import torch
 
 from minitune.config import Source
+from minitune.data.chats.encoder import Encoder
+from minitune.data.chats.prompts import Prompts
+from minitune.data.chats.tokenizer import stop_ids
 from minitune.data.dataset import choose_template, load_held_out
-from minitune.data.examples import Encoder, Example
-from minitune.data.prompts import Prompts
-from minitune.data.tokenizer import stop_ids
+from minitune.data.example import Example
+from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, notice
 from minitune.hardware import detect, device_kind
 from minitune.models.decoder import Decoder
-from minitune.models.generation import Sampling, generate
-from minitune.ranks import Ranks
+from minitune.planner import layout
 from minitune.results.export import export
 from minitune.results.origin import Origin, find_origin
 from minitune.results.scores import Scores, score
-from minitune.training import layout
-from minitune.training.source import ModelSource
+from minitune.sampling.sampler import Sampling, generate
+from minitune.weights.source import ModelSource
 
 Prompt = str | list[dict[str, Any]]  # a text, or a chat's messages
 
@@ -35,7 +36,9 @@ class Model:
         self.config, self.tokenizer = self.origin.source.config, self.origin.source.tokenizer
         template = choose_template(self.config.data.chat_template, self.tokenizer, self.origin.now)
         self.encoder = Encoder(self.tokenizer, template, self.config.data.supervise)
-        self.prompts = Prompts(self.config.data, self.encoder, self.origin.stamp.prompts if self.origin.stamp else None)
+        self.prompts = Prompts(
+            self.config.data, self.encoder, self.origin.manifest.prompts if self.origin.manifest else None
+        )
         self.stops = stop_ids(self.tokenizer, template.stop_token if template else None, self.origin.source.files)
 
     def generate(self, prompt: Prompt, *, base: bool = False, **sampling: Any) -> str:
@@ -124,8 +127,8 @@ class Model:
     def _load(self, origin: Origin) -> Decoder:
         config, hardware = self.config, detect(self.config.train.device)
         dtype = layout.choose_dtype(config.model.dtype, hardware, config.train.kernels)
-        paths = layout.checked_paths(config, hardware, self._ranks, dtype, origin.source.spec)
-        return origin.load(origin.build(dtype, paths), self._ranks.device)
+        backend = layout.checked_backend(config, hardware, self._ranks, dtype, origin.source.spec)
+        return origin.load(origin.build(dtype, backend), self._ranks.device)
 
 
 def checked(sampling: Sampling) -> Sampling:

@@ -13,22 +13,22 @@ import torch
 from torch import Tensor
 
 from minitune.config import Config, LoraConfig, as_sources
-from minitune.config_reader import read_config
+from minitune.config.reader import read_config
+from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, notice
-from minitune.files import read_json
+from minitune.io.files import read_json
 from minitune.layers.token_rows import TokenRows
 from minitune.models.adapt import set_storage
 from minitune.models.decoder import Decoder
-from minitune.ops.paths import Paths
-from minitune.ranks import Ranks
-from minitune.training.checkpoint import Checkpoints
-from minitune.training.folder import Stamp
-from minitune.training.new_tokens import start_rows
-from minitune.training.source import ModelSource
+from minitune.ops.backend import Backend
+from minitune.runs.checkpoint import Checkpoints
+from minitune.runs.folder import Manifest
 from minitune.weights.checkpoint import Checkpoint
 from minitune.weights.load import HEAD, load_weights
+from minitune.weights.new_tokens import start_rows
 from minitune.weights.save import TOKEN_ROWS
 from minitune.weights.shards import Shards
+from minitune.weights.source import ModelSource
 
 # What may differ from training. Any other setting says what was learned, and cannot be changed afterwards.
 CHANGEABLE = (
@@ -44,7 +44,7 @@ CHANGEABLE = (
 
 
 @dataclass(frozen=True)
-class Learned:
+class TrainedTensors:
     """Trained tensors on the disk, by the names of our parameters."""
 
     shards: Shards
@@ -58,8 +58,8 @@ class Learned:
 @dataclass(frozen=True)
 class Origin:
     source: ModelSource
-    learned: Learned | None = None
-    stamp: Stamp | None = None  # a run's
+    learned: TrainedTensors | None = None
+    manifest: Manifest | None = None  # a run's
     run: Path | None = None
     base: Config | None = None  # the model before training, if it was trained
     checks_base: bool = False
@@ -67,18 +67,18 @@ class Origin:
     @property
     def now(self) -> datetime:
         """The date that a chat template sees."""
-        return datetime.fromisoformat(self.stamp.started) if self.stamp else datetime.now()
+        return datetime.fromisoformat(self.manifest.started) if self.manifest else datetime.now()
 
-    def build(self, dtype: torch.dtype, paths: Paths) -> Decoder:
+    def build(self, dtype: torch.dtype, backend: Backend) -> Decoder:
         if self.learned and self.source.config.train.method == "lora":
-            return self.source.build(dtype, paths)
-        model = self.source.spec.build(dtype, paths).requires_grad_(False)
+            return self.source.build(dtype, backend)
+        model = self.source.spec.build(dtype, backend).requires_grad_(False)
         set_storage(model, self.source.nf4)
         return model
 
     def checkpoint(self) -> Checkpoint:
         checkpoint = Checkpoint(self.source.files)
-        if self.checks_base and self.stamp and checkpoint.fingerprint() != self.stamp.base:
+        if self.checks_base and self.manifest and checkpoint.fingerprint() != self.manifest.base:
             raise UserError(
                 f"{self.source.files.name}: its weights or config.json are not those that {self.run} was trained on. "
                 "Put them back, or add model.name=... to say which model to use all the same."
@@ -126,14 +126,14 @@ def _of_run(path: Path, overrides: Sequence[str]) -> Origin:
         raise UserError(
             f"{fixed[0]} cannot be changed for a run that is trained. These can: data.*, {', '.join(CHANGEABLE[1:])}."
         )
-    stamp = Stamp.read(path / "run.json")
+    manifest = Manifest.read(path / "run.json")
     if not (path / "config.yaml").exists():
         raise UserError(f"{path}: this run ended before its first step, so there is nothing to use. Train it again.")
     # Its layout was for another job, and perhaps another machine.
     usual = ["model.fp8=false", "train.compile=false"]
     usual += [f"train.{key}=auto" for key in ("device", "kernels", "micro_tokens")]
     usual += ["model.revision=null"] * ("model.name" in keys)
-    config = _as_seen_from(Path(stamp.directory), read_config(path / "config.yaml", [*usual, *overrides]), keys)
+    config = _as_seen_from(Path(manifest.directory), read_config(path / "config.yaml", [*usual, *overrides]), keys)
     base, checks_base = _without_adapter(config), not {"model.name", "model.revision"} & set(keys)
     finished = path / ("adapter" if config.train.method == "lora" else "model")
     if not finished.exists():
@@ -142,15 +142,15 @@ def _of_run(path: Path, overrides: Sequence[str]) -> Origin:
             raise UserError(f"{path}: this run has neither a result nor a checkpoint. Train it again.")
         notice(f"{path} has not finished. Using its checkpoint after step {progress.step:,}.")
         shards = checkpoints.shards(progress.step)
-        learned = Learned(shards, {key: key for key in shards.shard_of if ":" not in key}, progress.token_ids)
-        return Origin(ModelSource(config), learned, stamp, path, base, checks_base)
+        learned = TrainedTensors(shards, {key: key for key in shards.shard_of if ":" not in key}, progress.token_ids)
+        return Origin(ModelSource(config), learned, manifest, path, base, checks_base)
 
     if config.data.chat_template != "none" and "data.chat_template" not in keys:  # the result has the one it used
         config = replace(config, data=replace(config.data, chat_template="auto"))
     if config.train.method == "lora":
-        return replace(_with_adapter(config, finished), stamp=stamp, run=path, base=base, checks_base=checks_base)
+        return replace(_with_adapter(config, finished), manifest=manifest, run=path, base=base, checks_base=checks_base)
     config = replace(config, model=replace(config.model, name=str(finished), revision=None, add_tokens=()))
-    return Origin(ModelSource(config), None, stamp, path, base)
+    return Origin(ModelSource(config), None, manifest, path, base)
 
 
 def _without_adapter(config: Config) -> Config:
@@ -171,7 +171,7 @@ def _with_adapter(config: Config, folder: Path | str) -> Origin:
         else:  # a tied head is the embedding, under a second name
             name = source.spec.names.embedding_weight if name == HEAD and source.spec.tied else name
             keys[name.replace(".lora_A.weight", ".lora.A").replace(".lora_B.weight", ".lora.B")] = key
-    return Origin(source, Learned(adapter.shards, keys, token_ids), base=_without_adapter(config))
+    return Origin(source, TrainedTensors(adapter.shards, keys, token_ids), base=_without_adapter(config))
 
 
 def _as_seen_from(directory: Path, config: Config, given: list[str]) -> Config:

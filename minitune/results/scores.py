@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from tqdm import tqdm
 
-from minitune.data.examples import Example
+from minitune.data.example import Example
 from minitune.data.packing import Packing, pack
 from minitune.models.decoder import Decoder
 from minitune.ops.loss import CHUNK_ROWS

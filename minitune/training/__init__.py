@@ -1,1 +1,1 @@
-"""The one training loop, and what it needs around it."""
+"""The training loop, and what it is made of: the objective, the optimizer and the schedule."""

@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minitune.ranks import local
+from minitune.distributed.ranks import local_shard
 
 BLOCK = 256
 SLAB = 2**22  # weights updated at once, which bounds the fp32 scratch
@@ -38,7 +38,7 @@ class AdamW8bit(torch.optim.Optimizer):
                 state["step"] += 1
                 tensors = (parameter, parameter.grad, *(state[key] for key in ("m", "m_scale", "v", "v_scale")))
                 # A vector is a column here: its blocks are single weights, and their scales are exact.
-                rows = [local(x) if x.ndim == 2 else local(x)[:, None] for x in tensors]
+                rows = [local_shard(x) if x.ndim == 2 else local_shard(x)[:, None] for x in tensors]
                 for slab in zip(*(x.split(max(1, SLAB // rows[0].shape[1])) for x in rows), strict=True):
                     _update(*slab, step=int(state["step"]), lr=group["lr"], decay=group["weight_decay"])
 

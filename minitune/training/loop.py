@@ -13,16 +13,16 @@ from torch import Tensor
 
 from minitune.batch import Batch
 from minitune.config import TrainConfig
-from minitune.data.examples import Example
+from minitune.data.example import Example
 from minitune.data.packing import Packing, pack
+from minitune.distributed.ranks import Ranks
 from minitune.errors import RunError
 from minitune.hardware import peak_memory, to_host
-from minitune.ranks import Ranks
-from minitune.training.metrics import MetricsLog
+from minitune.runs.metrics import MetricsLog
+from minitune.runs.saver import Saver
 from minitune.training.objective import Learner, supervised_tokens
 from minitune.training.optimizer import LossScale, MakeOptimizer, finish_gradients, make_optimizer
-from minitune.training.saver import Saver
-from minitune.training.schedule import Schedule, Step, one_ahead
+from minitune.training.schedule import Schedule, Step, prefetch
 
 
 class Trainer:
@@ -45,9 +45,9 @@ class Trainer:
         if held_out and done == 0:
             log.evaluation(0, self.evaluate(held_out))
         clock = time.perf_counter()
-        for step, batches in one_ahead((step, self.pack(step.examples)) for step in schedule.steps(after=done)):
+        for step, batches in prefetch((step, self.pack(step.examples)) for step in schedule.steps(after=done)):
             numbers, is_last = self.take_step(step, batches), step.number == schedule.total
-            peak = max(self.ranks.gather(peak_memory(self.ranks.device)))
+            peak = max(self.ranks.all_gather(peak_memory(self.ranks.device)))
             numbers |= {"seconds": time.perf_counter() - clock, "peak_memory_bytes": peak}
             log.step(step.number, numbers)
             if held_out and (is_last or step.number % (self.config.eval_every or math.inf) == 0):
@@ -61,7 +61,7 @@ class Trainer:
         return schedule.total
 
     def pack(self, examples: Sequence[Example]) -> list[Batch]:
-        return pack(examples, self.packing, self.ranks.rank, self.ranks.size)
+        return pack(examples, self.packing, self.ranks.rank, self.ranks.world_size)
 
     def take_step(self, step: Step, batches: Sequence[Batch] | None = None) -> dict[str, float]:
         batches = batches or self.pack(step.examples)
@@ -83,7 +83,7 @@ class Trainer:
             "examples": len(step.examples),
             "tokens": sum(map(len, step.examples)),
             "supervised_tokens": supervised_tokens(step.examples),
-            "computed_tokens": sum(self.ranks.gather(sum(len(batch.tokens) for batch in batches))),
+            "computed_tokens": sum(self.ranks.all_gather(sum(len(batch.tokens) for batch in batches))),
         }
 
     def find_gradients(self, batches: Sequence[Batch], denominator: float, n_examples: int) -> dict[str, Tensor]:
@@ -110,7 +110,7 @@ class Trainer:
 
     def _read(self, totals: dict[str, Tensor]) -> dict[str, float]:
         """Every rank's shares, added up. All get the same numbers, so all decide alike what to do about them."""
-        each = self.ranks.gather(to_host(totals))
+        each = self.ranks.all_gather(to_host(totals))
         return {name: each[0][name] if name == "grad_norm" else sum(one[name] for one in each) for name in each[0]}
 
     def _not_finite(self, step: Step, what: str) -> str:

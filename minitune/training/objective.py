@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from minitune.batch import Batch
-from minitune.data.examples import Example
-from minitune.models.cache import Cache
+from minitune.data.example import Example
 from minitune.models.decoder import Decoder
+from minitune.sampling.kv_cache import KVCache
 
 Metrics = dict[str, Tensor]  # more sums, divided like the loss and logged beside it
 
@@ -53,6 +53,6 @@ class Learner(nn.Module):
             loss = loss + shares["balance_loss"]
         return loss, {name: share.detach() for name, share in shares.items()}
 
-    def next_logits(self, batch: Batch, cache: Cache) -> Tensor:
+    def next_logits(self, batch: Batch, cache: KVCache) -> Tensor:
         """Under FSDP, this counts as a forward too."""
         return self.model.next_logits(batch, cache)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from minitune.config import TrainConfig
-from minitune.ranks import Ranks, is_sharded, local
+from minitune.distributed.ranks import Ranks, is_sharded, local_shard
 from minitune.training.adamw8bit import AdamW8bit
 
 MakeOptimizer = Callable[[list[nn.Parameter], TrainConfig], torch.optim.Optimizer]
@@ -28,12 +28,14 @@ def make_optimizer(parameters: list[nn.Parameter], config: TrainConfig) -> torch
 @torch.no_grad()
 def finish_gradients(parameters: list[nn.Parameter], ranks: Ranks, loss_scale: float, max_norm: float | None) -> Tensor:
     """Adds them up over the ranks, takes the loss scale out and clips. Returns their true norm, before clipping."""
-    gradients, sharded = [local(p.grad) for p in parameters if p.grad is not None], is_sharded(parameters[0])
+    gradients, sharded = [local_shard(p.grad) for p in parameters if p.grad is not None], is_sharded(parameters[0])
     if not sharded:  # FSDP has done this during backward
         ranks.average(gradients)
-    factor = ranks.size / loss_scale  # each rank's loss was a share of the step's, so the sum is wanted, not the mean
+    factor = (
+        ranks.world_size / loss_scale
+    )  # each rank's loss was a share of the step's, so the sum is wanted, not the mean
     norm = nn.utils.get_total_norm(gradients) * factor
-    norm = ranks.total(norm.square()).sqrt() if sharded else norm
+    norm = ranks.all_reduce(norm.square()).sqrt() if sharded else norm
     shrink = torch.ones_like(norm) if max_norm is None else (max_norm / (norm + 1e-6)).clamp(max=1.0)
     torch._foreach_mul_(gradients, (shrink * factor).to(gradients[0].device))
     return norm.to(ranks.device)

@@ -12,7 +12,7 @@ from typing import TypeVar
 import numpy as np
 
 from minitune.config import TrainConfig
-from minitune.data.examples import Example
+from minitune.data.example import Example
 
 T = TypeVar("T")
 AUTO_LR = {"lora": 2e-4, "full": 2e-5}
@@ -54,7 +54,7 @@ class Schedule:
         return self.peak_lr * shapes[self.config.schedule]
 
 
-def one_ahead(items: Iterator[T]) -> Iterator[T]:
+def prefetch(items: Iterator[T]) -> Iterator[T]:
     """The next item is made on another thread while this one is in use."""
     with ThreadPoolExecutor(1) as thread:
         coming = thread.submit(next, items, None)

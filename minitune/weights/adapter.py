@@ -9,8 +9,8 @@ from torch import Tensor
 
 from minitune.config import LoraConfig
 from minitune.errors import UserError
-from minitune.files import read_json
-from minitune.hub import ModelFiles
+from minitune.io.files import read_json
+from minitune.io.hub import ModelFiles
 from minitune.models.adapt import matches
 from minitune.models.decoder import Decoder
 from minitune.models.spec import Fields

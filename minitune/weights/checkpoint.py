@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from minitune.errors import UserError
-from minitune.files import read_json
-from minitune.hub import ModelFiles
+from minitune.io.files import read_json
+from minitune.io.hub import ModelFiles
 from minitune.layers.nf4 import NF4Weight
 from minitune.models.spec import Fields
 from minitune.ops.nf4 import BLOCK, NF4Parts

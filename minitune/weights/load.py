@@ -17,7 +17,7 @@ from minitune.layers.lora import LoRA
 from minitune.layers.nf4 import NF4Weight
 from minitune.layers.token_rows import TokenRows
 from minitune.models.decoder import Decoder
-from minitune.ops.paths import Paths
+from minitune.ops.backend import Backend
 from minitune.weights.checkpoint import Checkpoint
 
 HEAD = "lm_head.weight"
@@ -79,7 +79,7 @@ def _is_mapped(weight: Weight) -> bool:
 
 
 def dense(weight: Weight) -> Tensor:
-    return weight.dequantize(torch.float32, Paths()) if isinstance(weight, NF4Weight) else weight
+    return weight.dequantize(torch.float32, Backend()) if isinstance(weight, NF4Weight) else weight
 
 
 def check_names(model: Decoder, names: list[str]) -> tuple[list[str], list[str]]:

@@ -4,14 +4,15 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from minitune.files import read_json, write_json
-from minitune.hub import ModelFiles
+from minitune.io.atomic import write_json
+from minitune.io.files import read_json
+from minitune.io.hub import ModelFiles
 from minitune.models.decoder import Decoder
 
 
 def write_model_config(folder: Path, model: Decoder, base: ModelFiles, bos: int | None, stops: list[int]) -> None:
     """The ids are the tokenizer's and the template's, since those in many old configs are wrong."""
-    config, dtype = model.spec.present_day(read_json(base.config)), str(model.dtype).removeprefix("torch.")
+    config, dtype = model.spec.export_config(read_json(base.config)), str(model.dtype).removeprefix("torch.")
     for key in ("quantization_config", "_name_or_path"):
         config.pop(key, None)
     ids: dict[str, Any] = {"bos_token_id": bos, "eos_token_id": stops[0] if len(stops) == 1 else stops or None}

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from minitune.errors import notice
-from minitune.files import read_json, write_json
-from minitune.hub import ModelFiles
+from minitune.io.atomic import write_json
+from minitune.io.files import read_json
+from minitune.io.hub import ModelFiles
 from minitune.models.decoder import Decoder
 from minitune.weights.load import HEAD, base_weights
 from minitune.weights.model_config import write_model_config

@@ -14,8 +14,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from minitune.errors import UserError, first_line
-from minitune.files import read_json, read_start
-from minitune.hub import ModelFiles
+from minitune.io.files import read_json, read_start
+from minitune.io.hub import ModelFiles
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 # In transformers' order, which matters in a folder that has been saved to more than once.

@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from minitune.files import write_json
-from minitune.ranks import whole
+from minitune.distributed.ranks import full_tensor
+from minitune.io.atomic import write_json
 from minitune.weights.shards import INDEX, SINGLE
 
 METADATA = {"format": "pt", "minitune_format": "1"}
@@ -28,7 +28,7 @@ def write_tensors(folder: Path | None, tensors: dict[str, Tensor], dtype: torch.
     """
     types = {key: dtype if x.requires_grad else x.dtype for key, x in tensors.items()}
     slots = {key: torch.empty(x.shape, dtype=types[key], device="meta") for key, x in tensors.items()}
-    write_files(folder, slots, lambda key: whole(tensors[key].detach()), name)
+    write_files(folder, slots, lambda key: full_tensor(tensors[key].detach()), name)
 
 
 def write_files(

@@ -1,9 +1,9 @@
 from itertools import groupby
 
 from minitune.config import DataConfig
+from minitune.data.chats.tokenizer import Tokenizer
 from minitune.data.dataset import load_dataset
-from minitune.data.tokenizer import Tokenizer
-from minitune.hub import ModelFiles
+from minitune.io.hub import ModelFiles
 from tests.support import real
 from tests.support.jobs import write_jsonl
 from tests.support.tiny import LLAMA, write_config, write_tokenizer

@@ -13,10 +13,10 @@ import pytest
 from minitune.cli import main
 from minitune.config import DataConfig, Source
 from minitune.data import prepare
+from minitune.data.chats.tokenizer import Tokenizer
 from minitune.data.dataset import load_dataset
-from minitune.data.tokenizer import Tokenizer
 from minitune.errors import RunError, UserError
-from minitune.hub import ModelFiles
+from minitune.io.hub import ModelFiles
 from tests.data.helpers import chat
 from tests.support.checkpoints import edit_config
 from tests.support.jobs import write_jsonl
@@ -101,9 +101,9 @@ def test_a_second_start_reads_the_cache_and_says_the_same(reader, capsys, monkey
 
 def test_whatever_changes_the_tokens_changes_the_key(reader, tiny, tmp_path):
     reader.read([chat("a", "b")])
-    stamp = reader.path.stat()
+    manifest = reader.path.stat()
     write_jsonl(reader.path, [chat("a", "c")])  # the same size, and below, the same time
-    os.utime(reader.path, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
+    os.utime(reader.path, ns=(manifest.st_atime_ns, manifest.st_mtime_ns))
     assert reader.spans(reader.read()[0]) == ["c<|end|>"]
     template = tmp_path / "t.jinja"
     for ending in ("</s>", "<|end|>"):

@@ -11,9 +11,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from minitune.data import json_files, readers, tables, text_files
+from minitune.data.files import json_files, readers, tables, text_files
+from minitune.data.files.sources import DataFile
 from minitune.data.notes import Notes
-from minitune.data.sources import DataFile
 from minitune.errors import UserError
 from tests.data.helpers import chat
 

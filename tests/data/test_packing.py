@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from minitune.data.examples import Example
+from minitune.data.example import Example
 from minitune.data.packing import Packing, collate, pack
 from tests.support.tiny import random_examples
 

@@ -9,9 +9,9 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minitune.data.tokenizer import Tokenizer
+from minitune.data.chats.tokenizer import Tokenizer
 from minitune.errors import UserError
-from minitune.hub import ModelFiles
+from minitune.io.hub import ModelFiles
 from tests.data.helpers import Reader, chat
 from tests.support import real
 from tests.support.checkpoints import edit_config

@@ -19,8 +19,8 @@ from tests.support.tiny import all_logits, load_model, loss_and_gradients, rando
 )
 def test_the_hand_written_backward_equals_autograd(method, lora, tmp_path):
     folder, results = write_model(tmp_path, attention_bias=True, mlp_bias=True), []
-    for paths in (TWINS, PLAIN):
-        model = load_model(folder, paths, method=method, **lora)
+    for backend in (TWINS, PLAIN):
+        model = load_model(folder, backend, method=method, **lora)
         torch.manual_seed(5)
         results.append(loss_and_gradients(model, random_examples()))
     assert_all_close(*results, 1e-5)

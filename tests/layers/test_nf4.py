@@ -52,14 +52,14 @@ def test_bitsandbytes_reads_our_bytes_as_we_do(shape):
 @EACH_FUSED_PATH
 @DTYPES
 @pytest.mark.parametrize("shape", SHAPES[:3])
-def test_dequantising_follows_the_definition_bit_for_bit(paths, device, dtype, shape):
+def test_dequantising_follows_the_definition_bit_for_bit(backend, device, dtype, shape):
     skip_without(dtype, device)
     weight = NF4Weight.quantize(torch.randn(shape))
     parts, at = weight.parts, torch.arange(weight.shape.numel())
     codes = torch.where(at % 2 == 0, parts.packed[at // 2] // 16, parts.packed[at // 2] % 16).long()
     scales = parts.scale_levels[parts.scale_codes[at // 64].long()] * parts.group_scales[at // 16384] + parts.offset
     expected = (parts.levels[codes] * scales).view(shape).to(dtype)
-    assert torch.equal(weight.to(device).dequantize(dtype, paths).cpu(), expected)
+    assert torch.equal(weight.to(device).dequantize(dtype, backend).cpu(), expected)
 
 
 @pytest.mark.parametrize("dense", [torch.zeros(4, 64), torch.ones(4, 64), torch.eye(2).repeat_interleave(64, 1)])

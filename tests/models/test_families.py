@@ -8,9 +8,9 @@ import torch
 from minitune.data.packing import Packing, collate, pack
 from minitune.errors import UserError
 from minitune.hardware import detect
-from minitune.hub import ModelFiles
-from minitune.models import read_spec
-from minitune.ops.paths import FLASH, Paths, choose_paths
+from minitune.io.hub import ModelFiles
+from minitune.models.families import read_spec
+from minitune.ops.backend import FLASH, Backend, choose_backend
 from minitune.training.objective import Learner, Objective
 from minitune.weights.save import save_adapter
 from tests.support import PLAIN, TRITON, TWINS, assert_all_close, distance, families, float64, reference
@@ -20,8 +20,8 @@ from tests.support.memory import Watch
 from tests.support.tiny import all_logits, load_model, loss_and_gradients, random_examples, write_config, write_model
 
 
-def assert_matches(variant, folder, paths, method):
-    ours, examples = load_model(write_model(folder, VARIANTS[variant]), paths, method=method), random_examples()
+def assert_matches(variant, folder, backend, method):
+    ours, examples = load_model(write_model(folder, VARIANTS[variant]), backend, method=method), random_examples()
     if variant in IN_FLOAT64:
         logits, expected = float64.run(ours, folder, examples)
     else:
@@ -42,11 +42,13 @@ def test_qlora_through_the_kernels(variant, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("paths", [PLAIN, pytest.param(TRITON, marks=pytest.mark.interpreter)], ids=["plain", "triton"])
+@pytest.mark.parametrize(
+    "backend", [PLAIN, pytest.param(TRITON, marks=pytest.mark.interpreter)], ids=["plain", "triton"]
+)
 @pytest.mark.parametrize("method", ["full", "qlora"])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_every_variant_on_every_path(variant, method, paths, tmp_path):
-    assert_matches(variant, tmp_path, paths, method)
+def test_every_variant_on_every_path(variant, method, backend, tmp_path):
+    assert_matches(variant, tmp_path, backend, method)
 
 
 # Rounding can tip a router's choice, so in 16 bits every token gets every expert.
@@ -54,7 +56,7 @@ def test_every_variant_on_every_path(variant, method, paths, tmp_path):
 def test_flash_attention_gives_what_its_twin_does(variant, tmp_path):
     write_model(tmp_path, without_choices(VARIANTS[variant]))
     with flash_on_cpu(), Watch() as watch:
-        model = load_model(tmp_path, Paths(frozenset([FLASH])), dtype=torch.float16)
+        model = load_model(tmp_path, Backend(frozenset([FLASH])), dtype=torch.float16)
         found = loss_and_gradients(model, random_examples(), scale=1024)
     assert watch.ops["torch_attn::_varlen_attn"] == 2
     assert_all_close(found, loss_and_gradients(load_model(tmp_path), random_examples()), 0.02)
@@ -65,8 +67,8 @@ def test_flash_attention_gives_what_its_twin_does(variant, tmp_path):
 @pytest.mark.parametrize("variant", [*ONE_OF_EACH, "v2, balanced"])
 def test_each_family_on_a_card(variant, dtype, tmp_path):
     write_model(tmp_path, VARIANTS[variant] if dtype == torch.float32 else without_choices(VARIANTS[variant]))
-    paths = choose_paths("triton", detect("cuda"), dtype, read_spec(tmp_path / "config.json").head_dim)
-    found = loss_and_gradients(load_model(tmp_path, paths, "cuda", dtype, "qlora"), random_examples(), scale=1024)
+    backend = choose_backend("triton", detect("cuda"), dtype, read_spec(tmp_path / "config.json").head_dim)
+    found = loss_and_gradients(load_model(tmp_path, backend, "cuda", dtype, "qlora"), random_examples(), scale=1024)
     expected = loss_and_gradients(load_model(tmp_path, PLAIN, method="qlora"), random_examples())
     assert_all_close(found, expected, 1e-4 if dtype == torch.float32 else 0.03)
 

@@ -5,9 +5,9 @@ import torch
 
 from minitune.data.packing import Packing, collate, pack
 from minitune.errors import UserError
-from minitune.hub import ModelFiles
-from minitune.models import read_spec
-from minitune.ops.paths import FLASH, Paths
+from minitune.io.hub import ModelFiles
+from minitune.models.families import read_spec
+from minitune.ops.backend import FLASH, Backend
 from minitune.training.objective import next_token_loss
 from minitune.weights.save import save_adapter
 from tests.support import EACH_FUSED_PATH, PLAIN, TRITON, TWINS, assert_all_close, distance, reference
@@ -43,8 +43,8 @@ CPU_PATHS = [
 ]
 
 
-def assert_matches_transformers(folder, paths):
-    ours, theirs, examples = load_model(folder, paths), reference.load(folder), random_examples()
+def assert_matches_transformers(folder, backend):
+    ours, theirs, examples = load_model(folder, backend), reference.load(folder), random_examples()
     assert distance(all_logits(ours, examples), reference.all_logits(theirs, examples)) < 1e-5
     assert_all_close(loss_and_gradients(ours, examples), reference.loss_and_gradients(theirs, examples), 2e-5)
 
@@ -55,16 +55,16 @@ def test_logits_loss_and_every_gradient_match_transformers(variant, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("paths", CPU_PATHS[::2])
+@pytest.mark.parametrize("backend", CPU_PATHS[::2])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_every_variant_on_every_path(variant, paths, tmp_path):
-    assert_matches_transformers(write_model(tmp_path, **VARIANTS[variant]), paths)
+def test_every_variant_on_every_path(variant, backend, tmp_path):
+    assert_matches_transformers(write_model(tmp_path, **VARIANTS[variant]), backend)
 
 
-@pytest.mark.parametrize("paths", CPU_PATHS)
+@pytest.mark.parametrize("backend", CPU_PATHS)
 @pytest.mark.parametrize("method", ["lora", "qlora"])
-def test_adapter_gradients_match_peft(method, paths, tiny, tmp_path):
-    ours, examples = load_model(tiny, paths, method=method, also_train=["lm_head", "model.norm"]), random_examples()
+def test_adapter_gradients_match_peft(method, backend, tiny, tmp_path):
+    ours, examples = load_model(tiny, backend, method=method, also_train=["lm_head", "model.norm"]), random_examples()
     save_adapter(ours, ModelFiles(str(tiny)), tmp_path)
     theirs = reference.with_adapter(reference.base_of(ours, tiny), tmp_path)
     assert_all_close(loss_and_gradients(ours, examples), reference.loss_and_gradients(theirs, examples), 2e-5)
@@ -75,7 +75,9 @@ def test_adapter_gradients_match_peft(method, paths, tiny, tmp_path):
 def test_the_whole_gpu_path_in_16_bits_is_close_to_transformers(dtype, limit, tmp_path):
     folder, examples = write_model(tmp_path, dtype=torch.bfloat16), random_examples()
     with flash_on_cpu():
-        found = loss_and_gradients(load_model(folder, Paths(TRITON.fast | {FLASH}), dtype=dtype), examples, scale=1024)
+        found = loss_and_gradients(
+            load_model(folder, Backend(TRITON.fast | {FLASH}), dtype=dtype), examples, scale=1024
+        )
     assert_all_close(found, reference.loss_and_gradients(reference.load(folder), examples), limit)
 
 
@@ -110,8 +112,8 @@ def test_supervised_rows_may_repeat(tiny):
 
 @EACH_FUSED_PATH
 @pytest.mark.parametrize("method", ["qlora", "full"])
-def test_a_filler_batch_reaches_every_parameter_with_zeros(paths, device, method, tiny):
-    model = load_model(tiny, paths, device, method=method)
+def test_a_filler_batch_reaches_every_parameter_with_zeros(backend, device, method, tiny):
+    model = load_model(tiny, backend, device, method=method)
     loss, _ = next_token_loss(model, collate({}, Packing()).to(torch.device(device)))
     loss.backward()
     assert loss == 0 and not any(p.grad is None or p.grad.any() for p in model.parameters() if p.requires_grad)

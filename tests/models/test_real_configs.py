@@ -7,8 +7,8 @@ import torch
 
 from minitune.config import TrainConfig
 from minitune.data.packing import Packing, pack
-from minitune.models import read_spec
-from minitune.ops.paths import FLASH, Paths
+from minitune.models.families import read_spec
+from minitune.ops.backend import FLASH, Backend
 from minitune.training.loop import Trainer
 from minitune.training.objective import Learner, Objective
 from minitune.weights.checkpoint import Storage
@@ -60,7 +60,7 @@ def cut_short(name, folder):
 
 
 def assert_takes_a_qlora_step(path):
-    model = meta_model(path, Paths(frozenset([FLASH])), torch.bfloat16, "qlora")
+    model = meta_model(path, Backend(frozenset([FLASH])), torch.bfloat16, "qlora")
     model.recomputed = len(model.blocks)
     trainer = Trainer(Learner(model, Objective()), TrainConfig(), Packing(512), ON_META)
     numbers = trainer.find_gradients(pack(random_examples((300, 100)), Packing(512)), 100, 2)

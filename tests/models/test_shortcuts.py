@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from minitune.data.examples import Example
+from minitune.data.example import Example
 from minitune.data.packing import Packing, pack
 from minitune.hardware import detect
-from minitune.ops import offload, tiled_attention
-from minitune.ops.paths import FLASH, TILED, Paths, choose_paths
+from minitune.ops import offload
+from minitune.ops.backend import FLASH, TILED, Backend, choose_backend
+from minitune.ops.fused import tiled_attention
 from minitune.training.objective import next_token_loss
 from tests.support import PLAIN, TWINS, assert_all_close
 from tests.support.families import ONE_OF_EACH, VARIANTS, without_choices
@@ -31,12 +32,12 @@ def lean(model):
 
 
 @pytest.mark.parametrize("method", ["qlora", "full"])
-@pytest.mark.parametrize("paths", [TWINS, Paths(frozenset([TILED]))], ids=["twins", "tiles"])
+@pytest.mark.parametrize("backend", [TWINS, Backend(frozenset([TILED]))], ids=["twins", "tiles"])
 @pytest.mark.parametrize("variant", [*ONE_OF_EACH, "falcon-11b", "qwen2 with a window above"])
-def test_every_family(variant, paths, method, tmp_path):
+def test_every_family(variant, backend, method, tmp_path):
     write_model(tmp_path, VARIANTS[variant])
     expected = loss_and_gradients(load_model(tmp_path, PLAIN, method=method), sharing_examples(), Packing(1))
-    found = loss_and_gradients(lean(load_model(tmp_path, paths, method=method)), sharing_examples(), ALL_ON)
+    found = loss_and_gradients(lean(load_model(tmp_path, backend, method=method)), sharing_examples(), ALL_ON)
     assert_all_close(found, expected, 3e-5)
 
 
@@ -45,8 +46,10 @@ def test_every_family(variant, paths, method, tmp_path):
 def test_through_flash_attention(variant, device, tmp_path):
     write_model(tmp_path, without_choices(VARIANTS[variant]))
     expected = loss_and_gradients(load_model(tmp_path, PLAIN, method="lora"), sharing_examples(), Packing(1))
-    paths = Paths(frozenset([FLASH])) if device == "cpu" else choose_paths("auto", detect("cuda"), torch.float16, 8)
-    model = lean(load_model(tmp_path, paths, device, torch.float16, "lora"))
+    backend = (
+        Backend(frozenset([FLASH])) if device == "cpu" else choose_backend("auto", detect("cuda"), torch.float16, 8)
+    )
+    model = lean(load_model(tmp_path, backend, device, torch.float16, "lora"))
     with flash_on_cpu() if device == "cpu" else torch.enable_grad():
         assert_all_close(loss_and_gradients(model, sharing_examples(), ALL_ON, scale=1024), expected, 0.03)
 

@@ -5,16 +5,16 @@ import torch
 
 from minitune.batch import Segments
 from minitune.ops.attention import attention
-from minitune.ops.paths import FLASH, TILED, Paths
+from minitune.ops.backend import FLASH, TILED, Backend
 from tests.support import TWINS, distance, rounding
 from tests.support.flash import flash_on_cpu
 from tests.support.memory import Watch
 
-WITH_FLASH = Paths(frozenset([FLASH]))
+WITH_FLASH = Backend(frozenset([FLASH]))
 WAYS = [
     pytest.param(TWINS, "cpu", torch.float32, id="twin"),
-    pytest.param(Paths(frozenset([TILED])), "cpu", torch.float32, id="tiles"),
-    pytest.param(Paths(frozenset([TILED])), "cpu", torch.bfloat16, id="tiles-bf16"),
+    pytest.param(Backend(frozenset([TILED])), "cpu", torch.float32, id="tiles"),
+    pytest.param(Backend(frozenset([TILED])), "cpu", torch.bfloat16, id="tiles-bf16"),
     pytest.param(WITH_FLASH, "cpu", torch.float16, id="flash-stand-in"),
     pytest.param(TWINS, "cuda", torch.float16, id="twin-gpu", marks=pytest.mark.gpu),
     pytest.param(WITH_FLASH, "cuda", torch.float16, id="flash-gpu", marks=pytest.mark.gpu),
@@ -43,8 +43,8 @@ def exact(q, k, v, queries, keys, index):
 @pytest.mark.parametrize(("paths", "device", "dtype"), WAYS)
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("kv_heads", [1, 2, 4])
-def test_attention(paths, device, dtype, shape, kv_heads):
-    if device == "cuda" and paths.fast and torch.cuda.get_device_capability() < (8, 0):
+def test_attention(backend, device, dtype, shape, kv_heads):
+    if device == "cuda" and backend.fast and torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("this card has no flash attention")
     queries, keys, index = SHAPES[shape]
     n_keys = max(index) + 1 if index else sum(keys)
@@ -54,7 +54,7 @@ def test_attention(paths, device, dtype, shape, kv_heads):
     segments = Segments.of(queries, keys, index and torch.tensor(index)).to(torch.device(device))
     dy = torch.randn(sizes[0]).to(dtype)
     with flash_on_cpu() if device == "cpu" else nullcontext():
-        out = attention(*inputs, segments, 0.3, paths)
+        out = attention(*inputs, segments, 0.3, backend)
         out.backward(dy.to(device))
     expected = exact(*wide, queries, keys, index)
     expected.backward(dy.double())

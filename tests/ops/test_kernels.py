@@ -39,47 +39,47 @@ def compare(op, exact, inputs, dtype):
 @EACH_PATH
 @DTYPES
 @pytest.mark.parametrize("shape", [(1, 8), (37, 576), (19, 4544), (700, 50)])
-def test_rmsnorm(paths, device, dtype, shape):
+def test_rmsnorm(backend, device, dtype, shape):
     skip_without(dtype, device)
     inputs = [torch.randn(shape).to(device, dtype), torch.randn(shape[1]).to(device)]
-    compare(lambda x, w: rmsnorm(x, w, 1e-5, paths), exact_rmsnorm, inputs, dtype)
+    compare(lambda x, w: rmsnorm(x, w, 1e-5, backend), exact_rmsnorm, inputs, dtype)
 
 
 @EACH_PATH
-def test_rmsnorm_takes_fp16_activations_whose_squares_overflow(paths, device):
+def test_rmsnorm_takes_fp16_activations_whose_squares_overflow(backend, device):
     x, weight = (300 + 30 * torch.randn(5, 64)).to(device).half(), torch.ones(64, device=device).half()
-    compare(lambda x: rmsnorm(x, weight, 1e-5, paths), lambda x: exact_rmsnorm(x, 1), [x], torch.float16)
+    compare(lambda x: rmsnorm(x, weight, 1e-5, backend), lambda x: exact_rmsnorm(x, 1), [x], torch.float16)
 
 
 @EACH_PATH
 @DTYPES
 @pytest.mark.parametrize("shape", [(1, 1, 2), (7, 9, 64), (3, 71, 160)])
-def test_rope(paths, device, dtype, shape):
+def test_rope(backend, device, dtype, shape):
     skip_without(dtype, device)
     angles = 50 * torch.randn(shape[0], shape[2] // 2, dtype=torch.float64)
     cos, sin = angles.cos().float().to(device), angles.sin().float().to(device)
     x = torch.randn(shape).to(device, dtype)
-    compare(lambda x: rope(x, cos, sin, paths), lambda x: exact_rope(x, angles), [x], dtype)
+    compare(lambda x: rope(x, cos, sin, backend), lambda x: exact_rope(x, angles), [x], dtype)
 
 
 @EACH_PATH
 @DTYPES
 @pytest.mark.parametrize("shape", [(1, 5), (37, 1536), (9, 1100)])
-def test_swiglu(paths, device, dtype, shape):
+def test_swiglu(backend, device, dtype, shape):
     skip_without(dtype, device)
     inputs = [(3 * torch.randn(shape)).to(device, dtype) for _ in range(2)]
-    compare(lambda gate, up: swiglu(gate, up, paths), exact_swiglu, inputs, dtype)
+    compare(lambda gate, up: swiglu(gate, up, backend), exact_swiglu, inputs, dtype)
 
 
 @EACH_FUSED_PATH
-def test_a_gradient_that_is_still_in_use_is_not_overwritten(paths, device):
+def test_a_gradient_that_is_still_in_use_is_not_overwritten(backend, device):
     """An addition hands the same gradient tensor to both of its inputs."""
     weight, angles = torch.randn(8), torch.randn(6, 4)
     on_device = weight.to(device), angles.cos().to(device), angles.sin().to(device)
 
     def ours(a, b):
-        turned = rope(a[:, None], *on_device[1:], paths)[:, 0]
-        return rmsnorm(a, on_device[0], 1e-5, paths) + swiglu(a, b, paths) + turned + b
+        turned = rope(a[:, None], *on_device[1:], backend)[:, 0]
+        return rmsnorm(a, on_device[0], 1e-5, backend) + swiglu(a, b, backend) + turned + b
 
     def exact(a, b):
         return exact_rmsnorm(a, weight) + exact_swiglu(a, b) + exact_rope(a[:, None], angles.double())[:, 0] + b
@@ -125,21 +125,21 @@ def copies(arguments):
 @EACH_KERNEL
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", calls(torch.randn))
-def test_kernels_do_not_assume_dense_memory(paths, device, name, layout):
+def test_kernels_do_not_assume_dense_memory(backend, device, name, layout):
     with torch.device(device):
         kernel, twin, arguments = calls(LAYOUTS[layout])[name]
     expected = results(twin, copies(arguments))
-    for found, right in zip(results(paths.pick(kernel, twin), arguments), expected, strict=True):
+    for found, right in zip(results(backend.pick(kernel, twin), arguments), expected, strict=True):
         assert distance(found, right) < 2e-6
 
 
 @EACH_KERNEL
-def test_nf4_does_not_assume_dense_memory(paths, device):
+def test_nf4_does_not_assume_dense_memory(backend, device):
     parts = nf4.quantize(torch.randn(20, 64, device=device))
     spaced = [part.repeat_interleave(2)[::2] for part in parts]
     expected, out = torch.empty(1280, device=device), torch.zeros(2560, device=device)
     nf4.dequantize(*parts, expected)
-    paths.pick("nf4", nf4.dequantize)(*spaced, out[::2])
+    backend.pick("nf4", nf4.dequantize)(*spaced, out[::2])
     assert torch.equal(out[::2], expected) and not out[1::2].any()
 
 
@@ -170,7 +170,7 @@ def only_the_last_program(device, monkeypatch):
 
 @EACH_KERNEL
 @pytest.mark.parametrize("name", calls(torch.randn))
-def test_the_last_row_is_right_past_2_to_the_31(paths, device, name, only_the_last_program):
+def test_the_last_row_is_right_past_2_to_the_31(backend, device, name, only_the_last_program):
     width = 4096
     rows = 2**31 // width + 8
 
@@ -191,12 +191,12 @@ def test_the_last_row_is_right_past_2_to_the_31(paths, device, name, only_the_la
     kernel, twin, _ = calls(torch.randn)[name]
     last = [x[-1:] if isinstance(x, torch.Tensor) and len(x) == rows else x for x in arguments]
     expected = results(twin, copies(last))
-    for found, right in zip(results(paths.pick(kernel, twin), arguments), expected, strict=True):
+    for found, right in zip(results(backend.pick(kernel, twin), arguments), expected, strict=True):
         assert right is None or distance(found[-1:], right) < rounding(torch.float16)
 
 
 @EACH_KERNEL
-def test_the_last_nf4_block_is_right_past_2_to_the_31(paths, device, only_the_last_program):
+def test_the_last_nf4_block_is_right_past_2_to_the_31(backend, device, only_the_last_program):
     tail = nf4.quantize(torch.randn(256, 64, device=device))  # one whole group of scales
     groups = 2**32 // (256 * 64) + 1  # so that the packed bytes pass 2^31 too
 
@@ -207,6 +207,6 @@ def test_the_last_nf4_block_is_right_past_2_to_the_31(paths, device, only_the_la
 
     parts = tail._replace(**{name: huge(getattr(tail, name)) for name in ("packed", "scale_codes", "group_scales")})
     out, expected = (torch.empty(n * 256 * 64, dtype=torch.float16, device=device) for n in (groups, 1))
-    paths.pick("nf4", nf4.dequantize)(*parts, out)
+    backend.pick("nf4", nf4.dequantize)(*parts, out)
     nf4.dequantize(*tail, expected)
     assert torch.equal(out[-2048:], expected[-2048:])

@@ -9,11 +9,11 @@ from tests.support import DTYPES, EACH_FUSED_PATH, EACH_PATH, PLAIN, TWINS, dist
 from tests.support.memory import Watch
 
 
-def errors(h, head, targets, weights, paths, device="cpu", chunk=256):
+def errors(h, head, targets, weights, backend, device="cpu", chunk=256):
     """Our losses and both gradients, as distances from float64 autograd."""
     ours = [x.detach().to(device).requires_grad_() for x in (h, head)]
     wide = [x.detach().to(h.dtype).double().requires_grad_() for x in (h, head)]
-    losses = token_losses(*ours, targets.to(device), paths, chunk)
+    losses = token_losses(*ours, targets.to(device), backend, chunk)
     expected = F.cross_entropy(wide[0] @ wide[1].T, targets, reduction="none")
     (losses * weights.to(device)).sum().backward()
     (expected * weights.double()).sum().backward()
@@ -22,21 +22,21 @@ def errors(h, head, targets, weights, paths, device="cpu", chunk=256):
 
 @EACH_PATH
 @DTYPES
-def test_per_token_weights_give_autograds_gradients(paths, device, dtype):
+def test_per_token_weights_give_autograds_gradients(backend, device, dtype):
     skip_without(dtype, device)
     h, head, targets = torch.randn(4, 24).to(dtype), torch.randn(101, 24) / 5, torch.tensor([3, 100, 0, 3])
-    assert max(errors(h, head, targets, torch.tensor([0, 1, 0.5, 2]), paths, device, chunk=2)) < rounding(dtype)
+    assert max(errors(h, head, targets, torch.tensor([0, 1, 0.5, 2]), backend, device, chunk=2)) < rounding(dtype)
 
 
 @EACH_FUSED_PATH
 @pytest.mark.parametrize("vocab", [65_537, 102_400, 151_936])
-def test_large_vocab(paths, device, vocab):
+def test_large_vocab(backend, device, vocab):
     """The large-vocab failure: a kernel with one block for each row refused more than 65,536 columns."""
     h, head = torch.randn(5, 8), torch.randn(vocab, 8)
     targets = torch.tensor([0, 65_535, 65_536, vocab - 1, 8_192])
     head[-1] = 2 * h[0]  # the largest logit of a row comes in its last block
     weights = torch.rand(5)
-    ours, pytorchs = (errors(h, head, targets, weights, way, device, chunk=5) for way in (paths, PLAIN))
+    ours, pytorchs = (errors(h, head, targets, weights, way, device, chunk=5) for way in (backend, PLAIN))
     # An fp32 matmul over so many columns has an error of its own, which plain PyTorch shows.
     assert all(
         error < rounding(torch.float32) + 1.5 * floor < 1e-4 for error, floor in zip(ours, pytorchs, strict=True)
@@ -44,9 +44,9 @@ def test_large_vocab(paths, device, vocab):
 
 
 @EACH_FUSED_PATH
-def test_logits_far_from_zero(paths, device):
+def test_logits_far_from_zero(backend, device):
     h, head = torch.tensor([[1.0], [-1.0]]), 3000 + torch.randn(9000, 1)
-    losses = token_losses(h.to(device), head.to(device), torch.tensor([5, 8999], device=device), paths)
+    losses = token_losses(h.to(device), head.to(device), torch.tensor([5, 8999], device=device), backend)
     assert distance(losses, F.cross_entropy((h @ head.T).double(), torch.tensor([5, 8999]), reduction="none")) < 2e-6
 
 
@@ -57,12 +57,12 @@ def test_the_heads_gradient_is_no_worse_in_256_chunks_than_in_one():
 
 
 @EACH_FUSED_PATH
-def test_tiny_probabilities_survive_fp16(paths, device):
+def test_tiny_probabilities_survive_fp16(backend, device):
     """Each wrong token's probability, 2e-8, is below fp16's range. The loss scale must save their sum."""
     head = torch.zeros(50_001, 2)
     head[0, 0], head[1:, 1] = 17.75, 1.0
     h, head = torch.tensor([[1.0, 0.0]], device=device).half().requires_grad_(), head.to(device).requires_grad_()
-    (65536 * token_losses(h, head, torch.tensor([0], device=device), paths)).backward()
+    (65536 * token_losses(h, head, torch.tensor([0], device=device), backend)).backward()
     p = 1 / (math.exp(17.75) + 50_000)
     assert h.grad[0, 1].item() == pytest.approx(65536 * 50_000 * p, rel=0.005)
     assert head.grad[1, 0].item() == pytest.approx(65536 * p, rel=0.005)

@@ -3,14 +3,14 @@ from dataclasses import replace
 import pytest
 import torch
 
+from minitune.checks import selftest
 from minitune.cli import main
-from minitune.config_reader import read_config
+from minitune.config.reader import read_config
 from minitune.errors import UserError
 from minitune.hardware import Hardware, detect
-from minitune.models import read_spec
-from minitune.ops import selftest
-from minitune.ops.paths import FLASH, KERNELS, TILED, choose_paths
-from minitune.training.layout import checked_paths
+from minitune.models.families import read_spec
+from minitune.ops.backend import FLASH, KERNELS, TILED, choose_backend
+from minitune.planner.layout import checked_backend
 from tests.support import A100, H100, ON_CPU, T4, TWINS
 from tests.support.flash import flash_on_cpu
 
@@ -35,8 +35,8 @@ SMALL = selftest.Widths(hidden=40, ffn=24, heads=4, kv_heads=2, head_dim=8, voca
     ],
 )
 def test_paths_follow_the_description_of_the_hardware(setting, hardware, dtype, head_dim, expected):
-    paths = choose_paths(setting, hardware, dtype, head_dim)
-    assert (paths.fast, paths.plain) == (expected, setting == "plain")
+    backend = choose_backend(setting, hardware, dtype, head_dim)
+    assert (backend.fast, backend.plain) == (expected, setting == "plain")
 
 
 def test_asking_for_triton_where_it_cannot_run_is_an_error(job, capsys, monkeypatch):
@@ -66,18 +66,18 @@ def test_a_kernel_that_fails_at_start_up_gives_way_to_its_twin(fault, tiny, monk
     monkeypatch.setattr("minitune.kernels.swiglu.swiglu_backward", broken)
     where = A100, ON_CPU, torch.float16, read_spec(tiny / "config.json")
     with flash_on_cpu():
-        assert checked_paths(settings("auto"), *where).fast == {*USUAL, FLASH} - {"swiglu"}
+        assert checked_backend(settings("auto"), *where).fast == {*USUAL, FLASH} - {"swiglu"}
         said = capsys.readouterr().err
         assert "swiglu" in said and words in said
         with pytest.raises(UserError, match=rf"train.kernels is triton.*swiglu.*{words}"):
-            checked_paths(settings("triton"), *where)
+            checked_backend(settings("triton"), *where)
 
 
 @pytest.mark.interpreter
 def test_when_nothing_launches_the_twins_are_left_and_not_the_plain_path(tiny, monkeypatch, capsys):
     monkeypatch.setattr("triton.runtime.interpreter.GridExecutor.__call__", lambda *a, **k: raises())
     spec = read_spec(tiny / "config.json")
-    assert checked_paths(settings("auto"), A100, ON_CPU, torch.float16, spec) == TWINS
+    assert checked_backend(settings("auto"), A100, ON_CPU, torch.float16, spec) == TWINS
     assert capsys.readouterr().err.count("failed its check") == 6
 
 

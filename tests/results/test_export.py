@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import minitune
-from minitune.models.generation import Sampling
+from minitune.sampling.sampler import Sampling
 from minitune.weights import write
 from tests.support import assert_all_close, distance, float64, real, reference
 from tests.support.checkpoints import edit_config, save_in_4_bits

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import minitune
-from minitune.models.generation import Sampling
+from minitune.sampling.sampler import Sampling
 from tests.support import reference
 from tests.support.families import VARIANTS
 from tests.support.jobs import ROWS, Job, write_jsonl

@@ -19,9 +19,9 @@ from triton.runtime.jit import JITFunction
 
 from minitune.config import TrainConfig
 from minitune.data.packing import Packing, pack
-from minitune.models import read_spec
-from minitune.ops.paths import choose_paths
-from minitune.training.layout import choose_dtype
+from minitune.models.families import read_spec
+from minitune.ops.backend import choose_backend
+from minitune.planner.layout import choose_dtype
 from minitune.training.loop import Trainer
 from minitune.training.objective import Learner, Objective
 from tests import support
@@ -65,13 +65,13 @@ def main(card, folder):
     hardware, config = getattr(support, card), Path(folder) / "config.json"
     compiled = compile_instead_of_launching(hardware)
     dtype = choose_dtype("auto", hardware, "auto")
-    paths = choose_paths("auto", hardware, dtype, read_spec(config).head_dim)
+    backend = choose_backend("auto", hardware, dtype, read_spec(config).head_dim)
     report = {}
     for method in ("qlora", "full"):
-        model = meta_model(config, paths, dtype, method, rank=16, dropout=0.05)
+        model = meta_model(config, backend, dtype, method, rank=16, dropout=0.05)
         model.recomputed = len(model.blocks)
         for linear in model.linears().values():
-            linear.fp8 = method == "full" and "fp8" in paths.fast
+            linear.fp8 = method == "full" and "fp8" in backend.fast
         weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
         trainer = Trainer(Learner(model, Objective()), TrainConfig(), Packing(2048), support.ON_META)
         batches = pack(random_examples((2048, 1500, 501, 2)), Packing(2048))

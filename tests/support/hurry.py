@@ -6,8 +6,9 @@ Importing this patches the process. Forked ranks import it too, and get the swit
 import os
 from collections import Counter
 
-from minitune.training import plan, plot
-from minitune.training.trace import Trace
+from minitune.planner import plan
+from minitune.planner.trace import Trace
+from minitune.runs import plot
 
 SWITCH = "MINITUNE_TESTS_HURRY"
 _trace, _draw = plan.trace, plot.draw

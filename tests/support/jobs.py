@@ -5,9 +5,9 @@ import json
 from safetensors.torch import load_file
 
 from minitune.cli import main
-from minitune.config_reader import read_config
+from minitune.config.reader import read_config
 from minitune.data.dataset import load_dataset
-from minitune.training.source import ModelSource
+from minitune.weights.source import ModelSource
 
 ROWS = [
     {"question": f"What follows {i}? " * (1 + i % 3), "answer": f"number {i + 1}. " * (1 + i % 4)} for i in range(10)

@@ -5,8 +5,8 @@ import multiprocessing
 import pytest
 
 PRELOAD = [
-    "minitune.training.run",
-    "minitune.training.sharding",
+    "minitune.runs.run",
+    "minitune.distributed.sharding",
     "torch._dynamo",
     "tests.support.jobs",
     "tests.support.hurry",
@@ -17,4 +17,4 @@ PRELOAD = [
 def quick_ranks(monkeypatch):
     """Ranks are forked from a process that has imported torch once. For the CPU only."""
     multiprocessing.set_forkserver_preload(PRELOAD)
-    monkeypatch.setattr("minitune.training.spawn.START_METHOD", "forkserver")
+    monkeypatch.setattr("minitune.distributed.spawn.START_METHOD", "forkserver")

@@ -7,12 +7,12 @@ import tokenizers
 import torch
 from safetensors.torch import save_file
 
-from minitune.data.examples import Example
+from minitune.data.example import Example
 from minitune.data.packing import Packing, pack
-from minitune.hub import ModelFiles
+from minitune.io.hub import ModelFiles
 from minitune.layers.lora import LoRA
-from minitune.models import read_spec
 from minitune.models.adapt import add_lora, set_storage
+from minitune.models.families import read_spec
 from minitune.training.objective import Learner, Objective
 from minitune.weights.checkpoint import Checkpoint
 from minitune.weights.load import load_weights
@@ -85,18 +85,18 @@ def write_model(folder, base=LLAMA, dtype=torch.float32, **changes):
     return write_tokenizer(folder)
 
 
-def meta_model(config_path, paths=TWINS, dtype=torch.float32, method="full", **lora):
+def meta_model(config_path, backend=TWINS, dtype=torch.float32, method="full", **lora):
     """`method` is full, lora or qlora."""
-    model = read_spec(config_path).build(dtype, paths)
+    model = read_spec(config_path).build(dtype, backend)
     if method != "full":
         add_lora(model, **{"rank": 4, "alpha": 12, "dropout": 0.0, "targets": "all", "also_train": ()} | lora)
     set_storage(model, nf4=method == "qlora")
     return model
 
 
-def load_model(folder, paths=TWINS, device="cpu", dtype=torch.float32, method="full", **lora):
+def load_model(folder, backend=TWINS, device="cpu", dtype=torch.float32, method="full", **lora):
     """With non-zero adapters: while B is zero, A has no gradient and a wrong adapter changes nothing."""
-    model = meta_model(folder / "config.json", paths, dtype, method, **lora)
+    model = meta_model(folder / "config.json", backend, dtype, method, **lora)
     load_weights(model, Checkpoint(ModelFiles(str(folder))), torch.device(device), seed=0)
     generator = torch.Generator().manual_seed(2)
     for module in model.modules():

@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from minitune.config import TrainConfig
-from minitune.config_reader import read_config
+from minitune.config.reader import read_config
 from minitune.data.packing import Packing
 from minitune.errors import RunError
-from minitune.hub import ModelFiles
+from minitune.io.hub import ModelFiles
+from minitune.runs.run import run
 from minitune.training.loop import Trainer
 from minitune.training.objective import Learner, Objective, next_token_loss
-from minitune.training.run import run
 from minitune.training.schedule import Schedule, Step
 from minitune.weights.save import save_adapter
 from tests.support import ON_CPU, TRITON, TWINS, assert_all_close, reference
@@ -32,10 +32,12 @@ def change(after, before):
     return {name: after[name] - before[name] for name in before}
 
 
-@pytest.mark.parametrize("paths", [TWINS, pytest.param(TRITON, marks=pytest.mark.interpreter)], ids=["twins", "triton"])
+@pytest.mark.parametrize(
+    "backend", [TWINS, pytest.param(TRITON, marks=pytest.mark.interpreter)], ids=["twins", "triton"]
+)
 @pytest.mark.parametrize(("method", "optimizer"), [("qlora", "adamw"), ("full", "sgd")])
-def test_whole_steps_match_transformers_under_torchs_optimizer(paths, method, optimizer, tiny, tmp_path):
-    ours, theirs = load_model(tiny, paths, method=method), reference.load(tiny)
+def test_whole_steps_match_transformers_under_torchs_optimizer(backend, method, optimizer, tiny, tmp_path):
+    ours, theirs = load_model(tiny, backend, method=method), reference.load(tiny)
     if method == "qlora":
         save_adapter(ours, ModelFiles(str(tiny)), tmp_path)
         theirs = reference.with_adapter(reference.base_of(ours, tiny), tmp_path)

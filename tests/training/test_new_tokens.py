@@ -2,12 +2,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from minitune.config_reader import read_config
+from minitune.config.reader import read_config
+from minitune.data.chats.tokenizer import Tokenizer
 from minitune.data.dataset import load_dataset
-from minitune.data.tokenizer import Tokenizer
-from minitune.hub import ModelFiles
+from minitune.io.hub import ModelFiles
 from minitune.layers.token_rows import TokenRows
-from minitune.training.source import ModelSource
+from minitune.weights.source import ModelSource
 from tests.support import EACH_PATH, TWINS, assert_all_close, families, reference
 from tests.support.checkpoints import edit
 from tests.support.tiny import LLAMA, load_model, loss_and_gradients, random_examples, write_model
@@ -33,9 +33,9 @@ def loaded(job, *overrides):
 
 @EACH_PATH
 @pytest.mark.parametrize("tied", [False, True])
-def test_a_few_rows_get_the_gradient_that_the_whole_matrix_would(paths, device, tied, tmp_path):
+def test_a_few_rows_get_the_gradient_that_the_whole_matrix_would(backend, device, tied, tmp_path):
     base, examples, ids = write_model(tmp_path, tie_word_embeddings=tied), random_examples(vocab=12), [11, 3, 329]
-    model, theirs = load_model(base, paths, device).requires_grad_(False), reference.load(base)
+    model, theirs = load_model(base, backend, device).requires_grad_(False), reference.load(base)
     expected = reference.loss_and_gradients(theirs, examples)
     model.embedding_rows = TokenRows(ids, model.embedding.weight)
     model.head_rows = None if tied else TokenRows(ids, model.head)

@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from minitune.cli import main
-from minitune.config_reader import read_config
-from minitune.training import trace
-from minitune.training.launch import on_every_rank
-from minitune.training.ledger import Ledger
+from minitune.config.reader import read_config
+from minitune.distributed.launch import on_every_rank
+from minitune.planner import trace
+from minitune.planner.memory_tracker import MemoryTracker
+from minitune.runs.run import run_rank
 from minitune.training.loop import Trainer
 from minitune.training.objective import Objective
 from minitune.training.optimizer import make_optimizer
-from minitune.training.run import run_rank
 from tests.support import assert_all_close, real
 from tests.support.families import VARIANTS
 from tests.support.jobs import ROWS, write_jsonl
@@ -99,17 +99,17 @@ def test_a_hopeless_job_is_refused_before_the_download(job, tiny, tmp_path, caps
 
 
 def real_peak(config, ranks):
-    with Ledger("cpu") as ledger:
+    with MemoryTracker("cpu") as tracker:
         fit = Trainer.fit
 
         def from_here(*arguments):
-            ledger.next_part()
+            tracker.next_part()
             return fit(*arguments)
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(Trainer, "fit", from_here)
             run_rank(config, True, Objective(), make_optimizer, ranks)
-    return max(ranks.gather(ledger.at_peak.total()))
+    return max(ranks.all_gather(tracker.at_peak.total()))
 
 
 @pytest.mark.usefixtures("quick_ranks")

@@ -14,14 +14,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from minitune.config_reader import read_config
+from minitune.config.reader import read_config
 from minitune.data.packing import Packing, pack
+from minitune.distributed.launch import on_every_rank
 from minitune.errors import RunError, UserError
-from minitune.training.launch import on_every_rank
-from minitune.training.ledger import Ledger
+from minitune.planner.memory_tracker import MemoryTracker
+from minitune.runs.run import run, run_rank
 from minitune.training.objective import Objective, next_token_loss
 from minitune.training.optimizer import make_optimizer
-from minitune.training.run import run, run_rank
 from tests.support import ROOT, assert_all_close
 from tests.support.checkpoints import save_in_4_bits
 from tests.support.families import ONE_OF_EACH, VARIANTS
@@ -119,9 +119,9 @@ def test_work_is_dealt_by_tokens():
 
 
 def tensor_bytes(config, ranks):
-    with Ledger("cpu") as ledger:
+    with MemoryTracker("cpu") as tracker:
         run_rank(config, True, Objective(), make_optimizer, ranks)
-    return max(ranks.gather(ledger.at_peak.total()))
+    return max(ranks.all_gather(tracker.at_peak.total()))
 
 
 def test_no_rank_ever_holds_the_whole_model(job, tmp_path):
@@ -205,9 +205,9 @@ def test_bad_input_and_divergence_read_as_on_one_rank(job, capsys):
 
 
 def test_more_devices_than_there_are_and_fewer(job, monkeypatch, capsys):
-    monkeypatch.setattr("minitune.training.launch.device_kind", lambda _: "cuda")
+    monkeypatch.setattr("minitune.distributed.launch.device_kind", lambda _: "cuda")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    assert on_every_rank(read_config(job.config).train, lambda ranks: ranks.size) == 1
+    assert on_every_rank(read_config(job.config).train, lambda ranks: ranks.world_size) == 1
     assert capsys.readouterr().err == "2 GPUs are visible, and one is used. Set train.devices=all to use them all.\n"
     with pytest.raises(UserError, match=r"train\.devices is 3, and PyTorch sees 2"):
         on_every_rank(read_config(job.config, ["train.devices=3"]).train, print)

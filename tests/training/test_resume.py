@@ -14,10 +14,10 @@ import pytest
 from safetensors.torch import load_file
 
 from minitune.cli import main
-from minitune.config import seconds
-from minitune.config_reader import read_config
-from minitune.training import folder as folder_module
-from minitune.training.folder import RunFolder
+from minitune.config.reader import read_config
+from minitune.config.settings import seconds
+from minitune.runs import folder as folder_module
+from minitune.runs.folder import RunFolder
 from minitune.training.loop import Trainer
 from minitune.weights import write
 from tests.support import ON_CPU, assert_all_close

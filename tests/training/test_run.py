@@ -8,12 +8,13 @@ import pytest
 import torch
 
 from minitune.cli import main
-from minitune.config_reader import read_config
-from minitune.data.tokenizer import Tokenizer
+from minitune.config.reader import read_config
+from minitune.data.chats.tokenizer import Tokenizer
 from minitune.errors import UserError
 from minitune.hardware import Hardware
-from minitune.hub import ModelFiles
-from minitune.training import layout, samples
+from minitune.io.hub import ModelFiles
+from minitune.planner import layout
+from minitune.runs import samples
 from minitune.training.loop import Trainer
 from minitune.training.objective import Learner, Objective
 from tests.support import A100, ON_CPU, ROOT, T4, assert_all_close, reference

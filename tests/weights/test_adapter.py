@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from minitune.data.tokenizer import Tokenizer
-from minitune.hub import ModelFiles
+from minitune.data.chats.tokenizer import Tokenizer
+from minitune.io.hub import ModelFiles
 from tests.support import assert_all_close, reference
 from tests.support.checkpoints import edit, edit_config
 from tests.support.tiny import write_model

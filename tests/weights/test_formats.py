@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from minitune.errors import UserError
-from minitune.hub import ModelFiles
+from minitune.io.hub import ModelFiles
 from minitune.layers.nf4 import NF4Weight
 from minitune.weights.checkpoint import Checkpoint
 from tests.support import EACH_FUSED_PATH, TWINS, distance, families
@@ -50,13 +50,13 @@ def test_a_4_bit_checkpoint_loads_bit_for_bit(options, tmp_path):
 
 
 @EACH_FUSED_PATH
-def test_scales_that_are_not_quantised(paths, device):
+def test_scales_that_are_not_quantised(backend, device):
     parts, scales = NF4Weight.quantize(torch.randn(300, 64)).parts, torch.rand(300)
     weight = NF4Weight(type(parts).with_plain_scales(parts.packed, parts.levels, scales), torch.Size([300, 64]))
     expected = (
         parts.levels[torch.stack([parts.packed // 16, parts.packed % 16], 1).long()].view(300, 64) * scales[:, None]
     )
-    assert torch.equal(weight.to(device).dequantize(torch.float32, paths).cpu(), expected)
+    assert torch.equal(weight.to(device).dequantize(torch.float32, backend).cpu(), expected)
 
 
 @pytest.fixture(scope="module")

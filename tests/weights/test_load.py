@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import save_file
 
 from minitune.errors import UserError
-from minitune.hub import ModelFiles
+from minitune.io.hub import ModelFiles
 from minitune.weights.checkpoint import Checkpoint
 from minitune.weights.load import load_weights
 from tests.support import reference

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from minitune.hub import ModelFiles
+from minitune.io.hub import ModelFiles
 from minitune.weights import save, write
 from tests.support import distance, reference
 from tests.support.tiny import all_logits, load_model, random_examples, write_model

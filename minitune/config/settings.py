@@ -1,0 +1,191 @@
+"""Every setting of a run, with its type, default and range. docs/config.md says what each one does.
+
+The annotations are the schema: `config_reader.py` reads YAML and `key=value` overrides by them.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from minitune.errors import UserError, notice, suggest
+
+
+@dataclass(frozen=True)
+class Range:
+    words: str
+    holds: Callable[[float], bool]
+
+
+def seconds(time: str) -> float:
+    """`90s`, `30min`, `1h 30m` or `2d`, in seconds. Anything else is 0."""
+    part = r"([0-9]*\.?[0-9]+) ?(s|min|m|h|d) ?"
+    units = {"s": 1, "min": 60, "m": 60, "h": 3600, "d": 86400}
+    return (
+        sum(float(n) * units[unit] for n, unit in re.findall(part, time)) if re.fullmatch(f"(?:{part})+", time) else 0
+    )
+
+
+def size_in_bytes(size: str) -> int:
+    """`22GiB`, `24 GB` or `500MiB`. Anything else is 0."""
+    match = re.fullmatch(r"([0-9]*\.?[0-9]+) ?([kmgt])(i?)b", size.lower())
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2])) if match else 0
+
+
+Auto = Literal["auto"]
+Count = Annotated[int, Range("from 1 up", lambda n: n >= 1)]
+Natural = Annotated[int, Range("from 0 up", lambda n: n >= 0)]
+Seed = Annotated[int, Range("from 0 to 4294967295", lambda n: 0 <= n < 2**32)]
+Length = Annotated[int, Range("from 2 up", lambda n: n >= 2)]
+Positive = Annotated[float, Range("above 0", lambda x: x > 0)]
+NonNegative = Annotated[float, Range("from 0 up", lambda x: x >= 0)]
+Ratio = Annotated[float, Range("from 0 to 1", lambda x: 0 <= x <= 1)]
+Dropout = Annotated[float, Range("from 0 to below 1", lambda x: 0 <= x < 1)]
+Time = Annotated[str, "see `seconds`"]
+Size = Annotated[str, "see `size_in_bytes`"]
+Fraction = Annotated[float, Range("between 0 and 1", lambda x: 0 < x < 1)]
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    name: str
+    revision: str | None = None
+    adapter: str | None = None
+    dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    quantize: Literal["auto", "nf4", "none"] = "auto"
+    fp8: bool = False
+    add_tokens: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class LoraConfig:
+    rank: Count = 16
+    alpha: Positive = 32
+    dropout: Dropout = 0.0
+    targets: Literal["all"] | tuple[str, ...] = "all"
+    also_train: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Source:
+    path: str  # a file, a folder, a glob, or a data set on the hub
+    subset: str | None = None
+    split: str | None = None
+    limit: Count | None = None  # rows
+
+
+Sources = str | tuple[Source, ...]
+
+
+def as_sources(sources: Sources) -> tuple[Source, ...]:
+    return (Source(sources),) if isinstance(sources, str) else sources
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    train: Sources
+    eval: Fraction | Sources | None = None
+    prompt: str | None = None
+    response: str | None = None
+    reasoning: str | None = None
+    text: str | None = None
+    system: str | None = None
+    weight: str | None = None
+    chat_template: Literal["auto", "none"] | str = "auto"
+    supervise: Literal["answers", "last_answer", "all"] = "answers"
+    max_length: Length = 2048
+    too_long: Literal["truncate", "drop", "error"] = "truncate"
+    bad_rows: Literal["error", "skip"] = "error"
+
+    def __post_init__(self) -> None:
+        if (self.prompt is None) != (self.response is None):
+            given, missing = ("prompt", "response") if self.response is None else ("response", "prompt")
+            raise UserError(f"data.{given} is set and data.{missing} is not. Set both, or neither.")
+        if self.reasoning is not None and self.response is None:
+            raise UserError("data.reasoning goes before an answer. Set data.prompt and data.response too.")
+        if self.text is not None and self.prompt is not None:
+            raise UserError("data.text and data.prompt are both set, and a row is one or the other. Remove one.")
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    method: Literal["lora", "full"] = "lora"
+    batch_size: Count = 8
+    epochs: Positive = 1
+    steps: Count | None = None
+    lr: Auto | Positive = "auto"
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    warmup_ratio: Ratio = 0.03
+    warmup_steps: Natural | None = None
+    optimizer: Literal["adamw", "adamw8bit", "sgd"] = "adamw"
+    weight_decay: NonNegative = 0.0
+    max_grad_norm: Positive | None = 1.0
+    shuffle: bool = True
+    seed: Seed = 0
+    eval_every: Count | None = None
+    samples: Natural = 0
+    report_to: tuple[str, ...] = ()
+    save_every: Count | Time | None = "30min"
+    max_time: Time | None = None
+    # How the run is laid out. These change its speed and memory, and never its maths.
+    device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
+    devices: Count | Literal["all"] = 1
+    shard: Literal["auto", "none", "all"] = "auto"
+    offload: Literal["auto", "none", "activations", "all"] = "auto"
+    micro_tokens: Auto | Count = "auto"
+    recompute: Literal["auto", "none", "all"] = "auto"
+    memory: Auto | Size = "auto"
+    share_prefix: bool = True
+    kernels: Literal["auto", "triton", "plain"] = "auto"
+    compile: bool = False
+    debug: bool = False
+
+    def __post_init__(self) -> None:
+        if unknown := [name for name in self.report_to if name not in ("tensorboard", "wandb")]:
+            raise UserError(f"train.report_to has {unknown[0]}. {suggest(unknown[0], ['tensorboard', 'wandb'])}")
+        if self.offload == "all" and self.shard == "none":
+            raise UserError(
+                "train.offload is all, which keeps shards on the host, and train.shard is none. Remove one."
+            )
+        if self.offload == "activations" and self.recompute == "none":
+            raise UserError(
+                "train.offload is activations, which moves the inputs of recomputed blocks, "
+                "and train.recompute is none. "
+                "Remove one."
+            )
+        if self.debug and (self.compile or self.kernels == "triton"):
+            raise UserError(
+                "train.debug runs the plain code, and train.compile or train.kernels asks for kernels. Remove one."
+            )
+        if self.compile and self.kernels != "auto":
+            raise UserError(
+                f"train.compile makes kernels of its own, and train.kernels asks for {self.kernels}. Remove one."
+            )
+
+
+@dataclass(frozen=True)
+class Config:
+    model: ModelConfig
+    data: DataConfig
+    output: str
+    lora: LoraConfig = field(default_factory=LoraConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+
+    def __post_init__(self) -> None:
+        if self.train.method == "full" and self.model.quantize == "nf4":
+            raise UserError(
+                "model.quantize is nf4 and train.method is full, but 4-bit weights cannot be trained. "
+                "Set model.quantize=none, or train.method=lora."
+            )
+        if self.train.method == "full" and self.model.adapter is not None:
+            raise UserError(
+                "model.adapter is set and train.method is full, which trains no adapter. "
+                "Set train.method=lora, or merge the adapter and name the result in model.name."
+            )
+        for key in ("eval_every", "samples"):
+            if getattr(self.train, key) and self.data.eval is None:
+                raise UserError(f"train.{key} needs held-out data. Set data.eval, or remove train.{key}.")
+
+    def say_what_is_unused(self) -> None:
+        if self.train.method == "full" and self.lora != LoraConfig():
+            notice("train.method is full, so every weight is trained and the lora settings do not apply.")

@@ -1,0 +1,1 @@
+"""Rows -> conversations -> tokens: mappings, chat templates and tokenizers."""

@@ -1,0 +1,1 @@
+"""Bytes -> rows: finding data files, and reading JSON, CSV, Parquet and text."""

@@ -1,0 +1,71 @@
+"""One process for each device: finding out how many there are, and ending them all when one fails.
+
+`train.devices=N` starts them, in spawn.py. Under torchrun they exist already, and the environment says who is who.
+"""
+
+import atexit
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from minitune.config import TrainConfig
+from minitune.distributed.group import join, only_main_prints
+from minitune.distributed.ranks import Ranks
+from minitune.distributed.spawn import start_ranks
+from minitune.errors import UserError, notice
+from minitune.hardware import device_kind
+
+T = TypeVar("T")
+FAILED = "minitune/failed"
+
+
+def on_every_rank(config: TrainConfig, work: Callable[[Ranks], T]) -> T:
+    """Calls `work` once for each device, and returns the first rank's result."""
+    kind = device_kind(config.device)
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        return _under_torchrun(kind, work)
+    present = torch.cuda.device_count() if kind == "cuda" else 1
+    size = present if config.devices == "all" else config.devices
+    if size > present and kind != "cpu":
+        raise UserError(f"train.devices is {size}, and PyTorch sees {present} of kind {kind}. Lower train.devices.")
+    if size > 1:
+        return start_ranks(kind, size, work)
+    if present > 1:
+        notice(f"{present} GPUs are visible, and one is used. Set train.devices=all to use them all.")
+    return work(Ranks(torch.device(kind)))
+
+
+def _under_torchrun(kind: str, work: Callable[[Ranks], T]) -> T:
+    """The first rank to fail raises. The others may be stuck in a collective, so a thread in each looks out for it."""
+    store, rank, size = next(dist.rendezvous("env://"))
+    store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    done = threading.Event()
+
+    def leave_if_another_fails() -> None:
+        try:
+            while not store.check([FAILED]):
+                if done.wait(0.5):
+                    return
+        except dist.DistError:
+            os.write(2, f"error: rank {rank} lost touch with the first machine. Its log says why.\n".encode())
+        if not done.wait(2):  # time for the message, since torchrun kills every rank once one has left
+            os._exit(1)
+
+    threading.Thread(target=leave_if_another_fails, daemon=True).start()
+    try:
+        ranks = join(kind, store, rank, size, int(os.environ.get("LOCAL_RANK", 0)))
+        with only_main_prints(ranks):
+            result = work(ranks)
+    except Exception:
+        if store.add(FAILED, 1) > 1:
+            time.sleep(60)  # another rank has spoken, and the thread above ends this one
+        raise
+    finally:
+        done.set()
+    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    return result

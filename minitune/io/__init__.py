@@ -1,0 +1,1 @@
+"""Files, the hub and signals: plumbing that knows nothing of models."""

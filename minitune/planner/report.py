@@ -1,0 +1,104 @@
+"""`minitune plan`: whether a job fits, and where its memory goes, with no weight fetched."""
+
+import json
+
+import numpy as np
+import torch
+
+from minitune.config import Config
+from minitune.data.dataset import load_dataset
+from minitune.data.example import Example
+from minitune.distributed.ranks import Ranks
+from minitune.errors import UserError, suggest
+from minitune.hardware import DTYPE_NAMES, Hardware, detect
+from minitune.planner import layout
+from minitune.planner.plan import GIB, DataSample, Plan, Planner, what_to_lower
+from minitune.training.schedule import Schedule
+from minitune.weights.source import ModelSource
+
+# The GiB that the driver reports, which is less than the name says, and the compute capability.
+CARDS = {
+    "t4": (14.7, (7, 5)),
+    "v100": (15.7, (7, 0)),
+    "3060": (11.7, (8, 6)),
+    "3090": (23.6, (8, 6)),
+    "a10": (22.0, (8, 6)),
+    "l4": (22.0, (8, 9)),
+    "4090": (23.6, (8, 9)),
+    "5090": (31.3, (12, 0)),
+    "l40s": (44.4, (8, 9)),
+    "a6000": (47.4, (8, 6)),
+    "a100-40": (39.4, (8, 0)),
+    "a100": (79.1, (8, 0)),
+    "h100": (79.1, (9, 0)),
+    "h200": (139.7, (9, 0)),
+}
+
+
+def named_card(name: str) -> Hardware:
+    key = name.lower().replace(" ", "").removeprefix("rtx")
+    if key not in CARDS:
+        raise UserError(f"--gpu: {name} is not known. {suggest(key, CARDS)} For another size, also set train.memory.")
+    memory, capability = CARDS[key]
+    return Hardware("cuda", key.upper(), int(memory * GIB), capability >= (8, 0), capability)
+
+
+def show_plan(config: Config, gpu: str | None, as_json: bool) -> None:
+    train, hardware = config.train, named_card(gpu) if gpu else detect(config.train.device)
+    if gpu and train.devices == "all":
+        raise UserError("train.devices is all, and --gpu does not say how many there are. Set it to a number.")
+    present = torch.cuda.device_count() if hardware.kind == "cuda" else 1
+    devices = present if train.devices == "all" else train.devices
+    hardware = hardware.shared_by(devices)
+    layout.check_device(config, hardware)
+    dtype, source = layout.choose_dtype(config.model.dtype, hardware, train.kernels), ModelSource(config)
+    model = source.build(dtype, layout.wanted_backend(config, hardware, dtype, source.spec))
+    ranks = Ranks(torch.device("cpu"), world_size=devices)
+    plan = Planner(config, model, _sample(source, len(model.head)), hardware, ranks).plan()
+
+    advice = what_to_lower(config, source.nf4, plan.trace.at_peak) if plan.problem else None
+    if as_json:
+        about = {"device": hardware.name, "devices": devices, "dtype": DTYPE_NAMES[dtype], "advice": advice}
+        print(json.dumps(_figures(plan, source.spec.layers) | about))
+        return
+    print(f"{source.method} of {config.model.name} on {devices} x {hardware.name}, in {DTYPE_NAMES[dtype]}")
+    if not config.data.train:
+        print(f"With no data, each example is taken to be {config.data.max_length:,} tokens, all supervised.")
+    print(f"{'The leanest layout' if plan.problem else 'Fits'}: {plan.layout.describe(source.spec.layers)}\n")
+    totals = {"peak on each device": plan.peak_bytes, "train.memory": plan.budget}
+    for name, size in (_parts(plan) | totals | {"offloaded to RAM": plan.trace.host_bytes}).items():
+        print(f"  {name:<22}{size / GIB:8.2f} GiB")
+    print(f"  {'work':<22}{plan.flops_per_token / 1e9:8.2f} GFLOP a token\n")
+    print(f"It does not fit: {plan.problem}. {advice}" if plan.problem else "These are traced, not measured.")
+
+
+def _sample(source: ModelSource, vocab: int) -> DataSample:
+    config = source.config
+    if config.data.train:
+        data = load_dataset(config.data, source.tokenizer, vocab, config.train.seed)
+        return DataSample.of(Schedule(config.train, data.train), data)
+    supervised = np.arange(config.data.max_length) > 0
+    # No two begin alike, so nothing is shared.
+    examples = [Example(np.full(len(supervised), i, np.int32), supervised) for i in range(config.train.batch_size)]
+    return DataSample([examples], examples[0])
+
+
+def _parts(plan: Plan) -> dict[str, int]:
+    """Of the peak, the largest first."""
+    return {name: size for name, size in plan.trace.at_peak.most_common() if size > 0}
+
+
+def _figures(plan: Plan, layers: int) -> dict[str, object]:
+    return {
+        "fits": not plan.problem,
+        "peak_bytes": plan.peak_bytes,
+        "host_bytes": plan.trace.host_bytes,
+        "memory": plan.budget,
+        "flops_per_token": plan.flops_per_token,
+        "micro_tokens": plan.layout.micro_tokens,
+        "recompute": {0: "none", layers: "all"}.get(plan.layout.recomputed, "some"),
+        "recomputed": plan.layout.recomputed,
+        "shard": "all" if plan.layout.shard else "none",
+        "offload": plan.layout.offload,
+        "at_peak": _parts(plan),
+    }

@@ -1,0 +1,52 @@
+"""`train.report_to`: the numbers of `metrics.jsonl`, sent to TensorBoard or Weights & Biases as well."""
+
+import dataclasses
+import hashlib
+import importlib.util
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from minitune.errors import UserError, first_line
+from minitune.runs.folder import RunFolder
+
+Tracker = Callable[[int, dict[str, float]], object]
+
+
+def check_installed(names: tuple[str, ...]) -> None:
+    for name in names:
+        if importlib.util.find_spec(name) is None:
+            raise UserError(f"train.report_to has {name}, which is not installed. Run `pip install {name}`.")
+
+
+def open_tensorboard(folder: RunFolder, done: int, stack: ExitStack) -> Tracker:
+    from torch.utils.tensorboard import SummaryWriter
+
+    # Steps after the checkpoint will be taken again, so TensorBoard is told to forget them.
+    writer = stack.enter_context(SummaryWriter(str(folder.path / "tensorboard"), purge_step=done + 1 if done else 0))
+    return lambda step, numbers: [writer.add_scalar(name, value, step) for name, value in numbers.items()]
+
+
+def open_wandb(folder: RunFolder, done: int, stack: ExitStack) -> Tracker:
+    """The project, the team and the mode come from wandb's own environment variables."""
+    import wandb
+
+    identity = hashlib.sha256(folder.started.isoformat().encode()).hexdigest()[:16]  # a resumed run is the same run
+    try:
+        run = wandb.init(
+            dir=folder.path,
+            id=identity,
+            name=folder.path.name,
+            resume="allow",
+            config=dataclasses.asdict(folder.config),
+            allow_val_change=True,
+        )
+    except wandb.Error as error:
+        raise UserError(
+            f"train.report_to: wandb cannot start ({first_line(error)}). Run `wandb login`, or set WANDB_MODE=offline."
+        ) from None
+    stack.enter_context(run)
+    run.define_metric("*", step_metric="step")
+    return lambda step, numbers: run.log({"step": step} | numbers)
+
+
+TRACKERS = {"tensorboard": open_tensorboard, "wandb": open_wandb}
