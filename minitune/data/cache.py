@@ -1,11 +1,12 @@
 """Examples on disk, mapped into memory as they are needed. A folder holds:
 
-    tokens.bin   uint32, every example end to end. The top bit says that a token is supervised.
-    index.bin    a row of INDEX for each example
-    about.json   the format, the files' names, the notes, and which token ids occur
+    tokens.bin    uint32, every example end to end. The top bit says that a token is supervised.
+    index.bin     a row of INDEX for each example
+    numbers.bin   float64, [examples, numeric columns]
+    about.json    the format, the files' and the numeric columns' names, the notes, and which token ids occur
 
 It is written under another name and then renamed, so a folder that exists is whole. Its name is a hash of
-everything that decides the tokens, so it is never out of date, and deleting it loses nothing but time.
+everything that decides the examples, so it is never out of date, and deleting it loses nothing but time.
 """
 
 import hashlib
@@ -27,20 +28,38 @@ from minitune.errors import UserError
 from minitune.io.atomic import write_json
 from minitune.io.files import read_json
 
-FORMAT = 1
+FORMAT = 2
+TOKEN = np.dtype("<u4")
+NUMBER = np.dtype("<f8")
 SUPERVISED = np.uint32(2**31)
 INDEX = np.dtype(
-    [("end", "<i8"), ("hash", "<u8"), ("length", "<i4"), ("supervised", "<i4"), ("file", "<i4"), ("line", "<u4")]
+    [
+        ("end", "<i8"),  # where its tokens end in tokens.bin
+        ("hash", "<u8"),  # of its tokens and their supervision
+        ("length", "<i4"),
+        ("supervised", "<i4"),  # how many of its tokens are
+        ("file", "<i4"),  # a place in about.json's list
+        ("line", "<u4"),
+    ]
 )
+BLOCK = 256  # examples that are written at once
 
 
 class Examples(Sequence[Example]):
     """The examples of a cache folder, or those of them that `order` lists."""
 
-    def __init__(self, folder: Path, order: NDArray[np.int64] | None = None) -> None:
-        self.folder, self.order, self.about = folder, order, read_json(folder / "about.json")
-        self.rows = np.memmap(folder / "index.bin", INDEX, "r", shape=self.about["examples"])
-        self.tokens = np.memmap(folder / "tokens.bin", np.dtype("<u4"), "r", shape=int(self.rows["end"][-1]))
+    def __init__(self, folder: Path, order: NDArray[np.int64] | None = None, with_numbers: bool = True) -> None:
+        self.folder = folder
+        self.order = order
+        self.about = read_json(folder / "about.json")
+        count = self.about["examples"]
+        self.rows = np.memmap(folder / "index.bin", INDEX, "r", shape=count)
+        self.tokens = np.memmap(folder / "tokens.bin", TOKEN, "r", shape=int(self.rows["end"][-1]))
+
+        self.number_names: list[str] = self.about["numbers"] if with_numbers else []
+        self._numbers = np.zeros((count, 0), NUMBER)
+        if self.number_names:  # an empty file cannot be mapped
+            self._numbers = np.memmap(folder / "numbers.bin", NUMBER, "r", shape=(count, len(self.number_names)))
 
     def __len__(self) -> int:
         return len(self.rows if self.order is None else self.order)
@@ -52,15 +71,26 @@ class Examples(Sequence[Example]):
     def __getitem__(self, at: int | slice) -> Example | list[Example]:
         if isinstance(at, slice):
             return [self[i] for i in range(len(self))[at]]
-        end, _, length, _, file, line = self.rows[at if self.order is None else self.order[at]].item()
+        row = at if self.order is None else self.order[at]
+        end, _, length, _, file, line = self.rows[row].item()
         stored = np.asarray(self.tokens[end - length : end])
         return Example(
-            (stored & ~SUPERVISED).astype(np.int32), stored >= SUPERVISED, f"{self.about['files'][file]}:{line}"
+            tokens=(stored & ~SUPERVISED).astype(np.int32),
+            supervised=stored >= SUPERVISED,
+            source=f"{self.about['files'][file]}:{line}",
+            columns=dict(zip(self.number_names, self._numbers[row].tolist(), strict=True)),
         )
 
     def column(self, name: str) -> NDArray[Any]:
         """One field of INDEX, for every example."""
-        return np.asarray(self.rows[name] if self.order is None else self.rows[name][self.order])
+        return self._chosen(self.rows[name])
+
+    def numbers(self, name: str) -> NDArray[np.float64]:
+        """`example.columns[name]`, for every example."""
+        return self._chosen(self._numbers[:, self.number_names.index(name)])
+
+    def _chosen(self, values: NDArray[Any]) -> NDArray[Any]:
+        return np.asarray(values if self.order is None else values[self.order])
 
 
 def open_cache(folder: Path) -> Examples | None:
@@ -71,7 +101,9 @@ def open_cache(folder: Path) -> Examples | None:
     return examples if examples.about.get("format") == FORMAT else None
 
 
-def write_cache(folder: Path, examples: Iterable[Example], finish: Callable[[int], dict[str, Any]]) -> Examples:
+def write_cache(
+    folder: Path, examples: Iterable[Example], number_names: list[str], finish: Callable[[int], dict[str, Any]]
+) -> Examples:
     """`finish` gets the number of examples, and returns more to keep in about.json. If it raises, nothing is kept."""
     for stale in folder.parent.glob("partial-*"):  # left by a process that was killed
         with suppress(OSError):
@@ -79,7 +111,7 @@ def write_cache(folder: Path, examples: Iterable[Example], finish: Callable[[int
                 shutil.rmtree(stale)
     partial = Path(tempfile.mkdtemp(prefix="partial-", dir=folder.parent))
     try:
-        about = _write_examples(partial, iter(examples))
+        about = _write_examples(partial, iter(examples), number_names)
         write_json(partial / "about.json", about | finish(about["examples"]))
         if folder.exists() and open_cache(folder) is None:
             shutil.rmtree(folder, ignore_errors=True)
@@ -90,35 +122,84 @@ def write_cache(folder: Path, examples: Iterable[Example], finish: Callable[[int
     return Examples(folder)
 
 
-def _write_examples(folder: Path, examples: Iterator[Example]) -> dict[str, Any]:
-    files: dict[str, int] = {}
-    read, written = set[int](), set[int]()
-    count, end, largest = 0, 0, (-1, "")
-    with (folder / "tokens.bin").open("wb") as tokens_file, (folder / "index.bin").open("wb") as index_file:
-        while block := list(islice(examples, 256)):
-            tokens, supervised = (
-                np.concatenate([getattr(e, part) for e in block]) for part in ("tokens", "supervised")
-            )
-            stored = (tokens.astype("<u4") | supervised * SUPERVISED).tobytes()
-            rows, at = [], 0
+def _write_examples(folder: Path, examples: Iterator[Example], number_names: list[str]) -> dict[str, Any]:
+    """Writes the three .bin files, and returns what about.json must say of them."""
+    files: dict[str, int] = {}  # a file's name -> its place in the list
+    usage = TokenUsage()
+    count = 0
+    end = 0
+    with (
+        (folder / "tokens.bin").open("wb") as tokens_file,
+        (folder / "index.bin").open("wb") as index_file,
+        (folder / "numbers.bin").open("wb") as numbers_file,
+    ):
+        for block in _blocks(examples):
+            index = []
+            numbers = []
             for example in block:
-                name, _, line = example.source.rpartition(":")
-                digest = hashlib.blake2b(stored[4 * at : 4 * (at := at + len(example))], digest_size=8).digest()
-                file = files.setdefault(name, len(files))
-                rows.append((end + at, int.from_bytes(digest), len(example), example.n_supervised, file, int(line)))
-            tokens_file.write(stored)
-            index_file.write(np.array(rows, dtype=INDEX).tobytes())
-            count, end = count + len(block), end + at
+                stored = (example.tokens.astype(TOKEN) | example.supervised * SUPERVISED).tobytes()
+                tokens_file.write(stored)
+                end += len(example)
 
-            if tokens.max() > largest[0]:
-                largest = int(tokens.max()), max(block, key=lambda example: example.tokens.max()).source
-            # A token is read if a loss depends on it: if a later token of its example is supervised.
-            later = np.cumsum(supervised)
-            is_read = np.repeat(later[np.cumsum([len(e) for e in block]) - 1], [len(e) for e in block]) > later
-            read.update(np.flatnonzero(np.bincount(tokens[is_read])).tolist())
-            written.update(np.flatnonzero(np.bincount(tokens[supervised])).tolist())
-        for file_ in (tokens_file, index_file):
+                digest = int.from_bytes(hashlib.blake2b(stored, digest_size=8).digest())
+                file_name, _, line = example.source.rpartition(":")
+                file = files.setdefault(file_name, len(files))
+                index.append((end, digest, len(example), example.n_supervised, file, int(line)))
+                numbers.append([example.columns[name] for name in number_names])
+            index_file.write(np.array(index, INDEX).tobytes())
+            numbers_file.write(np.array(numbers, NUMBER).tobytes())
+            usage.add(block)
+            count += len(block)
+        for file_ in (tokens_file, index_file, numbers_file):
             file_.flush()
             os.fsync(file_.fileno())  # or a power cut could leave a folder with the right name and no contents
-    ids = {"read": sorted(read), "written": sorted(written), "largest": largest}
-    return {"format": FORMAT, "examples": count, "files": list(files)} | ids
+    return {
+        "format": FORMAT,
+        "examples": count,
+        "files": list(files),
+        "numbers": number_names,
+        "read": sorted(usage.read),
+        "written": sorted(usage.written),
+        "largest": (usage.largest, usage.largest_source),
+    }
+
+
+def _blocks(examples: Iterator[Example]) -> Iterator[list[Example]]:
+    while True:
+        block = list(islice(examples, BLOCK))
+        if not block:
+            return
+        yield block
+
+
+class TokenUsage:
+    """Which token ids the examples have. It tells which added tokens need training, and whether all fit the model."""
+
+    def __init__(self) -> None:
+        self.read: set[int] = set()  # those that a loss depends on: a later token of their example is supervised
+        self.written: set[int] = set()  # those that are supervised
+        self.largest = -1
+        self.largest_source = ""
+
+    def add(self, block: list[Example]) -> None:
+        # NumPy is called once for the block: for each example, the calls would cost more than the work.
+        tokens = np.concatenate([example.tokens for example in block])
+        supervised = np.concatenate([example.supervised for example in block])
+        lengths = [len(example) for example in block]
+
+        targets_so_far = np.cumsum(supervised)  # [tokens]
+        last_positions = np.cumsum(lengths) - 1  # [examples]
+        targets_at_examples_end = np.repeat(targets_so_far[last_positions], lengths)  # [tokens]
+        has_later_target = targets_at_examples_end > targets_so_far
+        self.read.update(_distinct(tokens[has_later_target]))
+        self.written.update(_distinct(tokens[supervised]))
+
+        largest = int(tokens.max())
+        if largest > self.largest:
+            self.largest = largest
+            self.largest_source = next(example.source for example in block if largest in example.tokens)
+
+
+def _distinct(ids: NDArray[np.int32]) -> list[int]:
+    """Counting is quicker than the sort in `np.unique`."""
+    return np.flatnonzero(np.bincount(ids)).tolist()

@@ -14,16 +14,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from tqdm import tqdm
 
-from minitune.config import DataConfig, Source, as_sources
+from minitune.config import DataConfig, as_sources
 from minitune.data.cache import Examples, open_cache, write_cache
 from minitune.data.chats.encoder import Encoder
 from minitune.data.chats.template import ChatTemplate
 from minitune.data.chats.tokenizer import Tokenizer
 from minitune.data.example import Example
 from minitune.data.files.sources import find_files
-from minitune.data.prepare import Preparer
+from minitune.data.numeric_columns import NumericColumns
+from minitune.data.prepare import Preparer, SourceFiles
 from minitune.data.report import describe, report
 from minitune.errors import RunError, UserError, first_line, notice
 from minitune.io.files import cache_folder, read_text
@@ -31,84 +33,107 @@ from minitune.io.files import cache_folder, read_text
 
 @dataclass(frozen=True)
 class Dataset:
+    """A run's examples, and what it must know about them."""
+
     train: Examples
     eval: Sequence[Example]
     template: ChatTemplate | None
-    longest: int
-    hashes: dict[str, str]  # of the train and the eval examples, in order
+    longest: int  # in tokens
+    hashes: dict[str, str]  # of the train and the eval examples, in order. A run resumes only on the same ones.
 
 
 def load_dataset(
-    config: DataConfig, tokenizer: Tokenizer, vocab: int, seed: int, now: datetime | None = None
+    config: DataConfig,
+    tokenizer: Tokenizer,
+    vocab: int,
+    seed: int,
+    now: datetime | None = None,
+    columns: Sequence[str] = (),
 ) -> Dataset:
-    """`vocab` is the number of rows in the model's embedding, and `now` the date that a template may write."""
-    encoder = Encoder(
-        tokenizer, choose_template(config.chat_template, tokenizer, now or datetime.now()), config.supervise
-    )
-    train, held_out = _examples("data.train", as_sources(config.train), config, encoder, vocab), None
+    """`vocab` is the number of rows in the model's embedding, and `now` the date that a template may write.
+
+    `columns`, and `config.weight` if it is set, are read from each row as numbers, into `Example.columns`.
+    """
+    template = choose_template(config.chat_template, tokenizer, now or datetime.now())
+    encoder = Encoder(tokenizer, template, config.supervise)
+    numbers = NumericColumns(tuple(columns), config.weight)
+
+    train = _load("data.train", config, encoder, vocab, numbers)
+    held_out = None
     if isinstance(config.eval, float):
-        train, held_out = _split(train, config.eval, seed)
+        train_order, held_out_order = _split(len(train), config.eval, seed)
+        held_out = Examples(train.folder, held_out_order)
+        train = Examples(train.folder, train_order)
     elif config.eval:
-        held_out = _examples("data.eval", as_sources(config.eval), config, encoder, vocab)
+        held_out = _load("data.eval", config, encoder, vocab, replace(numbers, weight_is_optional=True))
+    if config.weight is not None:
+        _check_weights(config.weight, train, held_out)
     report(train, held_out)
-    longest = max(int(part.column("length").max()) for part in (train, held_out) if part)
-    parts = {"train": train, "eval": held_out}
-    hashes = {
-        name: hashlib.sha256(part.column("hash").tobytes()).hexdigest() if part else "" for name, part in parts.items()
-    }
-    return Dataset(train, held_out or [], encoder.template, longest, hashes)
+
+    longest = int(train.column("length").max())
+    hashes = {"train": _hash(train), "eval": ""}
+    if held_out is not None:
+        longest = max(longest, int(held_out.column("length").max()))
+        hashes["eval"] = _hash(held_out)
+    return Dataset(train, held_out or [], template, longest, hashes)
 
 
-def load_held_out(config: DataConfig, encoder: Encoder, vocab: int, seed: int) -> Examples:
-    """The evaluation examples alone, or if there are none, the training ones."""
+def load_held_out(config: DataConfig, encoder: Encoder, vocab: int, seed: int, columns: Sequence[str] = ()) -> Examples:
+    """The evaluation examples alone, or if there are none, the training ones. They have no `columns`.
+
+    `columns` are those that training read. They serve only to find again the fraction that it held out.
+    """
     if not config.eval and not config.train:
         raise UserError("there is no data to score. Name a file with --data.")
     if isinstance(config.eval, str | tuple):
-        examples = _examples("data.eval", as_sources(config.eval), config, encoder, vocab)
+        examples = _load("data.eval", config, encoder, vocab, NumericColumns())
+    elif config.eval is None:
+        examples = _load("data.train", config, encoder, vocab, NumericColumns())
+        notice("No data was held out, so these scores are on the training data. Name a file with --data.")
     else:
-        examples = _examples("data.train", as_sources(config.train), config, encoder, vocab)
-        if config.eval is None:
-            notice("No data was held out, so these scores are on the training data. Name a file with --data.")
-        else:
-            examples = _split(examples, config.eval, seed)[1]
+        whole = _load_as_in_training(config, encoder, vocab, columns)
+        _, held_out_order = _split(len(whole), config.eval, seed)
+        examples = Examples(whole.folder, held_out_order, with_numbers=False)
     describe("eval", examples, with_notes=True)
     return examples
 
 
+def _load_as_in_training(config: DataConfig, encoder: Encoder, vocab: int, columns: Sequence[str]) -> Examples:
+    """A row that training skipped for a bad number must be skipped again, or the split would be another."""
+    try:
+        return _load("data.train", config, encoder, vocab, NumericColumns(tuple(columns), config.weight))
+    except UserError:
+        if not columns and config.weight is None:
+            raise
+    # Training would have stopped here too, so this is other data, and there is no split to keep to.
+    return _load("data.train", config, encoder, vocab, NumericColumns())
+
+
 def choose_template(setting: str, tokenizer: Tokenizer, now: datetime) -> ChatTemplate | None:
+    """The template that `data.chat_template` names."""
     if setting == "none":
         return None
     if setting == "auto":
         own = tokenizer.chat_template()
-        return ChatTemplate(own[0], f"the model's {own[1].name}", tokenizer, now) if own else None
-    if not (path := Path(setting).expanduser()).is_file():
+        if own is None:
+            return None
+        source, path = own
+        return ChatTemplate(source, f"the model's {path.name}", tokenizer, now)
+    path = Path(setting).expanduser()
+    if not path.is_file():
         raise UserError(f"data.chat_template: there is no file {setting}. Set it to auto, none or a .jinja file.")
     return ChatTemplate(read_text(path), setting, tokenizer, now)
 
 
-def _examples(key: str, sources: Sequence[Source], config: DataConfig, encoder: Encoder, vocab: int) -> Examples:
-    found = [(find_files(key, source), source.limit) for source in sources]
-    versions = [([(file.name, file.version) for file in files], limit) for files, limit in found]
-    folder = _cache_root() / _fingerprint(versions, config, encoder)
-    if (examples := open_cache(folder)) is None:
-        preparer = Preparer(config, encoder)
-
-        def finish(count: int) -> dict[str, Any]:
-            if count == 0:
-                raise UserError(f"{preparer.first_loss} No example of {key} is left.")
-            counts = {"skipped": preparer.notes.skipped, "rows": preparer.rows_read}
-            return counts | {"notes": preparer.notes.lines(), "columns": sorted(preparer.rows.taken)}
-
-        stream = tqdm(
-            preparer.examples(found), f"tokenising {key}", unit=" examples", leave=False, delay=2, disable=None
-        )
-        try:
-            examples = write_cache(folder, stream, finish)
-        except OSError as error:
-            raise RunError(
-                f"{key} could not be prepared in {folder.parent} ({first_line(error)}). "
-                "Free some space, or set MINITUNE_CACHE to another disk."
-            ) from None
+def _load(key: str, config: DataConfig, encoder: Encoder, vocab: int, numbers: NumericColumns) -> Examples:
+    """All the examples of `key`, which is data.train or data.eval."""
+    setting = config.train if key == "data.train" else config.eval
+    assert isinstance(setting, str | tuple)
+    sources = [SourceFiles(find_files(key, source), source.limit) for source in as_sources(setting)]
+    folder = _cache_root() / _fingerprint(sources, config, encoder, numbers)
+    examples = open_cache(folder)
+    if examples is None:
+        examples = _prepare(key, sources, Preparer(config, encoder, numbers), folder)
 
     token, source = examples.about["largest"]
     if token >= vocab:  # on a GPU, this would be a device-side assert
@@ -119,6 +144,27 @@ def _examples(key: str, sources: Sequence[Source], config: DataConfig, encoder: 
     return examples
 
 
+def _prepare(key: str, sources: list[SourceFiles], preparer: Preparer, folder: Path) -> Examples:
+    def finish(count: int) -> dict[str, Any]:
+        if count == 0:
+            raise UserError(f"{preparer.first_reason} No example of {key} is left.")
+        return {
+            "skipped": preparer.rows_skipped,
+            "rows": preparer.rows_read,
+            "notes": preparer.notes.lines(),
+            "columns": sorted(preparer.rows.used_columns),
+        }
+
+    stream = tqdm(preparer.examples(sources), f"tokenising {key}", unit=" examples", leave=False, delay=2, disable=None)
+    try:
+        return write_cache(folder, stream, preparer.numbers.wanted.names, finish)
+    except OSError as error:
+        raise RunError(
+            f"{key} could not be prepared in {folder.parent} ({first_line(error)}). "
+            "Free some space, or set MINITUNE_CACHE to another disk."
+        ) from None
+
+
 def _cache_root() -> Path:
     root = cache_folder() / "tokens"
     with suppress(OSError):
@@ -126,25 +172,63 @@ def _cache_root() -> Path:
     if os.access(root, os.W_OK):
         return root
     notice(f"{root} cannot be written, so the tokens are not kept for the next run. Set MINITUNE_CACHE to keep them.")
-    atexit.register(shutil.rmtree, scratch := tempfile.mkdtemp(prefix="minitune-"), ignore_errors=True)
+    scratch = tempfile.mkdtemp(prefix="minitune-")
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
     return Path(scratch)
 
 
-def _fingerprint(versions: object, config: DataConfig, encoder: Encoder) -> str:
-    """Of all that decides the tokens. That includes this folder's code, so a fork never meets a stale cache."""
-    tokenizer, template = encoder.tokenizer, encoder.template
-    settings = replace(config, train="", eval=None), sorted(tokenizer.files), tokenizer.requested
-    rendering = template and (template.source, template.sample)  # the sample has the date, if the template writes it
-    libraries = [metadata.version(name) for name in ("tokenizers", "jinja2")]
-    digest = hashlib.sha256(ascii((versions, settings, rendering, libraries)).encode())
-    for path in (*tokenizer.files.values(), *sorted(Path(__file__).parent.rglob("*.py"))):
+def _fingerprint(sources: list[SourceFiles], config: DataConfig, encoder: Encoder, numbers: NumericColumns) -> str:
+    """Of all that decides the examples. That includes this folder's code, so a fork never meets a stale cache."""
+    tokenizer = encoder.tokenizer
+    template = encoder.template
+    facts: list[object] = []
+    for source in sources:
+        facts.append([(file.name, file.version) for file in source.files])
+        facts.append(source.limit)
+    facts.append(replace(config, train="", eval=None, weight=None))
+    if numbers.names:
+        facts.append(numbers)
+    facts.append(sorted(tokenizer.files))
+    facts.append(tokenizer.requested)
+    if template is not None:
+        facts.append(template.source)
+        facts.append(template.sample)  # it has the date, if the template writes it
+    facts.append(metadata.version("tokenizers"))
+    facts.append(metadata.version("jinja2"))
+
+    digest = hashlib.sha256(ascii(facts).encode())
+    code = sorted(Path(__file__).parent.rglob("*.py"))
+    for path in [*tokenizer.files.values(), *code]:
         digest.update(hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()[:32]
 
 
-def _split(examples: Examples, fraction: float, seed: int) -> tuple[Examples, Examples]:
-    count = max(1, round(fraction * len(examples)))
-    if count >= len(examples):
-        raise UserError(f"data.eval: {fraction} of {len(examples)} examples leaves none to train on. Lower it.")
-    order = np.random.RandomState(seed).permutation(len(examples))
-    return Examples(examples.folder, np.sort(order[count:])), Examples(examples.folder, np.sort(order[:count]))
+def _split(total: int, fraction: float, seed: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Which examples to train on, and which to hold out. Both stay in the files' order."""
+    held_out = max(1, round(fraction * total))
+    if held_out >= total:
+        raise UserError(f"data.eval: {fraction} of {total} examples leaves none to train on. Lower it.")
+    order = np.random.RandomState(seed).permutation(total)
+    return np.sort(order[held_out:]), np.sort(order[:held_out])
+
+
+def _check_weights(weight: str, train: Examples, held_out: Examples | None) -> None:
+    """A weighted mean needs a weight above 0, in the type that the loss takes it in."""
+    if not train.numbers(weight).astype(np.float32).any():
+        raise UserError(
+            f"data.weight: `{weight}` is 0 in every training example, so nothing would be learned. "
+            "Give some a weight above 0, or remove data.weight."
+        )
+    if held_out is not None and not held_out.numbers(weight).astype(np.float32).any():
+        raise UserError(
+            f"data.weight: `{weight}` is 0 in every held-out example, so there would be no eval loss. "
+            "Give some a weight above 0, or change data.eval."
+        )
+
+
+def _hash(examples: Examples) -> str:
+    digest = hashlib.sha256(examples.column("hash").tobytes())
+    for name in examples.number_names:
+        digest.update(ascii(name).encode())
+        digest.update(examples.numbers(name).tobytes())
+    return digest.hexdigest()

@@ -2,26 +2,33 @@
 
 from collections import Counter
 
-MOST_KINDS, MOST_PLACES = 10, 3
+MOST_VARIATIONS = 10  # of notes that open with the same word
+MOST_PLACES = 3
 
 
 class Notes:
+    """Messages about the data, each with how often it came up and the first places where it did."""
+
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
-        self.skipped = 0  # bad rows
         self.places: dict[str, list[str]] = {}
 
     def add(self, source: str, message: str) -> None:
         if message not in self.counts:  # many variations on one note must not crowd out the others
             opening = message.split()[0]
-            if sum(other.startswith(opening) for other in self.counts) >= MOST_KINDS:
+            variations = [other for other in self.counts if other.startswith(opening)]
+            if len(variations) >= MOST_VARIATIONS:
                 message = f"{opening} ... (further notes like those above)"
         self.counts[message] += 1
-        if len(places := self.places.setdefault(message, [])) < MOST_PLACES and source not in places:
+        places = self.places.setdefault(message, [])
+        if len(places) < MOST_PLACES and source not in places:
             places.append(source)
 
     def lines(self) -> list[str]:
-        return [
-            f"{', '.join(self.places[message])}{f' ({count:,} in all)' if count > 1 else ''}: {message}"
-            for message, count in self.counts.items()
-        ]
+        lines = []
+        for message, count in self.counts.items():
+            where = ", ".join(self.places[message])
+            if count > 1:
+                where += f" ({count:,} in all)"
+            lines.append(f"{where}: {message}")
+        return lines

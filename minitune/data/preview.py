@@ -6,45 +6,72 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from itertools import groupby, islice
+from typing import Any
 
 from minitune.data.chats.tokenizer import Tokenizer
 from minitune.data.example import Example
 from minitune.errors import notice
 
-COLOUR, MARKS = ("\x1b[1;32m", "\x1b[0m"), ("[[", "]]")
+GREEN = ("\x1b[1;32m", "\x1b[0m")
+BRACKETS = ("[[", "]]")
+CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 SHOWN = 3  # without --limit or --json
-
-
-def runs(example: Example, tokenizer: Tokenizer) -> Iterator[tuple[str, bool]]:
-    """The example's text, a run of supervised or unsupervised tokens at a time."""
-    tokens, at = example.tokens.tolist(), 0
-    for supervised, run in groupby(example.supervised.tolist()):
-        end = at + len(list(run))
-        # Some decoders drop a leading space, so each run is decoded after the token before it.
-        before, text = tokenizer.decode(tokens[max(0, at - 1) : at]), tokenizer.decode(tokens[max(0, at - 1) : end])
-        yield text[len(before) :] if text.startswith(before) else tokenizer.decode(tokens[at:end]), supervised
-        at = end
 
 
 def preview(examples: Sequence[Example], tokenizer: Tokenizer, limit: int | None, as_json: bool) -> None:
     if as_json:
         for example in islice(examples, limit):
-            tokens, spans = example.tokens.tolist(), [text for text, learned in runs(example, tokenizer) if learned]
-            print(
-                json.dumps(
-                    {"source": example.source, "text": tokenizer.decode(tokens), "tokens": tokens, "supervised": spans}
-                )
-            )
+            print(json.dumps(_as_json(example, tokenizer)))
         return
-    coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    opening, closing = COLOUR if coloured else MARKS
-    notice(f"The model learns to write what is {'in green' if coloured else 'between [[ and ]]'}.")
+
+    if sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
+        opening, closing = GREEN
+        notice("The model learns to write what is in green.")
+    else:
+        opening, closing = BRACKETS
+        notice("The model learns to write what is between [[ and ]].")
     for example in islice(examples, limit or SHOWN):
-        print(f"\n--- {example.source}: {len(example):,} tokens, {example.n_supervised:,} supervised")
-        parts = ((harmless(text), learned) for text, learned in runs(example, tokenizer))
-        print("".join(f"{opening}{text}{closing}" if learned else text for text, learned in parts))
+        heading = f"--- {example.source}: {len(example):,} tokens, {example.n_supervised:,} supervised"
+        for name, number in example.columns.items():
+            heading += f", {name} = {number:g}"
+        print(f"\n{heading}")
+
+        shown = ""
+        for text, is_supervised in spans(example, tokenizer):
+            shown += f"{opening}{harmless(text)}{closing}" if is_supervised else harmless(text)
+        print(shown)
+
+
+def _as_json(example: Example, tokenizer: Tokenizer) -> dict[str, Any]:
+    tokens = example.tokens.tolist()
+    line = {
+        "source": example.source,
+        "text": tokenizer.decode(tokens),
+        "tokens": tokens,
+        "supervised": [text for text, is_supervised in spans(example, tokenizer) if is_supervised],
+    }
+    if example.columns:
+        line["columns"] = dict(example.columns)
+    return line
+
+
+def spans(example: Example, tokenizer: Tokenizer) -> Iterator[tuple[str, bool]]:
+    """The example's text, a run of supervised or unsupervised tokens at a time."""
+    tokens = example.tokens.tolist()
+    start = 0
+    for is_supervised, run in groupby(example.supervised.tolist()):
+        end = start + len(list(run))
+        # Some decoders drop a leading space, so each run is decoded after the token before it.
+        previous = max(0, start - 1)
+        before = tokenizer.decode(tokens[previous:start])
+        together = tokenizer.decode(tokens[previous:end])
+        if together.startswith(before):
+            yield together[len(before) :], is_supervised
+        else:
+            yield tokenizer.decode(tokens[start:end]), is_supervised
+        start = end
 
 
 def harmless(text: str) -> str:
     """Control characters in the data are shown, not obeyed."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
+    return CONTROL_CHARACTER.sub(lambda match: f"\\x{ord(match[0]):02x}", text)

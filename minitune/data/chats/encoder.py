@@ -7,15 +7,16 @@ characters is in an answer. So in `Answer: ` + `Paris`, the token ` Paris` count
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from minitune.data.chats.byte_level import Offsets
 from minitune.data.chats.messages import Chat
-from minitune.data.chats.rows import Text
+from minitune.data.chats.shapes import Text
 from minitune.data.chats.template import QUOTED, ChatTemplate, Span
 from minitune.data.chats.tokenizer import Tokenizer
 from minitune.data.chats.vocabulary import GUARD, Encode, any_of
@@ -24,12 +25,14 @@ from minitune.data.notes import Notes
 from minitune.errors import UserError
 
 
-class Rendered(NamedTuple):
+@dataclass
+class Rendered:
     text: str
     answers: list[Span]  # in characters
     source: str
     plain: Text | None = None  # set if no template placed BOS and EOS
     guarded: bool = False  # a message quotes a turn marker
+    columns: dict[str, float] = field(default_factory=dict)
 
 
 class Encoder:
@@ -105,4 +108,4 @@ class Encoder:
             supervised[len(bos) + first : len(bos) + last] = True
         supervised[len(bos) + len(ids) :] = True
         supervised[:1] = False  # nothing comes before it to predict it from
-        return Example(tokens, supervised, row.source)
+        return Example(tokens, supervised, row.source, row.columns)

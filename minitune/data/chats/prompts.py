@@ -1,22 +1,26 @@
 """What a user asks -> the tokens that the model saw before an answer in training: same wrapping, same system turn."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, TypedDict
 
 from minitune.config import DataConfig, Source
 from minitune.data.cache import Examples
+from minitune.data.chats.cells import Cells
 from minitune.data.chats.encoder import Encoder
+from minitune.data.chats.mapping import PLACEHOLDER
 from minitune.data.chats.messages import Chat
-from minitune.data.chats.rows import PLACEHOLDER, RowReader, Text
+from minitune.data.chats.prompt_rows import PromptReader
+from minitune.data.chats.shapes import Text
 from minitune.data.chats.tokenizer import Tokenizer
 from minitune.data.files.readers import read_records
-from minitune.data.files.record import Record, folded
-from minitune.data.files.sources import find_files
+from minitune.data.files.record import FIRST_RECORDS, Record, column_spellings, folded
+from minitune.data.files.sources import DataFile, find_files
 from minitune.data.notes import Notes
-from minitune.data.prepare import FIRST_RECORDS
 from minitune.errors import UserError, notice
+
+TYPED = "the prompt"  # what messages call a prompt that has no file:line
 
 
 class PromptFormat(TypedDict):
@@ -27,81 +31,123 @@ class PromptFormat(TypedDict):
 
 
 def prompt_format_of(examples: Examples, tokenizer: Tokenizer) -> PromptFormat:
-    prompts = [tokenizer.decode(e.tokens[: e.supervised.argmax()].tolist()) for e in examples[:32]]
-    return {
-        "columns": examples.about["columns"],
-        "keeps_space": 2 * sum(p.endswith(" ") for p in prompts) > len(prompts),
-    }
+    sample = examples[:32]
+    ending_in_space = 0
+    for example in sample:
+        answer_start = example.supervised.argmax()
+        prompt = tokenizer.decode(example.tokens[:answer_start].tolist())
+        if prompt.endswith(" "):
+            ending_in_space += 1
+    return {"columns": examples.about["columns"], "keeps_space": ending_in_space > len(sample) / 2}
 
 
 class Prompts:
+    """Turns a typed prompt, a list of messages or a file of prompts into tokens, in the form of a run's data."""
+
     def __init__(self, config: DataConfig, encoder: Encoder, prompt_format: PromptFormat | None) -> None:
-        self.config, self.encoder, self.columns = config, encoder, prompt_format["columns"] if prompt_format else None
+        self.config = config
+        self.encoder = encoder
+        self.columns = prompt_format["columns"] if prompt_format else None
         self.keeps_space = prompt_format is not None and prompt_format["keeps_space"]
+        self.has_template = encoder.template is not None
         self.is_plain = config.text is not None or self.columns == ["text"]
-        self.is_chat = encoder.template is not None and not self.is_plain
-        self.system = self._filled(config.system, "")
+        self.is_chat = self.has_template and not self.is_plain
+        self.system = None if config.system is None else self._fill(config.system, "")
         if self.system != config.system:
             notice("data.system has columns, which a typed prompt leaves empty. Add data.system=... to set it.")
 
     def wrapped(self, text: str) -> str:
         """`text` takes the place of the first column in data.prompt. Any others are left empty."""
-        if self.config.prompt is not None and (filled := self._filled(self.config.prompt, text)) != self.config.prompt:
-            return filled or ""
-        return text + "\n\n" * (not self.is_chat and "instruction" in (self.columns or ()))  # as Alpaca's rows get
+        if self.config.prompt is not None:
+            filled = self._fill(self.config.prompt, text)
+            if filled != self.config.prompt:
+                return filled
+        if not self.is_chat and self.columns and "instruction" in self.columns:
+            return text + "\n\n"  # as Alpaca's rows get
+        return text
 
     def encode(self, prompt: str | list[dict[str, Any]]) -> list[int]:
         """A text is wrapped. A list of messages is taken as it is, but for the system turn."""
-        if isinstance(prompt, str) and not prompt.strip():
+        if not isinstance(prompt, str):
+            return self._encode_messages(prompt)
+        if not prompt.strip():
             raise UserError("the prompt is empty. Type some text.")
-        if isinstance(prompt, str) and not self.is_chat:
-            return self._tokens(Text("", prompt) if self.is_plain else Text(self.wrapped(prompt), ""), "the prompt")
-        messages = [{"role": "user", "content": self.wrapped(prompt)}] if isinstance(prompt, str) else prompt
-        reader = self._reader(DataConfig(train=""), Notes())
-        chat = reader.read(Record(1, {"messages": messages, "system": self.system}), "the prompt")
-        return self._tokens(chat, "the prompt")
+        if self.is_chat:
+            return self._encode_messages([{"role": "user", "content": self.wrapped(prompt)}])
+        if self.is_plain:
+            return self._tokens(Text("", prompt), TYPED)
+        return self._tokens(Text(self.wrapped(prompt), ""), TYPED)
+
+    def _encode_messages(self, messages: list[dict[str, Any]]) -> list[int]:
+        record = Record(1, {"messages": messages, "system": self.system})
+        reader = PromptReader(DataConfig(train=""), self.has_template)
+        chat = reader.read(Cells(record, TYPED, Notes()))
+        return self._tokens(chat, TYPED)
 
     def of_file(self, path: str) -> Iterator[tuple[str, str, list[int]]]:
         """Each prompt's file:line, text and tokens. A text file has one a line, and any other is read as data is."""
         notes = Notes()
-        mapped = self._reader(self.config, notes)
-        usual = self._reader(replace(self.config, prompt=None, response=None, reasoning=None, text=None), notes)
         for file in find_files("--file", Source(path)):
-            records = read_records(file, mapped.known | usual.known, notes)
-            if not (first := list(islice(records, FIRST_RECORDS))):
-                continue
-            is_text = file.name.lower().endswith((".txt", ".txt.gz"))
-            if is_text and list(first[0].columns) == ["text"] and first[0].line == 1:
-                text = "".join(part.columns["text"] for part in chain(first, records))
-                for number, line in enumerate((line.rstrip("\r") for line in text.split("\n")), start=1):
-                    if line.strip():
-                        yield f"{file.name}:{number}", line, self.encode(line)
-                continue
-            names = {folded(name) for record in first for name in record.columns}
-            reader = usual if names & usual.known and not names & (mapped.named - usual.named) else mapped
-            reader.begin(f"{file.name}:{first[0].line}", first)
-            for record in chain(first, records):
-                source = f"{file.name}:{record.line}"
-                if record.problem:
-                    raise UserError(f"{source}: {record.problem}")
-                row = reader.read(record, source)
-                text = row.messages[-1]["content"] if isinstance(row, Chat) else row.prompt or row.answer
-                yield source, text, self._tokens(row, source)
+            yield from self._read_file(file, notes)
         for line in notes.lines():
             notice(line)
+
+    def _read_file(self, file: DataFile, notes: Notes) -> Iterator[tuple[str, str, list[int]]]:
+        # The file may have the training data's columns, or else a shape that needs no mapping.
+        without_mapping = replace(self.config, prompt=None, response=None, reasoning=None, text=None)
+        mapped = PromptReader(self.config, self.has_template)
+        unmapped = PromptReader(without_mapping, self.has_template)
+
+        rest = read_records(file, mapped.usable_columns | unmapped.usable_columns, notes)
+        first = list(islice(rest, FIRST_RECORDS))
+        if not first:
+            return
+        records = chain(first, rest)
+        is_named_txt = file.name.lower().endswith((".txt", ".txt.gz"))
+        if is_named_txt and list(first[0].columns) == ["text"] and first[0].line == 1:
+            yield from self._read_lines(records, file.name)
+            return
+
+        columns = column_spellings(first).keys()
+        has_known_shape = bool(columns & unmapped.usable_columns)
+        has_mapped_column = bool(columns & (mapped.mapping.placeholders - unmapped.mapping.placeholders))
+        reader = unmapped if has_known_shape and not has_mapped_column else mapped
+        reader.begin_file(f"{file.name}:{first[0].line}", first)
+        for record in records:
+            source = f"{file.name}:{record.line}"
+            if record.problem:
+                raise UserError(f"{source}: {record.problem}")
+            row = reader.read(Cells(record, source, notes))
+            yield source, _last_text(row), self._tokens(row, source)
+
+    def _read_lines(self, parts: Iterable[Record], name: str) -> Iterator[tuple[str, str, list[int]]]:
+        text = "".join(part.columns["text"] for part in parts)
+        for number, line in enumerate(text.split("\n"), start=1):
+            prompt = line.rstrip("\r")
+            if prompt.strip():
+                yield f"{name}:{number}", prompt, self.encode(prompt)
 
     def _tokens(self, row: Chat | Text, source: str) -> list[int]:
         if isinstance(row, Text) and not self.keeps_space:
             row = replace(row, prompt=row.prompt.removesuffix(" "))
         return self.encoder.prompt(row, source)
 
-    def _reader(self, config: DataConfig, notes: Notes) -> RowReader:
-        return RowReader(config, self.encoder.template is not None, notes, prompts_only=True)
-
-    def _filled(self, template: str | None, text: str) -> str | None:
-        names = [name for name in PLACEHOLDER.findall(template or "") if self._is_column(name)]
-        values = dict.fromkeys(names, "") | dict.fromkeys(names[:1], text)
-        return template and PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), template)
+    def _fill(self, setting: str, text: str) -> str:
+        """The setting, with `text` in place of its first column and nothing in place of the others."""
+        columns = [name for name in PLACEHOLDER.findall(setting) if self._is_column(name)]
+        values = dict.fromkeys(columns, "")
+        if columns:
+            values[columns[0]] = text
+        return PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), setting)
 
     def _is_column(self, name: str) -> bool:
-        return name.isidentifier() if self.columns is None else folded(name) in self.columns
+        if self.columns is None:  # there is no run to ask
+            return name.isidentifier()
+        return folded(name) in self.columns
+
+
+def _last_text(row: Chat | Text) -> str:
+    """What is shown as the prompt."""
+    if isinstance(row, Chat):
+        return row.messages[-1]["content"]
+    return row.prompt or row.answer

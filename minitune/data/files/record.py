@@ -1,19 +1,38 @@
-"""What every reader of files yields."""
+"""What every reader of files yields: a row, and where it is in its file."""
 
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+FIRST_RECORDS = 1000  # a file's columns are those of this many rows
+
 
 class Record(NamedTuple):
+    """One row of a data file, or the reason why it could not be read."""
+
     line: int  # where it starts. In Parquet, the row's number.
     columns: dict[str, Any]
     problem: str | None = None  # why this record could not be read. The file goes on after it.
-    # A text file is one record, which comes in parts so that it never has to fit in memory.
+    # A text file is one row, which comes in parts so that it never has to fit in memory.
     starts: bool = True
     ends: bool = True
+
+    @property
+    def is_whole(self) -> bool:
+        return self.starts and self.ends
 
 
 @lru_cache(maxsize=1024)
 def folded(name: str) -> str:
     """A column's name, whatever its case and the spaces around it."""
-    return " ".join(name.replace("\ufeff", "").split()).casefold()
+    words = name.replace("\ufeff", "").split()
+    return " ".join(words).casefold()
+
+
+def column_spellings(records: Iterable[Record]) -> dict[str, str]:
+    """Every column that any of the records has: its folded name -> its name as they spell it."""
+    spellings = {}
+    for record in records:
+        for column in record.columns:
+            spellings[folded(column)] = column
+    return spellings
