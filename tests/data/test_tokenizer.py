@@ -73,7 +73,7 @@ def test_tokenizer_json(name, special, bos_and_eos, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["smol", "deepseek-coder", "falcon-7b", "normalised"])
-def test_the_quick_way_through_a_byte_level_tokenizer_changes_nothing(name, tmp_path, request):
+def test_a_batch_is_tokenised_as_its_texts_are_one_by_one(name, tmp_path, request):
     if name == "normalised":
         write_config(write_tokenizer(tmp_path), LLAMA)
         edit_config(tmp_path, "tokenizer.json", normalizer={"type": "NFC"})
@@ -95,7 +95,6 @@ def test_the_quick_way_through_a_byte_level_tokenizer_changes_nothing(name, tmp_
         assert found == [vocabulary.encode(text) for text in batch]
 
     same()
-    assert vocabulary.quick is not None
 
 
 @pytest.mark.parametrize("config", [{}, {"bos_token": "", "eos_token": "", "unk_token": ""}], ids=["alone", "old"])

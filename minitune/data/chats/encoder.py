@@ -14,12 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from minitune.data.chats.byte_level import Offsets
 from minitune.data.chats.messages import Chat
 from minitune.data.chats.shapes import Text
 from minitune.data.chats.template import QUOTED, ChatTemplate, Span
 from minitune.data.chats.tokenizer import Tokenizer
-from minitune.data.chats.vocabulary import GUARD, Encode, any_of
+from minitune.data.chats.vocabulary import GUARD, Encode, Offsets, any_of
 from minitune.data.example import Example
 from minitune.data.notes import Notes
 from minitune.errors import UserError

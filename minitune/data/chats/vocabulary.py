@@ -13,10 +13,10 @@ from typing import Protocol
 import tokenizers
 from tokenizers import AddedToken
 
-from minitune.data.chats.byte_level import ByteLevelEncoder, Offsets, is_byte_level
 from minitune.errors import UserError, first_line
 from minitune.io.files import read_start, read_text
 
+Offsets = Sequence[tuple[int, int]]  # each token's first character, and the one after its last
 Encode = Callable[[str], tuple[list[int], Offsets]]
 GUARD = "\ufdd0guard\ufdd0"  # U+FDD0 is set aside for a program's own use, and is in no real text
 
@@ -54,7 +54,6 @@ class JsonVocabulary:
         except Exception as error:  # the library raises nothing narrower
             raise UserError(f"{path}: not a tokenizer ({first_line(error)}). Download the file again.") from None
         self.defaults: dict[str, str] = {}
-        self.quick: ByteLevelEncoder | None = None
         self.backend.no_truncation()  # a file saved after training may still have these on
         self.backend.no_padding()
         # Besides adding BOS, a post-processor may trim spaces out of the offsets.
@@ -68,10 +67,6 @@ class JsonVocabulary:
         return encoding.ids, encoding.offsets
 
     def encode_many(self, texts: list[str]) -> Iterable[tuple[list[int], Offsets]]:
-        if self.quick is None and is_byte_level(self.backend):
-            self.quick = ByteLevelEncoder(self.backend)
-        if self.quick:
-            return self.quick.encode_many(texts)
         return ((encoding.ids, encoding.offsets) for encoding in self.backend.encode_batch(texts))  # on every core
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -85,7 +80,6 @@ class JsonVocabulary:
 
     def add(self, token: AddedToken) -> None:
         self.backend.add_tokens([token])
-        self.quick = None
 
     def adds_bos(self, bos: int) -> bool:
         return self.processor is not None and self.processor.process(self.backend.encode("")).ids[:1] == [bos]
