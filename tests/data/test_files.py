@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from minitune.data.files import json_files, readers, tables, text_files
+from minitune.data.files import csv_files, json_files, readers, text_files
 from minitune.data.files.sources import DataFile
 from minitune.data.notes import Notes
 from minitune.errors import UserError
@@ -216,7 +216,7 @@ def test_what_is_broken_or_ambiguous_is_refused(reader, name, contents, message)
     ("name", "contents"), [("a.jsonl", '\n{"text": "%s"}'), ("a.json", '[\n{"text": "%s"}]'), ("a.csv", 'text\n"%s"')]
 )
 def test_a_record_past_the_limit_is_refused(reader, name, contents, monkeypatch):
-    for module in (text_files, json_files, tables):
+    for module in (text_files, json_files, csv_files):
         monkeypatch.setattr(module, "MAX_RECORD", 1000)
     with pytest.raises(UserError, match=f"{name}:2: this record has over"):
         read(reader, name, contents % (("x\n" if name == "a.csv" else "x") * 200_000))

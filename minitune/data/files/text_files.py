@@ -52,6 +52,10 @@ def lines_of(file: TextIO, name: str) -> Iterator[str]:
         yield line
 
 
+def has_undecoded_bytes(text: str) -> bool:
+    return not text.isascii() and UNDECODED.search(text) is not None
+
+
 def find_encoding(path: Path, name: str, notes: Notes) -> str:
     with open_bytes(path) as file:
         start = file.read(4096)

@@ -1,0 +1,172 @@
+"""CSV and TSV -> records. Cells stay as they were typed: `007`, `NA` and `null` are text.
+
+Spreadsheets differ in their delimiter, and people put titles above the header. Both are found at once: of all the
+first lines, split in every way, the header is the one with the most column names that we can use.
+"""
+
+import csv
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any, TextIO
+
+from minitune.data.files.record import Record, folded
+from minitune.data.files.text_files import MAX_RECORD, NOT_UTF8, TOO_BIG, has_undecoded_bytes, lines_of
+from minitune.data.notes import Notes
+from minitune.errors import UserError
+
+DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
+HEADER_WITHIN = 30  # lines
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How one file writes its table."""
+
+    delimiter: str
+    lines_above_header: int
+    space_after_delimiter: bool = False
+    quoting: Any = csv.QUOTE_MINIMAL
+
+
+def read_csv(
+    file: TextIO, name: str, usual_delimiter: str, usable_columns: Collection[str], notes: Notes
+) -> Iterator[Record]:
+    """`usual_delimiter` is the one that the file's name implies."""
+    csv.field_size_limit(MAX_RECORD)
+    dialect = _find_dialect(file, name, usual_delimiter, usable_columns, notes)
+    rows = _rows(file, name, dialect)
+    header_line, header = next(rows, (1, []))
+    columns = _column_names(header, f"{name}:{header_line}")
+
+    for line, cells in rows:
+        if _is_blank(cells):
+            continue
+        if len(cells) < len(columns) or not _is_blank(cells[len(columns) :]):
+            delimiters = DELIMITERS.get(dialect.delimiter, dialect.delimiter)
+            problem = (
+                f"this row has {len(cells)} cells, and the header has {len(columns)}. "
+                f"Fill in the row, or put quotes around a cell that has {delimiters} or a line break."
+            )
+            yield Record(line, {}, problem)
+        elif len(columns) > 1 and [cell.lstrip("\ufeff") for cell in cells] == header:
+            notes.add(f"{name}:{line}", "the header is repeated, as when files are joined. It is left out.")
+        elif any(has_undecoded_bytes(cell) for cell in cells):
+            yield Record(line, {}, NOT_UTF8)
+        else:
+            yield Record(line, dict(zip(columns, cells, strict=False)))
+
+
+def _rows(file: TextIO, name: str, dialect: Dialect) -> Iterator[tuple[int, list[str]]]:
+    """The header and each row after it, with the line where it starts."""
+    file.seek(0)
+    reader = csv.reader(
+        islice(lines_of(file, name), dialect.lines_above_header, None),
+        delimiter=dialect.delimiter,
+        quoting=dialect.quoting,
+        skipinitialspace=dialect.space_after_delimiter,
+        strict=True,
+    )
+    line = dialect.lines_above_header + 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = dialect.lines_above_header + reader.line_num + 1
+    except csv.Error as error:
+        if "limit" in str(error):
+            raise UserError(f"{name}:{line}: {TOO_BIG}") from None
+        raise UserError(
+            f'{name}:{line}: a quote is not closed, or has text after it. Inside a quoted cell, write " as "".'
+        ) from None
+
+
+def _column_names(header: list[str], source: str) -> list[str]:
+    """A column with no name gets its number. Those after the last name are only trailing delimiters."""
+    names = []
+    seen = set()
+    last_named = 0
+    for number, cell in enumerate(header, start=1):
+        name = cell.replace("\ufeff", "").strip() or f"column {number}"
+        if folded(name) in seen:
+            raise UserError(f"{source}: two columns are called {name}. Rename one.")
+        seen.add(folded(name))
+        names.append(name)
+        if cell.strip():
+            last_named = number
+    return names[:last_named]
+
+
+def _is_blank(cells: list[str]) -> bool:
+    return not "".join(cells).strip()
+
+
+def _find_dialect(
+    file: TextIO, name: str, usual_delimiter: str, usable_columns: Collection[str], notes: Notes
+) -> Dialect:
+    first_lines = list(islice(lines_of(file, name), HEADER_WITHIN))
+    dialect = _find_header(first_lines, name, usual_delimiter, usable_columns, notes)
+
+    if _always_spaced(first_lines[dialect.lines_above_header :], dialect.delimiter):
+        dialect = replace(dialect, space_after_delimiter=True)
+        notes.add(name, "it has a space after each delimiter, which is taken for no part of the cell, a guess.")
+
+    # Spreadsheets quote cells in a TSV, and most scripts do not. Only reading it all tells which wrote this one.
+    if dialect.delimiter == "\t":
+        try:
+            for _ in _rows(file, name, dialect):
+                pass
+        except UserError:
+            dialect = replace(dialect, quoting=csv.QUOTE_NONE)
+            notes.add(name, "its quotes do not enclose whole cells, so they are read as ordinary text, a guess.")
+    return dialect
+
+
+def _always_spaced(table_lines: list[str], delimiter: str) -> bool:
+    """Whether a space follows every delimiter that is outside quotes."""
+    if not table_lines or delimiter not in table_lines[0]:
+        return False
+    outside_quotes = "".join(table_lines).split('"')[0::2]
+    text = "x".join(outside_quotes)  # each x stands for a quoted cell
+    return re.search(f"{re.escape(delimiter)}[^ ]", text) is None
+
+
+def _find_header(
+    lines: list[str], name: str, usual_delimiter: str, usable_columns: Collection[str], notes: Notes
+) -> Dialect:
+    """The delimiter and the line that give the most usable names. In a tie the first line wins, then the widest."""
+    declared = _declared_delimiter(lines)
+    if declared:
+        delimiters = [declared]
+        first = 1
+    else:
+        delimiters = [usual_delimiter, *(other for other in DELIMITERS if other != usual_delimiter)]
+        first = 0
+    padding = "".join(delimiters) + ' \n"'
+    filled_lines = [i for i in range(first, len(lines)) if lines[i].strip(padding)]
+
+    def merit(guess: Dialect) -> tuple[int, int, int]:
+        line = lines[guess.lines_above_header].rstrip("\n")
+        cells = next(csv.reader([line], delimiter=guess.delimiter), [])
+        names = {folded(cell[:200]) for cell in cells}  # `folded` caches its argument, so a long cell is cut
+        width = len([cell for cell in cells if cell.strip()])
+        return len(names.intersection(usable_columns)), -guess.lines_above_header, width
+
+    guesses = [Dialect(delimiter, i) for delimiter in delimiters for i in filled_lines]
+    best = max(guesses, key=merit, default=Dialect(usual_delimiter, 0))
+    if best.delimiter != usual_delimiter and not declared:
+        notes.add(name, f"its cells are taken to be separated by {DELIMITERS[best.delimiter]}, a guess.")
+    if filled_lines and best.lines_above_header > filled_lines[0]:
+        source = f"{name}:{best.lines_above_header + 1}"
+        notes.add(source, "this line is taken for the header, a guess. What is above it is left out.")
+    return best
+
+
+def _declared_delimiter(lines: list[str]) -> str | None:
+    """Excel names the delimiter in a first line such as `sep=;`."""
+    if not lines:
+        return None
+    line = lines[0].strip("\ufeff\n").strip('"')
+    if line.lower().startswith("sep=") and len(line) > len("sep="):
+        return line[len("sep=")]
+    return None
