@@ -8,7 +8,8 @@ from typing import TextIO
 
 from minitune.data.files import parquet_files
 from minitune.data.files.csv_files import read_csv
-from minitune.data.files.json_files import read_json_records
+from minitune.data.files.in_memory import is_written_rows
+from minitune.data.files.json_files import read_json_lines, read_json_records
 from minitune.data.files.record import Record
 from minitune.data.files.sources import DataFile
 from minitune.data.files.text_files import NOT_UTF8, UNDECODED, find_encoding, open_bytes, open_text
@@ -25,7 +26,10 @@ def read_records(source: DataFile, usable_columns: Collection[str], notes: Notes
     path = source.fetch()
     read_start(path)  # refuses a file that cannot be read, and a Git LFS pointer
     try:
-        if _is_parquet(path, name):
+        if is_written_rows(str(path)):  # we wrote it, so there is nothing to guess
+            with open_text(path, "utf-8") as file:
+                yield from read_json_lines(file, name)
+        elif _is_parquet(path, name):
             yield from parquet_files.read_parquet(path, name)
         else:
             with open_text(path, find_encoding(path, name, notes)) as file:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from minitune.config import Source
+from minitune.data.files.in_memory import label_of
 from minitune.data.files.splits import DATA_FILE, choose_files, natural_order
 from minitune.errors import UserError, first_line, notice
 from minitune.io.atomic import write_json
@@ -66,7 +67,8 @@ def _local_file(path: Path) -> DataFile:
     read_start(path)  # refuses a file that cannot be read, and a Git LFS pointer
     with path.open("rb") as file:
         version = hashlib.file_digest(file, "sha256").hexdigest()
-    return DataFile(str(path), version, lambda: path)
+    name = label_of(str(path)) or str(path)  # rows from memory go by `data`, wherever they were written
+    return DataFile(name, version, lambda: path)
 
 
 def _hub_files(key: str, source: Source) -> list[DataFile]:

@@ -1,0 +1,112 @@
+"""Rows in memory -> a JSONL file, which is then read as any other data is.
+
+So there is one way from rows to examples. A generator is consumed once, other processes can read what it gave, and
+the file's name holds a hash of its contents, so the same rows meet the token cache again.
+"""
+
+import hashlib
+import json
+import os
+import re
+import uuid
+from collections.abc import Iterable, Mapping
+from datetime import date, time, timedelta
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from minitune.data.files.parquet_files import without_nested_nulls
+from minitune.errors import UserError, first_line
+from minitune.io.atomic import atomic_write
+
+WRITTEN_ROWS = re.compile(r"(data|eval_data)-[0-9a-f]{16}\.rows\.jsonl")
+ROW_EXAMPLE = '{"prompt": "2+2=", "completion": "4"}'
+
+
+def write_rows(rows: Iterable[Mapping[str, Any]], label: str, folder: Path) -> Path:
+    """`label` is the argument that the rows were given as, `data` or `eval_data`. Messages call row 3 `data:3`."""
+    _check_is_rows(rows, label)
+    has_arrow_schema = getattr(rows, "features", None) is not None  # as a datasets.Dataset has
+
+    # The name is known only after the last row. Until then the file has one that no other process can choose.
+    folder.mkdir(parents=True, exist_ok=True)
+    unnamed = folder / f"{label}-{uuid.uuid4().hex}"
+    digest = hashlib.sha256()
+    with atomic_write(unnamed) as partial, partial.open("wb") as file:
+        for number, row in enumerate(rows, start=1):
+            if has_arrow_schema and isinstance(row, Mapping):
+                row = without_nested_nulls(dict(row))
+            line = _as_line(row, f"{label}:{number}")
+            digest.update(line)
+            file.write(line)
+        if file.tell() == 0:
+            raise UserError(f"{label}:1: there are no rows. Give at least one. A generator can be read only once.")
+    return unnamed.replace(folder / f"{label}-{digest.hexdigest()[:16]}.rows.jsonl")
+
+
+def is_written_rows(path: str) -> bool:
+    """Whether this is the path of a file that `write_rows` made."""
+    return label_of(path) is not None
+
+
+def label_of(path: str) -> str | None:
+    """The label that `write_rows` was given for this file, or None for any other file."""
+    match = WRITTEN_ROWS.fullmatch(Path(path).name)
+    return match[1] if match else None
+
+
+def _check_is_rows(rows: object, label: str) -> None:
+    """Most of these can be iterated over, but give characters or the names of columns."""
+    kinds = [kind.__name__ for kind in type(rows).__mro__]  # by name, since their libraries may not be installed
+    if isinstance(rows, str | bytes | os.PathLike):
+        setting = "data.eval" if label == "eval_data" else "data.train"
+        problem = f"this is a text or a path, not rows. Give a list of dicts, or name the file in {setting}."
+    elif "DatasetDict" in kinds or "IterableDatasetDict" in kinds:
+        problem = 'this is a DatasetDict, which holds splits, not rows. Give one of them, as in dataset["train"].'
+    elif isinstance(rows, Mapping):
+        problem = f"this is one dict, not rows. Give a list with a dict for each row, such as [{ROW_EXAMPLE}]."
+    elif "DataFrame" in kinds:
+        problem = 'this is a DataFrame, not rows. Give frame.to_dict("records"), or in Polars, frame.to_dicts().'
+    elif not isinstance(rows, Iterable) and not hasattr(rows, "__getitem__"):
+        problem = f"this is of type {kinds[0]}, not rows. Give a list, a generator or another iterable of dicts."
+    else:
+        return
+    raise UserError(f"{label}:1: {problem}")
+
+
+def _as_line(row: object, source: str) -> bytes:
+    if not isinstance(row, Mapping):
+        raise UserError(
+            f"{source}: this row is of type {type(row).__name__}, not a dict. Make each row one, such as {ROW_EXAMPLE}."
+        )
+    cells = []
+    for column, cell in row.items():
+        try:
+            cells.append(_as_json(str(column)) + b": " + _as_json(cell))
+        except (TypeError, ValueError, RecursionError) as error:
+            raise UserError(
+                f"{source}: `{column}` holds what JSON cannot ({first_line(error)}). "
+                "Make it text, a finite number, None, a list or a dict, or remove the column."
+            ) from None
+    return b"{" + b", ".join(cells) + b"}\n"
+
+
+def _as_json(value: object) -> bytes:
+    # NaN is refused, since it is what pandas puts in an empty cell, and would be trained on as the text "NaN".
+    return json.dumps(value, ensure_ascii=False, allow_nan=False, default=_plain).encode()
+
+
+def _plain(value: Any) -> Any:
+    """What stands for a value that `json` does not know. `json` then goes on with the result."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, date | time | timedelta | Decimal):
+        return str(value)
+    if isinstance(value, np.generic | np.ndarray) and value.dtype.name in ("datetime64[ns]", "timedelta64[ns]"):
+        # Python's times end at microseconds, so `tolist` would give a bare count of nanoseconds.
+        value = value.astype(value.dtype.name.replace("[ns]", "[us]"))
+    if hasattr(value, "tolist"):  # NumPy's scalars and arrays, and tensors
+        return value.tolist()
+    raise TypeError(f"a value of type {type(value).__name__}")
