@@ -7,28 +7,32 @@
 
 It is written under another name and then renamed, so a folder that exists is whole. Its name is a hash of
 everything that decides the examples, so it is never out of date, and deleting it loses nothing but time.
+Of several processes that want the same folder, one writes it, and the others wait and then read it.
 """
 
+import atexit
 import hashlib
 import os
 import shutil
 import tempfile
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
+from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
 from minitune.data.example import Example
-from minitune.errors import UserError
-from minitune.io.atomic import write_json
-from minitune.io.files import read_json
+from minitune.errors import UserError, notice
+from minitune.io.atomic import atomic_write, discard, write_json
+from minitune.io.files import cache_folder, read_json
 
 FORMAT = 2
+ENTRIES = "tokens"  # two folders, side by side in the cache
+LOCKS = "locks"
 TOKEN = np.dtype("<u4")
 NUMBER = np.dtype("<f8")
 SUPERVISED = np.uint32(2**31)
@@ -93,6 +97,27 @@ class Examples(Sequence[Example]):
         return np.asarray(values if self.order is None else values[self.order])
 
 
+def entry_folder(key: str) -> Path:
+    """Where the examples with this key are, or will be."""
+    root = cache_folder()
+    if not _can_write(root / ENTRIES) or not _can_write(root / LOCKS):
+        notice(
+            f"{root / ENTRIES} cannot be written, so the tokens are not kept for the next run. "
+            "Set MINITUNE_CACHE to keep them."
+        )
+        root = Path(tempfile.mkdtemp(prefix="minitune-"))
+        atexit.register(shutil.rmtree, root, ignore_errors=True)
+        (root / ENTRIES).mkdir()
+        (root / LOCKS).mkdir()
+    return root / ENTRIES / key
+
+
+def _can_write(folder: Path) -> bool:
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return os.access(folder, os.W_OK)
+
+
 def open_cache(folder: Path) -> Examples | None:
     try:
         examples = Examples(folder)
@@ -105,21 +130,43 @@ def write_cache(
     folder: Path, examples: Iterable[Example], number_names: list[str], finish: Callable[[int], dict[str, Any]]
 ) -> Examples:
     """`finish` gets the number of examples, and returns more to keep in about.json. If it raises, nothing is kept."""
-    for stale in folder.parent.glob("partial-*"):  # left by a process that was killed
-        with suppress(OSError):
-            if time.time() - (stale / "tokens.bin").stat().st_mtime > 24 * 3600:
-                shutil.rmtree(stale)
-    partial = Path(tempfile.mkdtemp(prefix="partial-", dir=folder.parent))
-    try:
-        about = _write_examples(partial, iter(examples), number_names)
-        write_json(partial / "about.json", about | finish(about["examples"]))
-        if folder.exists() and open_cache(folder) is None:
-            shutil.rmtree(folder, ignore_errors=True)
-        with suppress(OSError):  # another process has written the same examples meanwhile
-            partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    _remove_abandoned(folder.parent)
+    with _only_writer(folder):
+        written_meanwhile = open_cache(folder)
+        if written_meanwhile is not None:
+            return written_meanwhile
+        with atomic_write(folder) as partial:
+            partial.mkdir(mode=0o700)  # the tokens are the user's data
+            about = _write_examples(partial, iter(examples), number_names)
+            about |= finish(about["examples"])
+            write_json(partial / "about.json", about)
     return Examples(folder)
+
+
+def _lock(folder: Path) -> FileLock:
+    """Held by the process that writes this folder. The system lets go of it if that process is killed."""
+    return FileLock(folder.parent.with_name(LOCKS) / f"{folder.name}.lock")
+
+
+@contextmanager
+def _only_writer(folder: Path) -> Iterator[None]:
+    lock = _lock(folder)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        notice("Another process is tokenising the same data. Waiting for it.")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _remove_abandoned(parent: Path) -> None:
+    """A half-written folder whose lock is free was left by a process that was killed."""
+    for partial in parent.glob("*.partial"):
+        with suppress(Timeout, OSError), _lock(partial.with_suffix("")).acquire(blocking=False):
+            discard(partial)
 
 
 def _write_examples(folder: Path, examples: Iterator[Example], number_names: list[str]) -> dict[str, Any]:
@@ -150,9 +197,6 @@ def _write_examples(folder: Path, examples: Iterator[Example], number_names: lis
             numbers_file.write(np.array(numbers, NUMBER).tobytes())
             usage.add(block)
             count += len(block)
-        for file_ in (tokens_file, index_file, numbers_file):
-            file_.flush()
-            os.fsync(file_.fileno())  # or a power cut could leave a folder with the right name and no contents
     return {
         "format": FORMAT,
         "examples": count,

@@ -1,12 +1,7 @@
 """The `data` section of a config -> training and evaluation examples, from the token cache or into it."""
 
-import atexit
 import hashlib
-import os
-import shutil
-import tempfile
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from importlib import metadata
@@ -18,7 +13,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from minitune.config import DataConfig, as_sources
-from minitune.data.cache import Examples, open_cache, write_cache
+from minitune.data.cache import Examples, entry_folder, open_cache, write_cache
 from minitune.data.chats.encoder import Encoder
 from minitune.data.chats.template import ChatTemplate
 from minitune.data.chats.tokenizer import Tokenizer
@@ -28,7 +23,7 @@ from minitune.data.numeric_columns import NumericColumns
 from minitune.data.prepare import Preparer, SourceFiles
 from minitune.data.report import describe, report
 from minitune.errors import RunError, UserError, first_line, notice
-from minitune.io.files import cache_folder, read_text
+from minitune.io.files import read_text
 
 
 @dataclass(frozen=True)
@@ -130,7 +125,7 @@ def _load(key: str, config: DataConfig, encoder: Encoder, vocab: int, numbers: N
     setting = config.train if key == "data.train" else config.eval
     assert isinstance(setting, str | tuple)
     sources = [SourceFiles(find_files(key, source), source.limit) for source in as_sources(setting)]
-    folder = _cache_root() / _fingerprint(sources, config, encoder, numbers)
+    folder = entry_folder(_fingerprint(sources, config, encoder, numbers))
     examples = open_cache(folder)
     if examples is None:
         examples = _prepare(key, sources, Preparer(config, encoder, numbers), folder)
@@ -163,18 +158,6 @@ def _prepare(key: str, sources: list[SourceFiles], preparer: Preparer, folder: P
             f"{key} could not be prepared in {folder.parent} ({first_line(error)}). "
             "Free some space, or set MINITUNE_CACHE to another disk."
         ) from None
-
-
-def _cache_root() -> Path:
-    root = cache_folder() / "tokens"
-    with suppress(OSError):
-        root.mkdir(parents=True, exist_ok=True)
-    if os.access(root, os.W_OK):
-        return root
-    notice(f"{root} cannot be written, so the tokens are not kept for the next run. Set MINITUNE_CACHE to keep them.")
-    scratch = tempfile.mkdtemp(prefix="minitune-")
-    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
-    return Path(scratch)
 
 
 def _fingerprint(sources: list[SourceFiles], config: DataConfig, encoder: Encoder, numbers: NumericColumns) -> str:

@@ -4,7 +4,9 @@ import gzip
 import json
 import os
 import shutil
+import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,7 @@ import pytest
 
 from minitune.cli import main
 from minitune.config import DataConfig, Source
-from minitune.data import prepare
+from minitune.data import cache, prepare
 from minitune.data.chats.tokenizer import Tokenizer
 from minitune.data.dataset import load_dataset
 from minitune.errors import RunError, UserError
@@ -129,6 +131,38 @@ def test_a_failure_leaves_no_cache_and_a_damaged_one_is_made_again(reader, monke
     for name in ("tokens.bin", "index.bin", "about.json"):
         (reader.read().folder / name).write_bytes(b"cut")
         assert reader.spans(reader.read()[0]) == ["b<|end|>"] and len(cached()) == 1
+
+
+def test_a_second_writer_waits_and_reuses_the_firsts_work(reader, monkeypatch):
+    (example,) = reader.read([{"text": "a"}])
+    folder, writing, waiting = cache.entry_folder("key"), threading.Event(), threading.Event()
+    monkeypatch.setattr(cache, "notice", lambda _: waiting.set())
+
+    def slowly():
+        writing.set()
+        assert waiting.wait(60)
+        yield example
+
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(cache.write_cache, folder, slowly(), [], lambda _: {"by": "first"})
+        assert writing.wait(60)
+        second = cache.write_cache(folder, [example] * 2, [], lambda _: {"by": "second"})
+    assert first.result().about["by"] == second.about["by"] == "first" and len(second) == 1
+
+
+def test_what_a_killed_process_left_is_removed_and_a_live_ones_work_is_not(reader):
+    for name in ("killed", "live"):
+        cache.entry_folder(f"{name}.partial").mkdir()
+        (cache.entry_folder(f"{name}.partial") / "tokens.bin").write_bytes(b"half")
+    with cache._lock(cache.entry_folder("live")):
+        entry = reader.read([{"text": "a"}]).folder
+    assert cached() == [entry.name, "live.partial"]
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(reader, tmp_path, monkeypatch, capsys):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("MINITUNE_CACHE", str(tmp_path / "file"))
+    assert reader.text(reader.one({"text": "a"})) == "a</s>" and "cannot be written" in capsys.readouterr().err
 
 
 def test_memory_does_not_grow_with_the_data(reader):
