@@ -8,11 +8,12 @@ from typing import TextIO
 
 from minitune.data.files import parquet_files
 from minitune.data.files.csv_files import read_csv
+from minitune.data.files.encoding import find_encoding
 from minitune.data.files.in_memory import is_written_rows
 from minitune.data.files.json_files import read_json_lines, read_json_records
 from minitune.data.files.record import Record
 from minitune.data.files.sources import DataFile
-from minitune.data.files.text_files import NOT_UTF8, UNDECODED, find_encoding, open_bytes, open_text
+from minitune.data.files.text_files import NOT_UTF8, UNDECODED, open_bytes, open_text
 from minitune.data.notes import Notes
 from minitune.errors import UserError
 from minitune.io.files import read_start
