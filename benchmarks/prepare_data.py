@@ -30,21 +30,25 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def write_chats(train: Path, count: int, path: Path) -> Path:
-    rng, rows = random.Random(0), [json.loads(line) for line in train.read_text(encoding="utf-8").splitlines()]
+    rng = random.Random(0)
+    rows = [json.loads(line) for line in train.read_text(encoding="utf-8").splitlines()]
 
     def vary(text: str) -> str:
         return re.sub("[0-9]+", lambda digits: str(rng.randrange(10 ** len(digits[0]))), text)
 
     with path.open("w", encoding="utf-8") as file:
         for row in itertools.islice(itertools.cycle(rows), count):
-            turns = zip(("user", "assistant"), (row["question"], row["answer"]), strict=True)
-            file.write(json.dumps({"messages": [{"role": role, "content": vary(text)} for role, text in turns]}) + "\n")
+            question = {"role": "user", "content": vary(row["question"])}
+            answer = {"role": "assistant", "content": vary(row["answer"])}
+            file.write(json.dumps({"messages": [question, answer]}) + "\n")
     return path
 
 
 def as_prompts_and_completions(chats: Path) -> Path:
-    with chats.open(encoding="utf-8") as source, (path := chats.with_stem("pairs")).open("w") as target:
-        for turns in (json.loads(line)["messages"] for line in source):
+    path = chats.with_stem("pairs")
+    with chats.open(encoding="utf-8") as source, path.open("w") as target:
+        for line in source:
+            turns = json.loads(line)["messages"]
             target.write(json.dumps({"prompt": turns[:-1], "completion": turns[-1:]}) + "\n")
     return path
 
@@ -65,7 +69,8 @@ def ready_trl(path: Path) -> Callable[[], int]:
     from transformers import AutoModelForCausalLM, AutoTokenizer
     from trl import SFTConfig, SFTTrainer
 
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(MODEL), AutoTokenizer.from_pretrained(MODEL)
+    model = AutoModelForCausalLM.from_pretrained(MODEL)
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
     settings = SFTConfig(
         str(path.parent), use_cpu=True, max_length=2048, report_to="none", dataset_num_proc=os.cpu_count()
     )
@@ -82,9 +87,12 @@ TOOLS = {"minitune": ready_minitune, "TRL": ready_trl}
 
 def work(tool: str, path: Path) -> None:
     prepare = TOOLS[tool](path)
-    bare, start = peak_memory(torch.device("cpu")), time.perf_counter()
+    memory_before = peak_memory(torch.device("cpu"))
+    start = time.perf_counter()
     count = prepare()
-    print(json.dumps([count, time.perf_counter() - start, peak_memory(torch.device("cpu")) - bare]))
+    seconds = time.perf_counter() - start
+    memory = peak_memory(torch.device("cpu")) - memory_before
+    print(json.dumps([count, seconds, memory]))
 
 
 def measure(label: str, tool: str, path: Path) -> float:
@@ -106,13 +114,15 @@ def main() -> None:
         return work(args.worker, args.train)
 
     with tempfile.TemporaryDirectory() as folder:
-        tenth, whole = (write_chats(args.train, args.examples // n, Path(folder) / f"{n}.jsonl") for n in (10, 1))
-        print(
-            f"{detect('cpu').name}\n\n| | examples | seconds | examples/s | memory |\n| --- | --- | --- | --- | --- |"
-        )
+        tenth = write_chats(args.train, args.examples // 10, Path(folder) / "tenth.jsonl")
+        whole = write_chats(args.train, args.examples, Path(folder) / "whole.jsonl")
+        print(f"{detect('cpu').name}\n")
+        print("| | examples | seconds | examples/s | memory |")
+        print("| --- | --- | --- | --- | --- |")
         same_job = measure("TRL, answers supervised", "TRL", as_prompts_and_completions(tenth))
         no_masks = measure("TRL, no masks", "TRL", tenth)
-        small, large = (measure("minitune", "minitune", path) for path in (tenth, whole))
+        small = measure("minitune", "minitune", tenth)
+        large = measure("minitune", "minitune", whole)
         measure("minitune, a second start", "minitune", whole)
     print(f"\nminitune is {large / same_job:.2f}x as fast as TRL, or {large / no_masks:.2f}x if TRL finds no masks.")
     print(f"Ten times the data took {10 * small / large:.1f}x as long.")

@@ -1,11 +1,15 @@
-"""From files to packed batches.
+"""From files to packed batches. Training needs only the first two of these.
 
-sources.py      a setting -> files, here or on the hub
-readers.py      a file -> records, with text_files.py, json_files.py and tables.py
-rows.py         a record -> a chat or a text, with messages.py
-template.py     a chat -> its text, and where the answers are
-examples.py     text -> tokens, and which of them are supervised, with tokenizer.py
-prepare.py      all of the above, as a stream, into the token cache (cache.py)
-dataset.py      the cache -> what the loop trains on, and a report (report.py)
-packing.py      examples -> a flat batch
+example.py           what a row becomes: tokens, and which of them are supervised
+packing.py           examples -> a flat batch
+
+dataset.py           the config -> the train and the eval examples, through the token cache (cache.py)
+prepare.py           files -> examples, as a stream. It calls these, in this order:
+  files/             a setting -> files -> rows
+  chats/             a row -> a chat or a text -> tokens
+  numeric_columns.py a row -> its weight, and the numbers that the objective asks for
+
+notes.py             counts whatever is cut, dropped or guessed
+report.py            says it, with the data's size, before training
+preview.py           `minitune preview`
 """

@@ -1,4 +1,4 @@
-"""What is said about the data before training starts."""
+"""What is said about the data before training starts: its size, its lengths, its duplicates, and the notes."""
 
 import numpy as np
 
@@ -10,30 +10,59 @@ def report(train: Examples, held_out: Examples | None) -> None:
     describe("train", train, with_notes=True)
     if held_out is None:
         return
-    describe("eval", held_out, with_notes=held_out.folder != train.folder)
-    if len(shared := np.flatnonzero(np.isin(held_out.column("hash"), train.column("hash")))):
-        twin = int((train.column("hash") == held_out.column("hash")[shared[0]]).argmax())
-        notice(
-            f"  overlap: {len(shared):,} of the {len(held_out):,} eval examples are in train too, which flatters "
-            f"the eval loss. The first, {held_out[int(shared[0])].source}, equals {train[twin].source}."
-        )
+    is_split_of_train = held_out.folder == train.folder  # then its notes have just been said
+    describe("eval", held_out, with_notes=not is_split_of_train)
+    _report_overlap(train, held_out)
 
 
 def describe(name: str, examples: Examples, with_notes: bool) -> None:
-    lengths, hashes = examples.column("length"), examples.column("hash")
-    tokens, supervised = int(lengths.sum(dtype=np.int64)), int(examples.column("supervised").sum(dtype=np.int64))
+    lengths = examples.column("length")
+    tokens = int(lengths.sum(dtype=np.int64))
+    supervised = int(examples.column("supervised").sum(dtype=np.int64))
     notice(
         f"{name}: {len(examples):,} examples, {tokens:,} tokens, {supervised:,} supervised ({supervised / tokens:.0%})"
     )
     percentiles = np.percentile(lengths, [0, 50, 90, 99, 100], method="inverted_cdf")
-    notice("  lengths: shortest {:,}, p50 {:,}, p90 {:,}, p99 {:,}, longest {:,}".format(*map(int, percentiles)))
+    shortest, p50, p90, p99, longest = percentiles.astype(int).tolist()
+    notice(f"  lengths: shortest {shortest:,}, p50 {p50:,}, p90 {p90:,}, p99 {p99:,}, longest {longest:,}")
+    _report_duplicates(examples)
 
-    order = hashes.argsort(kind="stable")
-    if len(repeats := order[1:][hashes[order[1:]] == hashes[order[:-1]]]):
-        first = int(repeats.min())
-        original = examples[int((hashes == hashes[first]).argmax())].source
-        notice(f"  duplicates: {len(repeats):,}, all kept. The first, {examples[first].source}, repeats {original}.")
-    if with_notes and (skipped := examples.about["skipped"]):
-        notice(f"  bad rows: {skipped:,} of {examples.about['rows']:,} skipped")
-    for line in examples.about["notes"] if with_notes else []:
+    if not with_notes:
+        return
+    about = examples.about
+    if about["skipped"]:
+        notice(f"  bad rows: {about['skipped']:,} of {about['rows']:,} skipped")
+    for line in about["notes"]:
         notice(f"  {line}")
+
+
+def _report_duplicates(examples: Examples) -> None:
+    # A stable sort puts each example's repeats right after it.
+    hashes = examples.column("hash")
+    order = hashes.argsort(kind="stable")
+    sorted_hashes = hashes[order]
+    equals_previous = sorted_hashes[1:] == sorted_hashes[:-1]
+    repeats = order[1:][equals_previous]
+    if len(repeats) == 0:
+        return
+    first = int(repeats.min())
+    original = _source_of(hashes[first], examples)
+    notice(f"  duplicates: {len(repeats):,}, all kept. The first, {examples[first].source}, repeats {original}.")
+
+
+def _report_overlap(train: Examples, held_out: Examples) -> None:
+    hashes = held_out.column("hash")
+    shared = np.flatnonzero(np.isin(hashes, train.column("hash")))
+    if len(shared) == 0:
+        return
+    first = int(shared[0])
+    notice(
+        f"  overlap: {len(shared):,} of the {len(held_out):,} eval examples are in train too, which flatters "
+        f"the eval loss. The first, {held_out[first].source}, equals {_source_of(hashes[first], train)}."
+    )
+
+
+def _source_of(example_hash: np.uint64, examples: Examples) -> str:
+    """The file:line of the first example that has this hash."""
+    matches = examples.column("hash") == example_hash
+    return examples[int(matches.argmax())].source

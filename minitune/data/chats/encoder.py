@@ -2,11 +2,15 @@
 
 The whole text is tokenised at once, as it will be when served, and a token is supervised if any of its
 characters is in an answer. So in `Answer: ` + `Paris`, the token ` Paris` counts.
+
+A message may quote a turn marker such as `<|im_end|>`, which must then stay ordinary text. Such markers are flagged
+as QUOTED before rendering. After it, all the others, which the template wrote, get a GUARD, and only they become
+their tokens.
 """
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import itemgetter
@@ -14,9 +18,10 @@ from typing import Any
 
 import numpy as np
 
+from minitune.data.chats.answers import AnswerFinder, Span
 from minitune.data.chats.messages import Chat
 from minitune.data.chats.shapes import Text
-from minitune.data.chats.template import QUOTED, ChatTemplate, Span
+from minitune.data.chats.template import QUOTED, ChatTemplate
 from minitune.data.chats.tokenizer import Tokenizer
 from minitune.data.chats.vocabulary import GUARD, Encode, Offsets, any_of
 from minitune.data.example import Example
@@ -26,85 +31,138 @@ from minitune.errors import UserError
 
 @dataclass
 class Rendered:
+    """A row as one text, ready for the tokenizer."""
+
     text: str
     answers: list[Span]  # in characters
     source: str
     plain: Text | None = None  # set if no template placed BOS and EOS
     guarded: bool = False  # a message quotes a turn marker
-    columns: dict[str, float] = field(default_factory=dict)
+    columns: dict[str, float] = field(default_factory=dict)  # for `Example.columns`
 
 
 class Encoder:
-    """In two steps, because a faulty row is found in the first, and the second is faster on many rows at once."""
+    """Makes examples of rows: `render` finds a faulty row, and `encode` is faster on many rows at once."""
 
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate | None, supervise: str) -> None:
-        self.tokenizer, self.template, self.supervise = tokenizer, template, supervise
+        self.tokenizer = tokenizer
+        self.template = template
+        self.supervise = supervise
+        self.answer_finder = AnswerFinder(template) if template else None
         self.markers = template.markers if template else set()
-        self.marker = re.compile(any_of(self.markers))
+        self.any_marker = re.compile(any_of(self.markers))
 
     def render(self, row: Chat | Text, source: str, notes: Notes) -> Rendered:
         if isinstance(row, Text):
-            if (eos := self.tokenizer.named.get("eos_token")) is None:
-                raise UserError(
-                    f"{source}: the tokenizer names no EOS to end this text. Set eos_token in tokenizer_config.json."
-                )
-            text = row.prompt + (row.answer.rstrip() if row.ends and row.answer.rstrip().endswith(eos) else row.answer)
-            return Rendered(text, [(len(row.prompt), len(text))], source, plain=row)
+            return self._render_text(row, source)
+        return self._render_chat(row, source, notes)
 
-        assert self.template is not None
-        harmless = not row.tools and not any(len(m) > 2 or self.marker.search(m["content"]) for m in row.messages)
-        chat = row if harmless else Chat(self._quote(row.messages), self._quote(row.tools))
-        text, answers = self.template.find_answers(chat, source, notes)
-        answers = answers[-1:] if self.supervise == "last_answer" else answers
+    def _render_text(self, row: Text, source: str) -> Rendered:
+        eos = self.tokenizer.named.get("eos_token")
+        if eos is None:
+            raise UserError(
+                f"{source}: the tokenizer names no EOS to end this text. Set eos_token in tokenizer_config.json."
+            )
+        answer = row.answer
+        if row.ends and answer.rstrip().endswith(eos):  # whitespace after its own EOS would earn it a second
+            answer = answer.rstrip()
+        text = row.prompt + answer
+        return Rendered(text, [(len(row.prompt), len(text))], source, plain=row)
+
+    def _render_chat(self, chat: Chat, source: str, notes: Notes) -> Rendered:
+        assert self.answer_finder is not None
+        text, answers = self.answer_finder.find(self._flag_quotes(chat), source, notes)
+        if self.supervise == "last_answer":
+            answers = answers[-1:]
         if QUOTED not in text:
             return Rendered(text, answers, source)
 
         notes.add(source, "a message quotes one of the template's markers, which stays ordinary text.")
-        moved = [(len(self._guard(text[:start])), len(self._guard(text[:end]))) for start, end in answers]
-        return Rendered(self._guard(text), moved, source, guarded=True)
-
-    def prompt(self, row: Chat | Text, source: str) -> list[int]:
-        """The tokens that a model goes on from."""
-        tokenizer = self.tokenizer
-        if isinstance(row, Text):
-            ids, bos = tokenizer.encode(row.prompt or row.answer)[0], tokenizer.bos
-            return [bos, *ids] if bos is not None and tokenizer.adds_bos and ids[:1] != [bos] else ids
-        assert self.template is not None
-        text = self.template.render(Chat(self._quote(row.messages), self._quote(row.tools)), source, prompt=True)
-        return (self._guarded(self._guard(text)) if QUOTED in text else tokenizer.encode(text))[0]
-
-    def _guard(self, text: str) -> str:
-        return self.marker.sub(GUARD + r"\g<0>", text).replace(QUOTED + GUARD, "")
-
-    def _quote(self, value: Any) -> Any:
-        """Flags every turn marker in the user's text, in tools and their arguments too."""
-        if isinstance(value, str):
-            return self.marker.sub(QUOTED + r"\g<0>", value) if self.marker.search(value) else value
-        if isinstance(value, dict):
-            return {self._quote(key): self._quote(item) for key, item in value.items()}
-        return [self._quote(item) for item in value] if isinstance(value, list) else value
+        moved_answers = []
+        for start, end in answers:  # guards change the text's length
+            moved_start = len(self._guard(text[:start]))
+            moved_end = len(self._guard(text[:end]))
+            moved_answers.append((moved_start, moved_end))
+        return Rendered(self._guard(text), moved_answers, source, guarded=True)
 
     def encode(self, rows: Sequence[Rendered]) -> Iterator[Example]:
         """The tokenizer's work is done in this call, and the rest as the examples are taken."""
-        encoded = self.tokenizer.vocabulary.encode_many(["" if row.guarded else row.text for row in rows])
-        return (
-            self._example(row, *(self._guarded(row.text) if row.guarded else pair))
-            for row, pair in zip(rows, encoded, strict=True)
-        )
+        texts = ["" if row.guarded else row.text for row in rows]  # a guarded row needs a tokenizer of its own
+        encodings = self.tokenizer.vocabulary.encode_many(texts)
+        return self._examples(rows, encodings)
 
-    @cached_property
-    def _guarded(self) -> Encode:
-        return self.tokenizer.vocabulary.guarded(self.markers)
+    def _examples(self, rows: Sequence[Rendered], encodings: Iterable[tuple[list[int], Offsets]]) -> Iterator[Example]:
+        for row, (ids, offsets) in zip(rows, encodings, strict=True):
+            if row.guarded:
+                ids, offsets = self._encode_guarded(row.text)
+            yield self._example(row, ids, offsets)
 
     def _example(self, row: Rendered, ids: list[int], offsets: Offsets) -> Example:
-        tokenizer, plain = self.tokenizer, row.plain
-        bos = [tokenizer.bos] if plain and plain.starts and tokenizer.adds_bos and ids[:1] != [tokenizer.bos] else []
-        eos = [tokenizer.eos] if plain and plain.ends and (ids[-1:] != [tokenizer.eos] or len(bos + ids) < 2) else []
+        # A template writes its own BOS and EOS. Other text gets them here, unless it has them.
+        bos = []
+        eos = []
+        if row.plain is not None and row.plain.starts:
+            bos = self._missing_bos(ids)
+        if row.plain is not None and row.plain.ends:
+            has_eos = ids[-1:] == [self.tokenizer.eos]
+            if not has_eos or len(bos) + len(ids) < 2:  # a lone token has nothing to be predicted from
+                eos = [self.tokenizer.id_of(self.tokenizer.named["eos_token"])]
         tokens = np.array(bos + ids + eos, dtype=np.int32)
+
         supervised = np.full(len(tokens), self.supervise == "all")
-        for start, end in row.answers:  # the tokens that end after its start, and start before its end
-            first, last = bisect_right(offsets, start, key=itemgetter(1)), bisect_left(offsets, end, key=itemgetter(0))
-            supervised[len(bos) + first : len(bos) + last] = True
-        supervised[len(bos) + len(ids) :] = True
+        for start, end in row.answers:
+            first = bisect_right(offsets, start, key=itemgetter(1))  # the first token that ends after its start
+            stop = bisect_left(offsets, end, key=itemgetter(0))  # the first that starts at or after its end
+            supervised[len(bos) + first : len(bos) + stop] = True
+        if eos:
+            supervised[-1] = True
         supervised[:1] = False  # nothing comes before it to predict it from
         return Example(tokens, supervised, row.source, row.columns)
+
+    def prompt(self, row: Chat | Text, source: str) -> list[int]:
+        """The tokens that a model goes on from."""
+        if isinstance(row, Text):
+            ids, _ = self.tokenizer.encode(row.prompt or row.answer)
+            return self._missing_bos(ids) + ids
+
+        assert self.template is not None
+        text = self.template.render(self._flag_quotes(row), source, prompt=True)
+        if QUOTED in text:
+            ids, _ = self._encode_guarded(self._guard(text))
+        else:
+            ids, _ = self.tokenizer.encode(text)
+        return ids
+
+    def _missing_bos(self, ids: list[int]) -> list[int]:
+        """BOS, if the tokenizer wants one and these ids do not start with it."""
+        bos = self.tokenizer.bos
+        if bos is not None and self.tokenizer.adds_bos and ids[:1] != [bos]:
+            return [bos]
+        return []
+
+    def _flag_quotes(self, chat: Chat) -> Chat:
+        """Flags every turn marker in the user's text, in tools and their arguments too."""
+        if not chat.tools and all(self._has_nothing_to_flag(message) for message in chat.messages):
+            return chat  # as most are, and they are spared the copy
+        return Chat(self._flag(chat.messages), self._flag(chat.tools))
+
+    def _has_nothing_to_flag(self, message: dict[str, Any]) -> bool:
+        return message.keys() == {"role", "content"} and not self.any_marker.search(message["content"])
+
+    def _flag(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self.any_marker.sub(QUOTED + r"\g<0>", value)
+        if isinstance(value, dict):
+            return {self._flag(key): self._flag(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._flag(item) for item in value]
+        return value
+
+    def _guard(self, text: str) -> str:
+        """Puts GUARD before each marker that is not QUOTED, and takes those flags out."""
+        all_guarded = self.any_marker.sub(GUARD + r"\g<0>", text)
+        return all_guarded.replace(QUOTED + GUARD, "")
+
+    @cached_property
+    def _encode_guarded(self) -> Encode:
+        return self.tokenizer.vocabulary.guarded(self.markers)

@@ -22,6 +22,8 @@ GUARD = "\ufdd0guard\ufdd0"  # U+FDD0 is set aside for a program's own use, and 
 
 
 class Vocabulary(Protocol):
+    """What `Tokenizer` needs of a tokenizer file."""
+
     defaults: dict[str, str]  # bos_token and its like, where the file itself names them
 
     def __len__(self) -> int: ...
@@ -43,10 +45,14 @@ class Vocabulary(Protocol):
 
 def any_of(texts: Iterable[str]) -> str:
     """A regular expression for the longest of `texts` that matches."""
-    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
+    longest_first = sorted(texts, key=len, reverse=True)
+    pattern = "|".join(re.escape(text) for text in longest_first)
+    return pattern or "(?!)"  # which matches nowhere
 
 
 class JsonVocabulary:
+    """A `tokenizer.json`, run by the tokenizers library."""
+
     def __init__(self, path: Path) -> None:
         text = read_text(path)
         try:
@@ -57,7 +63,8 @@ class JsonVocabulary:
         self.backend.no_truncation()  # a file saved after training may still have these on
         self.backend.no_padding()
         # Besides adding BOS, a post-processor may trim spaces out of the offsets.
-        self.processor, self.backend.post_processor = self.backend.post_processor, None
+        self.processor = self.backend.post_processor
+        self.backend.post_processor = None
 
     def __len__(self) -> int:
         return int(max(self.backend.get_vocab().values())) + 1
@@ -67,7 +74,8 @@ class JsonVocabulary:
         return encoding.ids, encoding.offsets
 
     def encode_many(self, texts: list[str]) -> Iterable[tuple[list[int], Offsets]]:
-        return ((encoding.ids, encoding.offsets) for encoding in self.backend.encode_batch(texts))  # on every core
+        encodings = self.backend.encode_batch(texts)  # on every core
+        return ((encoding.ids, encoding.offsets) for encoding in encodings)
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.backend.decode(list(ids), skip_special_tokens=False))
@@ -82,10 +90,15 @@ class JsonVocabulary:
         self.backend.add_tokens([token])
 
     def adds_bos(self, bos: int) -> bool:
-        return self.processor is not None and self.processor.process(self.backend.encode("")).ids[:1] == [bos]
+        if self.processor is None:
+            return False
+        empty_text = self.processor.process(self.backend.encode(""))
+        return empty_text.ids[:1] == [bos]
 
     def guarded(self, tokens: Iterable[str]) -> Encode:
-        description, guarded = json.loads(self.backend.to_str()), set(tokens)
+        # A copy of the tokenizer in which these tokens are respelt. It gives them new ids, which are mapped back.
+        guarded = set(tokens)
+        description = json.loads(self.backend.to_str())
         for token in description["added_tokens"]:
             if token["content"] in guarded:
                 token.update(content=GUARD + token["content"], normalized=False)
@@ -94,7 +107,7 @@ class JsonVocabulary:
 
         def encode(text: str) -> tuple[list[int], Offsets]:
             encoding = copy.encode(text)
-            return [real_ids.get(token, token) for token in encoding.ids], encoding.offsets
+            return [real_ids.get(token_id, token_id) for token_id in encoding.ids], encoding.offsets
 
         return encode
 
@@ -105,6 +118,8 @@ class JsonVocabulary:
 
 
 class SentencePieceVocabulary:
+    """A `tokenizer.model`. SentencePiece knows nothing of added tokens, so they are found here."""
+
     # Appended to a model file, these protobuf bytes set `normalizer_spec.add_dummy_prefix` to false.
     NO_LEADING_SPACE = b"\x1a\x02\x18\x00"
 
@@ -112,68 +127,90 @@ class SentencePieceVocabulary:
         """SentencePiece puts a space before a text. If `legacy`, it also does so after each added token."""
         from sentencepiece import SentencePieceProcessor
 
-        read_start(path)
+        read_start(path)  # refuses a file that cannot be read, and a Git LFS pointer
         try:
-            self.plain = SentencePieceProcessor(model_proto=path.read_bytes() + self.NO_LEADING_SPACE)
-            self.first = SentencePieceProcessor(model_proto=path.read_bytes()) if leading_space else self.plain
+            model = path.read_bytes()
+            self.plain = SentencePieceProcessor(model_proto=model + self.NO_LEADING_SPACE)
+            self.at_start = SentencePieceProcessor(model_proto=model) if leading_space else self.plain
         except (RuntimeError, OSError, ValueError):
             raise UserError(f"{path}: not a SentencePiece model. Download it again, or add tokenizer.json.") from None
-        self.later = self.first if legacy else self.plain
-        ids = {"bos_token": self.plain.bos_id(), "eos_token": self.plain.eos_id(), "unk_token": self.plain.unk_id()}
-        self.defaults = {key: self.plain.id_to_piece(i) for key, i in ids.items() if i >= 0}
-        self.ids = {self.plain.id_to_piece(i): i for i in range(len(self.plain))}
-        controls = (piece for piece, i in self.ids.items() if self.plain.is_control(i))
-        self.tokens = {piece: AddedToken(piece, special=True, normalized=False) for piece in controls}
+        self.after_token = self.at_start if legacy else self.plain
+
+        named = {"bos_token": self.plain.bos_id(), "eos_token": self.plain.eos_id(), "unk_token": self.plain.unk_id()}
+        self.defaults = {key: self.plain.id_to_piece(token_id) for key, token_id in named.items() if token_id >= 0}
+        self.ids = {self.plain.id_to_piece(token_id): token_id for token_id in range(len(self.plain))}
+        self.added_tokens: dict[str, AddedToken] = {}
+        for piece, token_id in self.ids.items():
+            if self.plain.is_control(token_id):
+                self.added_tokens[piece] = AddedToken(piece, special=True, normalized=False)
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def encode(self, text: str) -> tuple[list[int], Offsets]:
-        return self._encode(text, self.tokens)
+        return self._encode(text, self.added_tokens)
 
     def encode_many(self, texts: list[str]) -> Iterable[tuple[list[int], Offsets]]:
-        return map(self.encode, texts)
+        return (self.encode(text) for text in texts)
 
     def _encode(self, text: str, spellings: dict[str, AddedToken]) -> tuple[list[int], Offsets]:
+        """`spellings` has each added token under the text that stands for it."""
         ids: list[int] = []
         offsets: list[tuple[int, int]] = []
-        parts, at = re.split(f"({any_of(spellings)})", text), 0  # text, token, text, ...
+        parts = re.split(f"({any_of(spellings)})", text)  # text, added token, text, ..., text
+        position = 0
         for i, part in enumerate(parts):
-            if i % 2:
+            if i % 2 == 1:
                 ids.append(self.ids[spellings[part].content])
-                offsets.append((at, at + len(part)))
+                offsets.append((position, position + len(part)))
             else:
-                body = part.lstrip() if i and spellings[parts[i - 1]].rstrip else part
-                start = at + len(part) - len(body)
-                body = body.rstrip() if i + 1 < len(parts) and spellings[parts[i + 1]].lstrip else body
-                found = (self.later if i else self.first).encode(body, return_type="offset_mapping")
-                ids += found["ids"]
-                # The leading space, and a character's first bytes, have no width. They go with what follows.
-                offsets += [(start + a, start + max(b, a + 1)) for a, b in found["offsets"]]
-            at += len(part)
+                # An added token may swallow the whitespace beside it.
+                is_first = i == 0
+                is_last = i == len(parts) - 1
+                body = part
+                if not is_first and spellings[parts[i - 1]].rstrip:
+                    body = body.lstrip()
+                body_start = position + len(part) - len(body)
+                if not is_last and spellings[parts[i + 1]].lstrip:
+                    body = body.rstrip()
+
+                processor = self.at_start if is_first else self.after_token
+                pieces = processor.encode(body, return_type="offset_mapping")
+                ids += pieces["ids"]
+                for start, end in pieces["offsets"]:
+                    # The leading space, and a character's first bytes, have no width. They go with what follows.
+                    offsets.append((body_start + start, body_start + max(end, start + 1)))
+            position += len(part)
         return ids, offsets
 
     def decode(self, ids: Sequence[int]) -> str:
-        added, parts = self.added(), []
-        for is_added, run in groupby((i for i in ids if i < len(self)), key=added.__contains__):
-            tokens = list(run)
-            parts += [added[i].content for i in tokens] if is_added else [self.plain.decode(tokens)]
-        return "".join(parts)
+        added = self.added()
+        known_ids = [token_id for token_id in ids if token_id < len(self)]  # an embedding may have spare rows
+        text = ""
+        for is_added, run in groupby(known_ids, key=lambda token_id: token_id in added):
+            if is_added:
+                text += "".join(added[token_id].content for token_id in run)
+            else:
+                text += self.plain.decode(list(run))
+        return text
 
     def token_to_id(self, token: str) -> int | None:
         return self.ids.get(token)
 
     def added(self) -> dict[int, AddedToken]:
-        return {self.ids[content]: token for content, token in self.tokens.items()}
+        return {self.ids[text]: token for text, token in self.added_tokens.items()}
 
     def add(self, token: AddedToken) -> None:
         self.ids.setdefault(token.content, len(self.ids))
-        self.tokens[token.content] = token
+        self.added_tokens[token.content] = token
 
     def adds_bos(self, bos: int) -> bool:
         return True  # every Llama tokenizer does, unless its config says otherwise
 
     def guarded(self, tokens: Iterable[str]) -> Encode:
         guarded = set(tokens)
-        spellings = {(GUARD if text in guarded else "") + text: token for text, token in self.tokens.items()}
+        spellings = {}
+        for text, token in self.added_tokens.items():
+            spelling = GUARD + text if text in guarded else text
+            spellings[spelling] = token
         return lambda text: self._encode(text, spellings)
