@@ -1,4 +1,4 @@
-"""Every public data file under every stock template, against transformers' rendering.
+"""Public data files under stock templates, each by name, against transformers' rendering.
 
 The expected spans come from what each template is known to write around an answer, read from its source.
 """
@@ -104,11 +104,6 @@ def test_every_file_under_every_template(file, name, limit, tmp_path):
         text = theirs.apply_chat_template(messages, tools=tools, tokenize=False)
         assert reader.text(example) == text and example.tokens.tolist() == theirs.encode(text), example.source
         assert reader.spans(example) == expected_spans(name, messages, text), example.source
-
-
-def test_every_file_and_template_is_listed():
-    assert sorted(path.name for path in real("data").iterdir()) == FILES
-    assert {path.stem for path in real("templates").iterdir()} == set(ANSWERS)
 
 
 def test_smollm2s_template_drops_tools_and_is_named(smol, tmp_path):

@@ -35,6 +35,11 @@ BITS = [
     "Paris",
 ]
 BITS += ["<", "|", "s>", "▁", "ö", "\x00"]
+FILES = {
+    "deepseek-coder": ["tokenizer.json", "tokenizer_config.json"],
+    "falcon-7b": ["special_tokens_map.json", "tokenizer.json", "tokenizer_config.json"],
+    "mistral-v1": ["tokenizer.model"],
+}
 
 
 def texts(*special):
@@ -43,8 +48,8 @@ def texts(*special):
 
 def copy_of(name, folder, **config):
     write_config(folder, LLAMA | {"pad_token_id": -1, "bos_token_id": 0, "eos_token_id": 1})
-    for path in real(f"tokenizers/{name}").iterdir():
-        shutil.copyfile(path, folder / path.name)
+    for file in FILES[name]:
+        shutil.copyfile(real(f"tokenizers/{name}/{file}"), folder / file)
     if config:
         (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return folder
@@ -161,7 +166,8 @@ def test_saving_with_new_tokens_keeps_the_rule_for_bos(tmp_path):
         "<s> $A", special_tokens=[("<s>", backend.token_to_id("<s>"))]
     )
     backend.save(str(tmp_path / "tokenizer.json"))
-    (grown := load(tmp_path, "<new>")).save(write_config(tmp_path / "saved", LLAMA).parent, grown.chat_template()[0])
+    grown = load(tmp_path, "<new>")
+    grown.save(write_config(tmp_path / "saved", LLAMA).parent, grown.chat_template()[0])
     assert load(tmp_path / "saved").adds_bos and "<new>" in load(tmp_path / "saved").added
 
 
