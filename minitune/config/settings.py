@@ -1,6 +1,6 @@
 """Every setting of a run, with its type, default and range. docs/config.md says what each one does.
 
-The annotations are the schema: `config_reader.py` reads YAML and `key=value` overrides by them.
+The annotations are the schema: `schema.py` converts and checks each value by them.
 """
 
 import re
@@ -10,9 +10,15 @@ from typing import Annotated, Literal
 
 from minitune.errors import UserError, notice, suggest
 
+SECONDS_PER_UNIT = {"s": 1, "min": 60, "m": 60, "h": 3600, "d": 86400}
+POWER_OF_PREFIX = {"k": 1, "m": 2, "g": 3, "t": 4}
+TRACKER_NAMES = ("tensorboard", "wandb")
+
 
 @dataclass(frozen=True)
 class Range:
+    """The numbers that a setting allows: in words for a message, and as a test."""
+
     words: str
     holds: Callable[[float], bool]
 
@@ -20,16 +26,19 @@ class Range:
 def seconds(time: str) -> float:
     """`90s`, `30min`, `1h 30m` or `2d`, in seconds. Anything else is 0."""
     part = r"([0-9]*\.?[0-9]+) ?(s|min|m|h|d) ?"
-    units = {"s": 1, "min": 60, "m": 60, "h": 3600, "d": 86400}
-    return (
-        sum(float(n) * units[unit] for n, unit in re.findall(part, time)) if re.fullmatch(f"(?:{part})+", time) else 0
-    )
+    if not re.fullmatch(f"(?:{part})+", time):
+        return 0
+    return sum(float(number) * SECONDS_PER_UNIT[unit] for number, unit in re.findall(part, time))
 
 
 def size_in_bytes(size: str) -> int:
     """`22GiB`, `24 GB` or `500MiB`. Anything else is 0."""
     match = re.fullmatch(r"([0-9]*\.?[0-9]+) ?([kmgt])(i?)b", size.lower())
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2])) if match else 0
+    if match is None:
+        return 0
+    number, prefix, binary = match.groups()
+    base = 1024 if binary else 1000
+    return int(float(number) * base ** POWER_OF_PREFIX[prefix])
 
 
 Auto = Literal["auto"]
@@ -48,6 +57,8 @@ Fraction = Annotated[float, Range("between 0 and 1", lambda x: 0 < x < 1)]
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """`model:` what the run starts from, and the form that its weights are kept in."""
+
     name: str
     revision: str | None = None
     adapter: str | None = None
@@ -59,6 +70,8 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class LoraConfig:
+    """`lora:` the size of the adapters, and the layers that get one."""
+
     rank: Count = 16
     alpha: Positive = 32
     dropout: Dropout = 0.0
@@ -68,6 +81,8 @@ class LoraConfig:
 
 @dataclass(frozen=True)
 class Source:
+    """One place that rows come from."""
+
     path: str  # a file, a folder, a glob, or a data set on the hub
     subset: str | None = None
     split: str | None = None
@@ -83,6 +98,8 @@ def as_sources(sources: Sources) -> tuple[Source, ...]:
 
 @dataclass(frozen=True)
 class DataConfig:
+    """`data:` where the rows are, and how a row becomes an example."""
+
     train: Sources
     eval: Fraction | Sources | None = None
     prompt: str | None = None
@@ -98,9 +115,10 @@ class DataConfig:
     bad_rows: Literal["error", "skip"] = "error"
 
     def __post_init__(self) -> None:
-        if (self.prompt is None) != (self.response is None):
-            given, missing = ("prompt", "response") if self.response is None else ("response", "prompt")
-            raise UserError(f"data.{given} is set and data.{missing} is not. Set both, or neither.")
+        if self.prompt is not None and self.response is None:
+            raise UserError("data.prompt is set and data.response is not. Set both, or neither.")
+        if self.response is not None and self.prompt is None:
+            raise UserError("data.response is set and data.prompt is not. Set both, or neither.")
         if self.reasoning is not None and self.response is None:
             raise UserError("data.reasoning goes before an answer. Set data.prompt and data.response too.")
         if self.text is not None and self.prompt is not None:
@@ -109,6 +127,8 @@ class DataConfig:
 
 @dataclass(frozen=True)
 class TrainConfig:
+    """`train:` the updates, what happens between them, and how they are laid out on the hardware."""
+
     method: Literal["lora", "full"] = "lora"
     batch_size: Count = 8
     epochs: Positive = 1
@@ -141,8 +161,9 @@ class TrainConfig:
     debug: bool = False
 
     def __post_init__(self) -> None:
-        if unknown := [name for name in self.report_to if name not in ("tensorboard", "wandb")]:
-            raise UserError(f"train.report_to has {unknown[0]}. {suggest(unknown[0], ['tensorboard', 'wandb'])}")
+        for name in self.report_to:
+            if name not in TRACKER_NAMES:
+                raise UserError(f"train.report_to has {name}. {suggest(name, TRACKER_NAMES)}")
         if self.offload == "all" and self.shard == "none":
             raise UserError(
                 "train.offload is all, which keeps shards on the host, and train.shard is none. Remove one."
@@ -150,8 +171,7 @@ class TrainConfig:
         if self.offload == "activations" and self.recompute == "none":
             raise UserError(
                 "train.offload is activations, which moves the inputs of recomputed blocks, "
-                "and train.recompute is none. "
-                "Remove one."
+                "and train.recompute is none. Remove one."
             )
         if self.debug and (self.compile or self.kernels == "triton"):
             raise UserError(
@@ -165,6 +185,8 @@ class TrainConfig:
 
 @dataclass(frozen=True)
 class Config:
+    """All of a run's settings. Each section checks its own, and this checks those that cross sections."""
+
     model: ModelConfig
     data: DataConfig
     output: str
