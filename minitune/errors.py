@@ -25,6 +25,7 @@ def notice(message: str) -> None:
 
 
 def closest(word: str, choices: Iterable[str]) -> str | None:
+    """The choice that `word` is likeliest to be a misspelling of, if any is near enough."""
     by_lower = {choice.lower(): choice for choice in choices}
     matches = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0.7)
     return by_lower[matches[0]] if matches else None
@@ -34,7 +35,9 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the likeliest of `choices`, or lists them."""
     choices = list(dict.fromkeys(choices))
     match = closest(word, choices)
-    return f"Did you mean {match}?" if match else f"Choose from: {', '.join(choices)}."
+    if match:
+        return f"Did you mean {match}?"
+    return f"Choose from: {', '.join(choices)}."
 
 
 def first_line(error: BaseException) -> str:

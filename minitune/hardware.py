@@ -2,14 +2,14 @@
 
 Choices are made from a `Hardware` value and never from a tensor's device, so a test can describe an A100
 and send the meta device down the CUDA path. What that device cannot do is behind one function each:
-`to_device`, `to_host`, `Copy` and `group_sizes`.
+`to_device`, `to_host`, `AsyncCopy` and `group_sizes`.
 """
 
 import ctypes
 import os
 import platform
 import sys
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -23,10 +23,14 @@ from minitune.errors import UserError, first_line
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+M_TRIM_THRESHOLD = -1  # two options of glibc's `mallopt`
+M_MMAP_THRESHOLD = -3
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """What a choice of type, kernel or layout may depend on. It may describe a machine other than this one."""
+
     kind: str  # cuda, mps or cpu
     name: str
     memory: int  # bytes
@@ -39,26 +43,44 @@ class Hardware:
         """One rank's share, when so many are on this machine."""
         if self.kind != "cuda":
             return replace(self, memory=self.memory // ranks)
-        return replace(self, host_memory=self.host_memory and self.host_memory // ranks)
+        if self.host_memory is None:
+            return self
+        return replace(self, host_memory=self.host_memory // ranks)
 
 
 def device_kind(device: str) -> str:
-    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    kind = next(kind for kind in available if available[kind]) if device == "auto" else device
-    if not available[kind]:
+    """`train.device` -> cuda, mps or cpu."""
+    available = []  # the fastest first
+    if torch.cuda.is_available():
+        available.append("cuda")
+    if torch.backends.mps.is_available():
+        available.append("mps")
+    available.append("cpu")
+
+    if device == "auto":
+        return available[0]
+    if device not in available:
         raise UserError(
-            f"train.device is {kind}, but PyTorch {torch.__version__} sees no such device. "
+            f"train.device is {device}, but PyTorch {torch.__version__} sees no such device. "
             "Check the driver and the PyTorch build, or set train.device=auto."
         )
-    return kind
+    return device
 
 
 def detect(device: str = "auto") -> Hardware:
+    """A description of this machine."""
     kind = device_kind(device)
     if kind == "cuda":
         card = torch.cuda.get_device_properties(torch.cuda.current_device())
-        capability = (card.major, card.minor)
-        return Hardware(kind, card.name, card.total_memory, card.major >= 8, capability, _triton_problem(), _ram())
+        return Hardware(
+            kind,
+            card.name,
+            card.total_memory,
+            bf16=card.major >= 8,
+            capability=(card.major, card.minor),
+            triton_problem=_triton_problem(),
+            host_memory=_ram(),
+        )
     if kind == "mps":
         memory = torch.mps.recommended_max_memory()
         return Hardware(kind, "Apple GPU", memory, bf16=True, triton_problem="Triton has no backend for MPS")
@@ -73,10 +95,13 @@ def detect(device: str = "auto") -> Hardware:
 
 
 def _ram() -> int:
-    present = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 16 * 2**30
-    with suppress(OSError, ValueError):  # a container's limit
-        return min(present, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return present
+    installed = 16 * 2**30  # a guess for Windows, which has no `sysconf`
+    if hasattr(os, "sysconf"):
+        installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with suppress(OSError, ValueError):  # there is no such file, or it says "max"
+        container_limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        return min(installed, container_limit)
+    return installed
 
 
 def _triton_problem() -> str | None:
@@ -96,7 +121,8 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 def to_host(numbers: dict[str, Tensor]) -> dict[str, float]:
     """Read scalars back, all in one wait for the device."""
-    return dict(zip(numbers, torch.stack([n.float() for n in numbers.values()]).tolist(), strict=True))
+    stacked = torch.stack([number.float() for number in numbers.values()])
+    return dict(zip(numbers, stacked.tolist(), strict=True))
 
 
 class AsyncCopy:
@@ -107,12 +133,17 @@ class AsyncCopy:
         pinned = device is None and (source.is_cuda or is_traced(source))
         self.source = source  # its memory must not be reused before the copy is done
         self.target = torch.empty(source.shape, dtype=source.dtype, device=device or "cpu", pin_memory=pinned)
-        stream = None
-        if (card := device or source.device).type == "cuda":
-            (stream := _copy_stream(card)).wait_stream(torch.cuda.current_stream(card))
-        with torch.cuda.stream(stream) if stream else nullcontext():
-            self.target.copy_(source, non_blocking=stream is not None)
-        self.done = stream.record_event() if stream else None
+        self.done: torch.cuda.Event | None = None
+
+        card = device or source.device
+        if card.type != "cuda":
+            self.target.copy_(source)
+            return
+        stream = _copy_stream(card)
+        stream.wait_stream(torch.cuda.current_stream(card))  # which may still be computing the source
+        with torch.cuda.stream(stream):
+            self.target.copy_(source, non_blocking=True)
+        self.done = stream.record_event()
 
     def result(self) -> Tensor:
         """The GPU's later work waits for the copy. The host does not."""
@@ -141,9 +172,9 @@ def tune_for_cpu() -> None:
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "128")
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        for option in (trim_threshold, mmap_threshold):
-            ctypes.CDLL(None).mallopt(option, 2**30)
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**30)
+        libc.mallopt(M_MMAP_THRESHOLD, 2**30)
 
 
 def group_sizes(counts: Tensor, total: int) -> list[int]:
@@ -154,8 +185,10 @@ def group_sizes(counts: Tensor, total: int) -> list[int]:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    words = ("out of memory", "can't allocate memory")  # only CUDA's allocator has an exception of its own
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(w in str(error) for w in words)
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    message = str(error)  # only CUDA's allocator has an exception of its own
+    return "out of memory" in message or "can't allocate memory" in message
 
 
 def peak_memory(device: torch.device) -> int:
@@ -165,11 +198,12 @@ def peak_memory(device: torch.device) -> int:
     if device.type == "mps":
         return torch.mps.driver_allocated_memory()  # MPS keeps no peak, but its cache rarely shrinks
     if sys.platform == "linux":  # here `getrusage` would count the parent process's peak too
-        status = Path("/proc/self/status").read_text()
-        if "VmHWM:" in status:
-            return int(status.split("VmHWM:")[1].split()[0]) * 1024
+        for line in Path("/proc/self/status").read_text().splitlines():
+            if line.startswith("VmHWM:"):  # the high-water mark, as in "VmHWM:  1234 kB"
+                return int(line.split()[1]) * 1024
     if sys.platform == "win32":
         return 0
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024  # macOS counts bytes, and the others KiB

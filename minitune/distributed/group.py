@@ -1,7 +1,6 @@
 """Joining the processes of a run into one group, over NCCL on GPUs and gloo on CPUs."""
 
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from datetime import timedelta
@@ -17,31 +16,42 @@ from minitune.errors import UserError
 @contextmanager
 def mesh_of(ranks: Ranks, shard: bool) -> Iterator[DeviceMesh | None]:
     """What FSDP shards over. It needs a process group even for one rank."""
-    alone = shard and not dist.is_initialized()
-    if alone:
+    if not shard:
+        yield None
+        return
+    needs_own_group = not dist.is_initialized()
+    if needs_own_group:
         card = torch.cuda.current_device() if ranks.device.type == "cuda" else 0
         join(ranks.device.type, dist.HashStore(), rank=0, size=1, local_rank=card)
     try:
-        yield init_device_mesh(ranks.device.type, (ranks.world_size,)) if shard else None
+        yield init_device_mesh(ranks.device.type, (ranks.world_size,))
     finally:
-        if alone:
+        if needs_own_group:
             dist.destroy_process_group()
 
 
 def join(kind: str, store: dist.Store, rank: int, size: int, local_rank: int) -> Ranks:
-    device = torch.device(kind, local_rank) if kind == "cuda" else torch.device(kind)
-    if kind == "mps" or (kind == "cuda" and local_rank >= torch.cuda.device_count()):
+    """Takes this rank's device, and meets the other ranks through `store`."""
+    too_few_gpus = kind == "cuda" and local_rank >= torch.cuda.device_count()
+    if kind == "mps" or too_few_gpus:
         raise UserError(f"rank {rank} has no {kind} device of its own. Start no more ranks than there are GPUs.")
     if kind == "cuda":
+        device = torch.device(kind, local_rank)
         torch.cuda.set_device(device)
+        backend = "nccl"
+    else:
+        device = torch.device(kind)
+        backend = "gloo"
     if not dist.is_initialized():
-        dist.init_process_group("nccl" if kind == "cuda" else "gloo", store=store, rank=rank, world_size=size)
-    return Ranks(device, rank, size, local_rank, dist.new_group(backend="gloo", timeout=timedelta(days=7)))
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    hosts = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+    return Ranks(device, rank, size, local_rank, hosts)
 
 
 @contextmanager
 def only_main_prints(ranks: Ranks) -> Iterator[None]:
-    with open(os.devnull, "w") as nowhere:
-        out, err = (sys.stdout, sys.stderr) if ranks.is_main else (nowhere, nowhere)
-        with redirect_stdout(out), redirect_stderr(err):
-            yield
+    if ranks.is_main:
+        yield
+        return
+    with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere), redirect_stderr(nowhere):
+        yield

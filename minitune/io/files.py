@@ -25,8 +25,9 @@ def read_start(path: Path) -> bytes:
 
 def encoding_of(path: Path) -> str:
     """UTF-8, unless a byte-order mark says otherwise. The codec returned drops the mark."""
-    utf16 = read_start(path).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return "utf-16" if utf16 else "utf-8-sig"
+    if read_start(path).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    return "utf-8-sig"
 
 
 def read_text(path: Path) -> str:
@@ -50,5 +51,9 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def cache_folder() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "minitune"
-    return Path(os.environ.get("MINITUNE_CACHE") or usual).expanduser()
+    """Where prepared data is kept between runs."""
+    chosen = os.environ.get("MINITUNE_CACHE")
+    if chosen:
+        return Path(chosen).expanduser()
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    return user_cache.expanduser() / "minitune"

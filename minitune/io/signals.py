@@ -10,6 +10,8 @@ from types import FrameType
 
 @dataclass
 class Caught:
+    """Where a signal handler leaves word for the loop, which looks between steps."""
+
     number: int = 0  # of the first signal, if one has come
 
 
@@ -19,6 +21,7 @@ def left_to_the_parent(number: int, frame: FrameType | None) -> None:
 
 @contextmanager
 def catching_signals(at_first: Callable[[], object]) -> Iterator[Caught]:
+    """In here, a signal is only noted. The first one also calls `at_first`."""
     caught = Caught()
 
     def note(number: int, frame: FrameType | None) -> None:
@@ -28,11 +31,13 @@ def catching_signals(at_first: Callable[[], object]) -> Iterator[Caught]:
             caught.number = number
             at_first()
 
-    is_main = threading.current_thread() is threading.main_thread()  # no other thread may set a handler
-    heeded = [n for n in (signal.SIGINT, signal.SIGTERM) if is_main and signal.getsignal(n) is not left_to_the_parent]
-    before = {number: signal.signal(number, note) for number in heeded}
+    previous_handlers = {}
+    if threading.current_thread() is threading.main_thread():  # no other thread may set a handler
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if signal.getsignal(number) is not left_to_the_parent:
+                previous_handlers[number] = signal.signal(number, note)
     try:
         yield caught
     finally:
-        for number, handler in before.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, handler)
