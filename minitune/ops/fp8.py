@@ -11,6 +11,7 @@ The hardware wants that dimension adjacent in memory in both operands, and every
 count too. So `cast` takes a matrix in any layout, and pads it with zeros, which add nothing to a sum.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -19,11 +20,14 @@ from torch import Tensor
 
 from minitune.ops.backend import Backend
 
-VALUES, GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
+VALUES = torch.float8_e4m3fn
+GRADIENTS = torch.float8_e5m2
 MULTIPLE = 16
 
 
 class Scaled(NamedTuple):
+    """A matrix in FP8. Its values are codes x scale."""
+
     codes: Tensor  # [rows, columns], each padded
     scale: Tensor  # [] fp32
     rows: int  # before padding
@@ -33,19 +37,36 @@ def to_fp8(x: Tensor, scale: Tensor, out: Tensor) -> None:
     """Fill `out`, which is no smaller than x, with x / scale and then zeros."""
     largest = torch.finfo(out.dtype).max  # past it, some versions of the cast give NaN
     scaled = (x.float() * scale.reciprocal()).clamp(-largest, largest)
-    out.copy_(F.pad(scaled, (0, out.shape[1] - x.shape[1], 0, len(out) - len(x))))
+    extra_rows = out.shape[0] - x.shape[0]
+    extra_columns = out.shape[1] - x.shape[1]
+    out.copy_(F.pad(scaled, (0, extra_columns, 0, extra_rows)))
 
 
 def cast(x: Tensor, dtype: torch.dtype, backend: Backend, scale: Tensor | None = None) -> Scaled:
     """A `scale` found before, for x's transpose, saves a pass."""
-    if scale is None:  # an idle expert has no rows, and a filler batch's gradients are all zero
-        peak = torch.stack(x.aminmax()).abs().max() if x.numel() else x.new_zeros(())
-        scale = (peak.float() / torch.finfo(dtype).max).clamp(min=1e-18)
-    codes = x.new_empty([max(MULTIPLE, size + -size % MULTIPLE) for size in x.shape], dtype=dtype)
-    backend.pick("fp8", to_fp8)(x, scale, codes)
+    if scale is None:
+        scale = _find_scale(x, dtype)
+    codes = x.new_empty([_padded(size) for size in x.shape], dtype=dtype)
+    fill = backend.pick("fp8", to_fp8)
+    fill(x, scale, codes)
     return Scaled(codes, scale, len(x))
 
 
 def matmul(a: Scaled, b: Scaled, dtype: torch.dtype) -> Tensor:
-    """a b^T."""
-    return torch._scaled_mm(a.codes, b.codes.T, a.scale, b.scale, out_dtype=dtype)[: a.rows, : b.rows]
+    """a b^T, without the padding."""
+    product = torch._scaled_mm(a.codes, b.codes.T, a.scale, b.scale, out_dtype=dtype)
+    return product[: a.rows, : b.rows]
+
+
+def _find_scale(x: Tensor, dtype: torch.dtype) -> Tensor:
+    if x.numel() == 0:  # an idle expert has no rows
+        peak = x.new_zeros(())
+    else:
+        extremes = torch.stack(x.aminmax())  # unlike x.abs(), this makes no copy of x
+        peak = extremes.abs().max()
+    scale = peak.float() / torch.finfo(dtype).max
+    return scale.clamp(min=1e-18)  # a filler batch's gradients are all zero
+
+
+def _padded(size: int) -> int:
+    return MULTIPLE * max(1, math.ceil(size / MULTIPLE))

@@ -21,28 +21,38 @@ class HostStack:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.parked: list[Tensor] = []
-        self.returning: dict[int, AsyncCopy] = {}
+        self.on_host: list[Tensor] = []
+        self.prefetched: dict[int, AsyncCopy] = {}  # by place in the stack
 
     @contextmanager
     def parking(self, x: Tensor) -> Iterator[None]:
         """Whatever saves x for backward in here saves its place in the stack instead."""
-        leaving, place, shape = AsyncCopy(x.detach(), None), len(self.parked), x.shape
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: place if t.shape == shape else t, self._fetch):
-            yield
-        self.parked.append(leaving.result())
+        copy_to_host = AsyncCopy(x.detach(), None)
+        place = len(self.on_host)
+        shape = x.shape  # autograd keeps `pack`, so naming x in there would keep x on the device
 
-    def _fetch(self, saved: int | Tensor) -> Tensor:
+        def pack(saved: Tensor) -> int | Tensor:
+            return place if saved.shape == shape else saved
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, self._unpack):
+            yield
+        self.on_host.append(copy_to_host.result())
+
+    def _unpack(self, saved: int | Tensor) -> Tensor:
         if isinstance(saved, Tensor):
             return saved
-        arriving = self.returning.pop(saved, None) or AsyncCopy(self.parked[saved], self.device)
-        if saved > 0:
-            self.returning[saved - 1] = AsyncCopy(self.parked[saved - 1], self.device)
-        return arriving.result()
+        place = saved
+        copy = self.prefetched.pop(place, None)
+        if copy is None:
+            copy = AsyncCopy(self.on_host[place], self.device)
+        if place > 0:  # backward comes to the block below next
+            self.prefetched[place - 1] = AsyncCopy(self.on_host[place - 1], self.device)
+        return copy.result()
 
 
-def in_chunks(rowwise: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """`rowwise(x)`, with only one chunk's activations alive at a time, in backward too."""
+def in_chunks(mlp: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """`mlp(x)`, with only one chunk's activations alive at a time, in backward too. `mlp` must not mix rows."""
     if len(x) <= MLP_ROWS:
-        return rowwise(x)
-    return torch.cat([checkpoint(rowwise, rows, use_reentrant=False) for rows in x.split(MLP_ROWS)])
+        return mlp(x)
+    outputs = [checkpoint(mlp, chunk, use_reentrant=False) for chunk in x.split(MLP_ROWS)]
+    return torch.cat(outputs)
