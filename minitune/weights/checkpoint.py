@@ -8,10 +8,11 @@ fp8     w (e4m3), and w_scale_inv with one scale for each block of 128 x 128, as
 
 import hashlib
 import json
+import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -24,8 +25,12 @@ from minitune.models.spec import Fields
 from minitune.ops.nf4 import BLOCK, NF4Parts
 from minitune.weights.shards import Shards
 
-NF4_STATE, FP8_SCALES = ".quant_state.bitsandbytes__nf4", "_scale_inv"
-SIDE_TENSOR = re.compile(r"(.*\.weight)(\.(nested_)?(absmax|quant_map)|\.quant_state\.bitsandbytes__nf4|_scale_inv)")
+NF4_STATE = ".quant_state.bitsandbytes__nf4"
+FP8_SCALES = "_scale_inv"
+# A side tensor is one that belongs to a quantised weight, and is named after it.
+SIDE_TENSOR = re.compile(
+    r"(?P<weight>.*\.weight)(?P<suffix>\.(nested_)?(absmax|quant_map)|\.quant_state\.bitsandbytes__nf4|_scale_inv)"
+)
 UNQUANTISED = "Name the original model and set model.quantize=nf4, or one stored in bitsandbytes' NF4."
 
 
@@ -33,7 +38,7 @@ UNQUANTISED = "Name the original model and set model.quantize=nf4, or one stored
 class Storage:
     """What `config.json` says about the weights' format. It is read before any of them is fetched."""
 
-    kind: str = "dense"
+    kind: str = "dense"  # or nf4, or fp8
     fp8_block: tuple[int, ...] = ()
 
     @classmethod
@@ -46,14 +51,9 @@ class Storage:
             return cls()
         method = fields.get("quant_method", str, "bitsandbytes")
         if method == "fp8":
-            block = fields.get("weight_block_size", list, [])
-            if len(block) != 2 or not all(type(size) is int and size > 0 for size in block):
-                raise fields.refuse("weight_block_size", "two sizes, such as [128, 128]")
-            fields.require("fmt", "e4m3")
-            return cls("fp8", tuple(block))
+            return cls("fp8", _fp8_block(fields))
         if method == "bitsandbytes":
-            four_bits = fields.values.get("load_in_4bit") or fields.values.get("_load_in_4bit")
-            method = fields.get("bnb_4bit_quant_type", str, "fp4") if four_bits else "bitsandbytes' int8"
+            method = _bitsandbytes_method(fields)
         if method != "nf4":
             raise UserError(
                 f"{path}: the weights are quantised with {method}, which minitune does not read. {UNQUANTISED}"
@@ -61,19 +61,39 @@ class Storage:
         return cls("nf4")
 
 
+def _fp8_block(fields: Fields) -> tuple[int, ...]:
+    block = fields.get("weight_block_size", list, [])
+    if len(block) != 2 or not all(type(size) is int and size > 0 for size in block):
+        raise fields.refuse("weight_block_size", "two sizes, such as [128, 128]")
+    fields.require("fmt", "e4m3")
+    return tuple(block)
+
+
+def _bitsandbytes_method(fields: Fields) -> str:
+    if fields.values.get("load_in_4bit") or fields.values.get("_load_in_4bit"):
+        return str(fields.get("bnb_4bit_quant_type", str, "fp4"))
+    return "bitsandbytes' int8"
+
+
+class QuantState(NamedTuple):
+    """What bitsandbytes' JSON says of one NF4 weight."""
+
+    shape: tuple[int, ...]  # of the matrix, not of its packed bytes
+    offset: float | None  # of the scales, if they are quantised too
+
+
 class Checkpoint:
+    """A model's stored weights, by name. Each is checked against what `config.json` says of its format."""
+
     def __init__(self, files: ModelFiles) -> None:
-        self.shards, self.storage = Shards(files), Storage.read(files.config)
+        self.shards = Shards(files)
+        self.storage = Storage.read(files.config)
         self.names = [name for name in self.shards.shard_of if not self._is_side_tensor(name)]
 
-    def _is_side_tensor(self, name: str) -> bool:
-        match = SIDE_TENSOR.fullmatch(name)
-        if not match or match[1] not in self.shards:
-            return False
-        return self.storage.kind == ("fp8" if match[2] == FP8_SCALES else "nf4")
-
     def shape(self, name: str) -> tuple[int, ...]:
-        return self._nf4_state(name)[0] if self._is_nf4(name) else self.shards.shape(name)
+        if self._is_nf4(name):
+            return self._quant_state(name).shape
+        return self.shards.shape(name)
 
     def read(self, name: str, device: torch.device) -> Tensor | NF4Weight:
         """A dense tensor may still be a view of the file."""
@@ -81,8 +101,9 @@ class Checkpoint:
             return self._read_nf4(name).to(device)
         tensor = self.shards.read(name).to(device)
         if self.storage.kind == "fp8" and tensor.dtype == torch.float8_e4m3fn:
-            return self._undo_fp8(name, tensor)
-        if not tensor.is_floating_point() or tensor.element_size() < 2 or name + FP8_SCALES in self.shards:
+            return self._dequantize_fp8(name, tensor)
+        is_dense = tensor.is_floating_point() and tensor.element_size() >= 2
+        if not is_dense or name + FP8_SCALES in self.shards:
             raise self.fault(
                 name, f"is stored as {tensor.dtype}, which does not fit what config.json says of quantisation"
             )
@@ -91,58 +112,83 @@ class Checkpoint:
     def fingerprint(self) -> str:
         """Of config.json and the first bytes of up to 64 tensors: enough to tell a model from another tuning of it."""
         settings = json.dumps(read_json(self.shards.files.config), sort_keys=True)
-        digest, names = hashlib.sha256(settings.encode()), sorted(self.names)
-        for name in names[:: -(-len(names) // 64)]:
-            digest.update(self.shards.read(name).flatten()[:1024].contiguous().view(torch.uint8).numpy().tobytes())
+        digest = hashlib.sha256(settings.encode())
+        stride = math.ceil(len(self.names) / 64)
+        for name in sorted(self.names)[::stride]:
+            first_values = self.shards.read(name).flatten()[:1024].contiguous()
+            digest.update(first_values.view(torch.uint8).numpy().tobytes())
         return digest.hexdigest()
 
     def fault(self, name: str, problem: str) -> UserError:
+        """The error to raise for a tensor that is not as it should be."""
         where = self.shards.path(name) if name in self.shards else self.shards.origin
         return UserError(f"{where}: {name} {problem}. Download the model again, or choose another.")
 
-    def _side(self, name: str) -> Tensor:
+    def _is_side_tensor(self, name: str) -> bool:
+        match = SIDE_TENSOR.fullmatch(name)
+        if match is None or match["weight"] not in self.shards:
+            return False
+        if match["suffix"] == FP8_SCALES:
+            return self.storage.kind == "fp8"
+        return self.storage.kind == "nf4"
+
+    def _is_nf4(self, name: str) -> bool:
+        if self.storage.kind != "nf4":
+            return False
+        return name + NF4_STATE in self.shards or f"{name}.absmax" in self.shards
+
+    def _read_part(self, name: str) -> Tensor:
+        """One of the tensors that make up a quantised weight, copied out of its file."""
         if name not in self.shards:
             raise self.fault(name, "is missing, and its quantised weight means nothing without it")
         return self.shards.read(name).clone()
 
-    def _is_nf4(self, name: str) -> bool:
-        return self.storage.kind == "nf4" and any(name + side in self.shards for side in (NF4_STATE, ".absmax"))
-
-    def _nf4_state(self, name: str) -> tuple[tuple[int, ...], float | None]:
-        """The matrix's shape, and the scales' offset if they are quantised."""
+    def _quant_state(self, name: str) -> QuantState:
         try:
-            state = json.loads(bytes(self._side(name + NF4_STATE).tolist()))
-            blocks, shape = (state["blocksize"], state.get("nested_blocksize", 256)), tuple(map(int, state["shape"]))
+            text = bytes(self._read_part(name + NF4_STATE).tolist())
+            state = json.loads(text)
+            block = state["blocksize"]
+            group = state.get("nested_blocksize", 256)
+            shape = tuple(int(size) for size in state["shape"])
             offset = float(state["nested_offset"]) if "nested_offset" in state else None
         except (ValueError, KeyError, TypeError):
             raise self.fault(name + NF4_STATE, "is not the JSON that bitsandbytes writes") from None
-        if blocks != (BLOCK, 256):
-            raise self.fault(name, f"has blocks of {blocks[0]} in groups of {blocks[1]}, and minitune reads 64 in 256")
-        return shape, offset
+        if block != BLOCK or group != 256:
+            raise self.fault(name, f"has blocks of {block} in groups of {group}, and minitune reads 64 in 256")
+        return QuantState(shape, offset)
 
     def _read_nf4(self, name: str) -> NF4Weight:
-        shape, offset = self._nf4_state(name)
-        packed = self._side(name).flatten().view(torch.uint8)  # for FSDP, some are saved under a float type
-        levels, scales = self._side(f"{name}.quant_map").float(), self._side(f"{name}.absmax")
-        sizes = NF4Weight.placeholder(torch.Size(shape)).parts
+        shape, offset = self._quant_state(name)
+        packed = self._read_part(name).flatten().view(torch.uint8)  # for FSDP, some are saved under a float type
+        levels = self._read_part(f"{name}.quant_map").float()
+        scales = self._read_part(f"{name}.absmax")
+        expected = NF4Weight.placeholder(torch.Size(shape)).parts
         if offset is None:
             parts = NF4Parts.with_plain_scales(packed, levels, scales.float())
-            sizes = sizes._replace(group_scales=sizes.scale_codes)
+            expected = expected._replace(group_scales=expected.scale_codes)  # each block is a group of its own
+            type_fits = scales.dtype != torch.uint8
         else:
-            nested_levels, nested = (self._side(f"{name}.nested_{part}").float() for part in ("quant_map", "absmax"))
-            parts = NF4Parts(packed, levels, scales, nested_levels, nested, torch.tensor([offset]))
+            scale_levels = self._read_part(f"{name}.nested_quant_map").float()
+            group_scales = self._read_part(f"{name}.nested_absmax").float()
+            parts = NF4Parts(packed, levels, scales, scale_levels, group_scales, torch.tensor([offset]))
+            type_fits = scales.dtype == torch.uint8
+
         # The kernel trusts these sizes, and would read past the end of a part that is too short.
-        fits = [part.shape for part in parts] == [part.shape for part in sizes]
-        if not fits or (scales.dtype == torch.uint8) != (offset is not None):
+        sizes_fit = [part.shape for part in parts] == [part.shape for part in expected]
+        if not (sizes_fit and type_fits):
             raise self.fault(name, f"has 4-bit codes or scales that do not fit its shape, {list(shape)}")
         return NF4Weight(parts, torch.Size(shape))
 
-    def _undo_fp8(self, name: str, codes: Tensor) -> Tensor:
-        (high, wide), scales = self.storage.fp8_block, self._side(name + FP8_SCALES).to(codes.device).float()
+    def _dequantize_fp8(self, name: str, codes: Tensor) -> Tensor:
+        scales = self._read_part(name + FP8_SCALES).to(codes.device).float()
+        block_rows, block_columns = self.storage.fp8_block
         rows, columns = codes.shape
-        if scales.shape != (-(-rows // high), -(-columns // wide)):
-            raise self.fault(name + FP8_SCALES, f"does not have one scale for each block of {high} x {wide}")
+        blocks = (math.ceil(rows / block_rows), math.ceil(columns / block_columns))  # the last ones may be ragged
+        if scales.shape != blocks:
+            raise self.fault(
+                name + FP8_SCALES, f"does not have one scale for each block of {block_rows} x {block_columns}"
+            )
         weight = codes.float()
-        for band, band_scales in zip(weight.split(high), scales, strict=True):  # the last blocks may be ragged
-            band *= band_scales.repeat_interleave(wide)[:columns]
+        for row_of_blocks, row_of_scales in zip(weight.split(block_rows), scales, strict=True):
+            row_of_blocks *= row_of_scales.repeat_interleave(block_columns)[:columns]
         return weight

@@ -17,28 +17,25 @@ from minitune.errors import UserError, first_line
 from minitune.io.files import read_json, read_start
 from minitune.io.hub import ModelFiles
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 # In transformers' order, which matters in a folder that has been saved to more than once.
 MODEL_FILES = (SINGLE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 AGAIN = "Delete it and download it again."
 
 
 class Shards:
+    """The files that hold a checkpoint's tensors, and which tensor is in which."""
+
     def __init__(self, files: ModelFiles, candidates: tuple[str, ...] = MODEL_FILES) -> None:
         self.files = files
-        self._shapes: dict[str, dict[str, tuple[int, ...]]] = {}
-        self._unmappable: dict[Path, dict[str, Tensor]] = {}
-        if (found := next(filter(None, map(files.find, candidates)), None)) is None:
-            raise files.lacks(" or ".join(name for name in candidates if not name.endswith(".json")))
-        self.origin: Path = found
-        if found.suffix != ".json":
-            self.shard_of = dict.fromkeys(self._contents(found.name), found.name)
-            return
-        # Only what the index lists is read: a folder may hold stale shards from an earlier save.
-        shard_of = read_json(found).get("weight_map")
-        if not isinstance(shard_of, dict) or not all(isinstance(shard, str) for shard in shard_of.values()):
-            raise UserError(f"{found}: weight_map does not map tensors to files. {AGAIN}")
-        self.shard_of = shard_of
+        self._shapes: dict[str, dict[str, tuple[int, ...]]] = {}  # by shard, and then by tensor
+        self._unmappable: dict[Path, dict[str, Tensor]] = {}  # at most one file, which had to be read whole
+        self.origin = _find_first(files, candidates)  # an index, or the only shard
+        if self.origin.suffix == ".json":
+            self.shard_of = _read_index(self.origin)
+        else:
+            self.shard_of = dict.fromkeys(self._shapes_in(self.origin.name), self.origin.name)
 
     def __contains__(self, name: str) -> bool:
         return name in self.shard_of
@@ -47,30 +44,34 @@ class Shards:
         return self.files.folder / self.shard_of[name]
 
     def shape(self, name: str) -> tuple[int, ...]:
-        if name not in (contents := self._contents(self.shard_of[name])):
+        shapes = self._shapes_in(self.shard_of[name])
+        if name not in shapes:
             raise UserError(f"{self.path(name)}: {name} is missing, though {self.origin.name} lists it. {AGAIN}")
-        return contents[name]
+        return shapes[name]
 
     def read(self, name: str) -> Tensor:
+        self.shape(name)  # fetches the shard, and checks that the tensor is in it
+        path = self.path(name)
+        if path.suffix != ".safetensors":
+            return self._unpickle(path)[name]
         # The tensor is a view of the mapped file. Opening the file anew for each one lets its pages go
         # with the tensor; under one handle, the whole dense shard would end up in this process's memory.
-        self.shape(name)
-        if (path := self.path(name)).suffix != ".safetensors":
-            return self._unpickle(path)[name]
         with _open(path) as file:
             tensor: Tensor = file.get_tensor(name)
         return tensor
 
-    def _contents(self, shard: str) -> dict[str, tuple[int, ...]]:
+    def _shapes_in(self, shard: str) -> dict[str, tuple[int, ...]]:
         if shard not in self._shapes:
-            read_start(path := self.files.get(shard))
-            if path.suffix == ".safetensors":
-                with _open(path) as file:
-                    names = file.keys()
-                    self._shapes[shard] = {name: tuple(file.get_slice(name).get_shape()) for name in names}
-            else:
-                self._shapes[shard] = {name: tuple(tensor.shape) for name, tensor in self._unpickle(path).items()}
+            self._shapes[shard] = self._read_shapes(self.files.get(shard))
         return self._shapes[shard]
+
+    def _read_shapes(self, path: Path) -> dict[str, tuple[int, ...]]:
+        read_start(path)  # refuses a Git LFS pointer as such, and not as a damaged file
+        if path.suffix != ".safetensors":
+            return {name: tuple(tensor.shape) for name, tensor in self._unpickle(path).items()}
+        with _open(path) as file:
+            names = file.keys()
+            return {name: tuple(file.get_slice(name).get_shape()) for name in names}
 
     def _unpickle(self, path: Path) -> dict[str, Tensor]:
         if path in self._unmappable:
@@ -80,14 +81,31 @@ class Shards:
             # A pickle is a program. `weights_only` refuses to run any but the parts that build tensors.
             tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
         except Exception as error:  # what a damaged pickle raises depends on where it breaks
-            problem = (
-                "holds more than tensors, and is not safe to load" if "GLOBAL" in str(error) else "cut off or damaged"
-            )
+            problem = "cut off or damaged"
+            if "GLOBAL" in str(error):
+                problem = "holds more than tensors, and is not safe to load"
             raise UserError(f"{path}: {problem}. Download it again, or choose a model in safetensors.") from None
         if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
             raise UserError(f"{path}: expected tensors by name. Name a model in Hugging Face's format.")
         self._unmappable = {} if mappable else {path: tensors}
         return tensors
+
+
+def _find_first(files: ModelFiles, candidates: tuple[str, ...]) -> Path:
+    for candidate in candidates:
+        path = files.find(candidate)
+        if path is not None:
+            return path
+    single_files = [name for name in candidates if not name.endswith(".json")]
+    raise files.lacks(" or ".join(single_files))
+
+
+def _read_index(path: Path) -> dict[str, str]:
+    """Each tensor's shard. Only what the index lists is read: a folder may hold stale shards from an earlier save."""
+    shard_of = read_json(path).get("weight_map")
+    if not isinstance(shard_of, dict) or not all(isinstance(shard, str) for shard in shard_of.values()):
+        raise UserError(f"{path}: weight_map does not map tensors to files. {AGAIN}")
+    return shard_of
 
 
 @contextmanager

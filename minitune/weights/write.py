@@ -6,6 +6,7 @@ safetensors library wants a whole file's tensors in memory at once, which under 
 """
 
 import json
+import math
 from collections.abc import Callable
 from pathlib import Path
 
@@ -26,46 +27,85 @@ def write_tensors(folder: Path | None, tensors: dict[str, Tensor], dtype: torch.
 
     Ranks with no `folder` write nothing, and only help to gather.
     """
-    types = {key: dtype if x.requires_grad else x.dtype for key, x in tensors.items()}
-    slots = {key: torch.empty(x.shape, dtype=types[key], device="meta") for key, x in tensors.items()}
-    write_files(folder, slots, lambda key: full_tensor(tensors[key].detach()), name)
+    slots = {}
+    for key, tensor in tensors.items():
+        saved_type = dtype if tensor.requires_grad else tensor.dtype
+        slots[key] = torch.empty(tensor.shape, dtype=saved_type, device="meta")
+
+    def fetch(key: str) -> Tensor:
+        return full_tensor(tensors[key].detach())
+
+    write_files(folder, slots, fetch, name)
 
 
 def write_files(
     folder: Path | None, slots: dict[str, Tensor], fetch: Callable[[str], Tensor], name: str | None = None
 ) -> None:
     """`slots` give the shapes and types. They go in one file called `name`, or else in a model's usual shards."""
+    files = {name: slots} if name else _split_into_shards(slots)
+    for filename, contents in files.items():
+        ordered = _widest_type_first(contents)
+        if folder is None:
+            for key in ordered:
+                fetch(key)  # a gather, which every rank must join in the same order
+        else:
+            _write_file(folder / filename, ordered, fetch)
+    if folder is not None and len(files) > 1:
+        _write_index(folder / INDEX, files)
+
+
+def _split_into_shards(slots: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+    """The slots of each file, under the names that transformers looks for."""
     shards: list[dict[str, Tensor]] = [{}]
     size = 0
     for key, slot in slots.items():
-        if shards[-1] and size + slot.nbytes > SHARD_BYTES and name is None:
-            shards, size = [*shards, {}], 0
+        if shards[-1] and size + slot.nbytes > SHARD_BYTES:
+            shards.append({})
+            size = 0
         shards[-1][key] = slot
         size += slot.nbytes
+    if len(shards) == 1:
+        return {SINGLE: shards[0]}
+    return {f"model-{number:05}-of-{len(shards):05}.safetensors": shard for number, shard in enumerate(shards, start=1)}
 
-    shard_of: dict[str, str] = {}
-    for number, shard in enumerate(shards, start=1):
-        filename = (name or SINGLE) if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
-        shard_of |= dict.fromkeys(shard, filename)
-        shard = dict(sorted(shard.items(), key=lambda item: -item[1].itemsize))  # so that each is aligned
-        if folder is None:
-            for key in shard:
-                fetch(key)
-        else:
-            _write_file(folder / filename, shard, fetch)
-    if folder and len(shards) > 1:
-        total = sum(slot.nbytes for slot in slots.values())
-        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": shard_of})
+
+def _widest_type_first(slots: dict[str, Tensor]) -> dict[str, Tensor]:
+    """In this order, each tensor starts at a multiple of its own element's size."""
+    keys = sorted(slots, key=lambda key: slots[key].itemsize, reverse=True)
+    return {key: slots[key] for key in keys}
+
+
+def _write_index(path: Path, files: dict[str, dict[str, Tensor]]) -> None:
+    shard_of = {}
+    total_size = 0
+    for filename, slots in files.items():
+        for key, slot in slots.items():
+            shard_of[key] = filename
+            total_size += slot.nbytes
+    write_json(path, {"metadata": {"total_size": total_size}, "weight_map": shard_of})
 
 
 def _write_file(path: Path, slots: dict[str, Tensor], fetch: Callable[[str], Tensor]) -> None:
-    header: dict[str, object] = {"__metadata__": METADATA}
-    at = 0
-    for key, slot in slots.items():
-        header[key] = {"dtype": TYPES[slot.dtype], "shape": slot.shape, "data_offsets": [at, at := at + slot.nbytes]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
+    header = _header(slots)
     with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
+        file.write(len(header).to_bytes(8, "little"))
+        file.write(header)
         for key, slot in slots.items():
-            file.write(fetch(key).to("cpu", slot.dtype).reshape(slot.numel()).view(torch.uint8).numpy().data)
+            file.write(_bytes_of(fetch(key), slot))
+
+
+def _header(slots: dict[str, Tensor]) -> bytes:
+    entries: dict[str, object] = {"__metadata__": METADATA}
+    start = 0
+    for key, slot in slots.items():
+        end = start + slot.nbytes
+        entries[key] = {"dtype": TYPES[slot.dtype], "shape": slot.shape, "data_offsets": [start, end]}
+        start = end
+    text = json.dumps(entries).encode()
+    aligned_length = 8 * math.ceil(len(text) / 8)
+    return text.ljust(aligned_length)  # with spaces, so that the tensors after it are aligned
+
+
+def _bytes_of(tensor: Tensor, slot: Tensor) -> memoryview:
+    values = tensor.to("cpu", slot.dtype).reshape(slot.numel())
+    return values.view(torch.uint8).numpy().data
