@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from minitune.errors import UserError, first_line
 from minitune.runs.folder import RunFolder
 
-Tracker = Callable[[int, dict[str, float]], object]
+Tracker = Callable[[int, dict[str, float]], None]  # is given a step's number, and its metrics
 
 
 def check_installed(names: tuple[str, ...]) -> None:
@@ -22,19 +22,27 @@ def open_tensorboard(folder: RunFolder, done: int, stack: ExitStack) -> Tracker:
     from torch.utils.tensorboard import SummaryWriter
 
     # Steps after the checkpoint will be taken again, so TensorBoard is told to forget them.
-    writer = stack.enter_context(SummaryWriter(str(folder.path / "tensorboard"), purge_step=done + 1 if done else 0))
-    return lambda step, numbers: [writer.add_scalar(name, value, step) for name, value in numbers.items()]
+    first_to_forget = done + 1 if done else 0
+    writer = SummaryWriter(str(folder.path / "tensorboard"), purge_step=first_to_forget)
+    stack.enter_context(writer)
+
+    def log(step: int, numbers: dict[str, float]) -> None:
+        for name, value in numbers.items():
+            writer.add_scalar(name, value, step)
+
+    return log
 
 
 def open_wandb(folder: RunFolder, done: int, stack: ExitStack) -> Tracker:
     """The project, the team and the mode come from wandb's own environment variables."""
     import wandb
 
-    identity = hashlib.sha256(folder.started.isoformat().encode()).hexdigest()[:16]  # a resumed run is the same run
+    started = folder.started.isoformat()  # a resume keeps this, so wandb sees the same run
+    run_id = hashlib.sha256(started.encode()).hexdigest()[:16]
     try:
         run = wandb.init(
             dir=folder.path,
-            id=identity,
+            id=run_id,
             name=folder.path.name,
             resume="allow",
             config=dataclasses.asdict(folder.config),
@@ -46,7 +54,12 @@ def open_wandb(folder: RunFolder, done: int, stack: ExitStack) -> Tracker:
         ) from None
     stack.enter_context(run)
     run.define_metric("*", step_metric="step")
-    return lambda step, numbers: run.log({"step": step} | numbers)
+
+    def log(step: int, numbers: dict[str, float]) -> None:
+        run.log({"step": step} | numbers)
+
+    return log
 
 
+# Each is given the run's folder, the number of steps already done, and a stack that will close it.
 TRACKERS = {"tensorboard": open_tensorboard, "wandb": open_wandb}
