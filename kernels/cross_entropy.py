@@ -29,7 +29,9 @@ def _cross_entropy(
     logits_ptr += row * stride
     target = tl.load(targets_ptr + row)
 
-    top, total, chosen = -3e38, 0.0, 0.0  # not -inf, for which `top - new_top` could be NaN
+    top = -3e38  # not -inf, for which `top - new_top` could be NaN
+    total = 0.0
+    target_logit = 0.0
     for start in range(0, VOCAB, BLOCK):
         cols = start + tl.arange(0, BLOCK)
         logits = tl.load(logits_ptr + cols, mask=cols < VOCAB, other=float("-inf")).to(tl.float32)
@@ -37,8 +39,8 @@ def _cross_entropy(
         total = total * tl.exp(top - new_top) + tl.sum(tl.exp(logits - new_top))
         top = new_top
         # Taken from the block: a load of its own could race with another thread's store below.
-        chosen += tl.sum(tl.where(cols == target, logits, 0.0))
-    tl.store(losses_ptr + row, top - chosen + tl.log(total))
+        target_logit += tl.sum(tl.where(cols == target, logits, 0.0))
+    tl.store(losses_ptr + row, top - target_logit + tl.log(total))
 
     if scales_ptr is not None:
         scale = tl.load(scales_ptr + row)
@@ -50,11 +52,21 @@ def _cross_entropy(
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor]:
-    logits, (rows, vocab) = adjacent_columns(logits), logits.shape
+    """Each row's loss and, given `scales`, its gradient times its scale, written over `logits`."""
+    logits = adjacent_columns(logits)
+    rows, vocab = logits.shape
     block = min(MAX_BLOCK, triton.next_power_of_2(vocab))
     losses = logits.new_empty(rows, dtype=torch.float32)
-    scales = None if scales is None else scales.contiguous()
+    if scales is not None:
+        scales = scales.contiguous()
     _cross_entropy[(rows,)](
-        logits, targets.contiguous(), scales, losses, logits.stride(0), vocab, block, num_warps=warps_for(block)
+        logits,
+        targets.contiguous(),
+        scales,
+        losses,
+        logits.stride(0),
+        VOCAB=vocab,
+        BLOCK=block,
+        num_warps=warps_for(block),
     )
     return losses, logits

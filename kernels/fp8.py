@@ -34,5 +34,21 @@ def _cast(
 
 
 def to_fp8(x: Tensor, scale: Tensor, out: Tensor) -> None:
-    grid = tuple(triton.cdiv(size, SIDE) for size in out.shape)
-    _cast[grid](x, scale, out, *x.stride(), *x.shape, *out.shape, torch.finfo(out.dtype).max, SIDE, num_warps=8)
+    row_stride, column_stride = x.stride()
+    n_rows, n_columns = x.shape
+    out_rows, out_columns = out.shape
+    grid = (triton.cdiv(out_rows, SIDE), triton.cdiv(out_columns, SIDE))
+    _cast[grid](
+        x,
+        scale,
+        out,
+        row_stride,
+        column_stride,
+        n_rows,
+        n_columns,
+        out_rows,
+        out_columns,
+        LARGEST=torch.finfo(out.dtype).max,
+        SIDE=SIDE,
+        num_warps=8,
+    )

@@ -20,12 +20,13 @@ def _forward(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    rows, cols = tile_rows(tl.program_id(0), ROWS), tl.arange(0, BLOCK)[None, :]
+    rows = tile_rows(tl.program_id(0), ROWS)
+    cols = tl.arange(0, BLOCK)[None, :]
     inside = (rows < n_rows) & (cols < WIDTH)
     x = tl.load(x_ptr + rows * x_stride + cols, mask=inside, other=0.0).to(tl.float32)
     weight = tl.load(weight_ptr + cols, mask=cols < WIDTH, other=0.0).to(tl.float32)
-    r = tl.rsqrt(tl.sum(x * x, axis=1)[:, None] / WIDTH + eps)
-    tl.store(y_ptr + rows * WIDTH + cols, x * r * weight, mask=inside)
+    inverse_rms = tl.rsqrt(tl.sum(x * x, axis=1)[:, None] / WIDTH + eps)
+    tl.store(y_ptr + rows * WIDTH + cols, x * inverse_rms * weight, mask=inside)
 
 
 @triton.jit
@@ -44,7 +45,8 @@ def _backward(
     BLOCK: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
-    program, cols = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
+    program = tl.program_id(0).to(tl.int64)
+    cols = tl.arange(0, BLOCK)[None, :]
     weight = tl.load(weight_ptr + cols, mask=cols < WIDTH, other=0.0).to(tl.float32)
     d_weight = tl.zeros((ROWS, BLOCK), tl.float32)
     for tile in range(TILES):
@@ -52,9 +54,10 @@ def _backward(
         inside = (rows < n_rows) & (cols < WIDTH)
         x = tl.load(x_ptr + rows * x_stride + cols, mask=inside, other=0.0).to(tl.float32)
         dy = tl.load(dy_ptr + rows * dy_stride + cols, mask=inside, other=0.0).to(tl.float32)
-        r = tl.rsqrt(tl.sum(x * x, axis=1)[:, None] / WIDTH + eps)
-        unit, g = x * r, dy * weight
-        dx = r * (g - unit * (tl.sum(g * unit, axis=1)[:, None] / WIDTH))
+        inverse_rms = tl.rsqrt(tl.sum(x * x, axis=1)[:, None] / WIDTH + eps)
+        unit = x * inverse_rms
+        d_unit = dy * weight
+        dx = inverse_rms * (d_unit - unit * (tl.sum(d_unit * unit, axis=1)[:, None] / WIDTH))
         tl.store(dx_ptr + rows * WIDTH + cols, dx, mask=inside)
         d_weight += dy * unit
     if partial_ptr is not None:
@@ -62,11 +65,22 @@ def _backward(
 
 
 def rmsnorm_forward(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    x, (n_rows, width) = adjacent_columns(x), x.shape
+    x = adjacent_columns(x)
+    n_rows, width = x.shape
     rows, block = tile_shape(width)
     y = x.new_empty(x.shape)
-    _forward[(triton.cdiv(n_rows, rows),)](
-        x, weight.contiguous(), y, x.stride(0), n_rows, eps, width, rows, block, num_warps=warps_for(block)
+    grid = (triton.cdiv(n_rows, rows),)
+    _forward[grid](
+        x,
+        weight.contiguous(),
+        y,
+        x.stride(0),
+        n_rows,
+        eps,
+        WIDTH=width,
+        ROWS=rows,
+        BLOCK=block,
+        num_warps=warps_for(block),
     )
     return y
 
@@ -74,7 +88,9 @@ def rmsnorm_forward(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def rmsnorm_backward(
     dy: Tensor, x: Tensor, weight: Tensor, eps: float, train_weight: bool
 ) -> tuple[Tensor, Tensor | None]:
-    dy, x, (n_rows, width) = adjacent_columns(dy), adjacent_columns(x), x.shape
+    dy = adjacent_columns(dy)
+    x = adjacent_columns(x)
+    n_rows, width = x.shape
     rows, block = tile_shape(width)
     # The weight's gradient is a sum over all rows. Each program adds up its own tiles and PyTorch adds up
     # the programs: unlike atomic adds, that gives the same bits every time.
@@ -83,8 +99,20 @@ def rmsnorm_backward(
     partial = x.new_empty((programs, width), dtype=torch.float32) if train_weight else None
     dx = x.new_empty(x.shape)
     _backward[(programs,)](
-        *(dy, x, weight.contiguous(), dx, partial, dy.stride(0), x.stride(0), n_rows, eps),
-        *(width, rows, block, tiles),
+        dy,
+        x,
+        weight.contiguous(),
+        dx,
+        partial,
+        dy.stride(0),
+        x.stride(0),
+        n_rows,
+        eps,
+        WIDTH=width,
+        ROWS=rows,
+        BLOCK=block,
+        TILES=tiles,
         num_warps=warps_for(block),
     )
-    return dx, None if partial is None else partial.sum(0)
+    d_weight = None if partial is None else partial.sum(0)
+    return dx, d_weight

@@ -36,11 +36,25 @@ def _rotate(
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
-    x, (tokens, heads, width) = adjacent_columns(x), x.shape
-    rows, block = tile_shape(width // 2)
+    """x: [tokens, heads, width]. A `sign` of -1 rotates the other way, which is the backward pass."""
+    x = adjacent_columns(x)
+    tokens, heads, width = x.shape
+    half = width // 2
+    rows, block = tile_shape(half)
     rows = min(rows, triton.next_power_of_2(heads))
     y = x.new_empty(x.shape)
-    _rotate[(tokens, triton.cdiv(heads, rows))](
-        x, cos.contiguous(), sin.contiguous(), y, x.stride(0), x.stride(1), heads, width // 2, sign, rows, block
+    grid = (tokens, triton.cdiv(heads, rows))
+    _rotate[grid](
+        x,
+        cos.contiguous(),
+        sin.contiguous(),
+        y,
+        x.stride(0),
+        x.stride(1),
+        HEADS=heads,
+        HALF=half,
+        SIGN=sign,
+        ROWS=rows,
+        BLOCK=block,
     )
     return y

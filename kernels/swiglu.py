@@ -19,7 +19,8 @@ def _forward(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    rows, cols = tile_rows(tl.program_id(0), ROWS), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    rows = tile_rows(tl.program_id(0), ROWS)
+    cols = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     inside = (rows < n_rows) & (cols < WIDTH)
     gate = tl.load(gate_ptr + rows * gate_stride + cols, mask=inside, other=0.0).to(tl.float32)
     up = tl.load(up_ptr + rows * up_stride + cols, mask=inside, other=0.0).to(tl.float32)
@@ -41,31 +42,55 @@ def _backward(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    rows, cols = tile_rows(tl.program_id(0), ROWS), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    rows = tile_rows(tl.program_id(0), ROWS)
+    cols = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     inside = (rows < n_rows) & (cols < WIDTH)
     dy = tl.load(dy_ptr + rows * dy_stride + cols, mask=inside, other=0.0).to(tl.float32)
     gate = tl.load(gate_ptr + rows * gate_stride + cols, mask=inside, other=0.0).to(tl.float32)
     up = tl.load(up_ptr + rows * up_stride + cols, mask=inside, other=0.0).to(tl.float32)
-    s = tl.sigmoid(gate)
-    tl.store(d_gate_ptr + rows * WIDTH + cols, dy * up * s * (1 + gate * (1 - s)), mask=inside)
-    tl.store(d_up_ptr + rows * WIDTH + cols, dy * gate * s, mask=inside)
-
-
-def _launch(kernel: triton.KernelInterface, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-    inputs, (n_rows, width) = [adjacent_columns(x) for x in inputs], inputs[0].shape
-    rows, block = tile_shape(min(width, 512))
-    kernel[(triton.cdiv(n_rows, rows), triton.cdiv(width, block))](
-        *inputs, *outputs, *(x.stride(0) for x in inputs), n_rows, width, rows, block, num_warps=8
-    )
+    sigmoid = tl.sigmoid(gate)
+    tl.store(d_gate_ptr + rows * WIDTH + cols, dy * up * sigmoid * (1 + gate * (1 - sigmoid)), mask=inside)
+    tl.store(d_up_ptr + rows * WIDTH + cols, dy * gate * sigmoid, mask=inside)
 
 
 def swiglu_forward(gate: Tensor, up: Tensor) -> Tensor:
     y = gate.new_empty(gate.shape)
-    _launch(_forward, [gate, up], [y])
+    gate = adjacent_columns(gate)
+    up = adjacent_columns(up)
+    n_rows, width = gate.shape
+    grid, rows, block = _tiling(n_rows, width)
+    _forward[grid](gate, up, y, gate.stride(0), up.stride(0), n_rows, WIDTH=width, ROWS=rows, BLOCK=block, num_warps=8)
     return y
 
 
 def swiglu_backward(dy: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    d_gate, d_up = gate.new_empty(gate.shape), up.new_empty(up.shape)
-    _launch(_backward, [dy, gate, up], [d_gate, d_up])
+    d_gate = gate.new_empty(gate.shape)
+    d_up = up.new_empty(up.shape)
+    dy = adjacent_columns(dy)
+    gate = adjacent_columns(gate)
+    up = adjacent_columns(up)
+    n_rows, width = dy.shape
+    grid, rows, block = _tiling(n_rows, width)
+    _backward[grid](
+        dy,
+        gate,
+        up,
+        d_gate,
+        d_up,
+        dy.stride(0),
+        gate.stride(0),
+        up.stride(0),
+        n_rows,
+        WIDTH=width,
+        ROWS=rows,
+        BLOCK=block,
+        num_warps=8,
+    )
     return d_gate, d_up
+
+
+def _tiling(n_rows: int, width: int) -> tuple[tuple[int, int], int, int]:
+    """The grid, and a tile's rows and columns. No element needs another, so a tile may be narrower than a row."""
+    rows, block = tile_shape(min(width, 512))
+    grid = (triton.cdiv(n_rows, rows), triton.cdiv(width, block))
+    return grid, rows, block

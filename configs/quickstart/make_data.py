@@ -8,6 +8,8 @@ import json
 import random
 from pathlib import Path
 
+TRAIN_ROWS = 480
+EVAL_ROWS = 24
 COUNTS = {"one": 1, "a": 1, "two": 2, "three": 3, "four": 4, "five": 5}
 SIZES = {"small": "S", "medium": "M", "regular": "M", "large": "L", "big": "L"}
 DRINKS = ["latte", "mocha", "cappuccino", "flat white", "chai", "hot chocolate"]
@@ -23,8 +25,16 @@ PHRASES = [
 
 
 def make_row(rng: random.Random) -> dict[str, str]:
-    count, size, drink, milk, place = (rng.choice(list(x)) for x in (COUNTS, SIZES, DRINKS, MILKS, PLACES))
-    order = f"{count} {size} {drink}{'s' if COUNTS[count] > 1 else ''}{f' with {milk} milk' if milk else ''}"
+    count = rng.choice(list(COUNTS))
+    size = rng.choice(list(SIZES))
+    drink = rng.choice(DRINKS)
+    milk = rng.choice(MILKS)
+    place = rng.choice(list(PLACES))
+    order = f"{count} {size} {drink}"
+    if COUNTS[count] > 1:
+        order += "s"
+    if milk:
+        order += f" with {milk} milk"
     return {
         "order": rng.choice(PHRASES).format(order=order, place=place),
         "ticket": f"{COUNTS[count]}x {drink} | {SIZES[size]} | {milk or 'dairy'} | {PLACES[place]}",
@@ -32,13 +42,14 @@ def make_row(rng: random.Random) -> dict[str, str]:
 
 
 def main() -> None:
-    rng, rows = random.Random(0), {}
-    while len(rows) < 504:
+    rng = random.Random(0)
+    rows: dict[str, str] = {}  # by order, so that none comes twice
+    while len(rows) < TRAIN_ROWS + EVAL_ROWS:
         row = make_row(rng)
         rows[row["order"]] = json.dumps(row) + "\n"
     lines = list(rows.values())
-    Path(__file__).with_name("train.jsonl").write_text("".join(lines[:480]))
-    Path(__file__).with_name("eval.jsonl").write_text("".join(lines[480:]))
+    Path(__file__).with_name("train.jsonl").write_text("".join(lines[:TRAIN_ROWS]))
+    Path(__file__).with_name("eval.jsonl").write_text("".join(lines[TRAIN_ROWS:]))
 
 
 if __name__ == "__main__":
