@@ -19,7 +19,18 @@ from minitune.weights.shards import INDEX, SINGLE
 
 METADATA = {"format": "pt", "minitune_format": "1"}
 SHARD_BYTES = 4 * 2**30
-TYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16", torch.int8: "I8", torch.uint8: "U8"}
+TYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
 
 
 def write_tensors(folder: Path | None, tensors: dict[str, Tensor], dtype: torch.dtype, name: str | None = None) -> None:
@@ -108,4 +119,6 @@ def _header(slots: dict[str, Tensor]) -> bytes:
 
 def _bytes_of(tensor: Tensor, slot: Tensor) -> memoryview:
     values = tensor.to("cpu", slot.dtype).reshape(slot.numel())
+    if values.stride(0) != 1:  # `contiguous()` would pass a tensor of one value or none, whatever its stride
+        values = values.clone(memory_format=torch.contiguous_format)
     return values.view(torch.uint8).numpy().data

@@ -49,6 +49,26 @@ def test_transformers_loads_our_model(tied, shard_bytes, tmp_path, monkeypatch):
     assert distance(all_logits(model, examples), reference.all_logits(reference.load(tmp_path), examples)) < 1e-5
 
 
+def test_safetensors_reads_back_every_type_and_shape(tmp_path):
+    """An optimizer's state may hold any of these. Odd sizes would leave a wider type after them unaligned."""
+    floats = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+    integers = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+    tensors = {}
+    for dtype in [torch.bool, *integers, *floats]:
+        matrix = (100 * torch.randn(3, 5, dtype=torch.float64)).clamp(min=0, max=127).to(dtype)
+        tensors[f"{dtype} matrix"] = matrix
+        tensors[f"{dtype} transposed"] = matrix.T
+        tensors[f"{dtype} column"] = matrix[:, 1]
+        tensors[f"{dtype} one of a column"] = matrix[:1, 1]
+        tensors[f"{dtype} 0-dim"] = matrix.max()
+        tensors[f"{dtype} empty"] = torch.empty(0, dtype=dtype)
+        tensors[f"{dtype} no columns"] = torch.empty(3, 0, dtype=dtype)
+    tensors["past what a float holds"] = torch.tensor(-(2**62) - 1)
+
+    write.write_tensors(tmp_path, tensors, torch.bfloat16, "state.safetensors")
+    torch.testing.assert_close(load_file(tmp_path / "state.safetensors"), tensors, rtol=0, atol=0)
+
+
 def test_a_full_model_is_saved_in_the_runs_type_with_its_tokenizer(job, tiny):
     before = {path.name: path.read_bytes() for path in tiny.iterdir()}
     tensors = job.train("train.method=full", "model.dtype=bf16")
