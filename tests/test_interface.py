@@ -1,11 +1,15 @@
 """Every key and listed value of the interface, in a real run. These names are promised to keep working."""
 
+import json
 import shutil
 
 import pytest
+import torch
 
-from minitune.config.reader import KEYS
-from tests.support.tiny import TEMPLATE
+import minitune
+from minitune.config.reader import KEYS, read_config
+from tests.support import reference, rounding
+from tests.support.tiny import TEMPLATE, load_model
 
 MODEL = ["dtype=auto", "dtype=bf16", "dtype=fp16", "dtype=fp32", "quantize=auto", "quantize=nf4", "quantize=none"]
 MODEL += ["name=BASE", "revision=null", "adapter=ADAPTER", "fp8=true", "fp8=false", "add_tokens=[follows]"]
@@ -42,31 +46,114 @@ CHOICES = {
 TRAIN += [f"{key}={value}" for key, values in CHOICES.items() for value in values.split()]
 SECTIONS = {"model": MODEL, "lora": LORA, "data": DATA, "train": TRAIN}
 SETTINGS = [f"{section}.{setting}" for section, settings in SECTIONS.items() for setting in settings]
+QUICK = ["model.quantize=nf4", "train.method=full", "train.warmup_ratio=0.5"]  # the others run under `-m slow`
+
+# How far a logged loss may be from that of transformers in fp32, if not by fp32's own rounding.
+LIMITS = {
+    "model.dtype=auto": rounding(torch.bfloat16),
+    "model.dtype=bf16": rounding(torch.bfloat16),
+    "model.dtype=fp16": rounding(torch.float16),
+    "model.fp8=true": 0.01,
+}
+# What a setting must make of a column of metrics.jsonl. The job has ten rows, three steps and an lr of 0.01.
+METRICS = {
+    "data.train={path: DATA, limit: 5}": ("examples", [5, 5, 5]),
+    "data.eval=0.2": ("examples", [8, 8, 8]),
+    "data.eval=null": ("eval_loss", []),
+    "train.batch_size=3": ("examples", [3, 3, 3]),
+    "train.steps=null": ("examples", [10]),
+    "train.lr=auto": ("lr", [2e-4, 2e-4, 1e-4]),
+    "train.warmup_ratio=0.5": ("lr", [0.005, 0.01, 0.01]),
+    "train.warmup_steps=1": ("lr", [0.01, 0.01, 0.005]),
+    "train.schedule=constant": ("lr", [0.01, 0.01, 0.01]),
+    "train.eval_every=1": ("step", [0, 1, 1, 2, 2, 3, 3]),
+}
+# Of the adapter's config.
+ADAPTER = {
+    "lora.rank=2": ("r", 2),
+    "lora.alpha=3": ("lora_alpha", 3),
+    "lora.dropout=0.1": ("lora_dropout", 0.1),
+    "lora.targets=[q_proj, v_proj]": ("target_modules", ["q_proj", "v_proj"]),
+    "lora.also_train=[norm]": ("modules_to_save", ["model.norm"]),
+}
+# And text that it must put into every example.
+TEXTS = {
+    "data.prompt=Q {question}": "user\nQ What follows",
+    "data.response=A {answer}": "assistant\nA number",
+    "data.reasoning={question}": "<think>\nWhat follows",
+    "data.system=Hush.": "system\nHush.",
+    "data.chat_template=JINJA": "<|turn|>user:\n",
+}
 
 
 def test_no_key_is_left_out():
     assert {setting.partition("=")[0] for setting in SETTINGS} | {"output"} == set(KEYS)
+    assert {*QUICK, *LIMITS, *METRICS, *ADAPTER, *TEXTS} <= set(SETTINGS)
 
 
-@pytest.mark.slow
-@pytest.mark.unhurried
-@pytest.mark.usefixtures("quick_ranks")
-@pytest.mark.parametrize(
-    "setting", [pytest.param(x, marks=[pytest.mark.interpreter] * ("triton" in x)) for x in SETTINGS]
-)
-def test_a_run_learns(job, tiny, setting, tmp_path):
-    (tmp_path / "t.jinja").write_text(TEMPLATE)
-    (tmp_path / "folder").mkdir()
-    shutil.copy(job.data, tmp_path / "folder")
+def with_marks(setting):
+    marks = []
+    if setting not in QUICK:
+        marks += [pytest.mark.slow, pytest.mark.unhurried]
+    if "triton" in setting:
+        marks.append(pytest.mark.interpreter)
+    return pytest.param(setting, marks=marks)
+
+
+def with_real_paths(setting, job, tiny):
+    """Makes the files that the capitals in a setting stand for."""
+    template = job.folder / "t.jinja"
+    template.write_text(TEMPLATE.replace("\n{{ m.content }}", ":\n{{ m.content }}").replace("assistant", "assistant:"))
+    folder = job.folder / "folder"
+    folder.mkdir()
+    shutil.copy(job.data, folder)
+    adapter = job.folder / "adapter"
     if "ADAPTER" in setting:
         job.train("train.steps=1")
-        shutil.copytree(job.output / "adapter", tmp_path / "adapter")
-    places = {"BASE": tiny, "DATA": job.data, "JINJA": tmp_path / "t.jinja"}
-    for word, path in (places | {"ADAPTER": tmp_path / "adapter", "FOLDER": tmp_path / "folder"}).items():
+        shutil.copytree(job.output / "adapter", adapter)
+
+    paths = {"BASE": tiny, "DATA": job.data, "JINJA": template, "ADAPTER": adapter, "FOLDER": folder}
+    for word, path in paths.items():
         setting = setting.replace(word, str(path))
-    job.train("train.batch_size=10", setting)
+    return setting
+
+
+def result_in_transformers(job, tiny):
+    config = read_config(job.output / "config.yaml")
+    if config.train.method == "full":
+        return reference.load(job.output / "model")
+    if config.model.quantize == "nf4":
+        base = reference.base_of(load_model(tiny, method="qlora"), tiny)
+    else:
+        base = reference.load(tiny)
+    return reference.with_adapter(base, job.output / "adapter")
+
+
+@pytest.mark.usefixtures("quick_ranks")
+@pytest.mark.parametrize("setting", [with_marks(setting) for setting in SETTINGS])
+def test_a_run_saves_a_model_that_has_its_last_loss_in_transformers(job, tiny, setting):
+    job.train("train.batch_size=10", with_real_paths(setting, job, tiny))
     losses = job.metrics("eval_loss") or job.metrics("loss")
     assert losses[-1] < losses[0]
+
+    if job.metrics("eval_loss"):
+        last_loss = losses[-1]
+        examples = job.examples(job.output / "config.yaml", "eval")
+    else:
+        last_loss = minitune.load(job.output).evaluate(job.data).loss
+        examples = job.examples(job.output / "config.yaml")
+    expected = reference.mean_loss(result_in_transformers(job, tiny), examples).item()
+    assert last_loss == pytest.approx(expected, rel=LIMITS.get(setting, 1e-5))
+
+    if setting in METRICS:
+        column, values = METRICS[setting]
+        assert job.metrics(column) == pytest.approx(values)
+    if setting in ADAPTER:
+        key, value = ADAPTER[setting]
+        assert json.loads((job.output / "adapter" / "adapter_config.json").read_text())[key] == value
+    if setting in TEXTS:
+        tokenizer = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(job.output / "adapter")
+        assert all(TEXTS[setting] in tokenizer.decode(example.tokens.tolist()) for example in examples)
 
 
 @pytest.mark.parametrize("device", ["cuda", "mps"])
