@@ -37,13 +37,15 @@ def test_codes_equal_bitsandbytes(shape, dtype):
     assert differing.sum() <= max(1, 0.005 * len(differing))
 
 
+@pytest.mark.slow
 def test_codes_equal_bitsandbytes_on_a_real_model(smol):
     weights = [weight for name, weight in load_file(smol / "model.safetensors").items() if "proj" in name]
     assert len(weights) == 210
     assert torch.cat([assert_same_as_bitsandbytes(weight) for weight in weights]).float().mean() <= 0.005
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+# bitsandbytes compiles a program to read an odd number of weights.
+@pytest.mark.parametrize("shape", [*SHAPES[:2], pytest.param(SHAPES[2], marks=pytest.mark.slow), *SHAPES[3:]])
 def test_bitsandbytes_reads_our_bytes_as_we_do(shape):
     weight = NF4Weight.quantize(torch.randn(shape))
     assert torch.equal(weight.dequantize(torch.float32, TWINS), reference.bitsandbytes_dequantize(weight))

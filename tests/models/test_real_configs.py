@@ -36,19 +36,36 @@ PARAMETERS = {
     "pygmalion-7b": 6_738_415_616,
     "unsloth-llama-3-8b-Instruct-bnb-4bit": 8_030_261_248,
 }
+INDEXES = {
+    "DeepSeek-V2-Lite": "model.safetensors.index.json",
+    "deepseek-coder-6.7b-instruct": "model.safetensors.index.json",
+    "falcon-40b-RW": "pytorch_model.bin.index.json",
+    "falcon-7b-instruct": "pytorch_model.bin.index.json",
+    "pygmalion-7b": "model.safetensors.index.json",
+}
+ONE_OF_EACH = ["Llama-3.1-8B", "Mistral-7B-v0.1", "Qwen3-8B", "falcon-7b-instruct-RW", "DeepSeek-V2-Lite"]
 
 
-def test_every_config_is_listed():
-    assert {path.name for path in real("configs").iterdir()} == set(PARAMETERS)
+def every_config(quick):
+    """Those that are not among the `quick` ones run under `-m slow`."""
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in PARAMETERS]
 
 
-@pytest.mark.parametrize("name", PARAMETERS)
+def test_the_files_named_here_exist():
+    """Or a misspelt name would only skip its tests."""
+    needed = [f"{name}/config.json" for name in PARAMETERS]
+    needed += [f"{name}/{index}" for name, index in INDEXES.items()]
+    assert not [name for name in needed if not (real("configs") / name).exists()]
+
+
+@pytest.mark.parametrize("name", every_config(quick=PARAMETERS.keys() - {"DeepSeek-V3"}))
 def test_parameter_counts_and_tensor_names(name):
     path = real(f"configs/{name}/config.json")
     model = read_spec(path).build(torch.bfloat16, TWINS)
     assert sum(p.numel() for p in model.parameters()) == PARAMETERS[name] and all(p.is_meta for p in model.parameters())
     assert Storage.read(path).kind == ("fp8" if name == "DeepSeek-V3" else "nf4" if "bnb" in name else "dense")
-    for index in path.parent.glob("*.index.json"):
+    if name in INDEXES:
+        index = path.with_name(INDEXES[name])
         assert check_names(model, list(json.loads(index.read_text())["weight_map"])) == ([], [])
 
 
@@ -71,7 +88,7 @@ def assert_takes_a_qlora_step(path):
     assert ("balance_loss" in numbers) == ("aux_loss_alpha" in path.read_text())
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * ("V3" in name)) for name in PARAMETERS])
+@pytest.mark.parametrize("name", every_config(quick=ONE_OF_EACH))
 def test_a_qlora_step_on_two_layers(name, tmp_path):
     assert_takes_a_qlora_step(cut_short(name, tmp_path))
 

@@ -31,8 +31,20 @@ def trace(card, folder):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-@pytest.mark.parametrize("card", SHARED_MEMORY_KIB)
-def test_every_launch_of_a_step_compiles_within_the_card(card, tmp_path):
+def qlora_weight_bytes(layers):
+    """Of the 8B model with so many of its 32 layers."""
+    embedding_and_head = 2 * 128256 * 4096 * 2
+    blocks = 6_979_321_856 * 0.516
+    adapters = 41_943_040 * 4
+    return embedding_and_head + (blocks + adapters) * layers / 32
+
+
+# Between them, a T4 and an H100 take both sides of each choice: fp16 or bf16, flash attention or not, FP8 or not.
+@pytest.mark.parametrize(
+    "card",
+    ["T4", pytest.param("A100", marks=pytest.mark.slow), pytest.param("RTX4090", marks=pytest.mark.slow), "H100"],
+)
+def test_a_step_compiles_within_the_card_needs_no_host_sync_and_stays_4_bit(card, tmp_path):
     write_config(tmp_path, LLAMA_8B | {"num_hidden_layers": 2})
     report = trace(card, tmp_path)
     assert {kernel["name"] for kernel in report["kernels"]} == LAUNCHES | (
@@ -41,6 +53,11 @@ def test_every_launch_of_a_step_compiles_within_the_card(card, tmp_path):
     assert not [kernel for kernel in report["kernels"] if kernel["shared"] > SHARED_MEMORY_KIB[card] * 1024]
     assert not [kernel for kernel in report["kernels"] if kernel["spilled"]]
     assert any("varlen_attn" in op for op in report["qlora"]["ops"]) == (card != "T4")
+    assert report["qlora"]["weights"] == pytest.approx(qlora_weight_bytes(layers=2), rel=0.001)
+    if card != "T4":
+        assert report["qlora"]["ops"]["torch_attn::_varlen_attn_backward"] == 2 * 2
+        # Two blocks' dense weights would be 0.8 GiB more.
+        assert report["qlora"]["peak"] - report["qlora"]["weights"] < 0.75 * 2**30
 
 
 OTHER_FAMILIES = [
@@ -65,10 +82,10 @@ def test_the_other_families_compile_at_their_real_widths(name, card, tmp_path):
     assert not [kernel for kernel in kernels if kernel["shared"] > SHARED_MEMORY_KIB[card] * 1024]
 
 
+@pytest.mark.slow
 def test_an_8b_qlora_step_needs_no_host_sync_and_stays_4_bit(tmp_path):
     write_config(tmp_path, LLAMA_8B)
     report = trace("A100", tmp_path)["qlora"]
     assert report["ops"]["torch_attn::_varlen_attn_backward"] == 2 * 32
-    embedding_and_head, blocks, adapters = 2 * 128256 * 4096 * 2, 6_979_321_856 * 0.516, 41_943_040 * 4
-    assert report["weights"] == pytest.approx(embedding_and_head + blocks + adapters, rel=0.001)
+    assert report["weights"] == pytest.approx(qlora_weight_bytes(layers=32), rel=0.001)
     assert report["peak"] < 7.5 * 2**30  # dense, the weights alone are 15 GiB
