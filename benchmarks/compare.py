@@ -29,6 +29,7 @@ from trainers import BATCH, settings_of
 from minitune.config.reader import read_config
 from minitune.data.dataset import load_dataset
 from minitune.hardware import DTYPES, detect
+from minitune.models.decoder import Decoder
 from minitune.models.families import read_spec
 from minitune.ops.backend import Backend
 from minitune.weights.source import ModelSource
@@ -70,7 +71,7 @@ def contenders() -> dict[str, list[Job]]:
 def write_random_job(folder: Path, rows: int, layers: int) -> tuple[str, list[str]]:
     """Speed does not depend on the weights' values. The synthetic rows have 300 to 1,100 tokens."""
     spec = read_spec(write_config(folder, LLAMA_8B | {"num_hidden_layers": layers}))
-    slots = spec.build(DTYPES[DTYPE], Backend()).to(DTYPES[DTYPE]).state_dict()
+    slots = Decoder(spec, DTYPES[DTYPE], Backend()).to(DTYPES[DTYPE]).state_dict()
     write_files(
         folder, slots, lambda name: torch.randn(slots[name].shape, device=DEVICE) * 0.02 + (slots[name].ndim == 1)
     )
@@ -115,6 +116,18 @@ def run(job: Job, tokens: int) -> Result | None:
     return Result(tokens / (times[-1] - times[WARM_UP - 1]), measured["peak"], times[0] - started, list(losses))
 
 
+def try_each(job: Job, ways: list[Job], tokens: int) -> list[tuple[Result, Job]]:
+    """Recomputing only adds work, so a setting that ran without it is not tried with it."""
+    tried: list[tuple[Result, Job]] = []
+    for way in ways:
+        if way.get("recompute") and any(earlier == way | {"recompute": False} for _, earlier in tried):
+            continue
+        result = run(job | way, tokens)
+        if result:
+            tried.append((result, way))
+    return tried
+
+
 def matmul_limit() -> float:
     a = torch.randn([8192 if HARDWARE.kind == "cuda" else 2048] * 2, device=DEVICE, dtype=DTYPES[DTYPE])
     return 2 * len(a) ** 3 / best_time(lambda: a @ a.T, DEVICE)
@@ -130,7 +143,8 @@ def compare(job: Job, ways: dict[str, list[Job]], repeats: int) -> bool:
     for _ in range(repeats):
         for name in ways:
             limits.append(matmul_limit())
-            if tried := [(result, way) for way in ways[name] if (result := run(job | way, tokens))]:
+            tried = try_each(job, ways[name], tokens)
+            if tried:
                 result, way = max(tried, key=lambda pair: pair[0].speed)
                 results[name].append(result)
                 ways[name] = [way]

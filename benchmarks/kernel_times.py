@@ -15,10 +15,11 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from minitune.hardware import Hardware, detect
 from minitune.ops import fp8, nf4
 from minitune.ops.backend import COMPILABLE, Backend, why_not
-from minitune.ops.loss import CHUNK_ROWS, cross_entropy
-from minitune.ops.rmsnorm import rmsnorm_backward, rmsnorm_forward
-from minitune.ops.rope import rotate
-from minitune.ops.swiglu import swiglu_backward, swiglu_forward
+from minitune.ops.fused.loss import CHUNK_ROWS, cross_entropy
+from minitune.ops.fused.nf4 import dequantize
+from minitune.ops.fused.rmsnorm import rmsnorm_backward, rmsnorm_forward
+from minitune.ops.fused.rope import rotate
+from minitune.ops.fused.swiglu import swiglu_backward, swiglu_forward
 
 
 def best_time(call: Callable[[], object], device: torch.device) -> float:
@@ -47,7 +48,7 @@ def print_kernel_times(hardware: Hardware, dtype: torch.dtype, rows: int = 2048)
         ("swiglu", swiglu_forward, (wide, wide.clone())),
         ("swiglu", swiglu_backward, (wide, wide.clone(), wide.clone())),
         ("cross_entropy", cross_entropy, (new(CHUNK_ROWS, 128256), targets, targets.float())),
-        ("nf4", nf4.dequantize, (*nf4.quantize(new(14336, 4096)), new(14336 * 4096))),
+        ("nf4", dequantize, (*nf4.quantize(new(14336, 4096)), new(14336 * 4096))),
         ("fp8", fp8.to_fp8, (x.T, new(()).float().abs(), torch.empty(4096, rows, device=device, dtype=fp8.VALUES))),
     ]
     print(f"\n| {rows:,} rows | Twin, ms | Compiled | Triton |\n|" + " --- |" * 4)

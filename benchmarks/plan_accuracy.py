@@ -8,13 +8,15 @@ import io
 import json
 import sys
 import tempfile
-from itertools import accumulate
 from pathlib import Path
 
 import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from minitune.cli import main as minitune
+from minitune.config.reader import read_config
+from minitune.distributed.ranks import Ranks
+from tests.support.allocator import run_peaks
 from tests.support.families import FALCON_40B, V2
 from tests.support.jobs import Job, write_jsonl
 from tests.support.tiny import LLAMA, write_model
@@ -32,17 +34,11 @@ CASES = {
 def compare(shape: dict[str, object], settings: list[str], folder: Path) -> tuple[int, int]:
     job = Job(write_model(folder / "model", shape, torch.bfloat16), folder)
     write_jsonl(job.data, [{"question": f"{i}? " * (40 + 9 * i), "answer": f"{i}. " * 70} for i in range(8)])
-    arguments = ["--config", str(job.config), "model.dtype=auto", "train.steps=2", "train.micro_tokens=1024", *settings]
+    settings = ["model.dtype=auto", "train.steps=2", "train.micro_tokens=1024", *settings]
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        minitune(["plan", "--json", *arguments])
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-            assert minitune(["train", *arguments]) == 0
-    events = sorted(
-        (e.start_ns(), e.nbytes()) for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"
-    )
-    mapped = (folder / "model" / "model.safetensors").stat().st_size  # the profiler counts a mapping of the file too
-    events = [(at, size) for at, size in events if abs(size) != mapped]
-    return json.loads(printed.getvalue().splitlines()[0])["peak_bytes"], max(accumulate(size for _, size in events))
+        minitune(["plan", "--json", "--config", str(job.config), *settings])
+        measured = max(run_peaks(read_config(job.config, settings), Ranks(torch.device("cpu"))))
+    return json.loads(printed.getvalue().splitlines()[0])["peak_bytes"], measured
 
 
 if __name__ == "__main__":

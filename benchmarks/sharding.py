@@ -11,6 +11,7 @@ import tempfile
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
@@ -20,10 +21,9 @@ from minitune.config.reader import read_config
 from minitune.distributed.launch import on_every_rank
 from minitune.distributed.ranks import Ranks
 from minitune.planner.memory_tracker import MemoryTracker
+from minitune.runs.fork import Fork
 from minitune.runs.run import run_rank
-from minitune.training.loop import Trainer
-from minitune.training.objective import Objective
-from minitune.training.optimizer import make_optimizer
+from minitune.runs.saver import Saver
 from tests.support.jobs import ROWS, write_jsonl
 from tests.support.tiny import write_model
 
@@ -34,18 +34,14 @@ METHODS = {"QLoRA": "model.quantize=nf4", "LoRA": "model.quantize=none", "full":
 
 def measure(config: Config, ranks: Ranks) -> list[tuple[int, int]]:
     """Each rank's peak up to the first step, and from there to the saved result."""
-    loading, fit = [], Trainer.fit
+    loading = []
 
-    def note_and_fit(*arguments: object) -> int:
+    def note_the_peak(saver: Saver) -> int:
         loading.append(tracker.next_part().total())
-        return fit(*arguments)
+        return 0  # steps already taken
 
-    Trainer.fit = note_and_fit
-    try:
-        with MemoryTracker("cpu") as tracker, redirect_stdout(sys.stderr):
-            run_rank(config, True, Objective(), make_optimizer, ranks)
-    finally:
-        Trainer.fit = fit
+    with patch.object(Saver, "restore", note_the_peak), MemoryTracker("cpu") as tracker, redirect_stdout(sys.stderr):
+        run_rank(config, True, Fork(), ranks)
     return ranks.all_gather((loading[0], tracker.at_peak.total()))
 
 

@@ -29,7 +29,7 @@ PATCHES = {
     "all on": None,
     "PyTorch's attention": ("minitune.ops.backend.why_not", lambda path, *rest: path == TILED or why_not(path, *rest)),
     "the allocator as it comes": ("minitune.runs.job.tune_for_cpu", lambda: None),
-    "no row skipped": ("minitune.planner.plan.Packing", lambda size, share, skip: Packing(size, share)),
+    "no row skipped": ("minitune.planner.workload.Packing", lambda size, share, skip: Packing(size, share)),
 }
 if not detect().bf16:  # tiled attention is never on
     del PATCHES["PyTorch's attention"]

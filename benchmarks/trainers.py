@@ -29,18 +29,15 @@ def settings_of(job: dict[str, Any]) -> list[str]:
 
 def train_minitune(job: dict[str, Any]) -> list[tuple[float, float]]:
     """When each step ended, and its loss."""
-    from minitune.cli import main
-    from minitune.runs.metrics import MetricsLog
+    from minitune.config.reader import read_config
+    from minitune.io.startup import paused_gc
 
-    steps, log_step = [], MetricsLog.step
+    with paused_gc():  # as the command line does
+        from minitune.runs.run import run
 
-    def note(log: MetricsLog, number: int, numbers: dict[str, float]) -> None:
-        steps.append((time.time(), numbers["loss"]))
-        log_step(log, number, numbers)
-
-    MetricsLog.step = note
-    if code := main(["train", *settings_of(job), *job.get("settings", [])]):
-        sys.exit(code)
+    steps = []
+    config = read_config(None, [*settings_of(job), *job.get("settings", [])])
+    run(config, on_step=lambda line: steps.append((time.time(), line["loss"])))
     return steps
 
 

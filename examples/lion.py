@@ -2,27 +2,28 @@
 
     python examples/lion.py quickstart train.lr=2e-4 [key=value ...]
 
-Checkpoints store whatever tensors are in `state`. An update that goes element by element works under FSDP as it is.
+Checkpoints store whatever is in `state`. An update that goes element by element works under FSDP as it is.
 """
 
 import sys
 
 import torch
-from torch import nn
 
 import minitune
-from minitune.config import TrainConfig
 
 
 class Lion(torch.optim.Optimizer):
-    def __init__(self, parameters: list[nn.Parameter], config: TrainConfig) -> None:
+    """It is made as any fork's optimizer is: from the trained parameters and the `train` section."""
+
+    def __init__(self, parameters: minitune.Parameters, config: minitune.TrainConfig) -> None:
         super().__init__(parameters, {"lr": 0.0, "weight_decay": config.weight_decay})  # the loop sets lr
 
     @torch.no_grad()
     def step(self) -> None:
         for group in self.param_groups:
             for weight in group["params"]:
-                if not (state := self.state[weight]):
+                state = self.state[weight]
+                if not state:
                     state["momentum"] = torch.zeros_like(weight)
                 direction = state["momentum"].lerp(weight.grad, 0.1).sign()
                 weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(direction, alpha=group["lr"])

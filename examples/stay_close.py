@@ -1,8 +1,9 @@
-"""Another objective: learn the answers, and pay for drifting from the base model on them.
+"""Another objective: learn the answers, and pay for drifting from where the run began.
 
     python examples/stay_close.py quickstart [key=value ...]
 
-With r = p_base / p_tuned for each supervised token, r - 1 - log r is never negative, and is zero where the two agree.
+With r = p_start / p_tuned for each supervised token, r - 1 - log r is never negative, and is zero where the two agree.
+After `model.adapter`, the start includes that adapter. `model.adapters_off()` would be the raw base model.
 """
 
 import sys
@@ -10,8 +11,7 @@ import sys
 from torch import Tensor
 
 import minitune
-from minitune.batch import Batch
-from minitune.models.decoder import Decoder
+from minitune import Batch, Decoder
 
 WEIGHT = 0.1
 
@@ -22,10 +22,10 @@ def token_losses(model: Decoder, batch: Batch) -> Tensor:
 
 def stay_close(model: Decoder, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
     """Sums, never means: the loop divides once, by the whole step's supervised tokens."""
-    with model.adapters_off():
-        base = token_losses(model, batch)
+    with model.as_started():
+        start = token_losses(model, batch)
     tuned = token_losses(model, batch)
-    log_r = tuned - base
+    log_r = tuned - start
     drift = (log_r.expm1() - log_r).sum()
     return tuned.sum() + WEIGHT * drift, {"drift": drift}  # `drift` is logged in metrics.jsonl
 

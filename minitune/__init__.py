@@ -3,19 +3,26 @@
     run = minitune.train("job.yaml", "train.lr=1e-4")
     print(minitune.load(run).generate("Hello"))
 
-These few names are the Python API, and docs/python.md describes them. torch is imported when one is first used.
+The names below are the Python API, and docs/python.md describes them. torch is imported when one is first used.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from minitune.errors import RunError, UserError
+from minitune.errors import RunError as RunError
+from minitune.errors import UserError as UserError
 
 if TYPE_CHECKING:
-    from minitune.api import Objective, load, train
+    from minitune.api import *  # noqa: F403
 
 __version__ = "0.1.0"
-__all__ = ["Objective", "RunError", "UserError", "load", "train"]
+
+_TO_RUN = ["train", "load", "Model", "UserError", "RunError"]
+_FOR_OBJECTIVES = ["Objective", "Batch", "Decoder", "Example"]
+_FOR_OPTIMIZERS = ["Parameters", "TrainConfig"]
+_FOR_LAYERS = ["Linear", "LoRA", "RMSNorm", "Backend", "project", "attention", "rope"]
+_FOR_FAMILIES = ["register_family", "Spec", "LlamaSpec", "Fields", "Block", "Attention", "MLP", "Context"]
+__all__ = _TO_RUN + _FOR_OBJECTIVES + _FOR_OPTIMIZERS + _FOR_LAYERS + _FOR_FAMILIES
 
 
 def __getattr__(name: str) -> Any:

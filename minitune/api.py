@@ -1,17 +1,39 @@
-"""The Python API: the commands, as functions. docs/python.md describes it."""
+"""The Python API: the commands, as functions, and the types that forks need. docs/python.md describes it."""
 
 import gc
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from minitune.batch import Batch as Batch
+from minitune.config import TrainConfig as TrainConfig
 from minitune.config.reader import read_config
+from minitune.data.example import Example as Example
+from minitune.data.files.in_memory import write_rows
+from minitune.errors import UserError
+from minitune.layers.linear import Linear as Linear
+from minitune.layers.lora import LoRA as LoRA
+from minitune.layers.norm import RMSNorm as RMSNorm
+from minitune.layers.project import project as project
+from minitune.models.block import MLP as MLP
+from minitune.models.block import Attention as Attention
+from minitune.models.block import Block as Block
+from minitune.models.context import Context as Context
+from minitune.models.decoder import Decoder as Decoder
+from minitune.models.families import register_family as register_family
+from minitune.models.families.llama import LlamaSpec as LlamaSpec
+from minitune.models.fields import Fields as Fields
+from minitune.models.spec import Spec as Spec
+from minitune.ops.attention import attention as attention
+from minitune.ops.backend import Backend as Backend
+from minitune.ops.rope import rope as rope
 from minitune.results.model import Model
-from minitune.runs.run import run
+from minitune.runs.fork import Fork
+from minitune.runs.run import OnStep, run
 from minitune.training.objective import Objective
 from minitune.training.optimizer import MakeOptimizer, make_optimizer
-
-__all__ = ["Objective", "load", "train"]
+from minitune.training.optimizer import Parameters as Parameters
 
 
 def train(
@@ -20,13 +42,30 @@ def train(
     restart: bool = False,
     objective: Objective | None = None,
     optimizer: MakeOptimizer = make_optimizer,
+    data: Iterable[Mapping[str, Any]] | None = None,
+    eval_data: Iterable[Mapping[str, Any]] | None = None,
+    on_step: OnStep | None = None,
 ) -> Path:
-    """Trains or resumes, and returns the run's folder. `config` is a YAML file, a recipe's name, or a dict."""
-    settings = read_config(config if isinstance(config, Mapping) else Path(config), overrides)
-    try:
-        run(settings, restart, objective, optimizer)
-    finally:
-        gc.collect()  # in a notebook, the next cell needs the GPU's memory
+    """Trains or resumes, and returns the run's folder. `config` is a YAML file, a recipe's name, or a dict.
+
+    `data` and `eval_data` are rows in memory, in place of data.train and data.eval. `on_step` gets each step's line of
+    metrics.jsonl.
+    """
+    fork = Fork(objective, optimizer)
+    if on_step is not None and not callable(on_step):
+        raise UserError(f"on_step is a {type(on_step).__name__}. Pass a function that takes a dict, such as print.")
+
+    # Rows in memory become a file, which every rank can read, and which takes the way that all data takes.
+    with tempfile.TemporaryDirectory(prefix="minitune-") as folder:
+        if data is not None:
+            overrides += (f"data.train={write_rows(data, 'data', Path(folder))}",)
+        if eval_data is not None:
+            overrides += (f"data.eval={write_rows(eval_data, 'eval_data', Path(folder))}",)
+        settings = read_config(config if isinstance(config, Mapping) else Path(config), overrides)
+        try:
+            run(settings, restart, fork, on_step)
+        finally:
+            gc.collect()  # in a notebook, the next cell needs the GPU's memory
     return Path(settings.output).expanduser()
 
 

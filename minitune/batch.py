@@ -17,13 +17,14 @@ If the second example were `a b e`, it could share `a b`. Its segment would have
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
 
+from minitune.errors import UserError
 from minitune.hardware import to_device
 
 
@@ -33,7 +34,7 @@ class Segments:
 
     A segment may have fewer queries than keys; the queries are then its last positions. With `key_index`,
     keys and values are gathered first, so several segments can read the same rows. With `query_index`, only those
-    rows ask.
+    rows are queries.
     """
 
     query_lengths: tuple[int, ...]  # on the host, so that nothing has to wait for the device
@@ -44,32 +45,56 @@ class Segments:
     query_index: Tensor | None = None  # [sum(query_lengths)], rising
 
     @classmethod
-    def of(cls, queries: Sequence[int], keys: Sequence[int] | None = None, *indices: Tensor | None) -> Self:
-        keys = queries if keys is None else keys
-        query_offsets, key_offsets = (
-            torch.tensor([0, *accumulate(lengths)], dtype=torch.int32) for lengths in (queries, keys)
-        )
-        return cls(tuple(queries), tuple(keys), query_offsets, key_offsets, *indices)
+    def of(
+        cls,
+        query_lengths: Sequence[int],
+        key_lengths: Sequence[int] | None = None,
+        key_index: Tensor | None = None,
+        query_index: Tensor | None = None,
+    ) -> Self:
+        if key_lengths is None:
+            key_lengths = query_lengths
+        query_offsets = torch.tensor([0, *accumulate(query_lengths)], dtype=torch.int32)
+        key_offsets = torch.tensor([0, *accumulate(key_lengths)], dtype=torch.int32)
+        return cls(tuple(query_lengths), tuple(key_lengths), query_offsets, key_offsets, key_index, query_index)
 
     def to(self, device: torch.device) -> Self:
-        return replace(self, **_moved(self, device))
+        return replace(self, **_tensors_on(device, vars(self)))
+
+
+class Columns(dict[str, Tensor]):
+    """The columns that the objective asked for. Each is [the step's examples], so `owners` indexes it."""
+
+    def __missing__(self, name: str) -> NoReturn:
+        raise UserError(
+            f"the objective reads batch.columns[{name!r}], which it did not ask for. "
+            f"Pass columns={[*self, name]!r} to minitune.Objective."
+        )
 
 
 @dataclass(frozen=True)
 class Batch:
+    """A micro-batch: some of a step's examples, end to end, for one forward pass."""
+
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     segments: Segments
-    last_segments: Segments  # the last layer's. Its other rows are still keys, but no loss reads what it makes of them.
+    last_segments: Segments  # the last block's. No loss reads its output for a prompt, so those rows are only keys.
     rows: Tensor  # [supervised] indices into tokens; they may repeat
     targets: Tensor  # [supervised] the token that each of those rows should predict
     owners: Tensor  # [supervised] the example that each belongs to, as an index into the step's examples
-    n_examples: int
+    n_examples: int  # in this micro-batch
+    columns: Columns = field(default_factory=Columns)
 
     def to(self, device: torch.device) -> Self:
-        segments, last_segments = self.segments.to(device), self.last_segments.to(device)
-        return replace(self, segments=segments, last_segments=last_segments, **_moved(self, device))
+        return replace(
+            self,
+            segments=self.segments.to(device),
+            last_segments=self.last_segments.to(device),
+            columns=Columns(_tensors_on(device, self.columns)),
+            **_tensors_on(device, vars(self)),
+        )
 
 
-def _moved(holder: Segments | Batch, device: torch.device) -> dict[str, Any]:
-    return {name: to_device(value, device) for name, value in vars(holder).items() if isinstance(value, Tensor)}
+def _tensors_on(device: torch.device, values: dict[str, Any]) -> dict[str, Any]:
+    return {name: to_device(value, device) for name, value in values.items() if isinstance(value, Tensor)}

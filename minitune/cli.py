@@ -121,7 +121,7 @@ def _preview(args: argparse.Namespace) -> int:
     from minitune.weights.source import ModelSource
 
     source = ModelSource(config)
-    vocab = source.spec.vocab + source.spec.extra_tokens
+    vocab = source.vocab
     data = load_dataset(config.data, source.tokenizer, vocab, config.train.seed)
     examples = data.eval if args.eval else data.train
     preview(examples, source.tokenizer, args.limit, args.json)
@@ -160,10 +160,10 @@ def _generate_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _generate(args: argparse.Namespace) -> int:
     from minitune.results import commands
-    from minitune.results.model import Model, checked
+    from minitune.results.model import Model
     from minitune.sampling.sampler import Sampling
 
-    sampling = checked(Sampling(args.max_tokens, args.temperature, args.top_k, args.top_p, args.seed))
+    sampling = Sampling(args.max_tokens, args.temperature, args.top_k, args.top_p, args.seed)
     model = Model(args.run, args.overrides)
     if args.file is not None:
         commands.answer_file(model, args.file, sampling, args.compare)

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Makes .venv in the checkout and installs minitune into it. Running it again is harmless.
 #
-#   bash scripts/setup.sh [EXTRAS]      EXTRAS: any of parquet, tensorboard, wandb, notebook, test, lint, benchmark, joined by commas
+#   bash scripts/setup.sh [EXTRAS]      EXTRAS: any of parquet, tensorboard, wandb, test, lint, benchmark, joined by commas
 #
 # PYTHON is the interpreter to use, VENV another folder, and TORCH another version of torch.
 # TORCH_BUILD=default takes the default build of torch even where there is no GPU.

@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import re
@@ -73,6 +74,14 @@ def hurried(request, monkeypatch):
 
     if not any(map(request.node.get_closest_marker, ["unhurried", "gpu"])):
         monkeypatch.setenv(SWITCH, "1")
+
+
+@pytest.fixture(autouse=True)
+def quick_garbage_collection():
+    """`minitune.train` ends with a collection, which would otherwise walk all of torch and transformers each time."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

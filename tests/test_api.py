@@ -2,16 +2,17 @@
 
 import json
 import os
-import runpy
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
 import yaml
 
 import minitune
-from tests.support import ROOT, assert_all_close, reference
+from tests.support import ROOT, assert_all_close
+from tests.support.steps import before_each_step
 
 
 def test_a_dict_trains_as_its_file_does(job, tmp_path):
@@ -36,20 +37,18 @@ print("scored", minitune.load(run).evaluate(base=True).loss)
 """
 
 
+@pytest.mark.slow
 def test_two_devices_with_an_objective_that_is_in_no_file(job):
-    pytest.importorskip("cloudpickle")
     code = NOTEBOOK.format(config=str(job.config))
     done = subprocess.run([sys.executable, "-"], input=code, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0 and "2 ranks" in done.stderr, done.stderr
     assert job.metrics("eval_loss")[0] == pytest.approx(2 * float(done.stdout.split("scored")[1]), rel=1e-5)
 
 
-@pytest.mark.usefixtures("quick_ranks")
-def test_without_cloudpickle_that_is_refused_and_the_rest_works(job, monkeypatch):
-    monkeypatch.setitem(sys.modules, "cloudpickle", None)
-    with pytest.raises(minitune.UserError, match="pip install cloudpickle"):
-        minitune.train(job.config, "train.devices=2", objective=minitune.Objective(lambda model, batch: None))
-    assert (minitune.train(job.config, "train.devices=2") / "adapter").is_dir()
+def test_what_cannot_be_sent_to_the_ranks_is_refused(job):
+    lock = threading.Lock()
+    with pytest.raises(minitune.UserError, match=r"cannot be sent to the other ranks .*lock.*top level of a file"):
+        minitune.train(job.config, "train.devices=2", objective=minitune.Objective(lambda model, batch: lock))
 
 
 @pytest.mark.parametrize("stop", [[], ["train.max_time=0.000001s"]], ids=["finished", "stopped"])
@@ -66,51 +65,11 @@ def test_another_objective_or_optimizer_is_refused_by_name(job, stop):
     assert (minitune.train(job.config, optimizer=sgd) / "adapter").is_dir()
 
 
-def run_example(name, job, monkeypatch, *settings):
-    path = ROOT / "examples" / f"{name}.py"
-    assert len(path.read_text().splitlines()) < 60
-    monkeypatch.setattr(sys, "argv", [path, str(job.config), f"output={job.output}", *settings])
-    runpy.run_path(str(path), run_name="__main__")
-
-
-def test_the_example_of_another_objective(job, tiny, monkeypatch):
-    run_example("stay_close", job, monkeypatch)
-    base, examples = reference.load(tiny), job.examples()
-    targets, supervised = (
-        torch.tensor([x for e in examples for x in getattr(e, part)[1:]]) for part in ("tokens", "supervised")
-    )
-
-    def probabilities(model):
-        return reference.all_logits(model, examples).softmax(dim=1).gather(1, targets.long()[:, None])[supervised]
-
-    before, after = probabilities(base), probabilities(reference.with_adapter(base, job.output / "adapter"))
-    drift = (before / after - 1 - (before / after).log()).mean().item()
-    assert job.metrics("eval_drift") == pytest.approx([0, drift], rel=1e-4, abs=1e-6)
-    assert job.metrics("eval_loss")[1] == pytest.approx(-after.log().mean().item() + 0.1 * drift, rel=1e-5)
-
-
-@pytest.mark.usefixtures("quick_ranks")
-def test_the_example_of_another_optimizer_resumes_and_shards(job, monkeypatch):
-    settings = "train.schedule=constant", "train.warmup_steps=0", "train.devices=2", "train.shard=all"
-    run_example("lion", job, monkeypatch, *settings, "train.steps=1")
-    assert all((x.abs() == 0.01).all() for name, x in job.saved().items() if "lora_B" in name)
-    run_example("lion", job, monkeypatch, *settings)
-    resumed = job.saved()
-    job.output = job.folder / "unbroken"
-    run_example("lion", job, monkeypatch, *settings)
-    assert_all_close(resumed, job.saved(), 0)
-
-
 @pytest.mark.unhurried
 def test_the_picture_is_kept_current_and_the_summary_gives_commands_that_work(job, monkeypatch, capsys):
-    image, take_step, seen = pytest.importorskip("matplotlib.image"), minitune.training.loop.Trainer.take_step, []
-
-    def looking(self, *arguments):
-        seen.append((job.output / "loss.png").exists())
-        return take_step(self, *arguments)
-
+    image, seen = pytest.importorskip("matplotlib.image"), []
     monkeypatch.setattr("minitune.runs.metrics.PLOT_SECONDS", 0)
-    monkeypatch.setattr("minitune.training.loop.Trainer.take_step", looking)
+    before_each_step(monkeypatch, lambda _: seen.append((job.output / "loss.png").exists()))
     job.train()
     assert seen == [False, True, True] and image.imread(job.output / "loss.png").std() > 0.05
     summary, _, commands = capsys.readouterr().out.partition("Next:\n")

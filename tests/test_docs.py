@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+import minitune
 from minitune.cli import make_parser
 from tests.support import ROOT
 
@@ -62,6 +63,18 @@ def test_every_message_under_troubleshooting_is_in_the_code():
     assert len(quoted) > 15 and not [message for message in quoted if not any(message in text for text in texts)]
 
 
-def test_the_reading_order_names_real_files_and_is_short():
-    paths = [ROOT / name for name in re.findall(r"^    (\S+\.py)", (ROOT / "train.py").read_text(), re.MULTILINE)]
-    assert 1000 < sum(len(path.read_text().splitlines()) for path in paths) < 1500
+def test_the_reading_order_names_real_files_of_the_core_and_is_short():
+    names = re.findall(r"^    (\S+\.py)", (ROOT / "train.py").read_text(), re.MULTILINE)
+    leaves = re.findall(r"^ *(\w+/) .* leaf$", (ROOT / "docs" / "development.md").read_text(), re.MULTILINE)
+    assert len(leaves) > 8 and not [name for name in names for leaf in leaves if f"/{leaf}" in name]
+    assert 1000 < sum(len((ROOT / name).read_text().splitlines()) for name in names) < 2000
+
+
+def test_the_debuggers_breakpoint_is_in_lora_forward():
+    path, number = re.search(r"\(Pdb\) break (\S+):(\d+)", (ROOT / "docs" / "tour.md").read_text()).groups()
+    assert "low = F.linear(" in (ROOT / path).read_text().splitlines()[int(number) - 1]
+
+
+def test_every_public_name_is_on_the_python_page():
+    page = (ROOT / "docs" / "python.md").read_text()
+    assert not [name for name in minitune.__all__ if not re.search(rf"`{name}[`(]", page)]

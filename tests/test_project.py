@@ -1,6 +1,7 @@
 """The entry points, the wheel, and the rules that keep the package in shape."""
 
 import ast
+import graphlib
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,10 @@ import pytest
 
 from tests.support import ROOT
 
-LAYERS = ["kernels", "ops", "layers", "models", "weights", "training", "results", "api", "cli"]
+# Each may import those before it, and none after.
+ORDER = ["errors", "io", "hardware", "batch", "config", "data", "kernels", "ops", "layers", "models", "sampling"]
+ORDER += ["distributed", "checks", "weights", "training", "objectives", "planner", "runs", "results", "api", "cli"]
+MODELS = {"kernels", "ops", "layers", "models", "sampling"}
 SHIPPED = (".py", ".yaml", ".jsonl")
 REFERENCES = ["transformers", "peft", "trl", "bitsandbytes", "accelerate"]
 ENTRIES = {
@@ -56,20 +60,44 @@ def test_the_wheel_runs_the_quickstart_without_the_references_extras_or_triton(t
     assert done.returncode == 0 and (unpacked / "runs" / "quickstart" / "adapter").is_dir(), done.stderr
 
 
+def sources():
+    """Each module's name and syntax tree."""
+    for path in (*ROOT.glob("minitune/**/*.py"), *ROOT.glob("kernels/*.py")):
+        name = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+        yield name if name.startswith("minitune") else f"minitune.{name}", ast.parse(path.read_text(encoding="utf-8"))
+
+
+def imports():
+    """Each module's, also those inside a function or under TYPE_CHECKING."""
+    trees, found = dict(sources()), {}
+    for module, tree in trees.items():
+        found[module] = {a.name for node in ast.walk(tree) if isinstance(node, ast.Import) for a in node.names}
+        for node in (node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)):
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            found[module] |= {name if name in trees else node.module for name in names}
+    return {module: names - {"minitune"} for module, names in found.items() if module != "minitune"}
+
+
 def test_imports_point_one_way():
     wrong = []
-    for path in ROOT.glob("minitune/**/*.py"):
-        here = path.relative_to(ROOT / "minitune").parts[0].removesuffix(".py")
-        nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
-        names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-        names += [f"{n.module}.{alias.name}" for n in nodes if isinstance(n, ast.ImportFrom) for alias in n.names]
-        banned = set(
-            LAYERS[LAYERS.index(here) + 1 :] if here in LAYERS else [] if here in ("__main__", "__init__") else LAYERS
-        )
-        if here in LAYERS[:4]:
-            banned |= {"data", "config", "config_reader"}
-        for name in names:
-            first, second = [*name.split("."), ""][:2]
-            if first in [*REFERENCES, "kernels"] or (first == "minitune" and second in banned):
-                wrong.append(f"{path.name} imports {name}")
+    for module, names in imports().items():
+        here = module.split(".")[1]
+        banned = [*REFERENCES, "kernels"]
+        banned += [f"minitune.{later}" for later in ORDER[ORDER.index(here) + 1 :]] if here != "__main__" else []
+        banned += ["minitune.data", "minitune.config", "torch.distributed"] if here in MODELS else []
+        banned += ["minitune.data.chats"] if module.startswith("minitune.data.files") else []
+        wrong += [(module, name) for name in names for ban in banned if f"{name}.".startswith(f"{ban}.")]
     assert not wrong
+
+
+def test_no_imports_form_a_circle():
+    order = list(graphlib.TopologicalSorter(imports()).static_order())
+    assert order.index("minitune.models.rotary") < order.index("minitune.models.spec")
+    assert order.index("minitune.models.spec") < order.index("minitune.models.decoder")
+
+
+def test_every_class_says_what_it_is_and_no_line_assigns_in_passing():
+    nodes = [(module, node) for module, tree in sources() for node in ast.walk(tree)]
+    classes = [(module, node) for module, node in nodes if isinstance(node, ast.ClassDef)]
+    assert len(classes) > 100 and not [(module, node.name) for module, node in classes if not ast.get_docstring(node)]
+    assert not [(module, node.lineno) for module, node in nodes if isinstance(node, ast.NamedExpr)]

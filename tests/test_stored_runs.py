@@ -4,15 +4,20 @@ import json
 import shutil
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 import minitune
 from tests.support import ROOT, assert_all_close
 
+FIRST = ROOT / "tests" / "fixtures" / "format-1"
+
 
 @pytest.fixture(params=sorted(ROOT.glob("tests/fixtures/format-*")), ids=lambda path: path.name)
 def stored(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "stored"))
+    shutil.copytree(FIRST / "base", "base", dirs_exist_ok=True)
+    shutil.copy(FIRST / "train.jsonl", "train.jsonl")
     return tmp_path / "stored"
 
 
@@ -42,3 +47,16 @@ def test_a_finished_run_is_known_as_one_and_can_be_extended(stored, capsys):
     minitune.train("finished/config.yaml")
     assert "already finished" in capsys.readouterr().out
     assert len(eval_losses(minitune.train("finished/config.yaml", "train.steps=4"))) == 5
+
+
+def two_rates(parameters, config):
+    groups = [{"params": parameters[0::2], "lr": 1.0}, {"params": parameters[1::2], "lr": 4.0}]
+    return torch.optim.SGD(groups, momentum=0.9)
+
+
+def test_a_forks_groups_go_on_at_the_rates_that_they_had(stored):
+    """Format 1 gave both groups one rate. The run is stopped once more, and so also passes through today's format."""
+    minitune.train("two-rates/config.yaml", optimizer=two_rates)
+    resumed = minitune.train("two-rates/config.yaml", "train.max_time=null", optimizer=two_rates)
+    found = load_file(resumed / "adapter" / "adapter_model.safetensors")
+    assert_all_close(found, load_file("two-rates-result.safetensors"), 1e-4)

@@ -1,1 +1,8 @@
-"""Start-up checks. The plain code is the truth, and a faster path that disagrees with it is switched off."""
+"""Start-up checks. The plain code is the truth, and a faster path that disagrees with it is switched off.
+
+edits.py      the fused forms against the plain code, which someone may have changed
+selftest.py   the kernels against their twins, on this device
+choose.py     both, and the backend that is left
+patches.py    what a fork has replaced from outside the package
+slips.py      messages for a fork's objective or optimizer that is not of the right form
+"""

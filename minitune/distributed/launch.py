@@ -8,7 +8,8 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -24,23 +25,28 @@ T = TypeVar("T")
 FAILED = "minitune/failed"
 
 
-def on_every_rank(config: TrainConfig, work: Callable[[Ranks], T]) -> T:
-    """Calls `work` once for each device, and returns the first rank's result."""
+def on_every_rank(
+    config: TrainConfig, work: Callable[[Ranks], T], on_message: Callable[[Any], object] | None = None
+) -> T:
+    """Calls `work` once for each device, and returns rank 0's result.
+
+    `on_message` is called in this process, with whatever rank 0 passes to `ranks.to_caller`.
+    """
     kind = device_kind(config.device)
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        return _under_torchrun(kind, work)
+        return _under_torchrun(kind, work, on_message)
     present = torch.cuda.device_count() if kind == "cuda" else 1
     size = present if config.devices == "all" else config.devices
     if size > present and kind != "cpu":
         raise UserError(f"train.devices is {size}, and PyTorch sees {present} of kind {kind}. Lower train.devices.")
     if size > 1:
-        return start_ranks(kind, size, work)
+        return start_ranks(kind, size, work, on_message)
     if present > 1:
         notice(f"{present} GPUs are visible, and one is used. Set train.devices=all to use them all.")
-    return work(Ranks(torch.device(kind)))
+    return work(Ranks(torch.device(kind), to_caller=on_message))
 
 
-def _under_torchrun(kind: str, work: Callable[[Ranks], T]) -> T:
+def _under_torchrun(kind: str, work: Callable[[Ranks], T], on_message: Callable[[Any], object] | None) -> T:
     """The first rank to fail raises. The others may be stuck in a collective, so a thread in each looks out for it."""
     store, rank, size = next(dist.rendezvous("env://"))
     store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
@@ -59,6 +65,8 @@ def _under_torchrun(kind: str, work: Callable[[Ranks], T]) -> T:
     threading.Thread(target=leave_if_another_fails, daemon=True).start()
     try:
         ranks = join(kind, store, rank, size, int(os.environ.get("LOCAL_RANK", 0)))
+        if ranks.is_main:
+            ranks = replace(ranks, to_caller=on_message)
         with only_main_prints(ranks):
             result = work(ranks)
     except Exception:
@@ -67,5 +75,10 @@ def _under_torchrun(kind: str, work: Callable[[Ranks], T]) -> T:
         raise
     finally:
         done.set()
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    atexit.register(_leave_group)
     return result
+
+
+def _leave_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

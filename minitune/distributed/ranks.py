@@ -5,7 +5,7 @@ go between that and an ordinary tensor, and pass an ordinary one through, so mos
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -27,6 +27,7 @@ class Ranks:
     world_size: int = 1
     local_rank: int = 0  # this rank's number among those of its machine
     hosts: Any = None  # a gloo group for Python values. It waits as long as a download may take.
+    to_caller: Callable[[Any], object] | None = None  # on rank 0: takes a message to whoever started the run
 
     @property
     def is_main(self) -> bool:

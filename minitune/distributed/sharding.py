@@ -7,7 +7,6 @@
 All of it is applied from outside: the model sees ordinary parameters whenever it runs.
 """
 
-from itertools import accumulate
 from typing import cast
 
 import torch
@@ -25,8 +24,8 @@ from torch.distributed.fsdp import (
 from minitune.distributed.ranks import shard
 from minitune.layers.linear import Linear
 from minitune.layers.nf4 import NF4Weight
+from minitune.models.decoder import Decoder
 from minitune.ops.nf4 import NF4Parts
-from minitune.training.objective import Learner
 
 
 class ShardableNF4(NF4Weight):
@@ -38,62 +37,81 @@ class ShardableNF4(NF4Weight):
     def __init__(self, weight: NF4Weight) -> None:
         nn.Module.__init__(self)
         self.shape = weight.shape
-        padded = [F.pad(part.view(torch.uint8), (0, -part.nbytes % 16)) for part in weight.parts]  # for wide loads
-        starts = accumulate(map(len, padded), initial=0)
-        self.places = [(at, part.nbytes, part.dtype) for at, part in zip(starts, weight.parts, strict=False)]
+        self.places: list[tuple[int, int, torch.dtype]] = []  # each part's first byte, its bytes and its type
+        padded = []
+        start = 0
+        for part in weight.parts:
+            padded.append(F.pad(part.view(torch.uint8), (0, -part.nbytes % 16)))  # aligned, for wide loads
+            self.places.append((start, part.nbytes, part.dtype))
+            start += len(padded[-1])
         self.words = nn.Parameter(torch.cat(padded).view(torch.bfloat16), requires_grad=False)
 
     @property
     def parts(self) -> NF4Parts:
         data = self.words.view(torch.uint8)
-        return NF4Parts(*(data[at : at + size].view(dtype) for at, size, dtype in self.places))
+        return NF4Parts(*(data[start : start + size].view(dtype) for start, size, dtype in self.places))
 
 
 class Sharder:
-    def __init__(self, learner: Learner, mesh: DeviceMesh, device: torch.device, offload: bool) -> None:
-        """With `offload`, shards, their gradients and the optimizer live on the host."""
-        self.learner, self.mesh, self.offload = learner, mesh, offload
-        self.home = torch.device("cpu") if offload else device
-        self.is_full = all(parameter.requires_grad for parameter in learner.parameters())
-        self.pieces: dict[str, Tensor] = {}
+    """Shards a model while it loads, so that no rank ever holds all of it."""
 
-    def take(self, name: str) -> None:
-        """Called as each weight loads: keeps this rank's rows of a big one, and leaves only its shape in the model.
+    def __init__(self, root: nn.Module, model: Decoder, mesh: DeviceMesh, device: torch.device, offload: bool) -> None:
+        """`root` is the module that is called, and holds `model`. With `offload`, the shards live on the host."""
+        self.root = root
+        self.model = model
+        self.mesh = mesh
+        self.offload = offload
+        self.home = torch.device("cpu") if offload else device
+        self.trains_everything = all(parameter.requires_grad for parameter in model.parameters())
+        self.shards: dict[str, Tensor] = {}
+
+    def on_loaded(self, name: str) -> None:
+        """Keeps this rank's rows of a big weight, and leaves only its shape in the model.
 
         What a loaded adapter or a new token may still change stays whole until `finish`.
         """
         owner, _, attribute = name.rpartition(".")
-        holder = self.learner.model.get_submodule(owner)
-        if not isinstance(holder, Linear) or attribute != "weight":
+        module = self.model.get_submodule(owner)
+        if not isinstance(module, Linear) or attribute != "weight":
             return
-        if isinstance(holder.weight, NF4Weight):
-            holder.weight = ShardableNF4(holder.weight)
-            holder, name, attribute = holder.weight, f"{name}.words", "words"
-        weight = getattr(holder, attribute)
-        if self.is_full or not weight.requires_grad:
-            self.pieces[f"model.{name}"] = shard(weight, self.mesh, self.home)
-            setattr(holder, attribute, nn.Parameter(torch.empty_like(weight, device="meta"), weight.requires_grad))
+        if isinstance(module.weight, NF4Weight):
+            module.weight = ShardableNF4(module.weight)
+            module = module.weight
+            attribute = "words"
+            name = f"{name}.words"
+        weight = getattr(module, attribute)
+        if self.trains_everything or not weight.requires_grad:
+            self.shards[name] = shard(weight, self.mesh, self.home)
+            setattr(module, attribute, nn.Parameter(torch.empty_like(weight, device="meta"), weight.requires_grad))
 
     def finish(self) -> None:
-        model = self.learner.model
+        model = self.model
         # A cast before gathering halves the traffic, but it would be applied to 4-bit codes and adapters too.
-        precision = MixedPrecisionPolicy(model.dtype if self.is_full else None, torch.float32, None, False)
+        precision = MixedPrecisionPolicy(
+            param_dtype=model.dtype if self.trains_everything else None,
+            reduce_dtype=torch.float32,
+            cast_forward_inputs=False,
+        )
         offload = CPUOffloadPolicy(pin_memory=self.mesh.device_type == "cuda") if self.offload else OffloadPolicy()
         # The head is needed whole at the step's peak, so shards of a frozen one would only add to that.
         kept_whole = {
             cast(nn.Parameter, matrix) for matrix, _ in model.token_matrices().values() if not matrix.requires_grad
         }
-        own_embedding = model.embedding.weight.requires_grad and not model.spec.tied
-        # The root takes what is left: the last norm, a trained head, and the rows of new tokens.
-        for module in (*[model.embedding] * own_embedding, *model.blocks, self.learner):
+
+        # Each unit is gathered when it is called. The root takes what is left: the last norm, a trained head,
+        # and the rows of new tokens.
+        units = [*model.blocks, self.root]
+        if model.embedding.weight.requires_grad and not model.spec.tied:
+            units.insert(0, model.embedding)
+        for unit in units:
             fully_shard(
-                module,
+                unit,
                 mesh=self.mesh,
                 reshard_after_forward=True,
                 mp_policy=precision,
                 offload_policy=offload,
                 ignored_params=kept_whole,
             )
-        register_fsdp_forward_method(self.learner, "next_logits")
-        self.learner.load_state_dict(self.pieces, strict=False, assign=True)
-        self.pieces.clear()
+        register_fsdp_forward_method(self.root, "next_logits")
+        model.load_state_dict(self.shards, strict=False, assign=True)
+        self.shards.clear()

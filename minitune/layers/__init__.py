@@ -1,1 +1,1 @@
-"""The modules that hold weights: NF4, LoRA, the linear layer that combines them, and the norm."""
+"""The modules that hold weights: the linear layer, its NF4 weight and its LoRA adapter, and the norms."""

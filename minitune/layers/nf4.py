@@ -5,6 +5,7 @@ without their scales and multiplied as a [1, n] matrix. This cannot be multiplie
 dequantised, and wherever it goes, its shape and scales go with it.
 """
 
+import math
 from collections.abc import Callable
 from typing import Self
 
@@ -13,9 +14,12 @@ from torch import Tensor, nn
 
 from minitune.ops import nf4
 from minitune.ops.backend import Backend
+from minitune.ops.fused import nf4 as fused_nf4
 
 
 class NF4Weight(nn.Module):
+    """A quantised matrix: its packed codes, their scales, and its true shape."""
+
     def __init__(self, parts: nf4.NF4Parts, shape: torch.Size) -> None:
         super().__init__()
         self.shape = shape
@@ -29,22 +33,34 @@ class NF4Weight(nn.Module):
     @classmethod
     def placeholder(cls, shape: torch.Size) -> Self:
         """The sizes of a quantised matrix, on the meta device."""
-        blocks = -(-shape.numel() // nf4.BLOCK)
-        sizes = (-(-shape.numel() // 2), 16, blocks, 256, -(-blocks // nf4.GROUP), 1)
-        dtypes = (torch.uint8, torch.float32, torch.uint8, torch.float32, torch.float32, torch.float32)
-        parts = (torch.empty(size, dtype=dtype, device="meta") for size, dtype in zip(sizes, dtypes, strict=True))
-        return cls(nf4.NF4Parts(*parts), shape)
+        n_blocks = math.ceil(shape.numel() / nf4.BLOCK)
+        with torch.device("meta"):
+            parts = nf4.NF4Parts(
+                packed=torch.empty(math.ceil(shape.numel() / 2), dtype=torch.uint8),
+                levels=torch.empty(16, dtype=torch.float32),
+                scale_codes=torch.empty(n_blocks, dtype=torch.uint8),
+                scale_levels=torch.empty(256, dtype=torch.float32),
+                group_scales=torch.empty(math.ceil(n_blocks / nf4.GROUP), dtype=torch.float32),
+                offset=torch.empty(1, dtype=torch.float32),
+            )
+        return cls(parts, shape)
 
     @property
     def parts(self) -> nf4.NF4Parts:
         return nf4.NF4Parts(*(getattr(self, name) for name in nf4.NF4Parts._fields))
 
-    def dequantize_into(self, out: Tensor, backend: Backend) -> Tensor:
-        backend.pick("nf4", nf4.dequantize)(*self.parts, out.view(self.shape.numel()))
+    def dequantize(self, dtype: torch.dtype, backend: Backend) -> Tensor:
+        out = self.parts.packed.new_empty(self.shape, dtype=dtype)
+        self.dequantize_into(out, backend)
         return out
 
-    def dequantize(self, dtype: torch.dtype, backend: Backend) -> Tensor:
-        return self.dequantize_into(self.parts.packed.new_empty(self.shape, dtype=dtype), backend)
+    def dequantize_into(self, out: Tensor, backend: Backend) -> None:
+        flat = out.view(self.shape.numel())
+        if backend.fuses("nf4"):
+            kernel = backend.pick("nf4", fused_nf4.dequantize)
+            kernel(*self.parts, flat)
+        else:
+            flat.copy_(nf4.dequantize(self.parts, len(flat)))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # `.to(dtype)` and `.half()` come through here, and would round the scales. They leave bytes alone.

@@ -9,21 +9,25 @@ from minitune.ops.rmsnorm import rmsnorm
 
 
 class RMSNorm(nn.Module):
+    """The norm of Llama and most models since: it scales each row, and does not centre it."""
+
     def __init__(self, width: int, eps: float, backend: Backend) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(width))
-        self.eps, self.backend = eps, backend
+        self.eps = eps
+        self.backend = backend
 
     def forward(self, x: Tensor) -> Tensor:
         return rmsnorm(x, self.weight, self.eps, self.backend)
 
 
 class LayerNorm(nn.Module):
-    """PyTorch's own kernel is already fused. This only lets fp32 weights meet 16-bit activations."""
+    """PyTorch's own layer norm, which is already fused. This only lets fp32 weights meet 16-bit activations."""
 
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
-        self.weight, self.bias = nn.Parameter(torch.empty(width)), nn.Parameter(torch.empty(width))
+        self.weight = nn.Parameter(torch.empty(width))
+        self.bias = nn.Parameter(torch.empty(width))
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:

@@ -21,19 +21,37 @@ def add_lora(
     _unfreeze(model, also_train)
     linears = model.linears()
     frozen = [name for name, linear in linears.items() if not any(p.requires_grad for p in linear.parameters())]
-    if targets != "all":
-        for target in targets:
-            if target in ("lm_head", model.names.embedding):
-                raise UserError(f"lora.targets: {target} takes no adapter. To train it, move it to lora.also_train.")
-        chosen = _matching("lora.targets", targets, linears)
-        if both := [name for name in chosen if name not in frozen]:
-            raise UserError(f"lora.targets: {both[0]} is in lora.also_train too. Take it out of one of them.")
-        frozen = chosen
-    if not frozen:
+    chosen = frozen if targets == "all" else _check_targets(model, targets, frozen)
+    if not chosen:
         raise UserError("lora.targets: no layer is left for an adapter. Name some, or set train.method=full.")
-    for name in frozen:
+    for name in chosen:
         linear = linears[name]
         linear.lora = LoRA(linear.inputs, linear.outputs, rank, alpha, dropout)
+
+
+def set_storage(model: Decoder, nf4: bool, fp8: bool = False) -> None:
+    """Frozen weights take the activations' type, or NF4. Trained ones stay fp32, where small updates survive."""
+    for parameter in model.parameters():
+        if not parameter.requires_grad:
+            parameter.data = parameter.data.to(model.dtype)
+    for linear in model.linears().values():
+        linear.fp8 = fp8
+        if nf4 and isinstance(linear.weight, nn.Parameter) and not linear.weight.requires_grad:
+            shape = linear.weight.shape
+            del linear.weight  # a module cannot take the place of a registered parameter
+            linear.weight = NF4Weight.placeholder(shape)
+
+
+def _check_targets(model: Decoder, targets: Sequence[str], frozen: list[str]) -> list[str]:
+    """The names of the layers that `lora.targets` means."""
+    for target in targets:
+        if target in ("lm_head", model.names.embedding):
+            raise UserError(f"lora.targets: {target} takes no adapter. To train it, move it to lora.also_train.")
+    chosen = _matching("lora.targets", targets, model.linears())
+    trained_in_full = [name for name in chosen if name not in frozen]
+    if trained_in_full:
+        raise UserError(f"lora.targets: {trained_in_full[0]} is in lora.also_train too. Take it out of one of them.")
+    return chosen
 
 
 def _unfreeze(model: Decoder, patterns: Sequence[str]) -> None:
@@ -55,19 +73,7 @@ def _matching(key: str, patterns: Sequence[str], names: Iterable[str]) -> list[s
     names = list(names)
     for pattern in patterns:
         if not any(matches(name, pattern) for name in names):
-            last_parts = (last for name in names if not (last := name.rpartition(".")[2]).isdigit())
-            raise UserError(f"{key}: {pattern} matches nothing in this model. {suggest(pattern, last_parts)}")
+            last_parts = [name.rpartition(".")[2] for name in names]
+            hint = suggest(pattern, [part for part in last_parts if not part.isdigit()])
+            raise UserError(f"{key}: {pattern} matches nothing in this model. {hint}")
     return [name for name in names if matches(name, *patterns)]
-
-
-def set_storage(model: Decoder, nf4: bool, fp8: bool = False) -> None:
-    """Frozen weights take the activations' type, or NF4. Trained ones stay fp32, where small updates survive."""
-    for parameter in model.parameters():
-        if not parameter.requires_grad:
-            parameter.data = parameter.data.to(model.dtype)
-    for linear in model.linears().values():
-        linear.fp8 = fp8
-        if nf4 and isinstance(linear.weight, nn.Parameter) and not linear.weight.requires_grad:
-            shape = linear.weight.shape
-            del linear.weight  # a module cannot take the place of a registered parameter
-            linear.weight = NF4Weight.placeholder(shape)

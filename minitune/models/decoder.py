@@ -6,89 +6,123 @@ These are separate calls so that an objective can step in between them. Paramete
 they have in Hugging Face checkpoints, so nothing is ever converted.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
-from itertools import chain
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from minitune.batch import Batch, Segments
+from minitune.batch import Batch
+from minitune.errors import UserError
 from minitune.hardware import to_device
 from minitune.layers.linear import Linear
 from minitune.layers.lora import LoRA
 from minitune.layers.token_rows import TokenRows
+from minitune.models.context import Cache, Context
 from minitune.models.spec import Spec
 from minitune.ops.backend import Backend
 from minitune.ops.loss import head_logits, token_losses
-from minitune.ops.offload import HostStack, in_chunks
-from minitune.sampling.kv_cache import KVCache
-
-
-@dataclass(frozen=True)
-class Context:
-    """What a block knows of the micro-batch, besides its hidden states."""
-
-    batch: Batch
-    segments: Segments
-    angles: tuple[Tensor, ...]  # RoPE's cos and sin, if the model has it
-    group_sizes: dict[nn.Module, list[int]]  # what each expert layer read from the device, for recomputation
-    chunked: bool
-    cache: KVCache | None
-
-    def update_kv_cache(self, layer: nn.Module, k: Tensor, v: Tensor) -> Sequence[Tensor]:
-        return self.cache.extend(layer, k, v) if self.cache else (k, v)
-
-    def query_rows(self, x: Tensor) -> Tensor:
-        """The rows that go on past attention: all of them, but for the last layer."""
-        return x if self.segments.query_index is None else x.index_select(0, self.segments.query_index)
-
-    def rowwise(self, mlp: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        return in_chunks(mlp, x) if self.chunked else mlp(x)
+from minitune.ops.offload import HostStack
 
 
 class Decoder(nn.Module):
-    def __init__(
-        self, spec: Spec, blocks: Iterable[nn.Module], norm: nn.Module, dtype: torch.dtype, backend: Backend
-    ) -> None:
+    """A causal language model of any family.
+
+    It is built on the meta device, where a tensor has a shape and no memory, and its weights are loaded later.
+    """
+
+    def __init__(self, spec: Spec, dtype: torch.dtype, backend: Backend) -> None:
         super().__init__()
-        names = spec.names
-        self.spec, self.names, self.dtype, self.backend = spec, names, dtype, backend
+        self.spec = spec
+        self.names = spec.names
+        self.dtype = dtype  # of the activations
+        self.backend = backend
+
+        vocab = spec.vocab + spec.extra_tokens
+        with torch.device("meta"):
+            trunk = nn.ModuleDict()
+            trunk[self.names.embedding] = nn.Embedding(vocab, spec.hidden, _weight=torch.empty(vocab, spec.hidden))
+            trunk[self.names.blocks] = nn.ModuleList(spec.make_block(i, backend) for i in range(spec.layers))
+            trunk[self.names.norm] = spec.make_final_norm(backend)
+            self.add_module(self.names.trunk, trunk)
+            # A tied model has no head of its own, so there is no second name to keep pointing at one tensor.
+            self.lm_head = None if spec.tied else nn.Linear(spec.hidden, vocab, bias=False)
+        self.embedding_rows: TokenRows | None = None  # the rows of new tokens, if there are any
+        self.head_rows: TokenRows | None = None  # a tied model has only the embedding's
+
+        # Ways to save memory, which the planner turns on as far as they are needed.
         self.recomputed = 0  # this many blocks, from the first, keep only their input and run again in backward
         self.offloaded = False  # those inputs wait on the host, and the MLP runs in chunks
         self.embedding_on_host = False
-        self._balance_losses: list[Tensor] | None = None
-        vocab = spec.vocab + spec.extra_tokens
-        embedding = nn.Embedding(vocab, spec.hidden, _weight=torch.empty(vocab, spec.hidden))
-        parts = {names.embedding: embedding, names.blocks: nn.ModuleList(blocks), names.norm: norm}
-        self.add_module(names.trunk, nn.ModuleDict(parts))
-        # A tied model has no head of its own, so there is no second name to keep pointing at one tensor.
-        self.lm_head = None if spec.tied else nn.Linear(spec.hidden, vocab, bias=False)
-        self.embedding_rows: TokenRows | None = None
-        self.head_rows: TokenRows | None = None  # a tied model has only the embedding's
 
-    def _part(self, name: str) -> nn.Module:
-        return self.get_submodule(f"{self.names.trunk}.{name}")
+        self.swap_in_start: Callable[[], AbstractContextManager[None]] | None = None  # see `as_started`
+        self._balance_losses: list[Tensor] | None = None
+
+    # The forward pass.
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        if self.embedding_on_host:
+            x = to_device(self.embedding(tokens.cpu()), tokens.device).to(self.dtype)
+        else:
+            x = self.embedding(tokens).to(self.dtype)
+        if self.embedding_rows and self.embedding_rows.enabled:
+            x = self.embedding_rows(x, tokens)
+        return x
+
+    def hidden_states(self, x: Tensor, batch: Batch, kv_cache: Cache | None = None) -> Tensor:
+        """Runs the blocks on embeddings `x`, and returns the final states of `batch.rows`."""
+        angles = self.spec.rotary.tables(batch.positions) if self.spec.rotary else ()
+        context = Context(batch, batch.segments, angles, self.offloaded, kv_cache)
+        host_stack = HostStack(x.device)
+        blocks = self.blocks
+        for i, block in enumerate(blocks):
+            if i == len(blocks) - 1:
+                context = replace(context, segments=batch.last_segments)
+            if i < self.recomputed and _has_backward(block, x):
+                with host_stack.parking(x) if self.offloaded else nullcontext():
+                    output = checkpoint(block, x, context, use_reentrant=False)  # it reruns with the same dropout
+            else:
+                output = block(x, context)
+            x = self._take_balance_loss(output)
+
+        # The last block gave outputs for its queries alone, so the rows are looked up among those.
+        queries = batch.last_segments.query_index
+        rows = batch.rows if queries is None else torch.searchsorted(queries, batch.rows)
+        return self.final_norm(x.index_select(0, rows))
+
+    def token_losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        ids, rows = self._new_head_rows()
+        return token_losses(hidden, self.head, targets, self.backend, ids=ids, rows=rows)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """For generating and for study. Training never calls this."""
+        ids, rows = self._new_head_rows()
+        return head_logits(hidden, self.head, ids, rows)
+
+    def next_logits(self, batch: Batch, kv_cache: Cache) -> Tensor:
+        hidden = self.hidden_states(self.embed(batch.tokens), batch, kv_cache)
+        return self.logits(hidden)
+
+    # The parts, whatever this family calls them.
 
     @property
     def embedding(self) -> nn.Embedding:
-        return cast(nn.Embedding, self._part(self.names.embedding))
+        return cast(nn.Embedding, self.get_submodule(self.names.embedding_module))
 
     @property
     def blocks(self) -> list[nn.Module]:
-        return list(self._part(self.names.blocks).children())
+        return list(self.get_submodule(f"{self.names.trunk}.{self.names.blocks}").children())
+
+    @property
+    def final_norm(self) -> nn.Module:
+        return self.get_submodule(f"{self.names.trunk}.{self.names.norm}")
 
     @property
     def head(self) -> Tensor:
         return (self.lm_head or self.embedding).weight
-
-    @property
-    def has_shortcuts(self) -> bool:
-        """Whether rows may be shared or skipped. A balance loss counts every one."""
-        return not (self.backend.plain or self.spec.balance_alpha)
 
     def linears(self) -> dict[str, Linear]:
         """The blocks' linear layers: what NF4 and LoRA apply to."""
@@ -96,70 +130,93 @@ class Decoder(nn.Module):
 
     def token_matrices(self) -> dict[str, tuple[Tensor, TokenRows | None]]:
         """The embedding and an untied head, by their modules' names, each with its separately trained rows."""
-        embedding = {self.names.embedding_module: (self.embedding.weight, self.embedding_rows)}
-        return embedding if self.spec.tied else embedding | {"lm_head": (self.head, self.head_rows)}
+        matrices = {self.names.embedding_module: (self.embedding.weight, self.embedding_rows)}
+        if not self.spec.tied:
+            matrices["lm_head"] = (self.head, self.head_rows)
+        return matrices
 
-    def embed(self, tokens: Tensor) -> Tensor:
-        x = to_device(self.embedding(tokens.cpu()), tokens.device) if self.embedding_on_host else self.embedding(tokens)
-        x = x.to(self.dtype)
-        return self.embedding_rows(x, tokens) if self.embedding_rows and self.embedding_rows.enabled else x
+    def _new_head_rows(self) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        new = self.embedding_rows if self.spec.tied else self.head_rows
+        return (new.ids, new.rows) if new and new.enabled else (None, None)
 
-    def hidden_states(self, x: Tensor, batch: Batch, cache: KVCache | None = None) -> Tensor:
-        """Run the blocks on embeddings `x`, and return the final states of `batch.rows`."""
-        angles = self.spec.rotary.tables(batch.positions) if self.spec.rotary else ()
-        context = Context(batch, batch.segments, angles, {}, self.offloaded, cache)
-        blocks, stack = self.blocks, HostStack(x.device)
-        for i, block in enumerate(blocks):
-            if block is blocks[-1]:
-                context = replace(context, segments=batch.last_segments)
-            has_backward = torch.is_grad_enabled() and any(t.requires_grad for t in chain([x], block.parameters()))
-            if i < self.recomputed and has_backward:  # it runs again with the same dropout
-                with stack.parking(x) if self.offloaded else nullcontext():
-                    x, balance_loss = checkpoint(block, x, context, use_reentrant=False)
-            else:
-                x, balance_loss = block(x, context)
-            if balance_loss is not None and self._balance_losses is not None:
-                self._balance_losses.append(balance_loss)
-        kept = batch.last_segments.query_index
-        rows = batch.rows if kept is None else torch.searchsorted(kept, batch.rows)
-        return self._part(self.names.norm)(x.index_select(0, rows))
+    @property
+    def has_shortcuts(self) -> bool:
+        """Whether rows may be shared or skipped. A balance loss counts every one."""
+        return not (self.backend.plain or self.spec.balance_alpha)
 
-    def token_losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        ids, rows = self._trained_head_rows()
-        return token_losses(hidden, self.head, targets, self.backend, ids=ids, rows=rows)
+    # Reference models, for objectives that compare: DPO, or a KL penalty.
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """For generating and for study. Training never calls this."""
-        return head_logits(hidden, self.head, *self._trained_head_rows())
+    @contextmanager
+    def as_started(self) -> Iterator[None]:
+        """For a while, be the model as the run began, `model.adapter` included: with no gradients and no dropout."""
+        if self.swap_in_start is None:
+            raise UserError(
+                "as_started() needs a copy of the weights as the run began. None was kept, because the objective "
+                "did not call it when the planner traced a step. Call it in every step."
+            )
+        with self.swap_in_start(), self._as_reference():
+            yield
 
-    def next_logits(self, batch: Batch, cache: KVCache) -> Tensor:
-        return self.logits(self.hidden_states(self.embed(batch.tokens), batch, cache))
+    @contextmanager
+    def adapters_off(self) -> Iterator[None]:
+        """For a while, be the raw base model, without `model.adapter` too, and with no gradients."""
+        if not self.trains_only_adapters:
+            raise UserError(
+                "adapters_off(): weights besides the adapters are trained, so the base model is no longer here. "
+                "Use as_started()."
+            )
+        was_enabled = {adapter: adapter.enabled for adapter in self._adapters()}
+        try:
+            for adapter in was_enabled:
+                adapter.enabled = False
+            with self._as_reference():
+                yield
+        finally:
+            for adapter, enabled in was_enabled.items():
+                adapter.enabled = enabled
 
-    def _trained_head_rows(self) -> tuple[Tensor, Tensor] | tuple[None, None]:
-        trained = self.embedding_rows if self.spec.tied else self.head_rows
-        return (trained.ids, trained.rows) if trained and trained.enabled else (None, None)
+    @property
+    def trains_only_adapters(self) -> bool:
+        in_adapters = {parameter for adapter in self._adapters() for parameter in adapter.parameters()}
+        return all(parameter in in_adapters for parameter in self.parameters() if parameter.requires_grad)
+
+    def _adapters(self) -> list[LoRA | TokenRows]:
+        return [module for module in self.modules() if isinstance(module, LoRA | TokenRows)]
+
+    @contextmanager
+    def _as_reference(self) -> Iterator[None]:
+        was_training = self.training
+        if was_training:
+            self.eval()
+        try:
+            with torch.no_grad(), self.collect_balance_losses():  # the reference's are thrown away
+                yield
+        finally:
+            if was_training:
+                self.train()
+
+    # A block of experts returns a second loss beside its hidden states, which keeps its experts equally busy.
 
     @contextmanager
     def collect_balance_losses(self) -> Iterator[list[Tensor]]:
-        """A list that gets each expert layer's balance loss, so that no objective has to know about them."""
-        outer, self._balance_losses = self._balance_losses, []
+        """A list that gets each block's balance loss, so that no objective has to know about them."""
+        outer = self._balance_losses
+        self._balance_losses = []
         try:
             yield self._balance_losses
         finally:
             self._balance_losses = outer
 
-    @contextmanager
-    def adapters_off(self) -> Iterator[None]:
-        """Be the base model for a while, without gradients: the reference that DPO or a KL penalty needs."""
-        adapters = {module: module.enabled for module in self.modules() if isinstance(module, LoRA | TokenRows)}
-        theirs = {parameter for adapter in adapters for parameter in adapter.parameters()}
-        if any(p.requires_grad and p not in theirs for p in self.parameters()):
-            raise RuntimeError("weights besides the adapters are trained, so the base model is no longer here")
-        try:
-            for adapter in adapters:
-                adapter.enabled = False
-            with torch.no_grad(), self.collect_balance_losses():  # the base's are thrown away
-                yield
-        finally:
-            for adapter, enabled in adapters.items():
-                adapter.enabled = enabled
+    def _take_balance_loss(self, output: Tensor | tuple[Tensor, Tensor | None]) -> Tensor:
+        if isinstance(output, Tensor):
+            return output
+        x, balance_loss = output
+        if balance_loss is not None and self._balance_losses is not None:
+            self._balance_losses.append(balance_loss)
+        return x
+
+
+def _has_backward(block: nn.Module, x: Tensor) -> bool:
+    if not torch.is_grad_enabled():
+        return False
+    return x.requires_grad or any(parameter.requires_grad for parameter in block.parameters())

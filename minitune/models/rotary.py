@@ -14,11 +14,13 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from minitune.models.spec import Fields
+from minitune.models.fields import Fields
 
 
 @dataclass(frozen=True)
 class Rotary:
+    """A model's RoPE settings, and the table of angles that follows from them."""
+
     width: int
     theta: float
     kind: str = "default"
@@ -46,27 +48,31 @@ class Rotary:
         if kind != "default":
             rotary = replace(rotary, factor=rope.positive("factor"))
         if kind == "llama3":
-            slow, fast = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
+            slow = rope.positive("low_freq_factor")
+            fast = rope.positive("high_freq_factor")
             if fast <= slow:
                 raise rope.refuse("high_freq_factor", "a number above low_freq_factor")
             length = rope.size("original_max_position_embeddings")
             rotary = replace(rotary, trained_length=length, slow_turns=slow, fast_turns=fast)
-        return rotary._with_yarn(rope, fields.size("max_position_embeddings", 2048)) if kind == "yarn" else rotary
+        if kind == "yarn":
+            rotary = rotary._with_yarn(rope, fields.size("max_position_embeddings", 2048))
+        return rotary
 
     def _with_yarn(self, rope: Fields, max_positions: int) -> Self:
         def gain(strength: float) -> float:
             return 1 + 0.1 * strength * math.log(max(self.factor, 1))
 
         rope.require("truncate", True)
-        turned, everywhere = rope.get("mscale", float, 0.0), rope.get("mscale_all_dim", float, 0.0)
-        usual = gain(turned) / gain(everywhere) if turned and everywhere else gain(1)
+        mscale = rope.get("mscale", float, 0.0)
+        mscale_all_dim = rope.get("mscale_all_dim", float, 0.0)
+        usual = gain(mscale) / gain(mscale_all_dim) if mscale and mscale_all_dim else gain(1)
         return replace(
             self,
             trained_length=rope.size("original_max_position_embeddings", max_positions),
             slow_turns=rope.positive("beta_slow", 1.0),
             fast_turns=rope.positive("beta_fast", 32.0),
             gain=rope.positive("attention_factor", usual),
-            latent_gain=gain(everywhere),
+            latent_gain=gain(mscale_all_dim),
         )
 
     def frequencies(self, device: torch.device) -> Tensor:

@@ -1,1 +1,1 @@
-"""Each operation in plain PyTorch (its twin), and the choice of a faster way to run it."""
+"""Each operation in a few lines of ordinary PyTorch, which define it. Faster ways to run them are in `fused/`."""

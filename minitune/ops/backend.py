@@ -1,16 +1,18 @@
-"""Which way each operation runs. This is the only place where that is chosen.
+"""Which way each operation runs. The result is the same, up to rounding, in all three:
 
-fast path   a Triton kernel, or attention by flash on a GPU or by tiles on a CPU
-twin        a few lines of PyTorch in that kernel's place. Every saving around it stays.
-compiled    that twin, made into a kernel by torch.compile
-plain       ordinary modules and autograd with no shortcut, so hooks and a debugger see everything
+    plain    ordinary PyTorch and autograd. It defines the op, and hooks and a debugger see all of it.
+    fused    one autograd function with a hand-written backward, which keeps less in memory. See `fused/`.
+    kernel   the same function with Triton inside. The PyTorch that a kernel stands in for is called its twin.
+
+Every op and layer is handed a `Backend`, and asks it. Nothing else decides, and `minitune/checks/` can only switch
+a faster way off.
 """
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 import torch
 
@@ -18,42 +20,66 @@ from minitune.errors import UserError
 from minitune.hardware import Hardware
 
 KERNELS = ("rmsnorm", "rope", "swiglu", "nf4", "cross_entropy", "fp8")  # the files of kernels/
-FLASH, TILED = "flash_attention", "tiled_attention"
+FLASH = "flash_attention"
+TILED = "tiled_attention"
 FAST_PATHS = (*KERNELS, FLASH, TILED)
 COMPILABLE = frozenset(KERNELS) - {"nf4"}  # that twin is a Python loop over look-ups
 FP8_CAPABILITY = (8, 9)
 
-F = TypeVar("F", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
 class Backend:
-    fast: frozenset[str] = frozenset()
-    plain: bool = False
-    compiled: frozenset[str] = frozenset()  # twins that go through torch.compile
+    """The choice of a way to run each op. By default every op is fused, and none has a kernel."""
 
-    def pick(self, kernel: str, twin: F) -> F:
+    fast: frozenset[str] = frozenset()  # those of FAST_PATHS that are on
+    plain: bool = False  # every op runs its plain code
+    compiled: frozenset[str] = frozenset()  # twins that go through torch.compile
+    edited: frozenset[str] = frozenset()  # ops that run their plain code, because someone has changed it
+
+    def fuses(self, op: str) -> bool:
+        return not self.plain and op not in self.edited
+
+    def pick(self, kernel: str, twin: Function) -> Function:
         """`twin`, or if `kernel` is on, the function of the same name in kernels/<kernel>.py."""
         if kernel in self.compiled:
-            return cast(F, _compiled(twin))
-        if kernel not in self.fast:
-            return twin
-        return cast(F, getattr(importlib.import_module(f"minitune.kernels.{kernel}"), twin.__name__))
+            return cast(Function, _compiled(twin))
+        if kernel in self.fast:
+            module = importlib.import_module(f"minitune.kernels.{kernel}")
+            return cast(Function, getattr(module, twin.__name__))
+        return twin
 
-    def __str__(self) -> str:
-        names = [*sorted(self.fast), *(f"compiled {name}" for name in sorted(self.compiled))]
-        return "plain PyTorch" if self.plain else ", ".join(names) or "PyTorch twins"
-
-    def without(self, names: set[str]) -> "Backend":
+    def without(self, fast_paths: Iterable[str]) -> Self:
+        names = frozenset(fast_paths)
         return replace(self, fast=self.fast - names, compiled=self.compiled - names)
 
+    def with_edited(self, ops: frozenset[str]) -> Self:
+        fast_paths = ops | {FLASH, TILED} if "attention" in ops else ops
+        return replace(self.without(fast_paths), edited=ops)
 
-@cache
-def _compiled(twin: Callable[..., Any]) -> Callable[..., Any]:
-    """Compiled for any sizes, so that a new batch is never a new program."""
-    program = torch.compile(twin, dynamic=True)
-    # Whether an input has a gradient, or is a view, is nothing to a twin, and would each be a reason to compile again.
-    return lambda *arguments: program(*(x.data if isinstance(x, torch.Tensor) else x for x in arguments))
+    def __str__(self) -> str:
+        if self.plain:
+            return "plain PyTorch"
+        names = sorted(self.fast) + [f"compiled {name}" for name in sorted(self.compiled)]
+        edited = [f"plain {name}" for name in sorted(self.edited)]
+        return ", ".join((names or ["PyTorch twins"]) + edited)
+
+
+def choose_backend(
+    setting: str, hardware: Hardware, dtype: torch.dtype, head_dim: int, compile: bool = False
+) -> Backend:
+    """What `train.kernels` asks for, as far as this hardware should be able to run it."""
+    if setting == "plain":
+        return Backend(plain=True)
+    if setting == "triton" and hardware.triton_problem:
+        raise UserError(f"train.kernels is triton, but {hardware.triton_problem}. Set train.kernels=auto.")
+
+    # Off CUDA, Triton has only its interpreter, which is for checking kernels and far slower than the twins.
+    wanted = (TILED,) if setting == "auto" and hardware.kind != "cuda" else FAST_PATHS
+    fast = frozenset(path for path in wanted if why_not(path, hardware, dtype, head_dim) is None)
+    compiled = COMPILABLE if compile else frozenset()
+    return Backend(fast - compiled, compiled=compiled)
 
 
 def why_not(path: str, hardware: Hardware, dtype: torch.dtype, head_dim: int) -> str | None:
@@ -74,16 +100,14 @@ def why_not(path: str, hardware: Hardware, dtype: torch.dtype, head_dim: int) ->
     return None
 
 
-def choose_backend(
-    setting: str, hardware: Hardware, dtype: torch.dtype, head_dim: int, compile: bool = False
-) -> Backend:
-    """The paths that `train.kernels` asks for. `selftest.keep_working` then tries them."""
-    if setting == "plain":
-        return Backend(plain=True)
-    if setting == "triton" and hardware.triton_problem:
-        raise UserError(f"train.kernels is triton, but {hardware.triton_problem}. Set train.kernels=auto.")
-    compiled = COMPILABLE if compile else frozenset()
-    # The interpreter is for checking kernels, and far slower than the twins.
-    wanted = (TILED,) if setting == "auto" and hardware.kind != "cuda" else FAST_PATHS
-    fast = frozenset(path for path in wanted if why_not(path, hardware, dtype, head_dim) is None)
-    return Backend(fast - compiled, compiled=compiled)
+@cache
+def _compiled(twin: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiled for any sizes, so that a new batch is never a new program."""
+    program = torch.compile(twin, dynamic=True)
+
+    def run(*arguments: Any) -> Any:
+        # Whether an input has a gradient, or is a view, is nothing to a twin, and would be a reason to compile again.
+        bare = [x.data if isinstance(x, torch.Tensor) else x for x in arguments]
+        return program(*bare)
+
+    return run

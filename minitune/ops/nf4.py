@@ -16,8 +16,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-BLOCK, GROUP = 64, 256
-SLAB = BLOCK * 2**15  # weights handled at once, so that no fp32 copy of a whole matrix is ever made
+BLOCK = 64  # weights that share a scale
+GROUP = 256  # scales that share a scale of their own
+CHUNK = BLOCK * 2**15  # weights quantised at once, so that no fp32 copy of a whole matrix is made
 
 # fmt: off
 LEVELS = (
@@ -30,6 +31,8 @@ LEVELS = (
 
 
 class NF4Parts(NamedTuple):
+    """The six tensors that stand for one quantised matrix."""
+
     packed: Tensor  # [weights / 2] uint8
     levels: Tensor  # [16] fp32
     scale_codes: Tensor  # [weights / 64] uint8
@@ -44,31 +47,57 @@ class NF4Parts(NamedTuple):
         return cls(packed, levels, codes, scales.new_ones(256), scales, scales.new_zeros(1))
 
 
+def dequantize(parts: NF4Parts, n_weights: int) -> Tensor:
+    """The weights, flat and in fp32."""
+    high_halves = parts.packed >> 4
+    low_halves = parts.packed & 15
+    codes = torch.stack([high_halves, low_halves], dim=1).flatten()[:n_weights]
+    scales = block_scales(parts).repeat_interleave(BLOCK)[:n_weights]
+    return parts.levels[codes.int()] * scales
+
+
+def block_scales(parts: NF4Parts) -> Tensor:
+    n_blocks = len(parts.scale_codes)
+    group = 1 if len(parts.group_scales) == n_blocks else GROUP  # see `with_plain_scales`
+    levels = parts.scale_levels[parts.scale_codes.int()]
+    return levels * parts.group_scales.repeat_interleave(group)[:n_blocks] + parts.offset
+
+
 def quantize(weight: Tensor) -> NF4Parts:
-    levels, scale_levels = torch.tensor(LEVELS, device=weight.device), _scale_levels().to(weight.device)
-    packed, block_scales = [], []
-    for slab in weight.detach().flatten().split(SLAB):
-        codes, slab_scales = _nearest(slab.float(), levels, BLOCK)
-        packed.append(codes[0::2] * 16 + codes[1::2])
-        block_scales.append(slab_scales)
-    scales = torch.cat(block_scales)
-    offset = scales.mean().reshape(1)
-    scale_codes, group_scales = _nearest(scales - offset, scale_levels, GROUP)
+    # The weights, to 4 bits.
+    levels = torch.tensor(LEVELS, device=weight.device)
+    packed_chunks = []
+    scale_chunks = []
+    for chunk in weight.detach().flatten().split(CHUNK):
+        codes, chunk_scales = _quantize_blocks(chunk.float(), levels, BLOCK)
+        packed_chunks.append(codes[0::2] * 16 + codes[1::2])
+        scale_chunks.append(chunk_scales)
     n_bytes = (weight.numel() + 1) // 2
-    return NF4Parts(torch.cat(packed)[:n_bytes], levels, scale_codes[: len(scales)], scale_levels, group_scales, offset)
+    packed = torch.cat(packed_chunks)[:n_bytes]
+    scales = torch.cat(scale_chunks)
+
+    # Their scales, to 8 bits.
+    scale_levels = _scale_levels().to(weight.device)
+    offset = scales.mean().reshape(1)
+    scale_codes, group_scales = _quantize_blocks(scales - offset, scale_levels, GROUP)
+    return NF4Parts(packed, levels, scale_codes[: len(scales)], scale_levels, group_scales, offset)
 
 
-def _nearest(values: Tensor, levels: Tensor, block: int) -> tuple[Tensor, Tensor]:
-    """Scale each block into [-1, 1]. Returns each value's nearest level, and each block's scale."""
+def _quantize_blocks(values: Tensor, levels: Tensor, block: int) -> tuple[Tensor, Tensor]:
+    """Scales each block into [-1, 1]. Returns the number of each value's nearest level, and each block's scale."""
     blocks = F.pad(values, (0, -len(values) % block)).view(-1, block)
     scales = blocks.abs().amax(dim=1)
-    unit = blocks * scales.clamp(min=1e-37).reciprocal()[:, None]
+    scaled = blocks * scales.clamp(min=1e-37).reciprocal()[:, None]
+
+    # The nearest level's number is how many midpoints lie below the value.
     midpoints = (levels[:-1] + levels[1:]) / 2
     if len(levels) > 16:
-        return torch.bucketize(unit, midpoints).to(torch.uint8).flatten(), scales
-    codes, is_above = torch.zeros_like(unit), torch.empty_like(unit)
-    for midpoint in midpoints:  # on a CPU, counting is seven times as fast as searching so short a list
-        codes += torch.gt(unit, midpoint, out=is_above)
+        codes = torch.bucketize(scaled, midpoints)
+    else:  # on a CPU, counting is seven times as fast as searching so short a list
+        codes = torch.zeros_like(scaled)
+        is_above = torch.empty_like(scaled)
+        for midpoint in midpoints:
+            codes += torch.gt(scaled, midpoint, out=is_above)
     return codes.to(torch.uint8).flatten(), scales
 
 
@@ -77,27 +106,7 @@ def _scale_levels() -> Tensor:
     decades = []
     for decade in range(7):
         edges = torch.linspace(0.1, 1, 2**decade + 1, device="cpu")
-        decades.append(10 ** (decade - 6) * ((edges[:-1] + edges[1:]) / 2))
+        centres = (edges[:-1] + edges[1:]) / 2
+        decades.append(10 ** (decade - 6) * centres)
     positive = torch.cat(decades)
     return torch.cat([-positive.flip(0), positive.new_zeros(1), positive, positive.new_ones(1)])
-
-
-def dequantize(
-    packed: Tensor,
-    levels: Tensor,
-    scale_codes: Tensor,
-    scale_levels: Tensor,
-    group_scales: Tensor,
-    offset: Tensor,
-    out: Tensor,
-) -> None:
-    """Fill `out`, a flat tensor with one element for each weight."""
-    group = 1 if len(group_scales) == len(scale_codes) else GROUP
-    scales = scale_levels[scale_codes.int()] * group_scales.repeat_interleave(group)[: len(scale_codes)] + offset
-    # The two weights that each of the 256 bytes stands for, viewed as one int64 so that one look-up gets both.
-    pairs = torch.cartesian_prod(levels, levels).view(torch.int64).flatten()
-    slabs = zip(packed.split(SLAB // 2), scales.split(SLAB // BLOCK), out.split(SLAB), strict=True)
-    for slab, slab_scales, slab_out in slabs:
-        slab = F.pad(slab, (0, -len(slab) % (BLOCK // 2)))
-        blocks = pairs.index_select(0, slab.int()).view(torch.float32).view(-1, BLOCK)
-        slab_out.copy_(blocks.mul_(slab_scales[:, None]).flatten()[: len(slab_out)])

@@ -1,18 +1,22 @@
 """`minitune plan`: whether a job fits, and where its memory goes, with no weight fetched."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import torch
 
+from minitune.checks.choose import check_device
 from minitune.config import Config
 from minitune.data.dataset import load_dataset
 from minitune.data.example import Example
 from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, suggest
 from minitune.hardware import DTYPE_NAMES, Hardware, detect
-from minitune.planner import layout
-from minitune.planner.plan import GIB, DataSample, Plan, Planner, what_to_lower
+from minitune.objectives import choose_objective
+from minitune.planner.advice import what_to_lower
+from minitune.planner.plan import GIB, Plan, Planner
+from minitune.planner.workload import DataSample
 from minitune.training.schedule import Schedule
 from minitune.weights.source import ModelSource
 
@@ -44,42 +48,56 @@ def named_card(name: str) -> Hardware:
 
 
 def show_plan(config: Config, gpu: str | None, as_json: bool) -> None:
-    train, hardware = config.train, named_card(gpu) if gpu else detect(config.train.device)
-    if gpu and train.devices == "all":
-        raise UserError("train.devices is all, and --gpu does not say how many there are. Set it to a number.")
-    present = torch.cuda.device_count() if hardware.kind == "cuda" else 1
-    devices = present if train.devices == "all" else train.devices
+    if config.train.debug:  # such a run is not traced, but what it would need is the plain code's memory
+        config = replace(config, train=replace(config.train, debug=False, kernels="plain"))
+    hardware = named_card(gpu) if gpu else detect(config.train.device)
+    devices = config.train.devices
+    if devices == "all":
+        if gpu:
+            raise UserError("train.devices is all, and --gpu does not say how many there are. Set it to a number.")
+        devices = torch.cuda.device_count() if hardware.kind == "cuda" else 1
     hardware = hardware.shared_by(devices)
-    layout.check_device(config, hardware)
-    dtype, source = layout.choose_dtype(config.model.dtype, hardware, train.kernels), ModelSource(config)
-    model = source.build(dtype, layout.wanted_backend(config, hardware, dtype, source.spec))
-    ranks = Ranks(torch.device("cpu"), world_size=devices)
-    plan = Planner(config, model, _sample(source, len(model.head)), hardware, ranks).plan()
+    check_device(config, hardware)
 
+    source = ModelSource(config)
+    model = source.set_up(hardware, None)
+    ranks = Ranks(torch.device("cpu"), world_size=devices)
+    plan = Planner(config, model, _sample(source), hardware, ranks, choose_objective(config, None)).plan()
+    if not plan.is_traced:
+        raise UserError("this model cannot be traced, so there is no plan. Train it for a step, and see what it takes.")
+
+    dtype = DTYPE_NAMES[model.dtype]
     advice = what_to_lower(config, source.nf4, plan.trace.at_peak) if plan.problem else None
     if as_json:
-        about = {"device": hardware.name, "devices": devices, "dtype": DTYPE_NAMES[dtype], "advice": advice}
+        about = {"device": hardware.name, "devices": devices, "dtype": dtype, "advice": advice}
         print(json.dumps(_figures(plan, source.spec.layers) | about))
         return
-    print(f"{source.method} of {config.model.name} on {devices} x {hardware.name}, in {DTYPE_NAMES[dtype]}")
+    print(f"{source.method} of {config.model.name} on {devices} x {hardware.name}, in {dtype}")
     if not config.data.train:
         print(f"With no data, each example is taken to be {config.data.max_length:,} tokens, all supervised.")
     print(f"{'The leanest layout' if plan.problem else 'Fits'}: {plan.layout.describe(source.spec.layers)}\n")
-    totals = {"peak on each device": plan.peak_bytes, "train.memory": plan.budget}
-    for name, size in (_parts(plan) | totals | {"offloaded to RAM": plan.trace.host_bytes}).items():
+    totals = {
+        "peak on each device": plan.peak_bytes,
+        "train.memory": plan.budget,
+        "offloaded to RAM": plan.trace.host_bytes,
+    }
+    for name, size in (_parts(plan) | totals).items():
         print(f"  {name:<22}{size / GIB:8.2f} GiB")
     print(f"  {'work':<22}{plan.flops_per_token / 1e9:8.2f} GFLOP a token\n")
     print(f"It does not fit: {plan.problem}. {advice}" if plan.problem else "These are traced, not measured.")
 
 
-def _sample(source: ModelSource, vocab: int) -> DataSample:
+def _sample(source: ModelSource) -> DataSample:
     config = source.config
     if config.data.train:
-        data = load_dataset(config.data, source.tokenizer, vocab, config.train.seed)
+        data = load_dataset(config.data, source.tokenizer, source.vocab, config.train.seed)
         return DataSample.of(Schedule(config.train, data.train), data)
     supervised = np.arange(config.data.max_length) > 0
-    # No two begin alike, so nothing is shared.
-    examples = [Example(np.full(len(supervised), i, np.int32), supervised) for i in range(config.train.batch_size)]
+    columns = {} if config.data.weight is None else {config.data.weight: 1.0}
+    examples = []
+    for i in range(config.train.batch_size):
+        tokens = np.full(config.data.max_length, i, np.int32)  # no two begin alike, so nothing is shared
+        examples.append(Example(tokens, supervised, columns=columns))
     return DataSample([examples], examples[0])
 
 

@@ -1,45 +1,54 @@
 """A run or a model, ready to use. This is what `minitune.load` returns, and what the commands call."""
 
-from collections.abc import Generator, Iterator, Sequence
+import tempfile
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
+from minitune.batch import Batch
 from minitune.config import Source
 from minitune.data.chats.encoder import Encoder
 from minitune.data.chats.prompts import Prompts
 from minitune.data.chats.tokenizer import stop_ids
 from minitune.data.dataset import choose_template, load_held_out
 from minitune.data.example import Example
+from minitune.data.files.in_memory import write_rows
 from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, notice
 from minitune.hardware import detect, device_kind
 from minitune.models.decoder import Decoder
-from minitune.planner import layout
 from minitune.results.export import export
-from minitune.results.origin import Origin, find_origin
+from minitune.results.origin import find_origin
 from minitune.results.scores import Scores, score
+from minitune.sampling.kv_cache import KVCache
 from minitune.sampling.sampler import Sampling, generate
 from minitune.weights.source import ModelSource
 
 Prompt = str | list[dict[str, Any]]  # a text, or a chat's messages
+Data = str | Path | Iterable[Mapping[str, Any]]  # a file, or rows
+# The raw model; that with the model.adapter which the run began from, if it had one; and the result.
+Stage = Literal["base", "start", "tuned"]
 
 
 class Model:
+    """A trained run, an adapter or a plain model, to generate with, evaluate or export."""
+
     def __init__(self, name: str | Path, overrides: Sequence[str] = ()) -> None:
         """No weight is read until one is needed."""
         self.origin = find_origin(str(name), overrides)
-        self.config, self.tokenizer = self.origin.source.config, self.origin.source.tokenizer
+        source = self.origin.source
+        manifest = self.origin.manifest
+        self.config = source.config
+        self.tokenizer = source.tokenizer
         template = choose_template(self.config.data.chat_template, self.tokenizer, self.origin.now)
         self.encoder = Encoder(self.tokenizer, template, self.config.data.supervise)
-        self.prompts = Prompts(
-            self.config.data, self.encoder, self.origin.manifest.prompts if self.origin.manifest else None
-        )
-        self.stops = stop_ids(self.tokenizer, template.stop_token if template else None, self.origin.source.files)
+        self.prompts = Prompts(self.config.data, self.encoder, manifest.prompts if manifest else None)
+        self.stops = stop_ids(self.tokenizer, template.stop_token if template else None, source.files)
 
     def generate(self, prompt: Prompt, *, base: bool = False, **sampling: Any) -> str:
         """The answer, without its stop token. `sampling` takes max_tokens, temperature, top_k, top_p and seed."""
@@ -47,41 +56,57 @@ class Model:
 
     def stream(self, prompt: Prompt, *, base: bool = False, **sampling: Any) -> Iterator[str]:
         """The same answer, in pieces as they are written."""
-        return self.stream_from(self.prompts.encode(prompt), checked(Sampling(**sampling)), base)
+        return self.stream_from(self.prompts.encode(prompt), Sampling(**sampling), "base" if base else "tuned")
 
-    def evaluate(self, data: str | Path | None = None, *, base: bool = False) -> Scores:
-        """On the run's held-out examples, or on the file `data`."""
-        return self.score(self.held_out(data), base)
+    def evaluate(self, data: Data | None = None, *, base: bool = False, start: bool = False) -> Scores:
+        """On the run's held-out examples, or on `data`. `base` is the raw model, and `start` that as the run began."""
+        if base and start:
+            raise UserError("evaluate: base and start are two models. Ask for one at a time.")
+        stage: Stage = "tuned"
+        if start and self.origin.start:
+            stage = "start"
+        elif base or start:
+            stage = "base"
+        return self.score(self.held_out(data), stage)
 
     def export(self, to: str | Path, *, base: str = "trained", overwrite: bool = False) -> Path:
         """A merged Hugging Face checkpoint. After QLoRA, `base` is the 4-bit one as `trained`, or its `original`."""
         return export(self.origin, self.encoder.template, self.stops, Path(to).expanduser(), base, overwrite)
 
-    def held_out(self, data: str | Path | None) -> Sequence[Example]:
-        settings, spec = self.config.data, self.origin.source.spec
-        settings = replace(settings, eval=(Source(str(data)),)) if data else settings
-        return load_held_out(settings, self.encoder, spec.vocab + spec.extra_tokens, self.config.train.seed)
+    # What the commands call.
 
-    def score(self, examples: Sequence[Example], base: bool) -> Scores:
-        with self._decoder(base) as model:
+    def held_out(self, data: Data | None) -> Sequence[Example]:
+        settings = self.config.data
+        columns = self.origin.manifest.columns if self.origin.manifest else []
+        with tempfile.TemporaryDirectory(prefix="minitune-") as folder:
+            if data is not None and not isinstance(data, str | Path):
+                data = write_rows(data, "data", Path(folder))
+            if data:
+                settings = replace(settings, eval=(Source(str(data)),))
+            return load_held_out(settings, self.encoder, self.origin.source.vocab, self.config.train.seed, columns)
+
+    def score(self, examples: Sequence[Example], stage: Stage) -> Scores:
+        with self._decoder(stage) as model:
             return score(model, examples, self.config.train.micro_tokens)
 
-    def write(self, prompts: Sequence[list[int]], sampling: Sampling, base: bool) -> Iterator[tuple[int, int]]:
+    def write(self, prompts: Sequence[list[int]], sampling: Sampling, stage: Stage) -> Iterator[tuple[int, int]]:
         """(which prompt, its next token). Adapters are on again between tokens, so two answers may be interleaved."""
         limit = self.origin.source.spec.max_positions
-        if (longest := max(map(len, prompts))) > limit:
+        longest = max(len(prompt) for prompt in prompts)
+        if longest > limit:
             notice(f"A prompt has {longest:,} tokens, and the model was made for {limit:,}.")
 
-        def next_logits(*inputs: Any) -> torch.Tensor:
-            with self._decoder(base) as model:
-                return model.next_logits(*inputs)
+        def next_logits(batch: Batch, kv_cache: KVCache) -> torch.Tensor:
+            with self._decoder(stage) as model:
+                return model.next_logits(batch, kv_cache)
 
         return generate(next_logits, prompts, self.stops, sampling, self._ranks.device)
 
-    def stream_from(self, prompt: list[int], sampling: Sampling, base: bool) -> Generator[str, None, bool]:
+    def stream_from(self, prompt: list[int], sampling: Sampling, stage: Stage) -> Generator[str, None, bool]:
         """Returns whether the model stopped by itself."""
-        ids, shown = [], 0
-        for _, token in self.write([prompt], sampling, base):
+        ids = []
+        shown = 0
+        for _, token in self.write([prompt], sampling, stage):
             ids.append(token)
             text = self.text_of(prompt, ids)
             if not text.endswith("\ufffd"):  # half a character waits for its other bytes
@@ -93,17 +118,22 @@ class Model:
     def text_of(self, prompt: list[int], ids: list[int]) -> str:
         """Some decoders drop a leading space, so text that goes on from a prompt is decoded after its last token."""
         ids = [token for token in ids if token not in self.stops]
-        before, text = self.tokenizer.decode(prompt[-1:]), self.tokenizer.decode(prompt[-1:] + ids)
+        before = self.tokenizer.decode(prompt[-1:])
+        text = self.tokenizer.decode(prompt[-1:] + ids)
         return text[len(before) :] if text.startswith(before) else self.tokenizer.decode(ids)
 
+    # The weights.
+
     @contextmanager
-    def _decoder(self, base: bool) -> Iterator[Decoder]:
-        if base and self.origin.base is None:
-            raise UserError(f"{self.config.model.name} is not a run or an adapter, so it has no base to compare with.")
-        learned = self.origin.learned
-        if not base:
+    def _decoder(self, stage: Stage) -> Iterator[Decoder]:
+        trained = self.origin.source.trained
+        if stage == "tuned":
             yield self._tuned
-        elif learned and all(".lora." in name or name.endswith("_rows.rows") for name in learned.keys):
+        elif self.origin.base is None:
+            raise UserError(f"{self.config.model.name} is not a run or an adapter, so it has no base to compare with.")
+        elif stage == "start":  # it is not kept, since it is only ever scored
+            yield self._load(self.origin.start_source())
+        elif trained and trained.are_only_adapters:
             with self._tuned.adapters_off():
                 yield self._tuned
         else:  # weights were trained in place, so the base is a second model
@@ -115,35 +145,14 @@ class Model:
 
     @cached_property
     def _tuned(self) -> Decoder:
-        return self._load(self.origin)
+        self.origin.check_base()
+        return self._load(self.origin.source)
 
     @cached_property
     def _base(self) -> Decoder:
-        assert self.origin.base is not None
-        source = ModelSource(self.origin.base)
-        source.spec = replace(source.spec, extra_tokens=len(self._tuned.head) - source.spec.vocab)
-        return self._load(Origin(source))
+        return self._load(self.origin.base_source())
 
-    def _load(self, origin: Origin) -> Decoder:
-        config, hardware = self.config, detect(self.config.train.device)
-        dtype = layout.choose_dtype(config.model.dtype, hardware, config.train.kernels)
-        backend = layout.checked_backend(config, hardware, self._ranks, dtype, origin.source.spec)
-        return origin.load(origin.build(dtype, backend), self._ranks.device)
-
-
-def checked(sampling: Sampling) -> Sampling:
-    rules = {
-        "max_tokens": (sampling.max_tokens >= 1, "from 1 up"),
-        "temperature": (0 <= sampling.temperature < float("inf"), "from 0 up"),
-        "top_k": (sampling.top_k is None or sampling.top_k >= 1, "from 1 up"),
-        "top_p": (0 < sampling.top_p <= 1, "above 0, up to 1"),
-        "seed": (0 <= sampling.seed < 2**32, "from 0 to 4294967295"),
-    }
-    for name, (holds, words) in rules.items():
-        if not holds:
-            raise UserError(f"{name} is {getattr(sampling, name)}. Set it to a number {words}.")
-    if sampling.temperature == 0 and (sampling.top_k or sampling.top_p < 1):
-        raise UserError(
-            "top_k and top_p limit sampling, and at a temperature of 0 there is none. Set a temperature, such as 0.7."
-        )
-    return sampling
+    def _load(self, source: ModelSource) -> Decoder:
+        model = source.set_up(detect(self.config.train.device), self._ranks)
+        source.load(model, self._ranks.device)
+        return model.eval()

@@ -5,29 +5,23 @@ It may be a finished run, a stopped run, an adapter's folder, or any model.
 
 import glob
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
 
+from minitune.checks.edits import require_edits
 from minitune.config import Config, LoraConfig, as_sources
 from minitune.config.reader import read_config
+from minitune.data.files.in_memory import is_written_rows
 from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, notice
 from minitune.io.files import read_json
-from minitune.layers.token_rows import TokenRows
-from minitune.models.adapt import set_storage
-from minitune.models.decoder import Decoder
-from minitune.ops.backend import Backend
 from minitune.runs.checkpoint import Checkpoints
-from minitune.runs.folder import Manifest
-from minitune.weights.checkpoint import Checkpoint
-from minitune.weights.load import HEAD, load_weights
-from minitune.weights.new_tokens import start_rows
-from minitune.weights.save import TOKEN_ROWS
-from minitune.weights.shards import Shards
+from minitune.runs.files import RunFiles
+from minitune.runs.manifest import Manifest
 from minitune.weights.source import ModelSource
 
 # What may differ from training. Any other setting says what was learned, and cannot be changed afterwards.
@@ -39,118 +33,124 @@ CHANGEABLE = (
     "model.quantize",
     "train.device",
     "train.kernels",
+    "train.debug",
     "train.micro_tokens",
+)
+# A run's layout was for another job, and perhaps another machine.
+FOR_USE = (
+    "model.fp8=false",
+    "train.compile=false",
+    "train.debug=false",
+    "train.device=auto",
+    "train.kernels=auto",
+    "train.micro_tokens=auto",
 )
 
 
 @dataclass(frozen=True)
-class TrainedTensors:
-    """Trained tensors on the disk, by the names of our parameters."""
-
-    shards: Shards
-    keys: dict[str, str]
-    token_ids: dict[str, list[int]] = field(default_factory=dict)  # of `embedding_rows` and `head_rows`
-
-    def read(self, name: str) -> Tensor:
-        return self.shards.read(self.keys[name])
-
-
-@dataclass(frozen=True)
 class Origin:
+    """Where a model comes from, and what it can be compared with."""
+
     source: ModelSource
-    learned: TrainedTensors | None = None
-    manifest: Manifest | None = None  # a run's
+    base: Config | None = None  # the raw model, if this one was trained
+    start: Config | None = None  # the model as its run began, if that had a model.adapter
     run: Path | None = None
-    base: Config | None = None  # the model before training, if it was trained
-    checks_base: bool = False
+    manifest: Manifest | None = None  # the run's
+    checks_base: bool = False  # against the manifest's hash
 
     @property
     def now(self) -> datetime:
         """The date that a chat template sees."""
         return datetime.fromisoformat(self.manifest.started) if self.manifest else datetime.now()
 
-    def build(self, dtype: torch.dtype, backend: Backend) -> Decoder:
-        if self.learned and self.source.config.train.method == "lora":
-            return self.source.build(dtype, backend)
-        model = self.source.spec.build(dtype, backend).requires_grad_(False)
-        set_storage(model, self.source.nf4)
-        return model
-
-    def checkpoint(self) -> Checkpoint:
-        checkpoint = Checkpoint(self.source.files)
-        if self.checks_base and self.manifest and checkpoint.fingerprint() != self.manifest.base:
+    def check_base(self) -> None:
+        if self.checks_base and self.manifest and self.source.checkpoint.fingerprint() != self.manifest.base:
             raise UserError(
                 f"{self.source.files.name}: its weights or config.json are not those that {self.run} was trained on. "
                 "Put them back, or add model.name=... to say which model to use all the same."
             )
-        return checkpoint
 
-    @torch.no_grad()
-    def load(self, model: Decoder, device: torch.device) -> Decoder:
-        load_weights(model, self.checkpoint(), device, seed=0)
-        matrices = dict(zip(("embedding_rows", "head_rows"), model.token_matrices().values(), strict=False))
-        # New tokens start as they did in training, so that the base scores what it scored at step 0.
-        adding = self.learned and self.base and self.base.model.add_tokens and ModelSource(self.base)
-        tokenizer = (adding or self.source).tokenizer
-        for matrix, _ in matrices.values():
-            new = {*map(tokenizer.id_of, tokenizer.new), *range(model.spec.vocab, len(matrix))}
-            start_rows(matrix, sorted(new), tokenizer, model.spec.vocab)
-        if self.learned:
-            for name, ids in self.learned.token_ids.items():
-                setattr(model, name, TokenRows(ids, matrices[name][0]))
-            tensors = model.state_dict(keep_vars=True)
-            for name in self.learned.keys:
-                stored, order = self.learned.read(name), self.learned.token_ids.get(name.removesuffix(".rows"))
-                tensors[name].copy_(stored[torch.tensor(order).argsort()] if order else stored)
-        return model.eval()
+    def base_source(self) -> ModelSource:
+        """With as many tokens as the tuned model has, so that both can read the same examples."""
+        assert self.base is not None
+        source = ModelSource(self.base, frozen=True)
+        source.spec = replace(source.spec, extra_tokens=self.source.vocab - source.spec.vocab)
+        return source
+
+    def start_source(self) -> ModelSource:
+        assert self.start is not None and self.manifest is not None
+        source = ModelSource(self.start)
+        if source.adapter and self.manifest.adapter not in (None, source.adapter.fingerprint()):
+            raise UserError(f"{self.start.model.adapter} is no longer the adapter that {self.run} began with.")
+        return source
 
 
 def find_origin(name: str, overrides: Sequence[str]) -> Origin:
     path = Path(name).expanduser()
-    if (path / "run.json").exists():
-        return _of_run(path, overrides)
+    if RunFiles(path).manifest.exists():
+        return _of_run(RunFiles(path), overrides)
+
     if (path / "adapter_config.json").exists() and not (path / "config.json").exists():
-        about = read_json(path / "adapter_config.json")
-        base = {"name": about.get("base_model_name_or_path"), "revision": about.get("revision")}
-        if any(setting.startswith("model.name=") for setting in overrides):
-            base = {}
-        config = read_config({"model": {k: v for k, v in base.items() if v}}, overrides, needs_data=False)
-        return _with_adapter(config, path)
+        base = {}
+        if not any(setting.startswith("model.name=") for setting in overrides):
+            about = read_json(path / "adapter_config.json")
+            base = {"name": about.get("base_model_name_or_path"), "revision": about.get("revision")}
+        model = {key: value for key, value in base.items() if value}
+        return _with_adapter(read_config({"model": model}, overrides, needs_data=False), path)
+
     config = read_config({"model": {"name": name}}, overrides, needs_data=False)
-    return _with_adapter(config, config.model.adapter) if config.model.adapter else Origin(ModelSource(config))
+    if config.model.adapter:
+        return _with_adapter(config, config.model.adapter)
+    return Origin(ModelSource(config, frozen=True))
 
 
-def _of_run(path: Path, overrides: Sequence[str]) -> Origin:
+def _of_run(files: RunFiles, overrides: Sequence[str]) -> Origin:
     keys = [setting.partition("=")[0].strip() for setting in overrides]
-    if fixed := [key for key in keys if not key.startswith(CHANGEABLE)]:
+    for key in keys:
+        if not key.startswith(CHANGEABLE):
+            changeable = ", ".join(CHANGEABLE[1:])
+            raise UserError(f"{key} cannot be changed for a run that is trained. These can: data.*, {changeable}.")
+    manifest = Manifest.read(files.manifest)
+    if not files.settings.exists():
         raise UserError(
-            f"{fixed[0]} cannot be changed for a run that is trained. These can: data.*, {', '.join(CHANGEABLE[1:])}."
+            f"{files.path}: this run ended before its first step, so there is nothing to use. Train it again."
         )
-    manifest = Manifest.read(path / "run.json")
-    if not (path / "config.yaml").exists():
-        raise UserError(f"{path}: this run ended before its first step, so there is nothing to use. Train it again.")
-    # Its layout was for another job, and perhaps another machine.
-    usual = ["model.fp8=false", "train.compile=false"]
-    usual += [f"train.{key}=auto" for key in ("device", "kernels", "micro_tokens")]
-    usual += ["model.revision=null"] * ("model.name" in keys)
-    config = _as_seen_from(Path(manifest.directory), read_config(path / "config.yaml", [*usual, *overrides]), keys)
-    base, checks_base = _without_adapter(config), not {"model.name", "model.revision"} & set(keys)
-    finished = path / ("adapter" if config.train.method == "lora" else "model")
-    if not finished.exists():
-        checkpoints = Checkpoints(path / "checkpoints", Ranks(torch.device("cpu")))
-        if (progress := checkpoints.latest()) is None:
-            raise UserError(f"{path}: this run has neither a result nor a checkpoint. Train it again.")
-        notice(f"{path} has not finished. Using its checkpoint after step {progress.step:,}.")
-        shards = checkpoints.shards(progress.step)
-        learned = TrainedTensors(shards, {key: key for key in shards.shard_of if ":" not in key}, progress.token_ids)
-        return Origin(ModelSource(config), learned, manifest, path, base, checks_base)
+    require_edits(manifest.edited or [], files.path)
 
-    if config.data.chat_template != "none" and "data.chat_template" not in keys:  # the result has the one it used
+    unpinned = ["model.revision=null"] if "model.name" in keys else []
+    config = read_config(files.settings, [*FOR_USE, *unpinned, *overrides])
+    config = _with_paths_from(Path(manifest.directory), config, files, keys)
+    is_lora = config.train.method == "lora"
+    result = files.result(config.train.method)
+    if result.exists():
+        source = _finished_source(config, result, keys)
+    else:
+        source = ModelSource(config, frozen=not is_lora)
+        checkpoints = Checkpoints(files.checkpoints, Ranks(torch.device("cpu")))
+        progress = checkpoints.latest()
+        if progress is None:
+            raise UserError(f"{files.path}: this run has neither a result nor a checkpoint. Train it again.")
+        notice(f"{files.path} has not finished. Using its checkpoint after step {progress.step:,}.")
+        source.trained = checkpoints.trained_tensors(progress)
+
+    reads_base = is_lora or not result.exists()
+    return Origin(
+        source,
+        base=_without_adapter(config),
+        start=config if config.model.adapter else None,
+        run=files.path,
+        manifest=manifest,
+        checks_base=reads_base and "model.name" not in keys and "model.revision" not in keys,
+    )
+
+
+def _finished_source(config: Config, result: Path, given_keys: list[str]) -> ModelSource:
+    if config.data.chat_template != "none" and "data.chat_template" not in given_keys:  # the result has the one it used
         config = replace(config, data=replace(config.data, chat_template="auto"))
     if config.train.method == "lora":
-        return replace(_with_adapter(config, finished), manifest=manifest, run=path, base=base, checks_base=checks_base)
-    config = replace(config, model=replace(config.model, name=str(finished), revision=None, add_tokens=()))
-    return Origin(ModelSource(config), None, manifest, path, base)
+        return _with_adapter(config, result).source
+    model = replace(config.model, name=str(result), revision=None, add_tokens=())
+    return ModelSource(replace(config, model=model), frozen=True)
 
 
 def _without_adapter(config: Config) -> Config:
@@ -158,37 +158,35 @@ def _without_adapter(config: Config) -> Config:
 
 
 def _with_adapter(config: Config, folder: Path | str) -> Origin:
-    tuned = replace(config, model=replace(config.model, adapter=str(folder), add_tokens=()), lora=LoraConfig())
-    source = ModelSource(tuned)
-    adapter = source.adapter
-    assert adapter is not None
-    keys, token_ids = {}, {}
-    for name, key in adapter.stored.items():
-        if name.endswith(TOKEN_ROWS):
-            module = name.removesuffix(TOKEN_ROWS)
-            rows = "head_rows" if module == "lm_head" and not source.spec.tied else "embedding_rows"
-            keys[f"{rows}.rows"], token_ids[rows] = key, adapter.token_ids(module)
-        else:  # a tied head is the embedding, under a second name
-            name = source.spec.names.embedding_weight if name == HEAD and source.spec.tied else name
-            keys[name.replace(".lora_A.weight", ".lora.A").replace(".lora_B.weight", ".lora.B")] = key
-    return Origin(source, TrainedTensors(adapter.shards, keys, token_ids), base=_without_adapter(config))
+    model = replace(config.model, adapter=str(folder), add_tokens=())  # the adapter's tokenizer has them
+    source = ModelSource(replace(config, model=model, lora=LoraConfig()))
+    base = _without_adapter(config)
+    if config.model.add_tokens:  # they start as they did in training, so that the base scores what it did at step 0
+        new_tokens = ModelSource(base).tokenizer.new
+        source.new_tokens = [token for token in new_tokens if token in source.tokenizer.added]
+    return Origin(source, base)
 
 
-def _as_seen_from(directory: Path, config: Config, given: list[str]) -> Config:
-    """A run's relative paths began at the directory that it was started in. Those just `given` begin here."""
+def _with_paths_from(directory: Path, config: Config, files: RunFiles, given_keys: list[str]) -> Config:
+    """A run's relative paths began at the directory that it was started in. Those that were just given begin here."""
 
     def moved(key: str, name: str) -> str:
-        found = (directory / name).exists() or glob.glob(name, root_dir=directory)
-        return str(directory / name) if found and key not in given and directory != Path.cwd() else name
+        if key in given_keys:
+            return name
+        if is_written_rows(name):  # they are in the run's folder, wherever that is now
+            return str(files.rows / Path(name).name)
+        is_there = (directory / name).exists() or glob.glob(name, root_dir=directory)
+        return str(directory / name) if is_there and directory != Path.cwd() else name
 
-    model, data = config.model, config.data
-    model = replace(model, name=moved("model.name", model.name), adapter=model.adapter and moved("", model.adapter))
-    files = {
-        key: tuple(replace(source, path=moved(f"data.{key}", source.path)) for source in as_sources(sources))
-        for key, sources in (("train", data.train), ("eval", data.eval))
-        if isinstance(sources, str | tuple)
-    }
-    template = data.chat_template
-    if template not in ("auto", "none"):
-        template = moved("data.chat_template", template)
-    return replace(config, model=model, data=replace(data, chat_template=template, **files))  # type: ignore[arg-type]
+    model = replace(config.model, name=moved("model.name", config.model.name))
+    if model.adapter:
+        model = replace(model, adapter=moved("model.adapter", model.adapter))
+
+    changes: dict[str, Any] = {}
+    for part in ("train", "eval"):
+        sources = getattr(config.data, part)
+        if isinstance(sources, str | tuple):
+            changes[part] = tuple(replace(one, path=moved(f"data.{part}", one.path)) for one in as_sources(sources))
+    if config.data.chat_template not in ("auto", "none"):
+        changes["chat_template"] = moved("data.chat_template", config.data.chat_template)
+    return replace(config, model=model, data=replace(config.data, **changes))

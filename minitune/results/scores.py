@@ -5,19 +5,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
-import torch.nn.functional as F
+from torch import Tensor
 from tqdm import tqdm
 
+from minitune.batch import Batch
 from minitune.data.example import Example
 from minitune.data.packing import Packing, pack
 from minitune.models.decoder import Decoder
-from minitune.ops.loss import CHUNK_ROWS
+from minitune.ops.fused.loss import CHUNK_ROWS
 
 GROUP = 64  # examples packed at once
+MICRO_TOKENS = 2048
 
 
 @dataclass(frozen=True)
 class Scores:
+    """One model's figures on one set of examples."""
+
     loss: float  # the mean over supervised tokens, as in metrics.jsonl
     perplexity: float
     accuracy: float  # the share of them that were the model's first choice
@@ -27,18 +31,28 @@ class Scores:
 
 @torch.no_grad()
 def score(model: Decoder, examples: Sequence[Example], micro_tokens: int | str) -> Scores:
-    how = Packing(micro_tokens if isinstance(micro_tokens, int) else 2048, model.has_shortcuts, model.has_shortcuts)
-    sums = torch.zeros(len(examples), 3, dtype=torch.float64)  # of losses, first choices and tokens
+    size = micro_tokens if isinstance(micro_tokens, int) else MICRO_TOKENS
+    packing = Packing(size, share=model.has_shortcuts, skip=model.has_shortcuts)
+    losses = torch.zeros(len(examples), dtype=torch.float64)  # each example's sum
+    counts = torch.zeros(len(examples), dtype=torch.float64)
+    n_right = 0
     for start in tqdm(range(0, len(examples), GROUP), desc="scoring", leave=False, disable=None):
-        for batch in pack(examples[start : start + GROUP], how):
-            on_device = batch.to(model.head.device)
-            hidden = model.hidden_states(model.embed(on_device.tokens), on_device)
-            chunks = (x.split(CHUNK_ROWS) for x in (hidden, on_device.targets, batch.owners))
-            for rows, targets, owners in zip(*chunks, strict=True):
-                logits = model.logits(rows).float()
-                losses, right = F.cross_entropy(logits, targets, reduction="none"), logits.argmax(dim=1) == targets
-                each_row = torch.stack([losses, right, torch.ones_like(losses)], dim=1)
-                sums.index_add_(0, start + owners, each_row.cpu().double())
-    total, right_total, tokens = sums.sum(dim=0).tolist()
-    each = tuple(zip((example.source for example in examples), (sums[:, 0] / sums[:, 2]).tolist(), strict=True))
-    return Scores(total / tokens, math.exp(min(total / tokens, 700)), right_total / tokens, int(tokens), each)
+        for batch in pack(examples[start : start + GROUP], packing):
+            token_losses, is_right = _score_tokens(model, batch.to(model.head.device))
+            owners = start + batch.owners
+            losses.index_add_(0, owners, token_losses.cpu().double())
+            counts.index_add_(0, owners, torch.ones(len(owners), dtype=torch.float64))
+            n_right += int(is_right.sum())
+
+    tokens = int(counts.sum())
+    loss = float(losses.sum()) / tokens
+    sources = [example.source for example in examples]
+    by_example = tuple(zip(sources, (losses / counts).tolist(), strict=True))
+    return Scores(loss, math.exp(min(loss, 700)), n_right / tokens, tokens, by_example)
+
+
+def _score_tokens(model: Decoder, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Each supervised token's loss, and whether it was the model's first choice."""
+    hidden = model.hidden_states(model.embed(batch.tokens), batch)
+    first_choices = torch.cat([model.logits(rows).argmax(dim=1) for rows in hidden.split(CHUNK_ROWS)])
+    return model.token_losses(hidden, batch.targets), first_choices == batch.targets

@@ -1,93 +1,162 @@
-"""All that a run settles before any weight is fetched. Whatever can be refused is refused here."""
+"""Setting a run up. `prepare` settles all that it can before any weight is fetched, and `load_weights` fetches them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
+from minitune.checks.choose import check_device
+from minitune.checks.edits import edits_in_model
+from minitune.config import Config
+from minitune.data.chats.tokenizer import stop_ids
 from minitune.data.dataset import Dataset, load_dataset
 from minitune.distributed.ranks import Ranks
-from minitune.errors import UserError, notice
-from minitune.hardware import DTYPE_NAMES, Hardware, detect, tune_for_cpu
+from minitune.errors import RunError, UserError, first_line, notice
+from minitune.hardware import DTYPE_NAMES, Hardware, detect, is_out_of_memory, tune_for_cpu
 from minitune.models.decoder import Decoder
-from minitune.planner import layout
-from minitune.planner.plan import GIB, DataSample, Plan, Planner, what_to_lower
+from minitune.objectives import choose_objective
+from minitune.planner.advice import what_to_lower
+from minitune.planner.layout import place
+from minitune.planner.plan import GIB, Plan, Planner
+from minitune.planner.workload import DataSample
 from minitune.runs import trackers
 from minitune.runs.folder import RunFolder
+from minitune.runs.fork import Fork
+from minitune.training.objective import Learner
 from minitune.training.schedule import Schedule
 from minitune.weights.source import ModelSource
+from minitune.weights.start import StartingWeights
 
 
 @dataclass(frozen=True)
 class Job:
+    """A run that is ready for its weights."""
+
+    config: Config
     source: ModelSource
     data: Dataset
     schedule: Schedule
-    model: Decoder  # on the meta device
+    learner: Learner
     plan: Plan
 
+    @property
+    def model(self) -> Decoder:
+        return self.learner.model
 
-def prepare(folder: RunFolder, ranks: Ranks) -> Job:
-    config, hardware = folder.config, _weakest(detect(ranks.device.type), ranks)
+    @property
+    def stop_tokens(self) -> list[int]:
+        end_of_turn = self.data.template.stop_token if self.data.template else None
+        return stop_ids(self.source.tokenizer, end_of_turn, self.source.files)
+
+
+def prepare(folder: RunFolder, fork: Fork, ranks: Ranks) -> Job:
+    # The settings, against this machine.
+    config = folder.config
+    hardware = _weakest(detect(ranks.device.type), ranks)
     if hardware.kind == "cpu":
         tune_for_cpu()
     config.say_what_is_unused()
     trackers.check_installed(config.train.report_to)
-    layout.check_device(config, hardware)
-    dtype = layout.choose_dtype(config.model.dtype, hardware, config.train.kernels)
+    check_device(config, hardware)
+    objective = choose_objective(config, fork.objective)
 
     # The small files: config.json, the tokenizer and the data.
     with ranks.main_first():
         source = ModelSource(config)
-        vocab = source.spec.vocab + source.spec.extra_tokens
-        data = load_dataset(config.data, source.tokenizer, vocab, config.train.seed, folder.started)
-    check_same_on_every_rank(ranks, "data", data.hashes)
+        seed = config.train.seed
+        data = load_dataset(config.data, source.tokenizer, source.vocab, seed, folder.started, fork.columns)
+    _check_same_on_every_rank(ranks, "data", data.hashes)
     schedule = Schedule(config.train, data.train)
     folder.check_resumable(data.hashes, schedule.total)
 
-    # The model, with no weights in it yet, and how it will run.
-    model = source.build(dtype, layout.checked_backend(config, hardware, ranks, dtype, source.spec))
-    plan = ranks.all_gather(Planner(config, model, DataSample.of(schedule, data), hardware, ranks).plan())[0]
+    # The model, with no weights in it yet, and how it will fit in memory.
+    model = source.set_up(hardware, ranks)
+    if not config.train.debug:
+        folder.check_edits(edits_in_model(model.backend))
+    sample = DataSample.of(schedule, data)
+    plan = Planner(config, model, sample, hardware, ranks, objective, is_forked=fork.objective is not None).plan()
+    plan = ranks.all_gather(plan)[0]
     if plan.problem:
         advice = what_to_lower(config, source.nf4, plan.trace.at_peak)
         raise UserError(f"this job does not fit: {plan.problem}. {advice}")
-    _announce(job := Job(source, data, schedule, model, plan), hardware, ranks)
+
+    job = Job(config, source, data, schedule, Learner(model, objective), plan)
+    _announce(job, hardware, ranks)
     folder.create()
     return job
 
 
+def load_weights(job: Job, ranks: Ranks, mesh: Any) -> None:
+    """`mesh` is what FSDP shards over, or None."""
+    source = job.source
+    if source.adapter:
+        lora = source.adapter.settings(job.config.lora)
+        in_full = f". Trained in full: {', '.join(lora.also_train)}" if lora.also_train else ""
+        notice(
+            f"Starting from {source.adapter.files.name}: rank {lora.rank}, alpha {lora.alpha:g}, "
+            f"{len(lora.targets):,} layers, and lora.dropout {lora.dropout:g}{in_full}"
+        )
+    load = partial(source.load, job.model, ranks.device, job.data.train)
+    place(job.learner, job.plan.layout, ranks.device, mesh, load)
+    _check_same_on_every_rank(ranks, "model.name", source.checkpoint.fingerprint())
+    if job.plan.keeps_start:
+        job.model.swap_in_start = StartingWeights(job.model).swapped_in
+
+
+@contextmanager
+def explaining_out_of_memory(plan: Plan) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        leaner = f"train.memory={0.9 * plan.peak_bytes / GIB:.3g}GiB" if plan.is_traced else "train.recompute=all"
+        raise RunError(
+            f"{first_line(error).split('. ')[0]}. The last checkpoint, if there is one, is whole. Run again with "
+            f"{leaner} for a leaner layout, or lower train.micro_tokens."
+        ) from None
+
+
 def _weakest(hardware: Hardware, ranks: Ranks) -> Hardware:
     """All ranks must choose alike, so they plan for the oldest card and the smallest memory."""
-    local_rank = 1 + max(ranks.all_gather(ranks.local_rank))
-    cards = ranks.all_gather(hardware.shared_by(local_rank))
-    return replace(min(cards, key=lambda card: card.capability), memory=min(card.memory for card in cards))
+    ranks_on_a_machine = 1 + max(ranks.all_gather(ranks.local_rank))
+    cards = ranks.all_gather(hardware.shared_by(ranks_on_a_machine))
+    oldest = min(cards, key=lambda card: card.capability)
+    return replace(oldest, memory=min(card.memory for card in cards))
 
 
-def check_same_on_every_rank(ranks: Ranks, key: str, value: object) -> None:
+def _check_same_on_every_rank(ranks: Ranks, key: str, value: object) -> None:
     values = ranks.all_gather(value)
-    if others := [rank for rank, theirs in enumerate(values) if theirs != values[0]]:
-        raise UserError(f"{key}: rank {others[0]} reads other contents than rank 0. Give every machine the same files.")
+    for rank, theirs in enumerate(values):
+        if theirs != values[0]:
+            raise UserError(f"{key}: rank {rank} reads other contents than rank 0. Give every machine the same files.")
 
 
 def _announce(job: Job, hardware: Hardware, ranks: Ranks) -> None:
-    source, data, schedule, model, plan = job.source, job.data, job.schedule, job.model, job.plan
-    config, spec = source.config, source.spec
-    trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    plan = job.plan
+    spec = job.model.spec
+    longest = job.data.longest
+    n_trained = sum(p.numel() for p in job.model.parameters() if p.requires_grad)
     notice(
-        f"{source.method} of {config.model.name}: {trained:,} parameters, {schedule.total:,} steps, "
-        f"lr {schedule.peak_lr:g}"
+        f"{job.source.method} of {job.config.model.name}: {n_trained:,} parameters, {job.schedule.total:,} steps, "
+        f"lr {job.schedule.peak_lr:g}"
     )
     where = hardware.name if ranks.world_size == 1 else f"{ranks.world_size} ranks of {hardware.name}"
-    notice(f"On {where}: {DTYPE_NAMES[model.dtype]}, {model.backend}")
-    peak = f"{plan.peak_bytes / GIB:.2f} of {plan.budget / GIB:.2f} GiB"
-    notice(f"Layout: {plan.layout.describe(spec.layers)}. Traced peak: {peak}")
-    if data.longest > spec.max_positions:
-        notice(f"The longest example has {data.longest:,} tokens, and the model was made for {spec.max_positions:,}.")
-    if config.train.micro_tokens != "auto" and data.longest > plan.layout.micro_tokens:
+    notice(f"On {where}: {DTYPE_NAMES[job.model.dtype]}, {job.model.backend}")
+    peak = f"Traced peak: {plan.peak_bytes / GIB:.2f} of {plan.budget / GIB:.2f} GiB"
+    notice(f"Layout: {plan.layout.describe(spec.layers)}. {peak if plan.is_traced else 'Its memory is not traced.'}")
+
+    if longest > spec.max_positions:
+        notice(f"The longest example has {longest:,} tokens, and the model was made for {spec.max_positions:,}.")
+    if job.config.train.micro_tokens != "auto" and longest > plan.layout.micro_tokens:
         notice(
-            f"train.micro_tokens is {plan.layout.micro_tokens:,} and the longest example has {data.longest:,} tokens. "
+            f"train.micro_tokens is {plan.layout.micro_tokens:,} and the longest example has {longest:,} tokens. "
             "An example is never split, so longer ones run alone. Lower data.max_length to bound them."
         )
-    if alpha := spec.balance_alpha:
+    if spec.balance_alpha:
         notice(
-            f"The experts' balance loss is on (aux_loss_alpha {alpha:g} in config.json), and is logged as "
+            f"The experts' balance loss is on (aux_loss_alpha {spec.balance_alpha:g} in config.json), and is logged as "
             "balance_loss. It counts every token of an example, so every token goes through every layer."
         )
     if hardware.kind == "mps":

@@ -1,89 +1,95 @@
-"""One run, from a config to a saved result: prepare, load, train, save. Every rank does all four."""
+"""One run, from a config to a saved result: prepare, load, train, save. With several GPUs, every rank does all four."""
 
 import time
+from collections.abc import Callable
 from contextlib import closing
 from functools import partial
+from typing import Any
 
 from minitune.config import Config
-from minitune.data.chats.prompts import prompt_format_of
-from minitune.data.chats.tokenizer import stop_ids
 from minitune.distributed.group import mesh_of
 from minitune.distributed.launch import on_every_rank
 from minitune.distributed.ranks import Ranks
-from minitune.errors import Interrupted, RunError, first_line
-from minitune.hardware import is_out_of_memory
 from minitune.io.atomic import atomic_folder
-from minitune.io.signals import catching_signals
-from minitune.planner import layout
-from minitune.planner.plan import GIB
-from minitune.runs import samples
-from minitune.runs.folder import RunFolder, replaced_parts
-from minitune.runs.job import Job, check_same_on_every_rank, prepare
+from minitune.runs.folder import RunFolder
+from minitune.runs.fork import Fork
+from minitune.runs.job import Job, explaining_out_of_memory, load_weights, prepare
 from minitune.runs.metrics import MetricsLog
+from minitune.runs.samples import Samples
 from minitune.runs.saver import Saver
-from minitune.training.loop import Trainer
-from minitune.training.objective import Learner, Objective
-from minitune.training.optimizer import MakeOptimizer, make_optimizer
+from minitune.training.loop import evaluate, train
+from minitune.training.optimizer import Optimizer
 from minitune.weights.save import save_adapter, save_model
 
-
-def run(
-    config: Config, restart: bool = False, objective: Objective | None = None, optimizer: MakeOptimizer = make_optimizer
-) -> None:
-    """Trains, or carries on from the last checkpoint."""
-    on_every_rank(config.train, partial(run_rank, config, restart, objective or Objective(), optimizer))
+OnStep = Callable[[dict[str, Any]], object]
 
 
-def run_rank(config: Config, restart: bool, objective: Objective, optimizer: MakeOptimizer, ranks: Ranks) -> None:
+def run(config: Config, restart: bool = False, fork: Fork | None = None, on_step: OnStep | None = None) -> None:
+    """Trains, or carries on from the last checkpoint. A `fork` brings its own objective or optimizer."""
+    on_every_rank(config.train, partial(run_rank, config, restart, fork or Fork()), on_step)
+
+
+def run_rank(config: Config, restart: bool, fork: Fork, ranks: Ranks) -> None:
     started = time.monotonic()
-    with closing(RunFolder(config, restart, ranks, replaced_parts(objective, optimizer))) as folder:
+    fork.install(ranks)
+    with closing(RunFolder(config, restart, ranks, fork)) as folder:
         if folder.finished:
             print(f"This run has already finished: its result is {folder.result}. Pass --restart to train it again.")
             return
-        job = prepare(folder, ranks)
-        try:
-            with mesh_of(ranks, job.plan.layout.shard) as mesh:
-                learner = Learner(job.model, objective)
-                load = partial(job.source.load, job.model, ranks.device, job.data.train)
-                base_hash = layout.place(learner, job.plan.layout, ranks.device, mesh, load)
-                check_same_on_every_rank(ranks, "model.name", base_hash)
-                folder.begin(
-                    job.source.files.revision, base_hash, prompt_format_of(job.data.train, job.source.tokenizer)
-                )
-                trainer = Trainer(learner, folder.config.train, job.plan.packing, ranks, optimizer)
-                _train_and_save(job, trainer, folder, Saver(folder, job.data.hashes, started))
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            raise RunError(
-                f"{first_line(error).split('. ')[0]}. The last checkpoint, if there is one, is whole. Run again with "
-                f"train.memory={0.9 * job.plan.peak_bytes / GIB:.3g}GiB for a leaner layout, "
-                "or lower train.micro_tokens."
-            ) from None
+
+        # Prepare: tokenise the data, build the model with no weights in it, and plan its memory.
+        job = prepare(folder, fork, ranks)
+
+        with explaining_out_of_memory(job.plan), mesh_of(ranks, job.plan.layout.shard) as mesh:
+            # Load: the weights, and then the last checkpoint, if this run was stopped before.
+            load_weights(job, ranks, mesh)
+            optimizer = Optimizer(job.model, job.config.train, ranks, fork.make_optimizer)
+            folder.begin(job.source, job.data)
+            samples = Samples(job, ranks)
+            saver = Saver(folder, job, optimizer, started)
+            steps_done = saver.restore()
+
+            # Train.
+            with MetricsLog(folder, job.schedule.total) as log, saver.catching_signals():
+                steps_done = _fit(job, optimizer, steps_done, log, saver, ranks)
+            if steps_done < job.schedule.total:
+                saver.report_stop(steps_done)
+                return
+
+            # Save.
+            _save_result(job, folder, ranks)
+            samples.show_before_and_after()
+            print(log.summary())
 
 
-def _train_and_save(job: Job, trainer: Trainer, folder: RunFolder, saver: Saver) -> None:
-    tokenizer, template, total = job.source.tokenizer, job.data.template, job.schedule.total
-    stops = stop_ids(tokenizer, template.stop_token if template else None, job.source.files)
-    shown = job.data.eval[: trainer.config.samples]
-    answer = partial(samples.answer, trainer.learner, tokenizer, shown, stops, trainer.ranks)
+def _fit(job: Job, optimizer: Optimizer, steps_done: int, log: MetricsLog, saver: Saver, ranks: Ranks) -> int:
+    """The loop, and what happens between its steps. Returns the last step taken."""
+    packing = job.plan.packing
+    eval_every = job.config.train.eval_every
+    if job.data.eval and steps_done == 0:
+        log.evaluation(0, evaluate(job.learner, job.data.eval, packing, ranks))
 
-    before = answer()
-    with MetricsLog(folder, total) as log, catching_signals(saver.acknowledge_signal) as saver.caught:
-        reached = trainer.fit(job.schedule, job.data.eval, log, saver)
-    if reached < total:
-        print(f"Stopped and saved after step {reached:,} of {total:,}. Run the same command to carry on.")
-        if saver.caught.number:
-            raise Interrupted(saver.caught.number)
-        return
+    log.start_clock()
+    for step, metrics in train(job.learner, optimizer, job.schedule.steps(after=steps_done), packing, ranks):
+        log.step(step.number, metrics)
+        is_last = step.number == job.schedule.total
+        if job.data.eval and (is_last or (eval_every and step.number % eval_every == 0)):
+            log.evaluation(step.number, evaluate(job.learner, job.data.eval, packing, ranks))
+        must_stop = saver.save_if_due(step.number, is_last)
+        if must_stop:
+            return step.number
+        log.start_clock()
+    return job.schedule.total
 
-    with atomic_folder(folder.result, trainer.ranks.is_main) as result:
-        if trainer.config.method == "lora":
-            save_adapter(job.model, job.source.files, result)
+
+def _save_result(job: Job, folder: RunFolder, ranks: Ranks) -> None:
+    source = job.source
+    with atomic_folder(folder.result, ranks.is_main) as result:  # other ranks get None, and only help to gather
+        if job.config.train.method == "lora":
+            save_adapter(job.model, source.files, result)
         else:
-            save_model(job.model, job.source.files, result, tokenizer.bos, stops)
+            save_model(job.model, source.files, result, source.tokenizer.bos, job.stop_tokens)
         if result:
-            tokenizer.save(result, template.source if template else None)
-    trainer.ranks.barrier()
-    samples.show(tokenizer, shown, before, answer())
-    print(log.summary())
+            template = job.data.template
+            source.tokenizer.save(result, template.source if template else None)
+    ranks.barrier()

@@ -1,54 +1,55 @@
 """`train.samples`: the model's own answers to a few held-out prompts, to compare before and after training."""
 
-from collections.abc import Sequence
-from typing import Any
-
 from torch import Tensor
 
-from minitune.data.chats.tokenizer import Tokenizer
+from minitune.batch import Batch
 from minitune.data.example import Example
 from minitune.distributed.ranks import Ranks
+from minitune.runs.job import Job
+from minitune.sampling.kv_cache import KVCache
 from minitune.sampling.sampler import Sampling, generate
-from minitune.training.objective import Learner
 
 MAX_TOKENS = 24  # few, because under FSDP each one gathers the whole model
 MAX_CHARACTERS = 200  # that are shown of a prompt, and of the expected answer
 
 
-def answer(
-    learner: Learner, tokenizer: Tokenizer, examples: Sequence[Example], stops: list[int], ranks: Ranks
-) -> list[str]:
-    """The model's answer to each example's prompt. One that was cut short ends in dots."""
+class Samples:
+    """The first few held-out examples, and what the model answered to them when this was made."""
 
-    def next_logits(*inputs: Any) -> Tensor:
-        return ranks.broadcast(learner.next_logits(*inputs))  # every rank goes by the first one's, to keep in step
+    def __init__(self, job: Job, ranks: Ranks) -> None:
+        self.learner = job.learner
+        self.tokenizer = job.source.tokenizer
+        self.stop_tokens = job.stop_tokens
+        self.ranks = ranks
+        self.examples = job.data.eval[: job.config.train.samples]
+        self.answers_before = [self._answer(example) for example in self.examples]
 
-    learner.eval()
-    answers = []
-    for example in examples:
+    def show_before_and_after(self) -> None:
+        for example, answer_before in zip(self.examples, self.answers_before, strict=True):
+            prompt_tokens, expected_tokens = _prompt_and_answer(example)
+            prompt = self.tokenizer.decode(prompt_tokens)
+            if len(prompt) > MAX_CHARACTERS:
+                prompt = "..." + prompt[-MAX_CHARACTERS:]
+            answer_after = self._answer(example)
+
+            print(example.source)
+            _print_line("prompt", prompt)
+            _print_line("before", answer_before)
+            _print_line("after", answer_after)
+            _print_line("expected", self.tokenizer.decode(expected_tokens)[:MAX_CHARACTERS])
+
+    def _answer(self, example: Example) -> str:
+        """One that was cut short ends in dots."""
+        self.learner.eval()
         prompt, _ = _prompt_and_answer(example)
-        written = generate(next_logits, [prompt], stops, Sampling(MAX_TOKENS), ranks.device)
+        written = generate(self._next_logits, [prompt], self.stop_tokens, Sampling(MAX_TOKENS), self.ranks.device)
         tokens = [token for _, token in written]
-        text = tokenizer.decode(tokens)
-        if tokens[-1] not in stops:
-            text += "..."
-        answers.append(text)
-    return answers
+        text = self.tokenizer.decode(tokens)
+        return text if tokens[-1] in self.stop_tokens else text + "..."
 
-
-def show(tokenizer: Tokenizer, examples: Sequence[Example], before: list[str], after: list[str]) -> None:
-    for example, answer_before, answer_after in zip(examples, before, after, strict=True):
-        prompt_tokens, expected_tokens = _prompt_and_answer(example)
-        prompt = tokenizer.decode(prompt_tokens)
-        if len(prompt) > MAX_CHARACTERS:
-            prompt = "..." + prompt[-MAX_CHARACTERS:]
-        expected = tokenizer.decode(expected_tokens)[:MAX_CHARACTERS]
-
-        print(example.source)
-        _print_line("prompt", prompt)
-        _print_line("before", answer_before)
-        _print_line("after", answer_after)
-        _print_line("expected", expected)
+    def _next_logits(self, batch: Batch, kv_cache: KVCache) -> Tensor:
+        """Every rank goes by rank 0's, to keep in step."""
+        return self.ranks.broadcast(self.learner.next_logits(batch, kv_cache))
 
 
 def _print_line(label: str, text: str) -> None:

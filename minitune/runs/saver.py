@@ -2,56 +2,132 @@
 
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
-from torch import nn
 
+from minitune.checks.edits import edits_in_model
 from minitune.config.settings import seconds
-from minitune.errors import notice
-from minitune.io.signals import Caught
+from minitune.distributed.ranks import shard_like
+from minitune.errors import Interrupted, UserError, notice
+from minitune.io.signals import Caught, catching_signals
 from minitune.layers.token_rows import TokenRows
 from minitune.runs.checkpoint import Progress
 from minitune.runs.folder import RunFolder
-from minitune.training.optimizer import LossScale
+from minitune.runs.job import Job
+from minitune.runs.optimizer_state import OptimizerState
+from minitune.training.optimizer import Optimizer
 
 
 class Saver:
-    def __init__(self, folder: RunFolder, data_hashes: dict[str, str], started: float) -> None:
+    """Moves a run's state between memory and its checkpoints, and watches the clock and the signals."""
+
+    def __init__(self, folder: RunFolder, job: Job, optimizer: Optimizer, started: float) -> None:
         """`started` is when `train.max_time` began to count, by `time.monotonic`."""
-        self.folder, self.config, self.data_hashes = folder, folder.config.train, data_hashes
-        self.started, self.saved = started, time.monotonic()
+        self.folder = folder
+        self.job = job
+        self.config = job.config.train
+        self.optimizer = optimizer
+        self.optimizer_state = OptimizerState(optimizer)
+        self.started = started
+        self.last_saved = time.monotonic()
         self.caught = Caught()
+        self.is_first_step = True
 
-    def acknowledge_signal(self) -> None:
-        if self.folder.ranks.is_main:  # not `print`, which fails if the signal came in the middle of another
-            os.write(2, b"\nSaving after this step, then stopping. Ctrl-C again quits at once.\n")
-
-    def decide(self, step: int, is_last: bool) -> tuple[bool, bool]:
-        """Whether to save now, and whether to stop. Clocks and signals differ between ranks, so any one may ask."""
-        now, limit, every = time.monotonic(), self.config.max_time, self.config.save_every
-        late = limit is not None and now - self.started >= seconds(limit)
-        # The last step is saved too, so that the run can be extended.
-        due = every is not None and (
-            is_last or (step % every == 0 if isinstance(every, int) else now - self.saved >= seconds(every))
-        )
-        number, late, due = map(max, zip(*self.folder.ranks.all_gather((self.caught.number, late, due)), strict=True))
-        self.caught.number = self.caught.number or number
-        return bool(number or late or due), bool(number or late)
-
-    def save(self, step: int, model: nn.Module, optimizer: torch.optim.Optimizer, scale: LossScale) -> None:
-        loss_scale = scale.value if scale.active else None
-        token_ids = {name: rows.ids.tolist() for name, rows in model.named_children() if isinstance(rows, TokenRows)}
-        progress = Progress(step, loss_scale, scale.calm, self.folder.flush_metrics(), self.data_hashes, token_ids)
-        self.folder.checkpoints.save(progress, model, optimizer)
-        self.saved = time.monotonic()
-
-    def restore(self, model: nn.Module, optimizer: torch.optim.Optimizer, scale: LossScale) -> int:
+    @torch.no_grad()
+    def restore(self) -> int:
         """Returns the number of steps already taken."""
-        if (progress := self.folder.progress) is None:
+        progress = self.folder.progress
+        if progress is None:
             return 0
-        self.folder.checkpoints.restore(progress.step, model, optimizer)
-        if scale.active and progress.loss_scale:  # `dtype: auto` may have meant bf16 on another machine
-            scale.value = progress.loss_scale
-        scale.calm = progress.calm_steps
+
+        parameters = self.optimizer.parameters.named
+        shapes = {name: parameter.shape for name, parameter in parameters.items()}
+        for key, value in self.folder.checkpoints.read(progress.step, shapes):
+            if key in parameters:
+                parameters[key].copy_(shard_like(parameters[key], value))
+            else:
+                self.optimizer_state.restore_tensor(key, value)
+        self.optimizer_state.restore_values(progress.optimizer)
+        if self.folder.manifest.has_one_lr:
+            self.optimizer.lr_ratios = {}
+
+        loss_scale = self.optimizer.loss_scale
+        if loss_scale.active and progress.loss_scale:  # `dtype: auto` may have meant bf16 on another machine
+            loss_scale.value = progress.loss_scale
+        loss_scale.calm_steps = progress.calm_steps
         notice(f"Resuming after step {progress.step:,}.")
         return progress.step
+
+    def save_if_due(self, step: int, is_last: bool) -> bool:
+        """Returns whether the run must stop here."""
+        if self.is_first_step:
+            self._check_first_step()
+            self.is_first_step = False
+
+        # Clocks and signals differ between ranks, so any one may ask.
+        limit = self.config.max_time
+        is_late = limit is not None and time.monotonic() - self.started >= seconds(limit)
+        answers = self.folder.ranks.all_gather((self.caught.number, is_late, self._is_due(step, is_last)))
+        signals, late, due = zip(*answers, strict=True)
+        self.caught.number = self.caught.number or max(signals)
+
+        must_stop = any(signals) or any(late)
+        if must_stop or any(due):
+            self._save(step)
+        return must_stop
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        with catching_signals(self._acknowledge_signal) as self.caught:
+            yield
+
+    def report_stop(self, step: int) -> None:
+        print(
+            f"Stopped and saved after step {step:,} of {self.job.schedule.total:,}. Run the same command to carry on."
+        )
+        if self.caught.number:
+            raise Interrupted(self.caught.number)
+
+    def _is_due(self, step: int, is_last: bool) -> bool:
+        every = self.config.save_every
+        if every is None:
+            return False
+        if is_last:  # so that the run can be extended
+            return True
+        if isinstance(every, int):
+            return step % every == 0
+        return time.monotonic() - self.last_saved >= seconds(every)
+
+    def _save(self, step: int) -> None:
+        optimizer_tensors, optimizer_values = self.optimizer_state.save()
+        loss_scale = self.optimizer.loss_scale
+        children = self.job.model.named_children()
+        progress = Progress(
+            step=step,
+            loss_scale=loss_scale.value if loss_scale.active else None,
+            calm_steps=loss_scale.calm_steps,
+            metrics_bytes=self.folder.flush_metrics(),
+            data=self.job.data.hashes,
+            token_ids={name: rows.ids.tolist() for name, rows in children if isinstance(rows, TokenRows)},
+            optimizer=optimizer_values,
+        )
+        self.folder.checkpoints.save(progress, {**self.optimizer.parameters.named, **optimizer_tensors})
+        self.last_saved = time.monotonic()
+
+    def _check_first_step(self) -> None:
+        """An optimizer has no state until it has taken a step. What cannot be saved is refused now, not hours later."""
+        try:
+            self.optimizer_state.save()
+        except UserError as error:
+            if self.config.save_every is not None or self.config.max_time is not None:
+                raise
+            notice(f"This run cannot be stopped and resumed: {error}")
+        if self.config.debug:  # this check runs the layers, so it has waited for the first real pass
+            self.folder.check_edits(edits_in_model(self.job.model.backend))
+            self.folder.write_manifest()
+
+    def _acknowledge_signal(self) -> None:
+        if self.folder.ranks.is_main:  # not `print`, which fails if the signal came in the middle of another
+            os.write(2, b"\nSaving after this step, then stopping. Ctrl-C again quits at once.\n")

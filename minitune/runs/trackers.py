@@ -23,7 +23,7 @@ def open_tensorboard(folder: RunFolder, done: int, stack: ExitStack) -> Tracker:
 
     # Steps after the checkpoint will be taken again, so TensorBoard is told to forget them.
     first_to_forget = done + 1 if done else 0
-    writer = SummaryWriter(str(folder.path / "tensorboard"), purge_step=first_to_forget)
+    writer = SummaryWriter(str(folder.files.tensorboard), purge_step=first_to_forget)
     stack.enter_context(writer)
 
     def log(step: int, numbers: dict[str, float]) -> None:

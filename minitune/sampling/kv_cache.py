@@ -1,20 +1,43 @@
 """What generation remembers between tokens. Latent attention keeps its expanded keys here, like any other."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor, nn
+
+SPARE_ROWS = 256  # so that growing, which copies, is rare
+
+
+@dataclass
+class _LayerCache:
+    """One layer's keys and values, [rows, kv_heads, width], of which the first `length` rows are filled."""
+
+    keys: Tensor
+    values: Tensor
+    length: int = 0
 
 
 class KVCache:
     """Each attention layer's keys and values so far, while generating."""
 
     def __init__(self) -> None:
-        self.layers: dict[nn.Module, tuple[int, list[Tensor]]] = {}
+        self.layers: dict[nn.Module, _LayerCache] = {}
 
-    def extend(self, layer: nn.Module, *new: Tensor) -> list[Tensor]:
-        filled, stores = self.layers.get(layer, (0, [x[:0] for x in new]))
-        if (end := filled + len(new[0])) > len(stores[0]):  # with room to spare, so that growing is rare
-            stores = [torch.cat([x[:filled], x.new_empty(end - filled + 256, *x.shape[1:])]) for x in stores]
-        for store, x in zip(stores, new, strict=True):
-            store[filled:end] = x
-        self.layers[layer] = end, stores
-        return [store[:end] for store in stores]
+    def update(self, layer: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Appends the new tokens' keys and values, and returns all of them."""
+        if layer not in self.layers:
+            self.layers[layer] = _LayerCache(k[:0], v[:0])
+        cache = self.layers[layer]
+        start = cache.length
+        end = start + len(k)
+        if end > len(cache.keys):
+            cache.keys = _grown(cache.keys[:start], len(k) + SPARE_ROWS)
+            cache.values = _grown(cache.values[:start], len(v) + SPARE_ROWS)
+        cache.keys[start:end] = k
+        cache.values[start:end] = v
+        cache.length = end
+        return cache.keys[:end], cache.values[:end]
+
+
+def _grown(x: Tensor, more_rows: int) -> Tensor:
+    return torch.cat([x, x.new_empty(more_rows, *x.shape[1:])])

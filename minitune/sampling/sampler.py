@@ -3,6 +3,7 @@
 It is the attention seam again: a sequence's segment has its new tokens as queries, and gathers all its keys.
 """
 
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -11,62 +12,98 @@ import torch
 from torch import Tensor
 
 from minitune.batch import Batch, Segments
+from minitune.errors import UserError
 from minitune.sampling.kv_cache import KVCache
 
 
 @dataclass(frozen=True)
 class Sampling:
+    """How long an answer may be, and how each of its tokens is drawn."""
+
     max_tokens: int = 256
     temperature: float = 0.0  # 0 always takes the likeliest token
     top_k: int | None = None
     top_p: float = 1.0
     seed: int = 0
 
+    def __post_init__(self) -> None:
+        rules = {
+            "max_tokens": (self.max_tokens >= 1, "from 1 up"),
+            "temperature": (0 <= self.temperature < math.inf, "from 0 up"),
+            "top_k": (self.top_k is None or self.top_k >= 1, "from 1 up"),
+            "top_p": (0 < self.top_p <= 1, "above 0, up to 1"),
+            "seed": (0 <= self.seed < 2**32, "from 0 to 4294967295"),
+        }
+        for name, (holds, words) in rules.items():
+            if not holds:
+                raise UserError(f"{name} is {getattr(self, name)}. Set it to a number {words}.")
+        if self.temperature == 0 and (self.top_k or self.top_p < 1):
+            raise UserError(
+                "top_k and top_p limit sampling, and at a temperature of 0 there is none. "
+                "Set a temperature, such as 0.7."
+            )
+
     def choose(self, logits: Tensor, generator: torch.Generator) -> int:
         """logits: [vocabulary]. It draws on the CPU, so a seed means the same on every device."""
         if self.temperature == 0:
             return int(logits.argmax())
-        best, ids = logits.double().cpu().topk(min(self.top_k or len(logits), len(logits)))
-        p = ((best - best[0]) / self.temperature).softmax(dim=0)
-        p[p.cumsum(dim=0) - p >= self.top_p] = 0  # the likelier tokens already add up to top_p
-        return int(ids[torch.multinomial(p, 1, generator=generator)])
+        top_k = min(self.top_k or len(logits), len(logits))
+        top_logits, ids = logits.cpu().double().topk(top_k)
+        probabilities = ((top_logits - top_logits[0]) / self.temperature).softmax(dim=0)
+        mass_of_likelier = probabilities.cumsum(dim=0) - probabilities
+        probabilities[mass_of_likelier >= self.top_p] = 0
+        return int(ids[torch.multinomial(probabilities, 1, generator=generator)])
 
 
 @torch.no_grad()
 def generate(
     next_logits: Callable[[Batch, KVCache], Tensor],
     prompts: Sequence[Sequence[int]],
-    stops: Collection[int],
+    stop_tokens: Collection[int],
     sampling: Sampling,
     device: torch.device,
 ) -> Iterator[tuple[int, int]]:
     """Yields (which prompt, its next token), up to and with a stop token. All the prompts advance together."""
-    cache, generators = KVCache(), [torch.Generator().manual_seed(sampling.seed) for _ in prompts]
-    unseen = {i: list(prompt) for i, prompt in enumerate(prompts)}
-    places: list[list[int]] = [[] for _ in prompts]  # the cache's row for each token of each sequence
+    kv_cache = KVCache()
+    generators = [torch.Generator().manual_seed(sampling.seed) for _ in prompts]
+    cache_rows: list[list[int]] = [[] for _ in prompts]  # the cache's row for each token of each sequence
+    cache_length = 0
+    running = {sequence: list(prompt) for sequence, prompt in enumerate(prompts)}  # the tokens that are not cached yet
+
     for _ in range(sampling.max_tokens):
-        for i, tokens in unseen.items():
-            filled = sum(map(len, places))
-            places[i] += range(filled, filled + len(tokens))
-        batch = _batch(list(unseen.values()), [places[i] for i in unseen], gathers=len(prompts) > 1)
-        logits = next_logits(batch.to(device), cache)
-        chosen = {i: sampling.choose(row, generators[i]) for i, row in zip(unseen, logits, strict=True)}
-        yield from chosen.items()
-        if not (unseen := {i: [token] for i, token in chosen.items() if token not in stops}):
+        # Run the model on the new tokens, which take the cache's next rows.
+        for sequence, tokens in running.items():
+            cache_rows[sequence] += range(cache_length, cache_length + len(tokens))
+            cache_length += len(tokens)
+        key_rows = [cache_rows[sequence] for sequence in running]
+        batch = _batch(list(running.values()), key_rows, gathers=len(prompts) > 1)
+        logits = next_logits(batch.to(device), kv_cache)
+
+        # Draw each sequence's next token.
+        sampled = {}
+        for sequence, sequence_logits in zip(running, logits, strict=True):
+            sampled[sequence] = sampling.choose(sequence_logits, generators[sequence])
+        yield from sampled.items()
+
+        running = {sequence: [token] for sequence, token in sampled.items() if token not in stop_tokens}
+        if not running:
             return
 
 
-def _batch(unseen: list[list[int]], places: list[list[int]], gathers: bool) -> Batch:
-    queries, keys = list(map(len, unseen)), list(map(len, places))
-    index = torch.tensor([row for rows in places for row in rows]) if gathers else None
-    last, nothing = torch.tensor(list(accumulate(queries))) - 1, torch.zeros(0, dtype=torch.long)
+def _batch(new_tokens: list[list[int]], key_rows: list[list[int]], gathers: bool) -> Batch:
+    query_lengths = [len(tokens) for tokens in new_tokens]
+    key_lengths = [len(rows) for rows in key_rows]
+    key_index = torch.tensor([row for rows in key_rows for row in rows]) if gathers else None
+    positions = [torch.arange(n_keys - n, n_keys) for n, n_keys in zip(query_lengths, key_lengths, strict=True)]
+    last_rows = torch.tensor(list(accumulate(query_lengths))) - 1
+    nothing = torch.zeros(0, dtype=torch.long)
     return Batch(
-        tokens=torch.tensor([token for tokens in unseen for token in tokens]),
-        positions=torch.cat([torch.arange(n_keys - n, n_keys) for n, n_keys in zip(queries, keys, strict=True)]),
-        segments=Segments.of(queries, keys, index),
-        last_segments=Segments.of([1] * len(keys), keys, index, last),
-        rows=last,
+        tokens=torch.tensor([token for tokens in new_tokens for token in tokens]),
+        positions=torch.cat(positions),
+        segments=Segments.of(query_lengths, key_lengths, key_index),
+        last_segments=Segments.of([1] * len(key_lengths), key_lengths, key_index, last_rows),
+        rows=last_rows,
         targets=nothing,
         owners=nothing,
-        n_examples=len(unseen),
+        n_examples=len(new_tokens),
     )

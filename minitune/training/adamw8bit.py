@@ -21,7 +21,7 @@ from torch import Tensor
 from minitune.distributed.ranks import local_shard
 
 BLOCK = 256
-SLAB = 2**22  # the weights in a chunk: those updated at once, which bounds the fp32 scratch
+CHUNK = 2**22  # the weights in a chunk: those updated at once, which bounds the fp32 scratch
 BETA1 = 0.9
 BETA2 = 0.999
 EPS = 1e-8
@@ -81,7 +81,7 @@ def _chunks(parameter: Tensor, state: dict[str, Tensor]) -> list[Chunk]:
         v_scale=_local_matrix(state["v_scale"]),
     )
     n_rows, width = whole.weight.shape
-    rows_per_chunk = max(1, SLAB // width)
+    rows_per_chunk = max(1, CHUNK // width)
     chunks = []
     for start in range(0, n_rows, rows_per_chunk):
         rows = slice(start, start + rows_per_chunk)

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from minitune.batch import Batch
+from minitune.checks import slips
 from minitune.data.example import Example
+from minitune.models.context import Cache
 from minitune.models.decoder import Decoder
-from minitune.sampling.kv_cache import KVCache
 
 Metrics = dict[str, Tensor]  # more sums, divided like the loss and logged beside it
 
@@ -31,28 +32,43 @@ def supervised_tokens(examples: Sequence[Example]) -> int:
 
 @dataclass(frozen=True)
 class Objective:
+    """A summed loss, and what to divide it by. The default is supervised fine-tuning's mean over tokens."""
+
     loss: Callable[[Decoder, Batch], tuple[Tensor, Metrics]] = next_token_loss
     denominator: Callable[[Sequence[Example]], float] = supervised_tokens
+    columns: Sequence[str] = ()  # numbers to take from each row of the data, as `batch.columns` and `example.columns`
+
+    def __post_init__(self) -> None:
+        slips.check_objective(self.loss, self.denominator, self.columns)
 
 
 class Learner(nn.Module):
-    """The root module. Every use of a parameter, the loss included, happens inside its forward."""
+    """The model and its objective, as one module.
+
+    FSDP gathers a module's weights when that module is called. So every use of a parameter, the loss included,
+    happens inside this one's forward.
+    """
 
     def __init__(self, model: Decoder, objective: Objective) -> None:
         super().__init__()
-        self.model, self.objective = model, objective
+        self.model = model
+        self.objective = objective
+
+    def denominator(self, examples: Sequence[Example]) -> float:
+        return slips.checked_denominator(self.objective.denominator(examples), examples)
 
     def forward(self, batch: Batch, denominator: float, n_examples: int) -> tuple[Tensor, Metrics]:
         """This micro-batch's share of the step's loss, and of each number to log."""
         with self.model.collect_balance_losses() as balance_losses:
-            total, metrics = self.objective.loss(self.model, batch)
-        shares = {name: value / denominator for name, value in ({"loss": total} | metrics).items()}
-        loss = shares["loss"]
-        if balance_losses:  # an expert model's; it is a mean over examples, whatever the objective
-            shares["balance_loss"] = torch.stack(balance_losses).sum() / n_examples
-            loss = loss + shares["balance_loss"]
-        return loss, {name: share.detach() for name, share in shares.items()}
+            total, sums = slips.checked_loss(self.objective.loss(self.model, batch))
+        loss = total / denominator
+        metrics = {"loss": loss} | {name: value / denominator for name, value in sums.items()}
 
-    def next_logits(self, batch: Batch, cache: KVCache) -> Tensor:
-        """Under FSDP, this counts as a forward too."""
-        return self.model.next_logits(batch, cache)
+        if balance_losses:  # an expert model's. It is a mean over examples, whatever the objective.
+            metrics["balance_loss"] = torch.stack(balance_losses).sum() / n_examples
+            loss = loss + metrics["balance_loss"]
+        return loss, {name: value.detach() for name, value in metrics.items()}
+
+    def next_logits(self, batch: Batch, kv_cache: Cache) -> Tensor:
+        """For generating. Under FSDP, this counts as a forward too."""
+        return self.model.next_logits(batch, kv_cache)

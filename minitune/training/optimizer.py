@@ -1,19 +1,33 @@
-"""From gradients to an update: the optimizer, clipping, and the loss scale that fp16 needs."""
+"""From gradients to an update: adding them up over the ranks, clipping, the learning rate, and AdamW or another."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
+from minitune.checks import slips
 from minitune.config import TrainConfig
 from minitune.distributed.ranks import Ranks, is_sharded, local_shard
+from minitune.models.decoder import Decoder
 from minitune.training.adamw8bit import AdamW8bit
+from minitune.training.loss_scale import LossScale
 
-MakeOptimizer = Callable[[list[nn.Parameter], TrainConfig], torch.optim.Optimizer]
+
+class Parameters(list[nn.Parameter]):
+    """The trained parameters, as a list. `named` has the same by name, such as `model.layers.0.mlp.up_proj.lora.A`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        super().__init__(self.named.values())
 
 
-def make_optimizer(parameters: list[nn.Parameter], config: TrainConfig) -> torch.optim.Optimizer:
-    """The loop sets the learning rate at each step. Norms and biases do not decay."""
+MakeOptimizer = Callable[[Parameters, TrainConfig], torch.optim.Optimizer]
+
+
+def make_optimizer(parameters: Parameters, config: TrainConfig) -> torch.optim.Optimizer:
+    """The one that `train.optimizer` names. Norms and biases do not decay."""
     groups = [
         {"params": [p for p in parameters if p.ndim > 1], "weight_decay": config.weight_decay},
         {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
@@ -25,46 +39,64 @@ def make_optimizer(parameters: list[nn.Parameter], config: TrainConfig) -> torch
     return torch.optim.AdamW(groups, fused=parameters[0].device.type in ("cuda", "cpu"))
 
 
-@torch.no_grad()
-def finish_gradients(parameters: list[nn.Parameter], ranks: Ranks, loss_scale: float, max_norm: float | None) -> Tensor:
-    """Adds them up over the ranks, takes the loss scale out and clips. Returns their true norm, before clipping."""
-    gradients, sharded = [local_shard(p.grad) for p in parameters if p.grad is not None], is_sharded(parameters[0])
-    if not sharded:  # FSDP has done this during backward
-        ranks.average(gradients)
-    factor = (
-        ranks.world_size / loss_scale
-    )  # each rank's loss was a share of the step's, so the sum is wanted, not the mean
-    norm = nn.utils.get_total_norm(gradients) * factor
-    norm = ranks.all_reduce(norm.square()).sqrt() if sharded else norm
-    shrink = torch.ones_like(norm) if max_norm is None else (max_norm / (norm + 1e-6)).clamp(max=1.0)
-    torch._foreach_mul_(gradients, (shrink * factor).to(gradients[0].device))
-    return norm.to(ranks.device)
+class Optimizer:
+    """Any `torch.optim.Optimizer`, with all that happens between backward and its update."""
 
+    def __init__(self, model: Decoder, config: TrainConfig, ranks: Ranks, make: MakeOptimizer = make_optimizer) -> None:
+        self.parameters = Parameters(model)
+        self.inner = slips.checked_optimizer(make(Parameters(model), config))
+        self.loss_scale = LossScale(model.dtype)
+        self.max_grad_norm = config.max_grad_norm
+        self.ranks = ranks
+        # Each group's learning rate, as a multiple of the schedule's. LoRA+ gives B a higher one than A.
+        self.lr_ratios = slips.checked_lr_ratios(self.inner.param_groups)
+        closure = inspect.signature(self.inner.step).parameters.get("closure")
+        self._needs_closure = closure is not None and closure.default is closure.empty
+        self._is_forked = make is not make_optimizer
+        self._is_paused = False
 
-class LossScale:
-    """fp16 flushes numbers under 6e-8 to zero, and many gradients are smaller than that.
+    def zero_grad(self) -> None:
+        self.inner.zero_grad()
+        for parameter in self.parameters:  # a fork's optimizer may leave some out
+            parameter.grad = None
 
-    So the loss is multiplied by a large number before backward, and the fp32 gradients are divided by it
-    after. The best scale is the largest that does not overflow, and is found by trying. A step that
-    overflows is run again rather than skipped, so no example is lost. In bf16 and fp32 the scale is 1.
-    """
+    @torch.no_grad()
+    def reduce_and_clip_gradients(self) -> Tensor:
+        """Sums them over the ranks, takes the loss scale out, and clips. Returns their norm before clipping."""
+        gradients = [local_shard(p.grad) for p in self.parameters if p.grad is not None]
+        sharded = is_sharded(self.parameters[0])
+        if not sharded:  # FSDP has done this during backward
+            self.ranks.average(gradients)
+        # Each rank's loss was a share of the step's, so their sum is wanted, and not their mean.
+        factor = self.ranks.world_size / self.loss_scale.value
 
-    START, CALM_STEPS = 2.0**16, 1000
+        norm = nn.utils.get_total_norm(gradients) * factor
+        if sharded:  # each rank has seen only its own rows
+            norm = self.ranks.all_reduce(norm.square()).sqrt()
+        if self.max_grad_norm is None:
+            clip = torch.ones_like(norm)
+        else:
+            clip = (self.max_grad_norm / (norm + 1e-6)).clamp(max=1.0)
+        torch._foreach_mul_(gradients, (clip * factor).to(gradients[0].device))
+        return norm.to(self.ranks.device)
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.active = dtype == torch.float16
-        self.value = self.START if self.active else 1.0
-        self.calm = 0
+    def step(self, lr: float, closure: Callable[[], float]) -> None:
+        if self._is_paused:
+            return
+        for index, group in enumerate(self.inner.param_groups):
+            group["lr"] = lr * self.lr_ratios.get(index, 1.0)
+        with slips.explaining_sharded_step(self._is_forked and is_sharded(self.parameters[0])):
+            if self._needs_closure:
+                self.inner.step(closure)
+            else:
+                self.inner.step()
+        self.loss_scale.count_calm_step()
 
-    def lower(self) -> bool:
-        """After an overflow. False if it can go no lower, so that the scale was not the cause."""
-        self.calm = 0
-        if self.value <= 1:
-            return False
-        self.value /= 2
-        return True
-
-    def count_calm_step(self) -> None:
-        self.calm += 1
-        if self.active and self.calm % self.CALM_STEPS == 0:
-            self.value *= 2
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """In here, `step` changes nothing."""
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False

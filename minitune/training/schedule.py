@@ -5,21 +5,20 @@ Both follow from the seed and the step's number alone: never from the hardware o
 
 import math
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 
 from minitune.config import TrainConfig
 from minitune.data.example import Example
 
-T = TypeVar("T")
 AUTO_LR = {"lora": 2e-4, "full": 2e-5}
 
 
 @dataclass(frozen=True)
 class Step:
+    """What one update of the weights is made from."""
+
     number: int  # from 1
     examples: list[Example]
     lr: float
@@ -27,40 +26,39 @@ class Step:
 
 
 class Schedule:
+    """All the steps of a run."""
+
     def __init__(self, config: TrainConfig, examples: Sequence[Example]) -> None:
-        self.config, self.examples = config, examples
+        self.config = config
+        self.examples = examples
         self.per_epoch = math.ceil(len(examples) / config.batch_size)  # an epoch's last step may be short
         self.total = config.steps or max(1, _ceil(config.epochs * self.per_epoch))
         self.warmup = _ceil(config.warmup_ratio * self.total) if config.warmup_steps is None else config.warmup_steps
         self.peak_lr = AUTO_LR[config.method] if config.lr == "auto" else config.lr
 
     def steps(self, after: int = 0) -> Iterator[Step]:
-        size, order = self.config.batch_size, np.arange(len(self.examples))
+        size = self.config.batch_size
+        order = np.arange(len(self.examples))
         for done in range(after, self.total):
-            epoch, at = divmod(done, self.per_epoch)
-            if (at == 0 or done == after) and self.config.shuffle:
+            epoch, step_in_epoch = divmod(done, self.per_epoch)
+            if self.config.shuffle and (step_in_epoch == 0 or done == after):
                 # RandomState, because NumPy promises that its numbers never change between versions.
                 order = np.random.RandomState([self.config.seed, epoch]).permutation(len(order))
-            examples = [self.examples[i] for i in order[at * size : (at + 1) * size]]
+            start = step_in_epoch * size
+            examples = [self.examples[i] for i in order[start : start + size]]
             seed = int(np.random.SeedSequence([self.config.seed, done]).generate_state(1)[0])
             yield Step(done + 1, examples, self.lr(done + 1), seed)
 
     def lr(self, number: int) -> float:
-        """Never zero: no step, not the first or the last, is spent without learning."""
+        """It rises through the warm-up, and then decays. It is never zero, so no step is spent without learning."""
         if number <= self.warmup:
             return self.peak_lr * number / self.warmup
         progress = (number - 1 - self.warmup) / (self.total - self.warmup)
-        shapes = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-        return self.peak_lr * shapes[self.config.schedule]
-
-
-def prefetch(items: Iterator[T]) -> Iterator[T]:
-    """The next item is made on another thread while this one is in use."""
-    with ThreadPoolExecutor(1) as thread:
-        coming = thread.submit(next, items, None)
-        while (item := coming.result()) is not None:
-            coming = thread.submit(next, items, None)
-            yield item
+        if self.config.schedule == "linear":
+            return self.peak_lr * (1 - progress)
+        if self.config.schedule == "cosine":
+            return self.peak_lr * ((1 + math.cos(math.pi * progress)) / 2)
+        return float(self.peak_lr)
 
 
 def _ceil(x: float) -> int:

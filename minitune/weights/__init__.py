@@ -1,1 +1,1 @@
-"""Checkpoints in, tensor by tensor; adapters and models out."""
+"""Checkpoints in, adapters and models out. `source.py` is the way in."""

@@ -26,20 +26,25 @@ Weight = Tensor | NF4Weight
 
 def base_weights(model: nn.Module) -> dict[str, Weight]:
     """What a checkpoint must supply, by its names: everything but the adapters."""
+    in_adapters = {inner for m in model.modules() if isinstance(m, LoRA | TokenRows) for inner in m.modules()}
     weights: dict[str, Weight] = {}
     for prefix, module in model.named_modules():
         if isinstance(module, NF4Weight):
             weights[prefix] = module
-        elif not isinstance(module, LoRA | TokenRows):
+        elif module not in in_adapters:
             weights.update(module.named_parameters(prefix, recurse=False))
             weights.update(module.named_buffers(prefix, recurse=False))
     return weights
 
 
 def load_weights(
-    model: Decoder, checkpoint: Checkpoint, device: torch.device, seed: int, take: Callable[[str], None] | None = None
+    model: Decoder,
+    checkpoint: Checkpoint,
+    device: torch.device,
+    seed: int,
+    on_loaded: Callable[[str], None] | None = None,
 ) -> None:
-    """`take` is told of each weight once it is in place. Rows for `spec.extra_tokens` are left at zero."""
+    """`on_loaded` is told of each weight once it is in place. Rows for `spec.extra_tokens` are left at zero."""
     slots = base_weights(model)
     check_checkpoint(model, checkpoint)
     for name, slot in tqdm(slots.items(), desc="loading", unit="tensor", leave=False, disable=None):
@@ -50,9 +55,10 @@ def load_weights(
             delattr(model.get_submodule(owner), attribute)
         setattr(model.get_submodule(owner), attribute, loaded)
         del loaded
-        if take:
-            take(name)
+        if on_loaded:
+            on_loaded(name)
 
+    # The adapters are in no checkpoint.
     generator = torch.Generator().manual_seed(seed)
     for module in model.modules():
         if isinstance(module, LoRA):
@@ -68,7 +74,7 @@ def _convert(stored: Weight, slot: Weight, model: Decoder, checkpoint: Checkpoin
             return nn.Parameter(stored.to(model.dtype, copy=True), requires_grad=False)
         return NF4Weight.quantize(stored)
     tensor = dense(stored).to(slot.dtype, copy=_is_mapped(stored), memory_format=torch.contiguous_format)
-    if len(tensor) < len(slot):
+    if tensor.shape != slot.shape:  # the embedding or the head, with room for new tokens
         tensor = F.pad(tensor, (0, 0, 0, len(slot) - len(tensor)))
     return nn.Parameter(tensor, slot.requires_grad) if isinstance(slot, nn.Parameter) else tensor
 
@@ -84,9 +90,11 @@ def dense(weight: Weight) -> Tensor:
 
 def check_names(model: Decoder, names: list[str]) -> tuple[list[str], list[str]]:
     """What the model needs and a checkpoint with these names lacks, and what that has and the model does not."""
-    slots, present = base_weights(model), set(names)
+    slots = base_weights(model)
+    present = set(names)
+    missing = [name for name in slots if name not in present]
     extra = [name for name in names if name not in slots and name != HEAD and not model.spec.is_extra(name)]
-    return [name for name in slots if name not in present], extra
+    return missing, extra
 
 
 def check_checkpoint(model: Decoder, checkpoint: Checkpoint) -> None:
@@ -100,7 +108,8 @@ def check_checkpoint(model: Decoder, checkpoint: Checkpoint) -> None:
     embedding = model.names.embedding_weight
     for name, slot in base_weights(model).items():
         expected = (model.spec.vocab, model.spec.hidden) if name in (embedding, HEAD) else tuple(slot.shape)
-        if (shape := checkpoint.shape(name)) != expected:
+        shape = checkpoint.shape(name)
+        if shape != expected:
             raise checkpoint.fault(name, f"has the shape {list(shape)}, and config.json implies {list(expected)}")
     if model.spec.tied and HEAD in checkpoint.names:
         head, matrix = (dense(checkpoint.read(name, torch.device("cpu"))) for name in (HEAD, embedding))

@@ -17,7 +17,7 @@ from minitune.data.chats.tokenizer import Tokenizer
 from minitune.errors import notice
 from minitune.layers.token_rows import TokenRows
 from minitune.models.decoder import Decoder
-from minitune.weights.adapter import Adapter
+from minitune.weights.trained import TrainedTensors
 
 TINY = 1e-3  # of the median row's length
 # The cosine between two rows. SmolLM2's turn markers are at 0.9998 before its chat training and 0.993 after.
@@ -25,51 +25,76 @@ ALIKE = 0.999
 
 
 @torch.no_grad()
-def prepare_token_rows(model: Decoder, tokenizer: Tokenizer, examples: Examples, adapter: Adapter | None) -> None:
-    read, written = set(examples.about["read"]), set(examples.about["written"])
-    new = {*map(tokenizer.id_of, tokenizer.new), *range(model.spec.vocab, len(model.head))}
-    requested = set(map(tokenizer.id_of, tokenizer.requested))
-    texts = {i: text for text, i in tokenizer.added.items() if i < len(model.head)}
-
-    if new:
-        notice(f"{len(new):,} new token{'s' * (len(new) > 1)}, from id {min(new):,}: their rows are trained too.")
+def prepare_token_rows(
+    model: Decoder,
+    tokenizer: Tokenizer,
+    new_tokens: list[str],
+    trained: TrainedTensors | None,
+    examples: Examples | None,
+) -> None:
+    """With no `examples`, the model is not going to be trained, and only the rows that `trained` holds stand apart."""
+    new = {tokenizer.id_of(token) for token in new_tokens} | set(range(model.spec.vocab, len(model.head)))
+    requested = {tokenizer.id_of(token) for token in tokenizer.requested}
+    if new and examples is not None:
+        tokens = "token" if len(new) == 1 else "tokens"
+        notice(f"{len(new):,} new {tokens}, from id {min(new):,}: their rows are trained too.")
 
     for name, (matrix, _) in model.token_matrices().items():
-        is_head = name == "lm_head"
-        # Each matrix is judged by its own job. A BOS is never predicted, so its row of the head does not matter.
-        used = read | written if model.spec.tied else written if is_head else read
-        given = set(adapter.token_ids(name)) if adapter else set()
-        candidates = [i for i in texts if (i in used or i in requested) and i not in new | given]
-        untrained = (
-            [] if adapter and f"{name}.weight" in adapter.stored else _untrained(matrix[: model.spec.vocab], candidates)
-        )
-        if untrained:
-            tokens = ", ".join(texts[i] for i in untrained)
-            notice(f"{name} has untrained rows for {tokens}. They are given a start, and trained.")
-        start_rows(matrix, sorted({*new, *untrained}), tokenizer, model.spec.vocab)
-        if (ids := [*{*new, *untrained, *requested, *given}]) and not matrix.requires_grad:
-            setattr(model, "head_rows" if is_head else "embedding_rows", TokenRows(ids, matrix))
+        attribute = "head_rows" if name == "lm_head" else "embedding_rows"
+        stored = set(trained.token_ids.get(attribute, [])) if trained else set()
+        is_stored_whole = trained is not None and f"{name}.weight" in trained.keys
+
+        untrained = set()
+        if examples is not None and not is_stored_whole:
+            candidates = (_used_tokens(model, name, examples) | requested) - new - stored
+            untrained = _find_untrained(name, matrix[: model.spec.vocab], candidates, tokenizer)
+        _start_rows(matrix, new | untrained, tokenizer, model.spec.vocab)
+
+        apart = stored if examples is None else stored | new | untrained | requested
+        if apart and not matrix.requires_grad:
+            setattr(model, attribute, TokenRows(list(apart), matrix))
 
 
-def _untrained(matrix: Tensor, ids: list[int]) -> list[int]:
-    """Those of `ids` whose rows are next to zero, or next to another row."""
+def _used_tokens(model: Decoder, name: str, examples: Examples) -> set[int]:
+    """Each matrix is judged by its own job. A BOS is never predicted, so its row of the head does not matter."""
+    read = set(examples.about["read"])
+    written = set(examples.about["written"])
+    if model.spec.tied:
+        return read | written
+    return written if name == "lm_head" else read
+
+
+def _find_untrained(name: str, matrix: Tensor, candidates: set[int], tokenizer: Tokenizer) -> set[int]:
+    """Those of the special tokens among `candidates` whose rows are next to zero, or next to another row."""
+    texts = {i: text for text, i in tokenizer.added.items() if i in candidates and i < len(matrix)}
+    ids = list(texts)
     if not ids:
-        return []
-    rows = F.normalize(matrix[ids].float(), dim=1)
-    lengths, alike = [], torch.zeros(len(ids), device=matrix.device)
-    for slab in matrix.split(4096):
-        lengths.append(slab.float().norm(dim=1))
-        alike += (rows @ F.normalize(slab.float(), dim=1).T > ALIKE).sum(dim=1)  # each row is like itself
-    length = torch.cat(lengths)
-    flags = (length[ids] < TINY * length.median()) | (alike > 1)
-    return [i for i, flag in zip(ids, flags.tolist(), strict=True) if flag]
+        return set()
+
+    directions = F.normalize(matrix[ids].float(), dim=1)
+    chunk_lengths = []
+    n_alike = torch.zeros(len(ids), device=matrix.device)
+    for chunk in matrix.split(4096):
+        chunk_lengths.append(chunk.float().norm(dim=1))
+        cosines = directions @ F.normalize(chunk.float(), dim=1).T
+        n_alike += (cosines > ALIKE).sum(dim=1)
+    lengths = torch.cat(chunk_lengths)
+    is_untrained = (lengths[ids] < TINY * lengths.median()) | (n_alike > 1)  # each row is like itself
+
+    untrained = [i for i, flag in zip(ids, is_untrained.tolist(), strict=True) if flag]
+    if untrained:
+        tokens = ", ".join(texts[i] for i in untrained)
+        notice(f"{name} has untrained rows for {tokens}. They are given a start, and trained.")
+    return set(untrained)
 
 
-def start_rows(matrix: Tensor, ids: list[int], tokenizer: Tokenizer, stored_rows: int) -> None:
+def _start_rows(matrix: Tensor, ids: set[int], tokenizer: Tokenizer, stored_rows: int) -> None:
     if not ids:
         return
     texts = {i: text for text, i in tokenizer.added.items()}
-    spell, blank = tokenizer.vocabulary.guarded(tokenizer.added), set(ids)
-    for i in ids:
-        pieces = [piece for piece in spell(texts.get(i, ""))[0] if piece < stored_rows and piece not in blank]
-        matrix[i] = (matrix[pieces] if pieces else matrix[:stored_rows]).mean(dim=0, dtype=torch.float32)
+    spell = tokenizer.vocabulary.guarded(tokenizer.added)  # as ordinary text
+    for i in sorted(ids):
+        spelling, _ = spell(texts.get(i, ""))
+        pieces = [piece for piece in spelling if piece < stored_rows and piece not in ids]
+        rows = matrix[pieces] if pieces else matrix[:stored_rows]
+        matrix[i] = rows.mean(dim=0, dtype=torch.float32)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from minitune.checks.edits import edits_in_model
 from minitune.errors import notice
 from minitune.io.atomic import write_json
 from minitune.io.files import read_json
@@ -18,6 +19,7 @@ from minitune.weights.write import write_tensors
 
 PEFT_PREFIX = "base_model.model."
 TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # despite its name, PEFT keeps the rows themselves here
+EDITED = "minitune_edited"  # in adapter_config.json: the ops whose plain code was changed for training, if any
 
 
 def adapter_tensors(model: Decoder) -> dict[str, Tensor]:
@@ -28,9 +30,13 @@ def adapter_tensors(model: Decoder) -> dict[str, Tensor]:
     if model.spec.tied and model.head.requires_grad:
         tensors[HEAD] = model.head  # PEFT replaces each of the two modules on its own
     for name, linear in model.linears().items():
-        if linear.lora is not None:
-            tensors |= {f"{name}.lora_A.weight": linear.lora.A, f"{name}.lora_B.weight": linear.lora.B}
-    return tensors | {name + TOKEN_ROWS: rows.rows for name, (_, rows) in model.token_matrices().items() if rows}
+        lora_tensors = linear.lora.state_dict(keep_vars=True) if linear.lora is not None else {}
+        for key, tensor in lora_tensors.items():  # an edited LoRA may have more than A and B
+            tensors[f"{name}.lora_{key}.weight" if key in ("A", "B") else f"{name}.lora_{key}"] = tensor
+    for name, (_, token_rows) in model.token_matrices().items():
+        if token_rows:
+            tensors[name + TOKEN_ROWS] = token_rows.rows
+    return tensors
 
 
 def save_adapter(model: Decoder, base: ModelFiles, folder: Path | None) -> None:
@@ -38,12 +44,13 @@ def save_adapter(model: Decoder, base: ModelFiles, folder: Path | None) -> None:
     adapters = {name: linear.lora for name, linear in model.linears().items() if linear.lora is not None}
     whole = {name.rpartition(".")[0] for name in tensors if ".lora_" not in name and not name.endswith(TOKEN_ROWS)}
     token_ids = {name: rows.ids.tolist() for name, (_, rows) in model.token_matrices().items() if rows}
-    write_tensors(folder, {PEFT_PREFIX + k: v for k, v in tensors.items()}, torch.float32, "adapter_model.safetensors")
+    prefixed = {PEFT_PREFIX + name: tensor for name, tensor in tensors.items()}
+    write_tensors(folder, prefixed, torch.float32, "adapter_model.safetensors")
     if folder is None:
         return
 
     lora = next(iter(adapters.values()))
-    config = {
+    config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base.name if base.on_hub else str(base.folder.resolve()),
@@ -56,7 +63,13 @@ def save_adapter(model: Decoder, base: ModelFiles, folder: Path | None) -> None:
         "modules_to_save": sorted(whole) or None,
         "inference_mode": True,
     }
-    write_json(folder / "adapter_config.json", config | ({"trainable_token_indices": token_ids} if token_ids else {}))
+    if token_ids:
+        config["trainable_token_indices"] = token_ids
+    edited = edits_in_model(model.backend)
+    if edited:
+        config[EDITED] = edited
+        notice(f"This adapter was trained with an edited {' and '.join(edited)}. PEFT would compute something else.")
+    write_json(folder / "adapter_config.json", config)
     _say_what_peft_cannot_load(config, read_json(base.config)["model_type"])
     if whole or token_ids or any(name.endswith("kv_b_proj") for name in adapters):
         notice(
@@ -68,8 +81,10 @@ def save_adapter(model: Decoder, base: ModelFiles, folder: Path | None) -> None:
 def _say_what_peft_cannot_load(config: dict[str, Any], model_type: str) -> None:
     # transformers stacks a layer's routed experts, and PEFT converts their adapters rightly only if all are there.
     targets = config["target_modules"]
-    some = model_type.startswith("deepseek_") and 0 < len({"gate_proj", "up_proj", "down_proj"} & set(targets)) < 3
-    if some or any(".experts." in name for name in (*targets, *(config["modules_to_save"] or []))):
+    mlp_targets = {"gate_proj", "up_proj", "down_proj"} & set(targets)
+    has_some_projections = model_type.startswith("deepseek_") and 0 < len(mlp_targets) < 3
+    names_experts = any(".experts." in name for name in (*targets, *(config["modules_to_save"] or [])))
+    if has_some_projections or names_experts:
         notice(
             "PEFT loads adapters on routed experts only if every one has gate_proj, up_proj and down_proj, and "
             "none is trained in full. Outside minitune, this adapter must be merged into the base: "

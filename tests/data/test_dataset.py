@@ -165,6 +165,7 @@ def test_a_cache_that_cannot_be_written_is_done_without(reader, tmp_path, monkey
     assert reader.text(reader.one({"text": "a"})) == "a</s>" and "cannot be written" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_data(reader):
     def peak(count):
         reader.path.write_text(json.dumps([{"text": f"{i} " + "one two " * 250} for i in range(count)]))

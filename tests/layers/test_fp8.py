@@ -3,11 +3,12 @@
 import pytest
 import torch
 
+from minitune.checks.choose import check_device
 from minitune.config.reader import read_config
 from minitune.errors import UserError
-from minitune.layers.linear import Linear, project
+from minitune.layers.linear import Linear
+from minitune.layers.project import project
 from minitune.ops import fp8
-from minitune.planner import layout
 from tests.support import A100, DTYPES, EACH_KERNEL, H100, PLAIN, RTX4090, TWINS, assert_all_close, distance
 from tests.support.families import VARIANTS
 from tests.support.tiny import load_model, loss_and_gradients, random_examples, write_model
@@ -125,8 +126,8 @@ def test_a_model_stays_near_its_loss_and_recomputes_exactly(variant, method, tmp
 def test_a_card_without_fp8_is_refused(job, capsys):
     config = read_config(job.config, ["model.fp8=true"])
     with pytest.raises(UserError, match=r"A100 has no FP8 units. Set model.fp8=false"):
-        layout.check_device(config, A100)
+        check_device(config, A100)
     for card in (RTX4090, H100):
-        layout.check_device(config, card)
+        check_device(config, card)
     job.train("model.fp8=true")
     assert capsys.readouterr().err.count("a CPU has no FP8 units") == 1

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from minitune.layers.linear import project
+from minitune.errors import UserError
+from minitune.layers.project import project
 from tests.support import PLAIN, TWINS, assert_all_close
 from tests.support.memory import Watch
 from tests.support.tiny import all_logits, load_model, loss_and_gradients, random_examples, write_model
@@ -57,5 +58,5 @@ def test_adapters_can_be_switched_off(tiny):
     with tuned.adapters_off():
         assert torch.equal(all_logits(tuned, examples), base)
     assert torch.equal(all_logits(tuned, examples), before) and not torch.allclose(before, base, atol=0.01)
-    with pytest.raises(RuntimeError, match="base model is no longer here"):
+    with pytest.raises(UserError, match="base model is no longer here"):
         load_model(tiny, method="lora", also_train=["norm"]).adapters_off().__enter__()

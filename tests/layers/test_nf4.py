@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
-from minitune.layers.linear import project
 from minitune.layers.nf4 import NF4Weight
+from minitune.layers.project import project
 from minitune.ops import nf4
 from tests.support import DTYPES, EACH_FUSED_PATH, TWINS, distance, reference, skip_without
 from tests.support.tiny import LLAMA_8B, load_model, write_model

@@ -13,7 +13,7 @@ from minitune.models.families import read_spec
 from minitune.ops.backend import FLASH, Backend, choose_backend
 from minitune.training.objective import Learner, Objective
 from minitune.weights.save import save_adapter
-from tests.support import PLAIN, TRITON, TWINS, assert_all_close, distance, families, float64, reference
+from tests.support import PLAIN, TRITON, TWINS, assert_all_close, distance, families, float64, reference, slow_but
 from tests.support.families import IN_FLOAT64, ONE_OF_EACH, VARIANTS, without_choices
 from tests.support.flash import flash_on_cpu
 from tests.support.memory import Watch
@@ -36,7 +36,7 @@ def test_logits_loss_and_every_gradient(variant, tmp_path):
 
 
 @pytest.mark.interpreter
-@pytest.mark.parametrize("variant", ONE_OF_EACH)
+@pytest.mark.parametrize("variant", slow_but(["falcon-7b", "v2-lite"], ONE_OF_EACH))
 def test_qlora_through_the_kernels(variant, tmp_path):
     assert_matches(variant, tmp_path, TRITON, "qlora")
 

@@ -5,15 +5,13 @@ import json
 import pytest
 import torch
 
-from minitune.config import TrainConfig
-from minitune.data.packing import Packing, pack
+from minitune.models.decoder import Decoder
 from minitune.models.families import read_spec
 from minitune.ops.backend import FLASH, Backend
-from minitune.training.loop import Trainer
-from minitune.training.objective import Learner, Objective
 from minitune.weights.checkpoint import Storage
 from minitune.weights.load import check_names
-from tests.support import ON_META, TWINS, real
+from tests.support import TWINS, real
+from tests.support.steps import step_on_meta
 from tests.support.tiny import meta_model, random_examples, write_config
 
 PARAMETERS = {
@@ -61,7 +59,7 @@ def test_the_files_named_here_exist():
 @pytest.mark.parametrize("name", every_config(quick=PARAMETERS.keys() - {"DeepSeek-V3"}))
 def test_parameter_counts_and_tensor_names(name):
     path = real(f"configs/{name}/config.json")
-    model = read_spec(path).build(torch.bfloat16, TWINS)
+    model = Decoder(read_spec(path), torch.bfloat16, TWINS)
     assert sum(p.numel() for p in model.parameters()) == PARAMETERS[name] and all(p.is_meta for p in model.parameters())
     assert Storage.read(path).kind == ("fp8" if name == "DeepSeek-V3" else "nf4" if "bnb" in name else "dense")
     if name in INDEXES:
@@ -79,12 +77,9 @@ def cut_short(name, folder):
 def assert_takes_a_qlora_step(path):
     model = meta_model(path, Backend(frozenset([FLASH])), torch.bfloat16, "qlora")
     model.recomputed = len(model.blocks)
-    trainer = Trainer(Learner(model, Objective()), TrainConfig(), Packing(512), ON_META)
-    numbers = trainer.find_gradients(pack(random_examples((300, 100)), Packing(512)), 100, 2)
-    trainer.optimizer.step()
-    assert all(p.grad.shape == p.shape for p in trainer.parameters) and len(trainer.parameters) == 2 * len(
-        model.linears()
-    )
+    numbers = step_on_meta(model, random_examples((300, 100)), 512)
+    trained = [p for p in model.parameters() if p.requires_grad]
+    assert all(p.grad.shape == p.shape for p in trained) and len(trained) == 2 * len(model.linears())
     assert ("balance_loss" in numbers) == ("aux_loss_alpha" in path.read_text())
 
 

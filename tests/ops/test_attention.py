@@ -40,7 +40,7 @@ def exact(q, k, v, queries, keys, index):
     return torch.stack(outputs)
 
 
-@pytest.mark.parametrize(("paths", "device", "dtype"), WAYS)
+@pytest.mark.parametrize(("backend", "device", "dtype"), WAYS)
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("kv_heads", [1, 2, 4])
 def test_attention(backend, device, dtype, shape, kv_heads):

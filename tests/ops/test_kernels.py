@@ -4,10 +4,14 @@ import pytest
 import torch
 
 from minitune.ops import nf4
-from minitune.ops.loss import cross_entropy
-from minitune.ops.rmsnorm import rmsnorm, rmsnorm_backward, rmsnorm_forward
-from minitune.ops.rope import rope, rotate
-from minitune.ops.swiglu import swiglu, swiglu_backward, swiglu_forward
+from minitune.ops.fused.loss import cross_entropy
+from minitune.ops.fused.nf4 import dequantize
+from minitune.ops.fused.rmsnorm import rmsnorm_backward, rmsnorm_forward
+from minitune.ops.fused.rope import rotate
+from minitune.ops.fused.swiglu import swiglu_backward, swiglu_forward
+from minitune.ops.rmsnorm import rmsnorm
+from minitune.ops.rope import rope
+from minitune.ops.swiglu import swiglu
 from tests.support import DTYPES, EACH_FUSED_PATH, EACH_KERNEL, EACH_PATH, TWINS, distance, rounding, skip_without
 from tests.support.memory import Watch
 
@@ -138,8 +142,8 @@ def test_nf4_does_not_assume_dense_memory(backend, device):
     parts = nf4.quantize(torch.randn(20, 64, device=device))
     spaced = [part.repeat_interleave(2)[::2] for part in parts]
     expected, out = torch.empty(1280, device=device), torch.zeros(2560, device=device)
-    nf4.dequantize(*parts, expected)
-    backend.pick("nf4", nf4.dequantize)(*spaced, out[::2])
+    dequantize(*parts, expected)
+    backend.pick("nf4", dequantize)(*spaced, out[::2])
     assert torch.equal(out[::2], expected) and not out[1::2].any()
 
 
@@ -207,6 +211,6 @@ def test_the_last_nf4_block_is_right_past_2_to_the_31(backend, device, only_the_
 
     parts = tail._replace(**{name: huge(getattr(tail, name)) for name in ("packed", "scale_codes", "group_scales")})
     out, expected = (torch.empty(n * 256 * 64, dtype=torch.float16, device=device) for n in (groups, 1))
-    backend.pick("nf4", nf4.dequantize)(*parts, out)
-    nf4.dequantize(*tail, expected)
+    backend.pick("nf4", dequantize)(*parts, out)
+    dequantize(*tail, expected)
     assert torch.equal(out[-2048:], expected[-2048:])

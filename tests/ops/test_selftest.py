@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from minitune.checks import selftest
+from minitune.checks.choose import checked_backend
 from minitune.cli import main
 from minitune.config.reader import read_config
 from minitune.errors import UserError
 from minitune.hardware import Hardware, detect
 from minitune.models.families import read_spec
 from minitune.ops.backend import FLASH, KERNELS, TILED, choose_backend
-from minitune.planner.layout import checked_backend
 from tests.support import A100, H100, ON_CPU, T4, TWINS
 from tests.support.flash import flash_on_cpu
 

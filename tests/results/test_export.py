@@ -43,7 +43,7 @@ def assert_is_what_was_trained(job, to):
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
     assert ours.prompts.encode(chat) == prompt
     expected = theirs.generate(torch.tensor([prompt]), max_new_tokens=16, do_sample=False)[0, len(prompt) :]
-    assert [token for _, token in ours.write([prompt], Sampling(16), False)] == expected.tolist()
+    assert [token for _, token in ours.write([prompt], Sampling(16), "tuned")] == expected.tolist()
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_the_families_that_transformers_cannot_judge(job, variant, tmp_path):
     logits, _ = float64.run(merged.requires_grad_(), tmp_path / "merged", examples)
     assert distance(all_logits(ours._tuned, examples), logits) < 2e-5
     prompt = examples[0].tokens.tolist()
-    written = [token for _, token in ours.write([prompt], Sampling(8), False)]
+    written = [token for _, token in ours.write([prompt], Sampling(8), "tuned")]
     (whole,) = random_examples([len(prompt) + len(written)])
     whole.tokens[:] = prompt + written
     assert float64.run(merged, tmp_path / "merged", [whole])[0][len(prompt) - 1 :].argmax(dim=1).tolist() == written

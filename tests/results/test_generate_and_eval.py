@@ -82,10 +82,10 @@ def test_a_chat_remembers_its_turns_until_told_to_start_again(trained, command, 
 def test_prompts_answered_together_get_their_own_answers(variant, tmp_path):
     model = minitune.load(write_model(tmp_path, VARIANTS[variant]), "model.dtype=fp32", "train.device=cpu")
     prompts, model.stops = [[5, 6, 7] * 100, [8], [9] * 12], list(range(30))
-    together = list(model.write(prompts, Sampling(20), False))
+    together = list(model.write(prompts, Sampling(20), "tuned"))
     for i, prompt in enumerate(prompts):
         assert [token for at, token in together if at == i] == [
-            token for _, token in model.write([prompt], Sampling(20), False)
+            token for _, token in model.write([prompt], Sampling(20), "tuned")
         ]
 
 

@@ -37,6 +37,12 @@ def real(name):
     return path
 
 
+def slow_but(quick, cases):
+    """Parameters for a matrix: the `quick` ones stay in the default suite."""
+    assert set(quick) <= set(cases)
+    return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
+
+
 def distance(found, expected):
     """The error as a share of the whole tensor's size."""
     assert found.shape == expected.shape

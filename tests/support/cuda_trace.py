@@ -12,20 +12,16 @@ import sys
 import tempfile
 from pathlib import Path
 
-import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from minitune.config import TrainConfig
-from minitune.data.packing import Packing, pack
+from minitune.checks.choose import choose_dtype
 from minitune.models.families import read_spec
 from minitune.ops.backend import choose_backend
-from minitune.planner.layout import choose_dtype
-from minitune.training.loop import Trainer
-from minitune.training.objective import Learner, Objective
 from tests import support
 from tests.support.memory import Watch
+from tests.support.steps import step_on_meta
 from tests.support.tiny import meta_model, random_examples
 
 
@@ -73,13 +69,8 @@ def main(card, folder):
         for linear in model.linears().values():
             linear.fp8 = method == "full" and "fp8" in backend.fast
         weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-        trainer = Trainer(Learner(model, Objective()), TrainConfig(), Packing(2048), support.ON_META)
-        batches = pack(random_examples((2048, 1500, 501, 2)), Packing(2048))
         with Watch() as watch:
-            trainer.find_gradients(batches, 1000, 4)
-            trainer.optimizer.step()
-            with torch.no_grad():
-                trainer.learner.eval()(batches[0].to(trainer.ranks.device), 1000, 4)
+            step_on_meta(model, random_examples((2048, 1500, 501, 2)), 2048, evaluate=True)
         report[method] = {"weights": weights, "peak": weights + watch.peak, "ops": watch.ops}
     print(json.dumps(report | {"kernels": [resources(*entry) for entry in compiled.values()]}))
 

@@ -11,6 +11,7 @@ from minitune.planner.trace import Trace
 from minitune.runs import plot
 
 SWITCH = "MINITUNE_TESTS_HURRY"
+NOTHING = Trace((Counter(),), 0, 0, 0, uses_start=True)
 _trace, _draw = plan.trace, plot.draw
-plan.trace = lambda *arguments: Trace((Counter(),), 0, 0, 0) if SWITCH in os.environ else _trace(*arguments)
+plan.trace = lambda *arguments: NOTHING if SWITCH in os.environ else _trace(*arguments)
 plot.draw = lambda *arguments: None if SWITCH in os.environ else _draw(*arguments)

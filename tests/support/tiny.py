@@ -12,6 +12,7 @@ from minitune.data.packing import Packing, pack
 from minitune.io.hub import ModelFiles
 from minitune.layers.lora import LoRA
 from minitune.models.adapt import add_lora, set_storage
+from minitune.models.decoder import Decoder
 from minitune.models.families import read_spec
 from minitune.training.objective import Learner, Objective
 from minitune.weights.checkpoint import Checkpoint
@@ -77,7 +78,7 @@ def write_model(folder, base=LLAMA, dtype=torch.float32, **changes):
     """
     generator = torch.Generator().manual_seed(1)
     tensors = {}
-    for name, slot in read_spec(write_config(folder, base | changes)).build(dtype, TWINS).state_dict().items():
+    for name, slot in Decoder(read_spec(write_config(folder, base | changes)), dtype, TWINS).state_dict().items():
         noise = torch.randn(slot.shape, generator=generator)
         value = noise * 1.5 * slot.shape[1] ** -0.5 if slot.ndim == 2 else 0.3 * noise + name.endswith("weight")
         tensors[name] = value.to(dtype)
@@ -87,7 +88,7 @@ def write_model(folder, base=LLAMA, dtype=torch.float32, **changes):
 
 def meta_model(config_path, backend=TWINS, dtype=torch.float32, method="full", **lora):
     """`method` is full, lora or qlora."""
-    model = read_spec(config_path).build(dtype, backend)
+    model = Decoder(read_spec(config_path), dtype, backend)
     if method != "full":
         add_lora(model, **{"rank": 4, "alpha": 12, "dropout": 0.0, "targets": "all", "also_train": ()} | lora)
     set_storage(model, nf4=method == "qlora")

@@ -16,7 +16,7 @@ def moved(optimizer_class, gradients, decay=0.0):
 
 @pytest.mark.parametrize("shape", [(7, 600), (40, 3), (50,)])
 def test_it_follows_adamw_over_gradients_of_many_sizes(shape, monkeypatch):
-    monkeypatch.setattr(adamw8bit, "SLAB", 2000)
+    monkeypatch.setattr(adamw8bit, "CHUNK", 2000)
     sizes, drift = torch.randn(shape).exp(), torch.randn(shape)
     gradients = [sizes * (drift + 2 * torch.randn(shape)) for _ in range(300)]
     found, expected = (moved(kind, gradients, 0.1)[0] for kind in (AdamW8bit, torch.optim.AdamW))

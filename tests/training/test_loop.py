@@ -5,23 +5,19 @@ import torch
 
 from minitune.config import TrainConfig
 from minitune.config.reader import read_config
-from minitune.data.packing import Packing
 from minitune.errors import RunError
 from minitune.io.hub import ModelFiles
+from minitune.runs.fork import Fork
 from minitune.runs.run import run
-from minitune.training.loop import Trainer
-from minitune.training.objective import Learner, Objective, next_token_loss
+from minitune.training.objective import Objective, next_token_loss
 from minitune.training.schedule import Schedule, Step
 from minitune.weights.save import save_adapter
-from tests.support import ON_CPU, TRITON, TWINS, assert_all_close, reference
+from tests.support import TRITON, TWINS, assert_all_close, reference
 from tests.support.memory import Watch
+from tests.support.steps import Stepper
 from tests.support.tiny import load_model, loss_and_gradients, random_examples, write_model
 
 METHODS = ["train.method=lora", "model.quantize=nf4", "train.method=full"]
-
-
-def trainer_for(model, micro_tokens=2048, objective=None, **config):
-    return Trainer(Learner(model, objective or Objective()), TrainConfig(**config), Packing(micro_tokens), ON_CPU)
 
 
 def trained(model):
@@ -33,7 +29,7 @@ def change(after, before):
 
 
 @pytest.mark.parametrize(
-    "backend", [TWINS, pytest.param(TRITON, marks=pytest.mark.interpreter)], ids=["twins", "triton"]
+    "backend", [TWINS, pytest.param(TRITON, marks=[pytest.mark.interpreter, pytest.mark.slow])], ids=["twins", "triton"]
 )
 @pytest.mark.parametrize(("method", "optimizer"), [("qlora", "adamw"), ("full", "sgd")])
 def test_whole_steps_match_transformers_under_torchs_optimizer(backend, method, optimizer, tiny, tmp_path):
@@ -44,7 +40,7 @@ def test_whole_steps_match_transformers_under_torchs_optimizer(backend, method, 
     start, parameters = trained(ours), [p for p in theirs.parameters() if p.requires_grad]
     groups = [{"params": [p for p in parameters if p.ndim == n], "weight_decay": 0.1 * (n - 1)} for n in (1, 2)]
     their_optimizer = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}[optimizer](groups, lr=0.02)
-    trainer = trainer_for(ours, 48, optimizer=optimizer, weight_decay=0.1, max_grad_norm=0.5)
+    trainer = Stepper(ours, 48, optimizer=optimizer, weight_decay=0.1, max_grad_norm=0.5)
     for number in (1, 2):
         examples = random_examples(seed=number)
         numbers = trainer.take_step(Step(number, examples, 0.02, 0))
@@ -72,7 +68,7 @@ def test_a_token_weighs_the_same_in_a_short_answer_and_a_long_one(tiny):
     examples = random_examples((2, 31))
     examples[1].supervised[1:] = True
     model = load_model(tiny)
-    trainer_for(model, 1, max_grad_norm=None).take_step(Step(1, examples, 0.0, 0))
+    Stepper(model, 1, max_grad_norm=None).take_step(Step(1, examples, 0.0, 0))
     expected = reference.loss_and_gradients(reference.load(tiny), examples)
     del expected["loss"]
     assert_all_close({name: p.grad for name, p in model.named_parameters()}, expected, 2e-5)
@@ -91,7 +87,7 @@ def test_recomputation_repeats_dropout_and_saves_memory(tmp_path):
 
 
 def test_evaluation_fits_wherever_training_does(tiny):
-    trainer, examples = trainer_for(load_model(tiny, method="qlora"), 64), random_examples([30] * 40)
+    trainer, examples = Stepper(load_model(tiny, method="qlora"), 64), random_examples([30] * 40)
     with Watch() as training:
         trainer.take_step(Step(1, examples[:2], 0.0, 0))
     with Watch() as evaluating:
@@ -101,7 +97,7 @@ def test_evaluation_fits_wherever_training_does(tiny):
 
 def test_small_updates_add_up_in_bf16(tiny):
     model = load_model(tiny, dtype=torch.bfloat16)
-    weight, trainer = model.get_parameter("model.norm.weight"), trainer_for(model)
+    weight, trainer = model.get_parameter("model.norm.weight"), Stepper(model)
     weight.data.fill_(1.0)
     for number in range(100):
         trainer.take_step(Step(number, random_examples([5]), 1e-5, 0))
@@ -118,10 +114,10 @@ def test_fp16_finds_fp32s_gradients(factor, method, tiny):
     results = []
     for dtype in (torch.float32, torch.float16):
         model = load_model(tiny, dtype=dtype, method=method)
-        trainer = trainer_for(model, objective=scaled(factor), max_grad_norm=None)
+        trainer = Stepper(model, objective=scaled(factor), max_grad_norm=None)
         trainer.take_step(Step(1, random_examples(), 0.0, 0))
         results.append({name: p.grad for name, p in model.named_parameters() if p.requires_grad})
-    assert (trainer.loss_scale.value < 2**16) == (factor > 1)
+    assert (trainer.optimizer.loss_scale.value < 2**16) == (factor > 1)
     assert_all_close(results[1], results[0], 0.015)
 
 
@@ -133,7 +129,7 @@ def test_what_is_not_finite_never_reaches_the_weights(dtype, factor, what, tiny)
     model = load_model(tiny, dtype=dtype, method="lora")
     before = trained(model)
     with pytest.raises(RunError, match=f"step 7: the {what} is not finite.*row 0, row 1"):
-        trainer_for(model, objective=scaled(factor)).take_step(Step(7, random_examples(), 0.1, 0))
+        Stepper(model, objective=scaled(factor)).take_step(Step(7, random_examples(), 0.1, 0))
     assert_all_close(trained(model), before, 0)
 
 
@@ -148,7 +144,7 @@ def test_a_fork_can_weight_examples_and_log_more(job, tiny):
         return (losses() * weights).sum(), {"base_loss": (base * weights).sum()}
 
     config = read_config(job.config, ["train.batch_size=10", "train.micro_tokens=100"])
-    run(config, objective=Objective(per_example, denominator=len))
+    run(config, fork=Fork(Objective(per_example, denominator=len)))
     examples, theirs = job.examples(), reference.load(tiny)
     expected = sum(reference.mean_loss(theirs, [example]).item() for example in examples) / 10
     assert job.metrics("base_loss") + job.metrics("eval_base_loss") == pytest.approx([expected] * 5, rel=1e-5)

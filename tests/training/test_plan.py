@@ -9,14 +9,12 @@ from minitune.cli import main
 from minitune.config.reader import read_config
 from minitune.distributed.launch import on_every_rank
 from minitune.planner import trace
-from minitune.planner.memory_tracker import MemoryTracker
-from minitune.runs.run import run_rank
-from minitune.training.loop import Trainer
-from minitune.training.objective import Objective
-from minitune.training.optimizer import make_optimizer
-from tests.support import assert_all_close, real
+from tests.support import assert_all_close, real, slow_but
+from tests.support.allocator import run_peaks
 from tests.support.families import VARIANTS
+from tests.support.hurry import SWITCH
 from tests.support.jobs import ROWS, write_jsonl
+from tests.support.steps import before_each_step
 from tests.support.tiny import LLAMA, LLAMA_8B, write_config, write_model
 
 pytestmark = pytest.mark.unhurried
@@ -49,6 +47,7 @@ def test_8b_qlora_takes_both_examples_in_one_pass_in_6_gib(plan, eight_b):
     assert found["flops_per_token"] == pytest.approx(2.73 * forward + 4 * 0.525e9 + 2.1e9, rel=0.02)
 
 
+@pytest.mark.slow
 def test_only_as_many_blocks_are_recomputed_as_memory_requires(plan, job, tmp_path, monkeypatch):
     settings = "--config", job.config, f"model.name={write_model(tmp_path / 'deep', num_hidden_layers=12)}"
     settings += ("train.micro_tokens=256",)
@@ -57,7 +56,7 @@ def test_only_as_many_blocks_are_recomputed_as_memory_requires(plan, job, tmp_pa
     found = plan(*settings, memory)
     assert found["recompute"] == "some" and 5 <= found["recomputed"] <= 7
     config = read_config(job.config, [*settings[2:], memory])
-    assert found["peak_bytes"] == pytest.approx(on_every_rank(config.train, partial(real_peak, config)), rel=0.02)
+    assert found["peak_bytes"] == pytest.approx(real_peak(config), rel=0.02)
 
 
 @pytest.mark.slow
@@ -98,40 +97,31 @@ def test_a_hopeless_job_is_refused_before_the_download(job, tiny, tmp_path, caps
     assert "a size, such as 22GiB" in job.refusal(capsys, "train.memory=22") and not job.output.exists()
 
 
-def real_peak(config, ranks):
-    with MemoryTracker("cpu") as tracker:
-        fit = Trainer.fit
+def real_peak(config):
+    return on_every_rank(config.train, partial(run_peaks, config))[1]
 
-        def from_here(*arguments):
-            tracker.next_part()
-            return fit(*arguments)
 
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Trainer, "fit", from_here)
-            run_rank(config, True, Objective(), make_optimizer, ranks)
-    return max(ranks.all_gather(tracker.at_peak.total()))
+SHAPES = {
+    "llama": (LLAMA, [QLORA]),
+    "falcon": (VARIANTS["falcon-7b"], ["train.method=full", "train.recompute=all", "train.optimizer=adamw8bit"]),
+    "deepseek": (VARIANTS["v2-lite"] | {"n_routed_experts": 4}, []),
+    "fsdp": (LLAMA, [QLORA, "train.devices=2", "train.shard=all"]),
+    "bf16": (LLAMA, [QLORA, "model.dtype=bf16"]),
+}
 
 
 @pytest.mark.usefixtures("quick_ranks")
-@pytest.mark.parametrize(
-    ("shape", "settings"),
-    [
-        (LLAMA, [QLORA, "model.dtype=bf16"]),
-        (VARIANTS["falcon-7b"], ["train.method=full", "train.recompute=all", "train.optimizer=adamw8bit"]),
-        (VARIANTS["v2-lite"] | {"n_routed_experts": 4}, []),
-        (LLAMA, [QLORA, "train.devices=2", "train.shard=all"]),
-    ],
-    ids=["llama", "falcon", "deepseek", "fsdp"],
-)
-def test_the_plan_is_a_real_runs_peak(plan, job, shape, settings, tmp_path):
+@pytest.mark.parametrize("name", slow_but(["llama"], SHAPES))
+def test_the_plan_is_what_the_allocator_holds(plan, job, name, tmp_path):
     """Deep enough to be traced at two depths."""
+    shape, settings = SHAPES[name]
     settings = [f"model.name={write_model(tmp_path / 'deep', shape, num_hidden_layers=9)}", *settings, "train.steps=2"]
     write_jsonl(job.data, [row | {"answer": row["answer"] * 4} for row in ROWS[:4]])
-    config = read_config(job.config, settings)
-    measured = on_every_rank(config.train, partial(real_peak, config))
+    measured = real_peak(read_config(job.config, settings))
     assert plan("--config", job.config, *settings)["peak_bytes"] == pytest.approx(measured, rel=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [["train.method=full", "train.shard=all"], [QLORA, "train.offload=activations"]])
 def test_two_depths_give_what_the_whole_depth_does(plan, settings, tmp_path, monkeypatch):
     name = f"model.name={write_config(tmp_path, LLAMA_8B | {'num_hidden_layers': 8}).parent}"
@@ -143,21 +133,18 @@ def test_two_depths_give_what_the_whole_depth_does(plan, settings, tmp_path, mon
         assert found[key] == pytest.approx(expected[key], rel=0.001)
 
 
-def test_on_a_cpu_the_micro_batch_is_small_unless_sharers_need_room(plan, job):
+def test_on_a_cpu_the_micro_batch_is_small_unless_sharers_need_room(plan, job, monkeypatch):
+    monkeypatch.setenv(SWITCH, "1")  # the size is chosen without a trace
     write_jsonl(job.data, [{"question": f"{i}" * 100, "answer": f"{i}" * 100} for i in range(10, 42)])
     settings = "--config", job.config, "train.batch_size=16"
     assert plan(*settings)["micro_tokens"] <= 2048 < 4000 < plan(*settings, f"data.system={'7' * 1000}")["micro_tokens"]
 
 
 def test_running_out_of_memory_leaves_the_checkpoint_and_names_the_setting(job, monkeypatch, capsys, tmp_path):
-    model = f"model.name={write_model(tmp_path / 'deep', num_hidden_layers=6)}"
-    expected, take_step = job.train(model), Trainer.take_step
-
-    def greedy(self, step, batches):
-        return torch.empty(2**50) if step.number == 3 else take_step(self, step, batches)
-
+    model = f"model.name={write_model(tmp_path / 'deep', num_hidden_layers=3)}"
+    expected = job.train(model)
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "take_step", greedy)
+        before_each_step(patch, lambda step: torch.empty(2**50 if step == 3 else 0))
         said = job.refusal(capsys, model, "train.save_every=2", "--restart", code=1)
     setting = said[said.index("train.memory=") :].split()[0]
     assert job.exit_code(model, setting) == 0 and "recompute none" not in capsys.readouterr().err

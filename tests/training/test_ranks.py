@@ -18,17 +18,18 @@ from minitune.config.reader import read_config
 from minitune.data.packing import Packing, pack
 from minitune.distributed.launch import on_every_rank
 from minitune.errors import RunError, UserError
-from minitune.planner.memory_tracker import MemoryTracker
-from minitune.runs.run import run, run_rank
+from minitune.runs.fork import Fork
+from minitune.runs.run import run
 from minitune.training.objective import Objective, next_token_loss
-from minitune.training.optimizer import make_optimizer
-from tests.support import ROOT, assert_all_close
+from tests.support import ROOT, assert_all_close, slow_but
+from tests.support.allocator import run_peaks
 from tests.support.checkpoints import save_in_4_bits
 from tests.support.families import ONE_OF_EACH, VARIANTS
 from tests.support.jobs import ROWS, write_jsonl
 from tests.support.tiny import random_examples, write_model
 
 pytestmark = pytest.mark.usefixtures("quick_ranks")
+SLOW = pytest.mark.slow
 METHODS = {"lora": "train.method=lora", "qlora": "model.quantize=nf4", "full": "train.method=full"}
 # AdamW divides by the gradient's size, so it would hide a wrong factor and magnify rounding. So would clipping.
 SGD = "train.optimizer=sgd", "train.lr=0.1", "train.max_grad_norm=null"
@@ -46,8 +47,7 @@ def assert_agrees_with_one_rank(job, settings, layout, limit=2e-5):
     assert_all_close(outcome(job), expected, limit)
 
 
-QUICK = {(1, "all", "qlora", False), (2, "none", "qlora", True), (2, "all", "lora", False), (3, "all", "qlora", True)}
-QUICK |= {(3, "none", "full", False), (4, "all", "full", True)}
+QUICK = {(2, "none", "qlora", True), (2, "all", "lora", False), (3, "all", "full", True)}
 CASES = [(n, shard, m, e) for n in (1, 2, 3, 4) for shard in ("none", "all") for m in METHODS for e in (False, True)]
 
 
@@ -78,17 +78,19 @@ def test_every_family_shards_with_every_shortcut_on(job, variant, method, tmp_pa
     ("settings", "layout", "limit"),
     [
         (["lora.rank=1", "train.max_grad_norm=0.01", "train.lr=5"], ["train.recompute=all"], 2e-5),
-        (["model.quantize=nf4", "lora.targets=down_proj", "train.samples=2"], ["train.offload=all"], 2e-5),
+        pytest.param(
+            ["model.quantize=nf4", "lora.targets=down_proj", "train.samples=2"], ["train.offload=all"], 2e-5, marks=SLOW
+        ),
         (["lora.also_train=[embed_tokens, lm_head, input_layernorm]"], ["train.kernels=plain"], 2e-5),
         (
             ["train.kernels=plain", "model.add_tokens=follows", f"data.system={'Hush. ' * 9}"],
             ["train.kernels=auto", "train.offload=activations"],
             2e-5,
         ),
-        (["train.method=full", "model.dtype=bf16", "train.lr=0.01"], [], 2e-2),
-        (["model.quantize=nf4", "model.dtype=fp16"], [], 1e-2),
-        (["train.optimizer=adamw", "train.lr=0.01"], [], 1e-3),
-        (["train.optimizer=adamw8bit", "train.lr=0.01"], ["train.offload=all"], 2e-3),
+        pytest.param(["train.method=full", "model.dtype=bf16", "train.lr=0.01"], [], 2e-2, marks=SLOW),
+        pytest.param(["model.quantize=nf4", "model.dtype=fp16"], [], 1e-2, marks=SLOW),
+        pytest.param(["train.optimizer=adamw", "train.lr=0.01"], [], 1e-3, marks=SLOW),
+        pytest.param(["train.optimizer=adamw8bit", "train.lr=0.01"], ["train.offload=all"], 2e-3, marks=SLOW),
     ],
     ids=["rank 1, clipped", "offloaded", "also_train", "every shortcut", "bf16", "fp16", "adamw", "adamw8bit"],
 )
@@ -118,18 +120,13 @@ def test_work_is_dealt_by_tokens():
     assert max(loads) - min(loads) <= 30
 
 
-def tensor_bytes(config, ranks):
-    with MemoryTracker("cpu") as tracker:
-        run_rank(config, True, Objective(), make_optimizer, ranks)
-    return max(ranks.all_gather(tracker.at_peak.total()))
-
-
+@pytest.mark.slow
 def test_no_rank_ever_holds_the_whole_model(job, tmp_path):
     """From the first tensor read to the last one saved."""
     shape = {"num_hidden_layers": 16, "hidden_size": 192, "intermediate_size": 512}
     settings = f"model.name={write_model(tmp_path / 'base', **shape)}", "train.devices=4", "train.shard=all"
     config = read_config(job.config, [*settings, "train.recompute=all", "train.steps=1", "data.eval=null"])
-    peak = on_every_rank(config.train, partial(tensor_bytes, config))
+    peak = max(on_every_rank(config.train, partial(run_peaks, config)))
     assert 0.25 < peak / (tmp_path / "base" / "model.safetensors").stat().st_size < 0.6
 
 
@@ -141,19 +138,21 @@ def signalled_in_the_second_pass(number, rank, model, batch):
 
 
 def run_with(job, loss, *settings):
-    return run(read_config(job.config, settings), True, Objective(loss))
+    return run(read_config(job.config, settings), True, Fork(Objective(loss)))
 
 
 def resume_with_no_signal(job, *settings):
-    run(read_config(job.config, settings), False, Objective(partial(signalled_in_the_second_pass, None, None)))
+    run(read_config(job.config, settings), False, Fork(Objective(partial(signalled_in_the_second_pass, None, None))))
 
 
 @pytest.mark.parametrize(
     "settings",
     [
         ["model.quantize=nf4", "train.shard=all", "model.add_tokens=follows", "train.samples=1"],
-        ["train.method=full", "train.offload=all", "train.optimizer=adamw8bit", "model.dtype=bf16"],
-        ["train.shard=none"],
+        pytest.param(
+            ["train.method=full", "train.offload=all", "train.optimizer=adamw8bit", "model.dtype=bf16"], marks=SLOW
+        ),
+        pytest.param(["train.shard=none"], marks=SLOW),
     ],
     ids=["qlora", "full", "not sharded"],
 )
@@ -168,7 +167,9 @@ def test_a_signal_to_one_rank_stops_all_and_the_run_resumes_bit_for_bit(job, set
     assert_all_close(outcome(job), expected, 0)
 
 
-@pytest.mark.parametrize("settings", [["train.method=full"], ["train.optimizer=adamw8bit"]], ids=["full", "8-bit"])
+@pytest.mark.parametrize(
+    "settings", [pytest.param(["train.method=full"], marks=SLOW), ["train.optimizer=adamw8bit"]], ids=["full", "8-bit"]
+)
 def test_killed_on_3_ranks_and_finished_on_1(job, settings, capsys):
     settings = *settings, "train.lr=0.001"
     job.train(*settings)
@@ -237,6 +238,7 @@ def two_nodes(job, *settings):
             node.terminate()
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_resume_one_ranks_run_and_agree(job):
     settings = "model.quantize=nf4", *SGD
     job.train(*settings)
@@ -248,7 +250,7 @@ def test_two_torchrun_nodes_resume_one_ranks_run_and_agree(job):
     assert not (job.folder / "elsewhere" / "run").exists()
 
 
-@pytest.mark.parametrize("fault", ["missing", pytest.param("different", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("fault", slow_but(["missing"], ["missing", "different"]))
 def test_a_failure_on_one_node_ends_both_with_one_message(job, fault):
     (job.folder / "elsewhere").mkdir()
     if fault == "different":
@@ -259,7 +261,8 @@ def test_a_failure_on_one_node_ends_both_with_one_message(job, fault):
     assert ("train.jsonl" if fault == "missing" else "rank 1 reads other contents") in messages[0]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_a_signal_to_the_command_reaches_every_rank(job, number):
     settings = "train.steps=100000", "train.devices=2", "train.shard=all"
     command = start("train.py", "--config", job.config, *settings, start_new_session=True)

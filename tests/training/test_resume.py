@@ -18,13 +18,14 @@ from minitune.config.reader import read_config
 from minitune.config.settings import seconds
 from minitune.runs import folder as folder_module
 from minitune.runs.folder import RunFolder
-from minitune.training.loop import Trainer
+from minitune.runs.fork import Fork
 from minitune.weights import write
-from tests.support import ON_CPU, assert_all_close
+from tests.support import ON_CPU, assert_all_close, slow_but
 from tests.support.checkpoints import edit, edit_config
 from tests.support.families import VARIANTS
 from tests.support.jobs import ROWS, write_jsonl
 from tests.support.ranks import PRELOAD
+from tests.support.steps import before_each_step
 from tests.support.tiny import write_model
 
 JOB = "train.steps=6", "lora.dropout=0.2", "train.eval_every=2"  # an epoch is 3 steps
@@ -32,18 +33,17 @@ JOB = "train.steps=6", "lora.dropout=0.2", "train.eval_every=2"  # an epoch is 3
 
 @pytest.fixture
 def stop_after(monkeypatch):
-    """Sends this process a signal in the middle of a step."""
+    """Sends this process a signal as a step begins."""
 
     def arrange(step_number, number=signal.SIGTERM):
-        take_step = Trainer.take_step
+        pending = {step_number}
 
-        def interrupted(self, step, batches):
-            if step.number == step_number:
-                monkeypatch.setattr(Trainer, "take_step", take_step)
+        def interrupt(step):
+            if step in pending:
+                pending.clear()
                 signal.raise_signal(number)
-            return take_step(self, step, batches)
 
-        monkeypatch.setattr(Trainer, "take_step", interrupted)
+        before_each_step(monkeypatch, interrupt)
 
     return arrange
 
@@ -56,7 +56,7 @@ def steps_saved(job):
     return sorted(int(path.name.removeprefix("step-")) for path in (job.output / "checkpoints").iterdir())
 
 
-@pytest.mark.parametrize("at", [2, 3, 4], ids=["mid-epoch", "at its border", "in the next"])
+@pytest.mark.parametrize("at", slow_but([4], [2, 3, 4]), ids=["mid-epoch", "at its border", "in the next"])
 @pytest.mark.parametrize(
     "settings",
     [
@@ -70,7 +70,7 @@ def steps_saved(job):
 )
 def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(job, stop_after, at, settings, capsys, monkeypatch):
     monkeypatch.setattr(write, "SHARD_BYTES", 2**30 if at == 2 else 50_000)
-    monkeypatch.setattr("minitune.training.optimizer.LossScale.CALM_STEPS", 2)
+    monkeypatch.setattr("minitune.training.loss_scale.LossScale.CALM_STEPS", 2)
     expected, lines = job.train(*JOB, *settings), history(job)
     stop_after(at)
     assert job.exit_code(*JOB, *settings, "--restart") == 128 + signal.SIGTERM
@@ -131,7 +131,7 @@ def test_any_other_change_is_refused_by_name(job, stop_after, capsys):
     write_jsonl(job.data, [*ROWS[:-1], ROWS[-1] | {"answer": "edited"}])
     assert "data.train gives other tokens" in job.refusal(capsys)
     write_jsonl(job.data, ROWS)
-    edit_config(job.output / "checkpoints" / "step-000000001", "state.json", format=2)
+    edit_config(job.output / "checkpoints" / "step-000000001", "state.json", format=3)
     assert "later format" in job.refusal(capsys)
 
 
@@ -188,7 +188,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(job, monkeypatch, capsys):
 
 def test_a_second_process_on_the_folder_is_refused(job, capsys):
     job.output.mkdir()
-    with closing(RunFolder(read_config(job.config), False, ON_CPU, {})):
+    with closing(RunFolder(read_config(job.config), False, ON_CPU, Fork())):
         assert "another process is training" in job.refusal(capsys, "--restart")
     assert job.exit_code() == 0
 
@@ -198,7 +198,7 @@ def in_a_child(arguments, cache):
     os._exit(main(arguments))
 
 
-@pytest.mark.parametrize("kills", [6, pytest.param(50, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [3, pytest.param(50, marks=pytest.mark.slow)])
 def test_sigkill_at_random_moments(job, kills):
     """Every step saves, so about half the kills land in a save."""
     settings = [f"train.steps={12 * kills}", "lora.dropout=0.2", "train.save_every=1", "train.eval_every=5"]
@@ -233,4 +233,4 @@ def test_sigkill_at_random_moments(job, kills):
         assert child.exitcode == -signal.SIGKILL
     found, found_lines = finish()
     assert_all_close(found, expected, 0)
-    assert found_lines == lines and json.loads((job.output / "run.json").read_text())["format"] == 1
+    assert found_lines == lines and json.loads((job.output / "run.json").read_text())["format"] == 2

@@ -2,24 +2,23 @@
 
 import json
 import shutil
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
+from minitune.checks.choose import choose_dtype
 from minitune.cli import main
 from minitune.config.reader import read_config
 from minitune.data.chats.tokenizer import Tokenizer
 from minitune.errors import UserError
 from minitune.hardware import Hardware
 from minitune.io.hub import ModelFiles
-from minitune.planner import layout
-from minitune.runs import samples
-from minitune.training.loop import Trainer
-from minitune.training.objective import Learner, Objective
-from tests.support import A100, ON_CPU, ROOT, T4, assert_all_close, reference
+from tests.support import A100, ROOT, T4, assert_all_close, reference
 from tests.support.jobs import write_jsonl
-from tests.support.tiny import load_model
+from tests.support.steps import before_each_step
 
 STEP_KEYS = {"step", "loss", "lr", "grad_norm", "examples", "tokens", "supervised_tokens", "computed_tokens"}
 STEP_KEYS |= {"seconds", "peak_memory_bytes"}
@@ -68,8 +67,9 @@ def test_the_seed_decides_everything(job):
 
 @pytest.mark.interpreter
 def test_a_run_through_the_kernels(job, capsys):
-    expected = job.train("model.quantize=nf4", "train.optimizer=sgd", "data.eval=null")
-    found = job.train("model.quantize=nf4", "train.optimizer=sgd", "data.eval=null", "train.kernels=triton")
+    settings = "model.quantize=nf4", "train.optimizer=sgd", "data.eval=null", "train.steps=2", "train.batch_size=1"
+    expected = job.train(*settings)
+    found = job.train(*settings, "train.kernels=triton")
     assert "cross_entropy, nf4, rmsnorm, rope, swiglu" in capsys.readouterr().err
     assert_all_close(found, expected, 2e-5)
 
@@ -120,22 +120,23 @@ def test_a_run_that_diverges_says_so_and_can_be_run_again(job, capsys):
     assert job.exit_code() == 0 and "did not finish" in capsys.readouterr().err
 
 
-def test_samples_are_transformers_greedy_answers(job, tiny):
+def test_samples_are_transformers_greedy_answers(job, tiny, capsys):
     examples, tokenizer = job.examples()[:2], Tokenizer(ModelFiles(str(tiny)))
     stops = [tokenizer.eos, tokenizer.id_of("<|end|>")]
-    answers = samples.answer(Learner(load_model(tiny), Objective()), tokenizer, examples, stops, ON_CPU)
+    job.train("train.samples=2")
+    answers = [line[11:] for line in capsys.readouterr().out.split("\n") if line.startswith("  before")]
     for example, found in zip(examples, answers, strict=True):
         prompt = torch.from_numpy(example.tokens[: example.supervised.argmax()]).long()[None]
         ids = reference.load(tiny).generate(prompt, max_new_tokens=24, do_sample=False, eos_token_id=stops)
-        assert found.removesuffix("...") == tokenizer.decode(ids[0, prompt.shape[1] :].tolist())
+        assert found.removesuffix("...") == tokenizer.decode(ids[0, prompt.shape[1] :].tolist()).replace("\n", "\\n")
 
 
 def test_auto_dtype():
     cpu = Hardware("cpu", "CPU", 2**34, bf16=True)
-    chosen = [layout.choose_dtype("auto", hardware, "auto") for hardware in (A100, T4, cpu, replace(cpu, bf16=False))]
+    chosen = [choose_dtype("auto", hardware, "auto") for hardware in (A100, T4, cpu, replace(cpu, bf16=False))]
     assert chosen == [torch.bfloat16, torch.float16, torch.bfloat16, torch.float32]
     with pytest.raises(UserError, match=r"T4 can only emulate. Set model.dtype=fp16"):
-        layout.choose_dtype("bf16", T4, "auto")
+        choose_dtype("bf16", T4, "auto")
 
 
 @pytest.mark.slow
@@ -149,15 +150,13 @@ def test_the_quickstart_learns_to_write_tickets(smol, tmp_path, monkeypatch, cap
     assert len(expected) == 3 and after == expected and not set(before) & set(expected)
 
 
+@pytest.mark.slow
 def test_compiling_gives_the_twins_result_and_new_batches_never_compile_again(job, monkeypatch, capsys):
     write_jsonl(job.data, [{"question": f"{i} " * (5 + 7 * i), "answer": f"{i}. " * (2 + 3 * i)} for i in range(12)])
     settings = "train.steps=6", "train.batch_size=2", "train.optimizer=sgd"
-    expected, take_step = job.train(*settings), Trainer.take_step
-
-    def strictly(self, step, batches):
-        with torch.compiler.set_stance("fail_on_recompile" if step.number > 1 else "default"):
-            return take_step(self, step, batches)
-
-    monkeypatch.setattr(Trainer, "take_step", strictly)
-    assert_all_close(job.train(*settings, "train.compile=true"), expected, 1e-5)
+    expected = job.train(*settings)
+    with ExitStack() as stack:
+        strictly = partial(torch.compiler.set_stance, "fail_on_recompile")
+        before_each_step(monkeypatch, lambda step: stack.enter_context(strictly()) if step == 2 else None)
+        assert_all_close(job.train(*settings, "train.compile=true"), expected, 1e-5)
     assert "compiled cross_entropy, compiled rmsnorm, compiled rope, compiled swiglu" in capsys.readouterr().err

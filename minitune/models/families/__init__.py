@@ -1,5 +1,6 @@
-"""The model families. `config.json` alone decides which one a checkpoint is: never its name."""
+"""The model families, one file each. `config.json` alone decides which one a checkpoint is: never its name."""
 
+import inspect
 from pathlib import Path
 
 from minitune.errors import UserError
@@ -7,13 +8,34 @@ from minitune.io.files import read_json
 from minitune.models.families.deepseek import DeepSeekSpec
 from minitune.models.families.falcon import FalconSpec
 from minitune.models.families.llama import LlamaSpec
-from minitune.models.spec import Fields, Spec
+from minitune.models.fields import Fields
+from minitune.models.spec import Spec
 
 FAMILIES: dict[str, type[Spec]] = {
-    **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3"], LlamaSpec),
-    **dict.fromkeys(["deepseek", "deepseek_v2", "deepseek_v3"], DeepSeekSpec),
-    **dict.fromkeys(["falcon", "RefinedWeb", "RefinedWebModel"], FalconSpec),
+    "llama": LlamaSpec,
+    "mistral": LlamaSpec,
+    "qwen2": LlamaSpec,
+    "qwen3": LlamaSpec,
+    "deepseek": DeepSeekSpec,
+    "deepseek_v2": DeepSeekSpec,
+    "deepseek_v3": DeepSeekSpec,
+    "falcon": FalconSpec,
+    "RefinedWeb": FalconSpec,
+    "RefinedWebModel": FalconSpec,
 }
+
+
+def register_family(model_type: str, spec: type[Spec]) -> None:
+    """From now on, in this process and its ranks, a `config.json` with this `model_type` is read by `spec`."""
+    if not isinstance(model_type, str) or not (inspect.isclass(spec) and issubclass(spec, Spec)):
+        raise UserError(
+            "register_family takes config.json's model_type, and then a subclass of minitune.Spec (the class "
+            f'itself), as in register_family("arcee", ArceeSpec). It was given {model_type!r} and {spec!r}.'
+        )
+    if spec.__abstractmethods__:
+        missing = " and ".join(sorted(spec.__abstractmethods__))
+        raise UserError(f"register_family: {spec.__name__} lacks {missing}. Define it, or subclass minitune.LlamaSpec.")
+    FAMILIES[model_type] = spec
 
 
 def read_spec(path: Path) -> Spec:
@@ -22,9 +44,15 @@ def read_spec(path: Path) -> Spec:
     if model_type not in FAMILIES:
         raise UserError(
             f"{path}: model_type is {model_type}, an architecture that minitune does not have. "
-            f"Choose a model of one of these types: {', '.join(FAMILIES)}."
+            f"Choose a model of one of these types: {', '.join(FAMILIES)}. "
+            "Or, in Python, add it first with minitune.register_family."
         )
     architectures = fields.get("architectures", list, [])
     if architectures and not any(str(name).endswith("ForCausalLM") for name in architectures):
         raise fields.refuse("architectures", "a causal language model")
-    return FAMILIES[model_type].read(fields)
+
+    family = FAMILIES[model_type]
+    spec = family.read(fields)
+    if not isinstance(spec, family):
+        raise UserError(f"{family.__name__}.read returned a {type(spec).__name__}. Make it return `cls(...)`.")
+    return spec

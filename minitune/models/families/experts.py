@@ -20,14 +20,16 @@ from torch import Tensor, nn
 
 from minitune.batch import Batch
 from minitune.hardware import group_sizes
-from minitune.models.decoder import Context
-from minitune.models.families.llama import MLP
-from minitune.models.spec import Fields
+from minitune.models.block import MLP, Block
+from minitune.models.context import Context
+from minitune.models.fields import Fields
 from minitune.ops.backend import Backend
 
 
 @dataclass(frozen=True)
 class ExpertSpec:
+    """The sizes of a layer of experts, and its router's rules."""
+
     routed: int
     shared: int
     per_token: int
@@ -43,17 +45,22 @@ class ExpertSpec:
     def read(cls, fields: Fields) -> Self:
         v3 = fields.get("model_type", str) == "deepseek_v3"
         fields.require("scoring_func", "sigmoid" if v3 else "softmax")
-        fields.require("topk_method", *(["noaux_tc"] if v3 else ["greedy", "gready", "group_limited_greedy"]))
-        routed, per_token = fields.size("n_routed_experts"), fields.size("num_experts_per_tok")
+        methods = ["noaux_tc"] if v3 else ["greedy", "gready", "group_limited_greedy"]
+        fields.require("topk_method", *methods)
+        routed = fields.size("n_routed_experts")
+        per_token = fields.size("num_experts_per_tok")
         grouped = v3 or fields.values.get("topk_method") == "group_limited_greedy"
-        groups, chosen_groups = (fields.size("n_group"), fields.size("topk_group")) if grouped else (1, 1)
+        groups = fields.size("n_group") if grouped else 1
+        chosen_groups = fields.size("topk_group") if grouped else 1
         if routed % groups or chosen_groups > groups:
             raise fields.refuse("n_group", "a divisor of n_routed_experts, and at least topk_group")
         if per_token > chosen_groups * routed // groups:
             raise fields.refuse("num_experts_per_tok", "no more than the experts that can be chosen")
         # Before V3, DeepSeek's code either normalises the weights or scales them, and never both.
         normalize = fields.get("norm_topk_prob", bool, v3) and (v3 or per_token > 1)
-        scale = fields.positive("routed_scaling_factor", 2.5 if v3 else 1.0) if v3 or not normalize else 1.0
+        scale = 1.0
+        if v3 or not normalize:
+            scale = fields.positive("routed_scaling_factor", 2.5 if v3 else 1.0)
         return cls(
             routed=routed,
             shared=fields.count("n_shared_experts"),
@@ -69,7 +76,10 @@ class ExpertSpec:
 
 
 class Router(nn.Module):
-    """Not a `Linear`, so it is never quantised or adapted. It works in fp32, since near ties decide the choice."""
+    """Chooses each token's experts.
+
+    It is not a `Linear`, so it is never quantised or adapted. It works in fp32, since near ties decide the choice.
+    """
 
     e_score_correction_bias: Tensor | None
 
@@ -82,7 +92,8 @@ class Router(nn.Module):
 
     def forward(self, x: Tensor, batch: Batch | None) -> tuple[Tensor, Tensor, Tensor | None]:
         """Each token's experts and their weights, both [tokens, per_token], and the balance loss of a `batch`."""
-        spec, logits = self.spec, x.float() @ self.weight.float().T
+        spec = self.spec
+        logits = x.float() @ self.weight.float().T
         scores = logits.sigmoid() if spec.sigmoid else logits.softmax(dim=1)  # [tokens, experts]
         chosen = self._choose(scores.detach())
         weights = scores.gather(1, chosen)
@@ -91,30 +102,39 @@ class Router(nn.Module):
         balance_loss = self._balance_loss(scores, chosen, batch) if batch and spec.balance_alpha else None
         return chosen, spec.scale * weights, balance_loss
 
-    def _choose(self, merit: Tensor) -> Tensor:
+    def _choose(self, scores: Tensor) -> Tensor:
         spec = self.spec
         if self.e_score_correction_bias is not None:
-            merit = merit + self.e_score_correction_bias
+            scores = scores + self.e_score_correction_bias
         if spec.chosen_groups < spec.groups:
-            groups = merit.unflatten(1, (spec.groups, -1))  # [tokens, groups, experts in a group]
-            group_merit = groups.topk(min(2 if spec.sigmoid else 1, groups.shape[2]), dim=2).values.sum(dim=2)
-            best = group_merit.topk(spec.chosen_groups, dim=1).indices
-            closed = torch.full_like(group_merit, -torch.inf).scatter_(1, best, 0.0)
-            merit = (groups + closed[..., None]).flatten(1)
-        return merit.topk(spec.per_token, dim=1).indices
+            groups = scores.unflatten(1, (spec.groups, -1))  # [tokens, groups, experts in a group]
+            n_judged = min(2 if spec.sigmoid else 1, groups.shape[2])
+            group_scores = groups.topk(n_judged, dim=2).values.sum(dim=2)
+            best_groups = group_scores.topk(spec.chosen_groups, dim=1).indices
+            mask = torch.full_like(group_scores, -torch.inf).scatter_(1, best_groups, 0.0)
+            scores = (groups + mask[..., None]).flatten(1)
+        return scores.topk(spec.per_token, dim=1).indices
 
     def _balance_loss(self, scores: Tensor, chosen: Tensor, batch: Batch) -> Tensor:
         """Added up over the batch's examples. Padding is left out."""
-        spec, lengths = self.spec, batch.segments.query_lengths
         assert batch.segments.key_index is None and batch.last_segments.query_index is None, "it needs every token"
+        spec = self.spec
         if spec.sigmoid:  # V3's paper counts the choices that the scores alone would make
-            scores, chosen = scores / scores.sum(dim=1, keepdim=True), scores.topk(spec.per_token, dim=1).indices
+            chosen = scores.topk(spec.per_token, dim=1).indices
+            scores = scores / scores.sum(dim=1, keepdim=True)
         load = torch.zeros_like(scores).scatter_(1, chosen, spec.routed / spec.per_token)
-        examples = list(zip(load.split(lengths), scores.split(lengths), strict=True))[: batch.n_examples]
-        return spec.balance_alpha * sum((f.mean(dim=0) @ p.mean(dim=0) for f, p in examples), scores.new_zeros(()))
+
+        loads_by_example = load.split(batch.segments.query_lengths)
+        scores_by_example = scores.split(batch.segments.query_lengths)
+        total = scores.new_zeros(())
+        for i in range(batch.n_examples):
+            total = total + loads_by_example[i].mean(dim=0) @ scores_by_example[i].mean(dim=0)
+        return spec.balance_alpha * total
 
 
 class Experts(nn.Module):
+    """What takes the place of a block's MLP: a router, the experts that it picks from, and shared ones."""
+
     def __init__(self, hidden: int, spec: ExpertSpec, backend: Backend) -> None:
         super().__init__()
         self.gate = Router(hidden, spec)
@@ -122,7 +142,9 @@ class Experts(nn.Module):
         self.shared_experts = MLP(hidden, spec.shared * spec.ffn, False, backend) if spec.shared else None
 
     def forward(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor | None]:
-        chosen, weights, balance_loss = self.gate(x, None if context.cache else context.batch)
+        is_generating = context.kv_cache is not None
+        chosen, weights, balance_loss = self.gate(x, None if is_generating else context.batch)
+
         # A token is copied once for each of its choices, and the copies are sorted by expert. Both reorderings
         # are permutations, so no two gradients race for one row and the result is the same every time.
         choices = chosen.flatten()
@@ -130,9 +152,22 @@ class Experts(nn.Module):
         if self not in context.group_sizes:  # the layer's one wait for the device
             counts = choices.new_zeros(len(self.experts)).scatter_add_(0, choices, torch.ones_like(choices))
             context.group_sizes[self] = group_sizes(counts, len(choices))
-        groups = x.repeat_interleave(chosen.shape[1], dim=0).index_select(0, order).split(context.group_sizes[self])
+        copies = x.repeat_interleave(chosen.shape[1], dim=0).index_select(0, order)
+        groups = copies.split(context.group_sizes[self])
+
         # An expert with no tokens runs too, so that every batch gives every parameter a gradient, if only zero.
         outputs = torch.cat([expert(rows) for expert, rows in zip(self.experts, groups, strict=True)])
         outputs = outputs.index_select(0, order.argsort()).unflatten(0, chosen.shape)  # [tokens, per_token, hidden]
         y = (outputs * weights[..., None]).sum(dim=1).to(x.dtype)
-        return y if self.shared_experts is None else y + self.shared_experts(x), balance_loss
+        if self.shared_experts is not None:
+            y = y + self.shared_experts(x)
+        return y, balance_loss
+
+
+class ExpertBlock(Block):
+    """A block whose MLP is `Experts`. It returns their balance loss beside its hidden states."""
+
+    def forward(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
+        x = context.query_rows(x) + self.self_attn(self.input_layernorm(x), context)
+        y, balance_loss = self.mlp(self.post_attention_layernorm(x), context)
+        return x + y, balance_loss

@@ -16,11 +16,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from minitune.layers.linear import Linear, project
+from minitune.layers.linear import Linear
 from minitune.layers.norm import LayerNorm
-from minitune.models.decoder import Context, Decoder
+from minitune.layers.project import project
+from minitune.models.context import Context
+from minitune.models.fields import Fields
 from minitune.models.rotary import Rotary
-from minitune.models.spec import Fields, ModuleNames, Spec
+from minitune.models.spec import ModuleNames, Spec
 from minitune.ops.attention import attention
 from minitune.ops.backend import FLASH, Backend
 from minitune.ops.rope import rope
@@ -35,6 +37,8 @@ OLD_KEYS = {  # from when the models were called RefinedWeb
 
 @dataclass(frozen=True, kw_only=True)
 class FalconSpec(Spec):
+    """Any of the four Falcons, from a config.json in its present or its old spelling."""
+
     names = ModuleNames(trunk="transformer", embedding="word_embeddings", blocks="h", norm="ln_f")
     bias: bool
     parallel: bool
@@ -49,7 +53,8 @@ class FalconSpec(Spec):
         fields.require("num_ln_in_parallel_attn", 1, 2)
         fields.say_if_dropout("attention_dropout", "hidden_dropout")
         kind = fields.get("model_type", str)
-        hidden, heads = fields.size("hidden_size"), fields.size("num_attention_heads")
+        hidden = fields.size("hidden_size")
+        heads = fields.size("num_attention_heads")
         if hidden % heads:
             raise fields.refuse("num_attention_heads", "a divisor of hidden_size")
 
@@ -78,21 +83,28 @@ class FalconSpec(Spec):
             two_norms=grouped and fields.size("num_ln_in_parallel_attn", 2) == 2,
         )
 
+    def make_block(self, index: int, backend: Backend) -> nn.Module:
+        return Block(self, backend)
+
+    def make_final_norm(self, backend: Backend) -> nn.Module:
+        return LayerNorm(self.hidden, self.norm_eps)
+
     @property
     def unused_paths(self) -> set[str]:
-        return {"rmsnorm", "swiglu"} | (set() if self.rotary else {"rope", FLASH})  # flash has no ALiBi
+        unused = {"rmsnorm", "swiglu"}
+        if self.rotary is None:
+            unused |= {"rope", FLASH}  # flash has no ALiBi
+        return unused
 
     def export_config(self, config: dict[str, Any]) -> dict[str, Any]:
         kind = config["model_type"]
-        config = {OLD_KEYS.get(key, key): x for key, x in super().export_config(config).items()}
+        config = {OLD_KEYS.get(key, key): value for key, value in super().export_config(config).items()}
         if kind != "falcon":
-            config |= {"new_decoder_architecture": kind == "RefinedWeb", "parallel_attn": self.parallel}
-            config |= {"multi_query": self.kv_heads == 1, "num_kv_heads": self.kv_heads}
+            config["new_decoder_architecture"] = kind == "RefinedWeb"
+            config["parallel_attn"] = self.parallel
+            config["multi_query"] = self.kv_heads == 1
+            config["num_kv_heads"] = self.kv_heads
         return config | {"model_type": "falcon", "architectures": ["FalconForCausalLM"]}
-
-    def assemble(self, dtype: torch.dtype, backend: Backend) -> Decoder:
-        blocks = [Block(self, backend) for _ in range(self.layers)]
-        return Decoder(self, blocks, LayerNorm(self.hidden, self.norm_eps), dtype, backend)
 
 
 def alibi_slopes(heads: int, device: torch.device) -> Tensor:
@@ -103,53 +115,75 @@ def alibi_slopes(heads: int, device: torch.device) -> Tensor:
 
 
 class Attention(nn.Module):
+    """Attention whose q, k and v come from one matrix, with RoPE or with ALiBi."""
+
     def __init__(self, spec: FalconSpec, backend: Backend) -> None:
         super().__init__()
-        self.spec, self.backend = spec, backend
-        self.query_key_value = Linear(spec.hidden, (spec.heads + 2 * spec.kv_heads) * spec.head_dim, spec.bias, backend)
+        self.spec = spec
+        self.backend = backend
+        qkv_width = (spec.heads + 2 * spec.kv_heads) * spec.head_dim
+        self.query_key_value = Linear(spec.hidden, qkv_width, spec.bias, backend)
         self.dense = Linear(spec.hidden, spec.hidden, spec.bias, backend)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        spec, scale, slopes = self.spec, self.spec.head_dim**-0.5, None
-        groups = project(x, [self.query_key_value])[0].unflatten(1, (spec.kv_heads, -1, spec.head_dim))
+        spec = self.spec
+        (qkv,) = project(x, [self.query_key_value])
+        groups = qkv.unflatten(1, (spec.kv_heads, -1, spec.head_dim))  # [tokens, groups, its queries + 2, head_dim]
         q, k, v = (y.flatten(1, 2) for y in groups.split([spec.heads // spec.kv_heads, 1, 1], dim=2))
+
+        scale = spec.head_dim**-0.5
+        slopes = None
         if spec.rotary:
             cos, sin = context.angles
-            q, k = (rope(y, cos, sin, self.backend) for y in (q, k))
+            q = rope(q, cos, sin, self.backend)
+            k = rope(k, cos, sin, self.backend)
         else:  # unlike the ALiBi paper, Falcon adds the penalty first and scales the scores after
             slopes = scale * alibi_slopes(spec.heads, x.device)
         k, v = context.update_kv_cache(self, k, v)
-        mixed = attention(q, k, v, context.segments, scale, self.backend, slopes=slopes)
-        return project(mixed.flatten(1), [self.dense])[0]
+
+        heads = attention(q, k, v, context.segments, scale, self.backend, slopes=slopes)
+        (output,) = project(heads.flatten(1), [self.dense])
+        return output
 
 
 class MLP(nn.Module):
+    """An MLP with GELU, and no gate."""
+
     def __init__(self, spec: FalconSpec, backend: Backend) -> None:
         super().__init__()
         self.dense_h_to_4h = Linear(spec.hidden, spec.ffn, spec.bias, backend)
         self.dense_4h_to_h = Linear(spec.ffn, spec.hidden, spec.bias, backend)
 
     def forward(self, x: Tensor) -> Tensor:
-        return project(F.gelu(project(x, [self.dense_h_to_4h])[0]), [self.dense_4h_to_h])[0]
+        (wide,) = project(x, [self.dense_h_to_4h])
+        wide = F.gelu(wide)
+        (output,) = project(wide, [self.dense_4h_to_h])
+        return output
 
 
 class Block(nn.Module):
+    """One layer, in any of the four arrangements above."""
+
     def __init__(self, spec: FalconSpec, backend: Backend) -> None:
         super().__init__()
         self.spec = spec
-        self.self_attention, self.mlp = Attention(spec, backend), MLP(spec, backend)
+        self.self_attention = Attention(spec, backend)
+        self.mlp = MLP(spec, backend)
         if spec.two_norms:
-            self.ln_attn, self.ln_mlp = LayerNorm(spec.hidden, spec.norm_eps), LayerNorm(spec.hidden, spec.norm_eps)
+            self.ln_attn = LayerNorm(spec.hidden, spec.norm_eps)
+            self.ln_mlp = LayerNorm(spec.hidden, spec.norm_eps)
         else:
             self.input_layernorm = LayerNorm(spec.hidden, spec.norm_eps)
         if not spec.parallel:
             self.post_attention_layernorm = LayerNorm(spec.hidden, spec.norm_eps)
 
-    def forward(self, x: Tensor, context: Context) -> tuple[Tensor, None]:
-        normed = (self.ln_attn if self.spec.two_norms else self.input_layernorm)(x)
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        normed = self.ln_attn(x) if self.spec.two_norms else self.input_layernorm(x)
         attended = context.query_rows(x) + self.self_attention(normed, context)
         if self.spec.two_norms:
             normed = self.ln_mlp(context.query_rows(x))
+        elif self.spec.parallel:
+            normed = context.query_rows(normed)
         else:
-            normed = context.query_rows(normed) if self.spec.parallel else self.post_attention_layernorm(attended)
-        return attended + context.rowwise(self.mlp, normed), None
+            normed = self.post_attention_layernorm(attended)
+        return attended + context.chunked(self.mlp, normed)

@@ -1,34 +1,30 @@
-"""Llama 1 to 3.x, and its near relations. A block normalises, attends and adds; then normalises, runs an MLP and adds.
+"""Llama 1 to 3.x, and its near relations. All use the standard block of minitune/models/block.py.
 
-    x = x + o(attention(rope(q(n)), rope(k(n)), v(n)))        n = rmsnorm(x)
-    x = x + down(silu(gate(n)) * up(n))                       n = rmsnorm(x)
-
-With grouped-query attention there are fewer key and value heads than query heads, and each serves a group.
-
-    Mistral   a token sees only a window of the tokens before it
-    Qwen2     q, k and v have biases; the upper layers may have a window
-    Qwen3     no biases, but each head's q and k are normalised before RoPE
+Mistral   a token sees only a window of the tokens before it
+Qwen2     q, k and v have biases; the upper layers may have a window
+Qwen3     no biases, but each head's q and k are normalised before RoPE
 """
 
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar, Self
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from minitune.layers.linear import Linear, project
-from minitune.layers.norm import RMSNorm
-from minitune.models.decoder import Context, Decoder
+from minitune.models.block import MLP, Attention, Block
+from minitune.models.fields import Fields
 from minitune.models.rotary import Rotary
-from minitune.models.spec import Fields, Spec
-from minitune.ops.attention import attention
+from minitune.models.spec import Spec
 from minitune.ops.backend import Backend
-from minitune.ops.rope import rope
-from minitune.ops.swiglu import swiglu
+
+FULL = "full_attention"
+SLIDING = "sliding_attention"
 
 
 @dataclass(frozen=True, kw_only=True)
 class LlamaSpec(Spec):
+    """A model made of standard blocks. A family that differs in one part overrides the method that makes it."""
+
+    activations: ClassVar[tuple[str, ...]] = ("silu", "swish")  # what config.json may call that of `make_mlp`
     qkv_bias: bool
     output_bias: bool
     mlp_bias: bool
@@ -37,12 +33,15 @@ class LlamaSpec(Spec):
 
     @classmethod
     def read(cls, fields: Fields) -> Self:
-        fields.require("hidden_act", "silu", "swish")
+        fields.require("hidden_act", *cls.activations)
         fields.say_if_dropout("attention_dropout")
-        kind, layers = fields.get("model_type", str), fields.size("num_hidden_layers")
-        hidden, heads = fields.size("hidden_size"), fields.size("num_attention_heads")
+        kind = fields.get("model_type", str)
+        layers = fields.size("num_hidden_layers")
+        hidden = fields.size("hidden_size")
+        heads = fields.size("num_attention_heads")
         head_dim = fields.size("head_dim", 128 if kind == "qwen3" else hidden // heads)
-        if heads % (kv_heads := fields.size("num_key_value_heads", heads)):
+        kv_heads = fields.size("num_key_value_heads", heads)
+        if heads % kv_heads:
             raise fields.refuse("num_key_value_heads", f"a divisor of the {heads} attention heads")
         attention_bias = kind not in ("mistral", "qwen2") and fields.get("attention_bias", bool, False)
         return cls(
@@ -59,17 +58,19 @@ class LlamaSpec(Spec):
             rotary=Rotary.read(fields, head_dim),
             qkv_bias=attention_bias or kind == "qwen2",
             output_bias=attention_bias,
-            mlp_bias=kind == "llama" and fields.get("mlp_bias", bool, False),
+            mlp_bias=kind not in ("mistral", "qwen2", "qwen3") and fields.get("mlp_bias", bool, False),
             qk_norm=kind == "qwen3",
             windows=_read_windows(fields, kind, layers),
         )
 
-    def assemble(self, dtype: torch.dtype, backend: Backend) -> Decoder:
-        blocks = [
-            Block(self, Attention(self, window, backend), MLP(self.hidden, self.ffn, self.mlp_bias, backend), backend)
-            for window in self.windows
-        ]
-        return Decoder(self, blocks, RMSNorm(self.hidden, self.norm_eps, backend), dtype, backend)
+    def make_block(self, index: int, backend: Backend) -> nn.Module:
+        return Block(self, self.make_attention(index, backend), self.make_mlp(index, backend), backend)
+
+    def make_attention(self, index: int, backend: Backend) -> nn.Module:
+        return Attention(self, backend, self.qkv_bias, self.output_bias, self.qk_norm, self.windows[index])
+
+    def make_mlp(self, index: int, backend: Backend) -> nn.Module:
+        return MLP(self.hidden, self.ffn, self.mlp_bias, backend)
 
 
 def _read_windows(fields: Fields, kind: str, layers: int) -> tuple[int | None, ...]:
@@ -78,61 +79,9 @@ def _read_windows(fields: Fields, kind: str, layers: int) -> tuple[int | None, .
     if not switched_on or fields.values.get("sliding_window", 4096) is None:
         return (None,) * layers
     window = fields.size("sliding_window", 4096)
-    first = 0 if kind == "mistral" else fields.get("max_window_layers", int, 28)
-    types = fields.get(
-        "layer_types", list, ["full_attention" if i < first else "sliding_attention" for i in range(layers)]
-    )
-    if len(types) != layers or any(name not in ("full_attention", "sliding_attention") for name in types):
+    first_sliding = 0 if kind == "mistral" else fields.get("max_window_layers", int, 28)
+    usual_types = [FULL if i < first_sliding else SLIDING for i in range(layers)]
+    types = fields.get("layer_types", list, usual_types)
+    if len(types) != layers or any(name not in (FULL, SLIDING) for name in types):
         raise fields.refuse("layer_types", "full_attention or sliding_attention for each layer")
-    return tuple(window if name == "sliding_attention" else None for name in types)
-
-
-class Attention(nn.Module):
-    def __init__(self, spec: LlamaSpec, window: int | None, backend: Backend) -> None:
-        super().__init__()
-        self.head_dim, self.window, self.backend = spec.head_dim, window, backend
-        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        self.q_proj = Linear(spec.hidden, queries, spec.qkv_bias, backend)
-        self.k_proj = Linear(spec.hidden, keys, spec.qkv_bias, backend)
-        self.v_proj = Linear(spec.hidden, keys, spec.qkv_bias, backend)
-        self.o_proj = Linear(queries, spec.hidden, spec.output_bias, backend)
-        self.q_norm = RMSNorm(spec.head_dim, spec.norm_eps, backend) if spec.qk_norm else None
-        self.k_norm = RMSNorm(spec.head_dim, spec.norm_eps, backend) if spec.qk_norm else None
-
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        projected = project(x, [self.q_proj, self.k_proj, self.v_proj])
-        q, k, v = (y.unflatten(1, (-1, self.head_dim)) for y in projected)  # [tokens, heads, head_dim]
-        if self.q_norm and self.k_norm:
-            q, k = self.q_norm(q.flatten(0, 1)).view_as(q), self.k_norm(k.flatten(0, 1)).view_as(k)
-        cos, sin = context.angles
-        q, k = (rope(y, cos, sin, self.backend) for y in (q, k))
-        k, v = context.update_kv_cache(self, k, v)
-        mixed = attention(q, k, v, context.segments, self.head_dim**-0.5, self.backend, self.window)
-        return project(mixed.flatten(1), [self.o_proj])[0]
-
-
-class MLP(nn.Module):
-    def __init__(self, hidden: int, ffn: int, bias: bool, backend: Backend) -> None:
-        super().__init__()
-        self.backend = backend
-        self.gate_proj = Linear(hidden, ffn, bias, backend)
-        self.up_proj = Linear(hidden, ffn, bias, backend)
-        self.down_proj = Linear(ffn, hidden, bias, backend)
-
-    def forward(self, x: Tensor) -> Tensor:
-        gate, up = project(x, [self.gate_proj, self.up_proj])  # [tokens, ffn]
-        return project(swiglu(gate, up, self.backend), [self.down_proj])[0]
-
-
-class Block(nn.Module):
-    def __init__(self, spec: Spec, self_attn: nn.Module, mlp: nn.Module, backend: Backend) -> None:
-        super().__init__()
-        self.input_layernorm = RMSNorm(spec.hidden, spec.norm_eps, backend)
-        self.self_attn = self_attn
-        self.post_attention_layernorm = RMSNorm(spec.hidden, spec.norm_eps, backend)
-        self.mlp = mlp
-
-    def forward(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor | None]:
-        """The new hidden states, and the balance loss that only a block of experts has."""
-        x = context.query_rows(x) + self.self_attn(self.input_layernorm(x), context)
-        return x + context.rowwise(lambda rows: self.mlp(self.post_attention_layernorm(rows)), x), None
+    return tuple(window if name == SLIDING else None for name in types)

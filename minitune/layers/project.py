@@ -1,0 +1,29 @@
+"""How a model calls its linear layers: `q, k, v = project(x, [q_proj, k_proj, v_proj])`.
+
+Layers that read the same input come in one call, so that the fused form can share work among them.
+"""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from minitune.layers.fused_linear import fused_linears
+from minitune.layers.linear import Linear
+from minitune.layers.lora import LoRA
+
+
+def project(x: Tensor, linears: Sequence[Linear]) -> Sequence[Tensor]:
+    """`[linear(x) for linear in linears]`, by the fastest way that is known to give the same."""
+    backend = linears[0].backend
+    adapters = [linear.adapter for linear in linears]
+
+    # The fused form computes what `Linear` and `LoRA` do. A subclass may do anything else.
+    can_fuse_linears = backend.fuses("linear") and all(type(linear) is Linear for linear in linears)
+    can_fuse_adapters = backend.fuses("lora") and all(lora is None or type(lora) is LoRA for lora in adapters)
+
+    if can_fuse_linears and can_fuse_adapters:
+        return fused_linears(x, linears, adapters)
+    if can_fuse_linears or linears[0].fp8:  # an edited adapter still leaves the 4-bit weights 4-bit
+        outputs = fused_linears(x, linears, [None] * len(linears))
+        return [y if lora is None else y + lora(x) for y, lora in zip(outputs, adapters, strict=True)]
+    return [linear(x) for linear in linears]

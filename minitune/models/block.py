@@ -1,0 +1,98 @@
+"""The transformer block of Llama, which most families share: attention, then an MLP, each added to the residual.
+
+    x = x + o(attention(rope(q(n)), rope(k(n)), v(n)))        n = rmsnorm(x)
+    x = x + down(silu(gate(n)) * up(n))                       n = rmsnorm(x)
+
+Attention is the only place where tokens meet. All the rest treats each row of x, [tokens, hidden], alone.
+Every attribute has the name that it has in Hugging Face checkpoints.
+"""
+
+from torch import Tensor, nn
+
+from minitune.layers.linear import Linear
+from minitune.layers.norm import RMSNorm
+from minitune.layers.project import project
+from minitune.models.context import Context
+from minitune.models.spec import Spec
+from minitune.ops.attention import attention
+from minitune.ops.backend import Backend
+from minitune.ops.rope import rope
+from minitune.ops.swiglu import swiglu
+
+
+class Block(nn.Module):
+    """One layer of the model. A family chooses its attention and its MLP."""
+
+    def __init__(self, spec: Spec, self_attn: nn.Module, mlp: nn.Module, backend: Backend) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(spec.hidden, spec.norm_eps, backend)
+        self.self_attn = self_attn
+        self.post_attention_layernorm = RMSNorm(spec.hidden, spec.norm_eps, backend)
+        self.mlp = mlp
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        x = context.query_rows(x) + self.self_attn(self.input_layernorm(x), context)
+        return x + context.chunked(self.feed_forward, x)
+
+    def feed_forward(self, x: Tensor) -> Tensor:
+        return self.mlp(self.post_attention_layernorm(x))
+
+
+class Attention(nn.Module):
+    """Grouped-query attention: there are fewer key and value heads than query heads, and each serves a group."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        backend: Backend,
+        qkv_bias: bool = False,
+        output_bias: bool = False,
+        qk_norm: bool = False,
+        window: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.head_dim = spec.head_dim
+        self.window = window
+        self.backend = backend
+        query_width = spec.heads * spec.head_dim
+        key_width = spec.kv_heads * spec.head_dim
+        self.q_proj = Linear(spec.hidden, query_width, qkv_bias, backend)
+        self.k_proj = Linear(spec.hidden, key_width, qkv_bias, backend)
+        self.v_proj = Linear(spec.hidden, key_width, qkv_bias, backend)
+        self.o_proj = Linear(query_width, spec.hidden, output_bias, backend)
+        self.q_norm = RMSNorm(spec.head_dim, spec.norm_eps, backend) if qk_norm else None
+        self.k_norm = RMSNorm(spec.head_dim, spec.norm_eps, backend) if qk_norm else None
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        projected = project(x, [self.q_proj, self.k_proj, self.v_proj])
+        q, k, v = (y.unflatten(1, (-1, self.head_dim)) for y in projected)  # [tokens, heads, head_dim]
+        if self.q_norm and self.k_norm:
+            q = self.q_norm(q.flatten(0, 1)).view_as(q)
+            k = self.k_norm(k.flatten(0, 1)).view_as(k)
+
+        cos, sin = context.angles
+        q = rope(q, cos, sin, self.backend)
+        k = rope(k, cos, sin, self.backend)
+        k, v = context.update_kv_cache(self, k, v)
+
+        scale = self.head_dim**-0.5
+        heads = attention(q, k, v, context.segments, scale, self.backend, self.window)
+        (output,) = project(heads.flatten(1), [self.o_proj])
+        return output
+
+
+class MLP(nn.Module):
+    """The gated MLP: it widens each row to `ffn`, applies SwiGLU, and narrows it again."""
+
+    def __init__(self, hidden: int, ffn: int, bias: bool, backend: Backend) -> None:
+        super().__init__()
+        self.backend = backend
+        self.gate_proj = Linear(hidden, ffn, bias, backend)
+        self.up_proj = Linear(hidden, ffn, bias, backend)
+        self.down_proj = Linear(ffn, hidden, bias, backend)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = project(x, [self.gate_proj, self.up_proj])  # [tokens, ffn]
+        activated = swiglu(gate, up, self.backend)
+        (output,) = project(activated, [self.down_proj])
+        return output

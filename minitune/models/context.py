@@ -1,0 +1,42 @@
+"""What a block knows of the micro-batch, besides its hidden states."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from torch import Tensor, nn
+
+from minitune.batch import Batch, Segments
+from minitune.ops.offload import in_chunks
+
+
+class Cache(Protocol):
+    """What generating remembers of earlier tokens. It is minitune/sampling/kv_cache.py; training has none."""
+
+    def update(self, layer: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]: ...
+
+
+@dataclass(frozen=True)
+class Context:
+    """Made once for each forward pass, and handed to every block. In a simple pass, its methods change nothing."""
+
+    batch: Batch
+    segments: Segments  # the batch's, or for the last block its `last_segments`
+    angles: tuple[Tensor, ...]  # RoPE's cos and sin, if the model has it
+    chunk_mlp: bool
+    kv_cache: Cache | None
+    # What each layer of experts has read back from the device, so that recomputing it need not wait again.
+    group_sizes: dict[nn.Module, list[int]] = field(default_factory=dict)
+
+    def query_rows(self, x: Tensor) -> Tensor:
+        """The rows of x that attention gives an output for: all of them, except in the last block."""
+        index = self.segments.query_index
+        return x if index is None else x.index_select(0, index)
+
+    def update_kv_cache(self, layer: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """While generating, stores the new keys and values, and returns them after the earlier ones."""
+        return (k, v) if self.kv_cache is None else self.kv_cache.update(layer, k, v)
+
+    def chunked(self, mlp: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """`mlp(x)`. Where memory is short, it runs on a few thousand rows at a time."""
+        return in_chunks(mlp, x) if self.chunk_mlp else mlp(x)

@@ -1,0 +1,115 @@
+"""The head and the cross-entropy loss as one operation, a chunk of rows at a time.
+
+    logits = h W^T      loss = logsumexp(logits) - logits[target]      d_logits = softmax(logits) - onehot
+
+Autograd would keep several tensors as large as the logits. Here only one chunk's logits exist at a time.
+
+A row's loss depends on that row of h alone. So forward can already find the row's gradient, d_logits W, while the
+logits are at hand, and backward just multiplies it by whatever weight the objective gave that row's loss. The
+head's own gradient mixes rows and needs their weights first, so a trained head computes its logits twice.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from minitune.ops.backend import Backend
+
+CHUNK_ROWS = 256
+TWIN_ROWS = 32  # the twin makes an fp32 copy of its logits, and so few rows of it stay in a CPU's cache
+# Most probabilities are too small for fp16, and forward does not know the loss scale yet. So it finds
+# gradients that are this many times too large. It is a power of two, which costs no rounding.
+GRADIENT_SCALE = 1024.0
+
+
+class ChunkedLoss(torch.autograd.Function):
+    """Hidden states -> each row's loss, as one node of autograd's graph. The arguments are `token_losses`'."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        head: Tensor,
+        rows: Tensor | None,
+        ids: Tensor | None,
+        targets: Tensor,
+        backend: Backend,
+        chunk_rows: int,
+        has_backward: bool,
+    ) -> Tensor:
+        assert rows is None or not head.requires_grad
+        ctx.kernel = backend.pick("cross_entropy", cross_entropy)
+        if ctx.kernel is cross_entropy:
+            ctx.kernel = _cross_entropy_in_cache
+        ctx.chunks = _chunks(len(hidden), chunk_rows)
+
+        weight = head.to(hidden.dtype)
+        losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+        d_hidden = torch.empty_like(hidden) if has_backward else None
+        d_new_logits = None if ids is None else hidden.new_empty(len(hidden), len(ids))  # of the tokens `ids`
+        for chunk in ctx.chunks:
+            logits = hidden[chunk] @ weight.T
+            if ids is not None and rows is not None:
+                logits.index_copy_(1, ids, hidden[chunk] @ rows.to(hidden.dtype).T)
+
+            scales = torch.full_like(losses[chunk], GRADIENT_SCALE) if has_backward else None
+            losses[chunk], d_logits = ctx.kernel(logits, targets[chunk], scales)
+
+            if d_hidden is not None and d_new_logits is not None and rows is not None:
+                d_new_logits[chunk] = d_logits[:, ids]
+                d_logits.index_fill_(1, ids, 0)
+                d_hidden[chunk] = d_logits @ weight + d_new_logits[chunk] @ rows.to(hidden.dtype)
+            elif d_hidden is not None:
+                d_hidden[chunk] = d_logits @ weight
+            del logits, d_logits  # or they would live on beside the next chunk's
+
+        _, train_head, train_rows = ctx.needs_input_grad[:3]
+        ctx.save_for_backward(d_hidden, d_new_logits, hidden if train_head or train_rows else None, head, targets)
+        return losses
+
+    @staticmethod
+    def backward(ctx: Any, d_losses: Tensor) -> tuple[Tensor | None, ...]:
+        d_hidden, d_new_logits, hidden, head, targets = ctx.saved_tensors
+        _, train_head, train_rows = ctx.needs_input_grad[:3]
+        row_weights = (d_losses / GRADIENT_SCALE)[:, None]
+
+        d_rows = (d_new_logits * row_weights).T @ hidden.float() if train_rows else None
+        d_head = None
+        if train_head:
+            weight = head.to(hidden.dtype)
+            d_head = torch.zeros_like(head, dtype=torch.float32)  # in 16 bits, each chunk would add error
+            for chunk in ctx.chunks:
+                _, d_logits = ctx.kernel(hidden[chunk] @ weight.T, targets[chunk], d_losses[chunk])
+                d_head += d_logits.T @ hidden[chunk]
+                del d_logits
+        d_hidden = (d_hidden * row_weights).to(d_hidden.dtype)
+        return d_hidden, d_head, d_rows, None, None, None, None, None
+
+
+def cross_entropy(logits: Tensor, targets: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each row's loss and, given `scales`, its d_logits times its scale, written over `logits`."""
+    shifted = logits.to(torch.float32, copy=True)
+    shifted -= shifted.amax(dim=1, keepdim=True)
+    at_target = shifted.gather(1, targets[:, None])
+    total = shifted.exp_().sum(dim=1, keepdim=True)
+    losses = total.log() - at_target
+    if scales is not None:
+        d_logits = shifted.mul_(scales[:, None] / total)
+        # The target's probability less 1 is found from its loss, where nothing cancels.
+        d_logits.scatter_(1, targets[:, None], (-losses).expm1() * scales[:, None])
+        logits.copy_(d_logits)
+    return losses[:, 0], logits
+
+
+def _cross_entropy_in_cache(logits: Tensor, targets: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor]:
+    losses = []
+    for chunk in _chunks(len(logits), TWIN_ROWS):
+        chunk_scales = None if scales is None else scales[chunk]
+        chunk_losses, _ = cross_entropy(logits[chunk], targets[chunk], chunk_scales)
+        losses.append(chunk_losses)
+    return torch.cat(losses), logits
+
+
+def _chunks(n_rows: int, size: int) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, n_rows, size)]

@@ -1,0 +1,136 @@
+"""Folding what a run learned into its base's weights, a tensor at a time.
+
+    W' = W + scale B A        added in fp32, rounded once, and never quantised again
+
+A QLoRA adapter learned beside the 4-bit W, and has partly learned to make up for its rounding. So by default that
+is the W here too: the export is the very model that was evaluated, and not merely one like it.
+"""
+
+import copy
+import math
+from collections import defaultdict
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from minitune.checks.edits import MAGNITUDES, find_edits
+from minitune.errors import UserError, notice
+from minitune.hardware import DTYPE_NAMES
+from minitune.layers.lora import LoRA
+from minitune.layers.nf4 import NF4Weight
+from minitune.ops.backend import Backend
+from minitune.weights.load import HEAD, base_weights, check_checkpoint, dense
+from minitune.weights.source import ModelSource
+
+CPU = torch.device("cpu")
+
+
+class Merger:
+    """Gives each weight of the merged model when it is asked for, and keeps none."""
+
+    def __init__(self, source: ModelSource, dtype: torch.dtype, rounds_as_trained: bool) -> None:
+        edits = find_edits()
+        beyond_weights = sorted(edits.in_model - {"lora"})
+        if beyond_weights:
+            raise UserError(
+                f"the plain code of {' and '.join(beyond_weights)} has been edited, and an export holds only weights: "
+                "other programs would compute something else. Use the model through minitune.load, or undo the edit."
+            )
+        self.lora_is_edited = "lora" in edits.ops
+        self.rounds_as_trained = rounds_as_trained
+        self.trained = source.trained
+        self.checkpoint = source.checkpoint
+        self.model = source.build(dtype, Backend())  # it stays empty, and only says what goes where
+        check_checkpoint(self.model, self.checkpoint)
+        self.weights = base_weights(self.model)
+        self.linears = self.model.linears()
+
+        buffers = dict(self.model.named_buffers())  # V3's selection bias stays fp32
+        self.slots = {}
+        for name, weight in self.weights.items():
+            slot_dtype = buffers[name].dtype if name in buffers else dtype
+            self.slots[name] = torch.empty(weight.shape, dtype=slot_dtype, device="meta")
+        self.squared_norms = defaultdict[str, float](float)
+
+    def merged(self, name: str) -> Tensor:
+        trained = self.trained
+        slot = self.slots[name]
+        weight = trained.read(name).float() if trained and name in trained.keys else self._base(name)
+
+        layer = name.removesuffix(".weight")
+        lora = self.linears[layer].lora if layer in self.linears else None
+        if lora is not None:
+            change = self._change(layer, lora)
+            weight = weight + change
+            self._count(change=change, weight=weight, rounding=weight - weight.to(slot.dtype))
+
+        token_rows = {self.model.names.embedding_weight: "embedding_rows", HEAD: "head_rows"}.get(name)
+        if token_rows:
+            weight = torch.cat([weight, weight.new_zeros(len(slot) - len(weight), weight.shape[1])])
+        if trained and token_rows in trained.token_ids:
+            weight[trained.token_ids[token_rows]] = trained.read(f"{token_rows}.rows").float()
+
+        weight = weight.to(slot.dtype)
+        if not weight.isfinite().all():
+            raise UserError(f"{name} is not finite in {DTYPE_NAMES[slot.dtype]}. Add model.dtype=fp32.")
+        return weight
+
+    def say_the_drift(self) -> None:
+        whole = self.squared_norms["weight"]
+        if not whole:
+            return
+        share = {name: f"{math.sqrt(square / whole):.2%}" for name, square in self.squared_norms.items()}
+        notice(
+            f"The adapter moves its weights by {share['change']}. Rounding the result to "
+            f"{DTYPE_NAMES[self.model.dtype]} moves them by {share['rounding']}."
+        )
+        if "quantising" not in share:
+            return
+        if self.rounds_as_trained:
+            meaning = "That difference is kept, so the export scores as the run did."
+        else:
+            meaning = (
+                "The export has the original, so it scores otherwise than the run did: "
+                "compare them with `minitune eval`."
+            )
+        notice(f"The 4-bit base is {share['quantising']} from the original. {meaning}")
+
+    def _base(self, name: str) -> Tensor:
+        original = dense(self.checkpoint.read(name, CPU)).float()
+        if not isinstance(self.weights[name], NF4Weight) or self.checkpoint.storage.kind == "nf4":
+            return original
+        rounded = dense(NF4Weight.quantize(original))
+        self._count(quantising=rounded - original)
+        return rounded if self.rounds_as_trained else original
+
+    def _change(self, layer: str, lora: LoRA) -> Tensor:
+        assert self.trained is not None
+        tensors = {key: self.trained.read(f"{layer}.lora.{key}").float() for key in lora.state_dict()}
+        if type(lora) is LoRA and not self.lora_is_edited:
+            return lora.scale * (tensors["B"] @ tensors["A"])
+        lora = copy.deepcopy(lora).eval()
+        lora.load_state_dict(tensors, assign=True)
+        return _matrix_of(lora, self.linears[layer].inputs, layer)
+
+    def _count(self, **tensors: Tensor) -> None:
+        for name, tensor in tensors.items():
+            self.squared_norms[name] += float(tensor.norm()) ** 2
+
+
+@torch.no_grad()
+def _matrix_of(lora: LoRA, inputs: int, layer: str) -> Tensor:
+    """A linear function's matrix is what it makes of the unit vectors. Any other function has none."""
+    columns = [lora(F.one_hot(indices, inputs).float()) for indices in torch.arange(inputs).split(1024)]
+    matrix = torch.cat(columns).T
+
+    generator = torch.Generator().manual_seed(0)
+    for magnitude in MAGNITUDES:
+        x = magnitude * torch.randn(8, inputs, generator=generator)
+        expected = lora(x)
+        if not (x @ matrix.T - expected).norm() <= 1e-4 * expected.norm():
+            raise UserError(
+                f"LoRA.forward has been edited, and on {layer} it is no longer linear in its input, so no merged "
+                "weight computes the same. Use the model unmerged, through minitune.load."
+            )
+    return matrix

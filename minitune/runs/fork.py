@@ -1,0 +1,59 @@
+"""What a program has changed from outside the package. Each rank is a fresh process, so all of it is sent along."""
+
+from dataclasses import dataclass, field
+
+from minitune.checks import slips
+from minitune.checks.patches import Patch, find_patches
+from minitune.distributed.ranks import Ranks
+from minitune.errors import UserError
+from minitune.models.families import FAMILIES
+from minitune.models.spec import Spec
+from minitune.training import optimizer
+from minitune.training.objective import Objective
+
+
+@dataclass(frozen=True)
+class Fork:
+    """An objective and an optimizer that were passed in, and the patches and families of the process that did so."""
+
+    objective: Objective | None = None
+    make_optimizer: optimizer.MakeOptimizer = optimizer.make_optimizer
+    patches: list[Patch] = field(default_factory=find_patches)
+    families: dict[str, type[Spec]] = field(default_factory=FAMILIES.copy)
+
+    def __post_init__(self) -> None:
+        if self.objective is not None and not isinstance(self.objective, Objective):
+            name = getattr(self.objective, "__name__", "loss")
+            raise UserError(
+                f"objective is a {type(self.objective).__name__}, and not a minitune.Objective. "
+                f"Wrap the loss function in one: objective=minitune.Objective({name})."
+            )
+        slips.check_make_optimizer(self.make_optimizer)
+
+    def install(self, ranks: Ranks) -> None:
+        if ranks.world_size == 1:  # this is the process that has them
+            return
+        FAMILIES.update(self.families)
+        for patch in self.patches:
+            patch.apply()
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self.objective.columns) if self.objective else []
+
+    @property
+    def replaced(self) -> dict[str, str]:
+        """The names of the parts that are not the usual ones. A later run can know no more of a function than that."""
+        usual = Objective()
+        objective = self.objective or usual
+        parts = {
+            "objective": (objective.loss, usual.loss),
+            "denominator": (objective.denominator, usual.denominator),
+            "optimizer": (self.make_optimizer, optimizer.make_optimizer),
+        }
+        names = {}
+        for part, (given, default) in parts.items():
+            if given is not default:
+                function = getattr(given, "func", given)  # inside a `partial`
+                names[part] = getattr(function, "__name__", type(function).__name__)
+        return names

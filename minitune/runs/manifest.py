@@ -1,0 +1,51 @@
+"""`run.json`: what a run needs to be resumed or used later, beyond its settings."""
+
+from dataclasses import asdict, dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Self
+
+from minitune import __version__
+from minitune.data.chats.prompts import PromptFormat
+from minitune.errors import UserError
+from minitune.io.atomic import write_json
+from minitune.io.files import read_json
+
+FORMAT = 2
+READABLE_FORMATS = (1, 2)  # format 1 lacks the fields from `columns` to `edited`
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """When and where a run began, and what it began from. A run keeps the format that it began in."""
+
+    started: str  # some chat templates write the date, and a resumed run must see the same
+    directory: str  # where its relative paths begin
+    base: str = ""  # a hash of the base model
+    prompts: PromptFormat | None = None
+    replaced: dict[str, str] = field(default_factory=dict)  # a fork's objective and optimizer, by name
+    columns: list[str] = field(default_factory=list)  # those that a fork's objective reads
+    adapter: str | None = None  # a hash of model.adapter
+    edited: list[str] | None = None  # the ops whose plain code was changed, or None if that is not known
+    minitune: str = __version__
+    format: int = FORMAT
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        values = read_json(path)
+        if values.get("format") not in READABLE_FORMATS:
+            raise UserError(f"{path}: this run is in a later format. Upgrade minitune, or change output.")
+        try:
+            manifest = cls(**values)
+            datetime.fromisoformat(manifest.started)
+        except (TypeError, ValueError):
+            raise UserError(f"{path}: a field is missing or malformed. Restore the file, or pass --restart.") from None
+        return manifest
+
+    def write(self, path: Path) -> None:
+        write_json(path, asdict(self))
+
+    @property
+    def has_one_lr(self) -> bool:
+        """In format 1, every group of an optimizer gets the same learning rate, whatever rates it was made with."""
+        return self.format == 1

@@ -1,0 +1,191 @@
+"""The plain code is the truth: an edit to it takes effect, whether it is typed into the file or patched in."""
+
+import functools
+import inspect
+import json
+import shutil
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+from torch import nn
+
+import minitune
+from minitune.checks.edits import find_edits
+from minitune.checks.patches import find_patches
+from minitune.cli import main
+from minitune.layers import linear, lora, norm
+from minitune.ops import attention, loss, nf4, rmsnorm, rope, swiglu
+from tests.support import ROOT, assert_all_close, reference
+
+LORA_OUTPUT = "self.scale * F.linear(low, self.B.to(x.dtype))"
+# What is edited, the text before and after, the op that must give way, and whether the trained model is another.
+EDITS = {
+    "lora, slightly": (lora.LoRA.forward, "self.scale *", "1.001 * self.scale *", "lora", True),
+    "lora, a clamp": (lora.LoRA.forward, LORA_OUTPUT, f"({LORA_OUTPUT}).clamp(-500, 500)", "lora", True),
+    "lora, its gradient": (lora.LoRA.forward, "self.A.to", "(2 * self.A - self.A.detach()).to", "lora", False),
+    "lora, in training": (lora.LoRA.forward, "self.scale *", "(1 + self.training) * self.scale *", "lora", False),
+    "linear": (linear.Linear.forward, "return y", "return 1.01 * y", "linear", True),
+    "linear, its adapter": (linear.Linear.forward, "y + self", "y + 2 * self", "linear", True),
+    "nf4": (nf4.dequantize, "* scales", "* scales * 1.01", "nf4", True),
+    "rmsnorm": (rmsnorm.rmsnorm, "+ eps", "+ 3000 * eps", "rmsnorm", True),
+    "rope": (rope.rope, "a * cos - b * sin", "a * cos + b * sin", "rope", True),
+    "swiglu": (swiglu.swiglu, "F.silu", "F.gelu", "swiglu", True),
+    "attention": (attention._attend_in_each_segment, "scale=scale", "scale=1.01 * scale", "attention", True),
+    "loss": (loss.token_losses, '"none"', '"none", label_smoothing=0.1', "cross_entropy", False),
+}
+
+
+def edit(monkeypatch, function, before, after):
+    """As if it were typed into the file: the function stays ours, so only its numbers can give it away."""
+    source, names = textwrap.dedent(inspect.getsource(function)), {}
+    assert before in source
+    exec(source.replace(before, after), function.__globals__, names)
+    monkeypatch.setattr(function, "__code__", names[function.__name__].__code__)
+
+
+def test_the_code_as_it_stands_has_no_edits_in_any_mode():
+    torch.manual_seed(3)
+    state, precision = torch.get_rng_state(), torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.inference_mode(), torch.autocast("cpu"):
+            assert not find_edits().ops and not find_patches()
+    finally:
+        torch.set_float32_matmul_precision(precision)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_an_edit_runs_in_training_and_in_eval(name, job, monkeypatch, capsys):
+    function, before, after, op, changes_the_model = EDITS[name]
+    settings = "model.quantize=nf4", "train.optimizer=sgd", "train.lr=0.5", "train.steps=2"
+    usual = job.train(*settings)
+    edit(monkeypatch, function, before, after)
+    assert (find_edits().ops, find_edits().in_model) == ({op}, {op} if changes_the_model else set())
+
+    expected = job.train(*settings, "train.kernels=plain")
+    capsys.readouterr()
+    assert_all_close(job.train(*settings), expected, 1e-5)
+    assert f"The plain code of {op} has been edited" in capsys.readouterr().err
+    assert "clamp" in name or max((expected[key] - usual[key]).norm() / usual[key].norm() for key in usual) > 1e-4
+    assert minitune.load(job.output).evaluate().loss == pytest.approx(job.metrics("eval_loss")[-1], rel=1e-5)
+
+
+def test_an_edit_typed_into_a_copy_of_the_package(job, tiny, tmp_path):
+    """Twice the adapter's output is what twice `lora.alpha` gives."""
+    expected = job.train("lora.alpha=16")
+    answer = minitune.load(job.output).generate("Hello", max_tokens=8)
+    shutil.copytree(ROOT / "minitune", tmp_path / "fork" / "minitune")
+    path = tmp_path / "fork" / "minitune" / "layers" / "lora.py"
+    path.write_text(path.read_text().replace(LORA_OUTPUT, f"2 * {LORA_OUTPUT}"))
+    script = (
+        f"import json, minitune; model = minitune.load(minitune.train({str(job.config)!r}, restart=True))\n"
+        "model.export('merged'); print(json.dumps(model.generate('Hello', max_tokens=8)))"
+    )
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path / "fork", capture_output=True, text=True)
+    assert done.returncode == 0 and "plain lora" in done.stderr, done.stderr
+    assert_all_close(job.saved(), expected, 1e-3)
+    assert json.loads(done.stdout.splitlines()[-1]) == answer
+    merged = reference.mean_loss(reference.load(tmp_path / "fork" / "merged"), job.examples())
+    assert merged.item() == pytest.approx(job.metrics("eval_loss")[-1], rel=1e-5)
+
+
+def test_a_patch_that_no_trial_would_show_runs_all_the_same(job, monkeypatch):
+    original = lora.LoRA.forward
+    monkeypatch.setattr(lora.LoRA, "forward", lambda self, x: original(self, x) * (len(self.B) != 88))
+    moved = {name.split(".")[-3] for name, x in job.train().items() if "lora_B" in name and x.any()}
+    assert moved == {"q_proj", "k_proj", "v_proj", "o_proj", "down_proj"}
+
+
+@pytest.mark.usefixtures("quick_ranks")
+def test_patches_reach_every_rank_even_under_our_names(job, monkeypatch):
+    original = norm.RMSNorm.forward
+
+    @functools.wraps(original)
+    def doubled(self, x):
+        return 2 * original(self, x)
+
+    usual = job.train("train.optimizer=sgd")
+    monkeypatch.setattr(norm.RMSNorm, "forward", doubled)
+    monkeypatch.setattr("minitune.models.block.swiglu", lambda gate, up, backend: gate.relu() * up)
+    expected = job.train("train.optimizer=sgd")
+    assert_all_close(job.train("train.optimizer=sgd", "train.devices=2"), expected, 1e-4)
+    assert not any(torch.allclose(expected[name], usual[name]) for name in usual if "lora_B" in name)
+
+
+def test_a_new_parameter_is_trained_saved_and_merged(job, monkeypatch, tmp_path):
+    init, forward = lora.LoRA.__init__, lora.LoRA.forward
+
+    def with_gain(self, inputs, outputs, *rest):
+        init(self, inputs, outputs, *rest)
+        self.gain = nn.Parameter(torch.ones(outputs))
+
+    monkeypatch.setattr(lora.LoRA, "__init__", with_gain)
+    monkeypatch.setattr(lora.LoRA, "forward", lambda self, x: forward(self, x) * self.gain)
+    gains = [x for name, x in job.train().items() if name.endswith("lora_gain")]
+    assert len(gains) == 14 and all((gain != 1).any() for gain in gains)
+    model, expected = minitune.load(job.output), job.metrics("eval_loss")[-1]
+    merged = reference.mean_loss(reference.load(model.export(tmp_path / "merged")), job.examples()).item()
+    assert [model.evaluate().loss, merged] == pytest.approx([expected] * 2, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("function", "before", "after", "message"),
+    [
+        (lora.LoRA.forward, "F.linear(low,", "F.linear(low.tanh(),", "no longer linear"),
+        (lora.LoRA.forward, "F.linear(low,", "F.linear(low + 0.01,", "no longer linear"),
+        (swiglu.swiglu, "F.silu", "F.gelu", "swiglu has been edited, and an export holds only weights"),
+    ],
+)
+def test_what_no_weights_can_express_is_not_exported(job, function, before, after, message, monkeypatch, tmp_path):
+    edit(monkeypatch, function, before, after)
+    job.train()
+    with pytest.raises(minitune.UserError, match=message):
+        minitune.load(job.output).export(tmp_path / "merged")
+    assert not list(tmp_path.glob("merged*"))
+
+
+@pytest.mark.parametrize("debug", ["false", "true"])
+def test_without_its_edit_a_run_is_neither_used_nor_resumed(job, debug, monkeypatch, capsys, tmp_path):
+    with monkeypatch.context() as patch:
+        edit(patch, lora.LoRA.forward, "F.linear(low,", "F.linear(low.tanh(),")
+        expected = job.train(f"train.debug={debug}")
+    for command in (["eval", job.output], ["export", job.output / "adapter", "--to", tmp_path / "merged"]):
+        assert main(list(map(str, command))) == 2 and "trained with an edited lora" in capsys.readouterr().err
+    assert "began with other code for lora" in job.refusal(capsys, "train.steps=4")
+    assert_all_close(job.saved(), expected, 0)
+
+
+def test_fp8_refuses_an_edited_linear_and_keeps_an_edited_lora(job, monkeypatch, capsys):
+    edit(monkeypatch, lora.LoRA.forward, "self.scale *", "0 *")
+    assert not any(x.any() for name, x in job.train("model.fp8=true").items() if "lora_B" in name)
+    edit(monkeypatch, linear.Linear.forward, "return y", "return 2 * y")
+    assert "Set model.fp8=false" in job.refusal(capsys, "model.fp8=true", "--restart")
+
+
+@pytest.mark.unhurried
+def test_under_debug_the_first_pass_is_the_runs_own(job, tiny, monkeypatch):
+    expected, inputs, original = job.train("train.optimizer=sgd"), [], lora.LoRA.forward
+    monkeypatch.setattr(lora.LoRA, "forward", lambda self, x: inputs.append(x) or original(self, x))
+    assert_all_close(job.train("train.optimizer=sgd", "train.debug=true", "data.eval=null"), expected, 1e-5)
+    theirs = reference.load(tiny).model
+    bos = theirs.layers[0].input_layernorm(theirs.embed_tokens.weight[job.examples()[0].tokens[0]])
+    assert type(inputs[0]) is torch.Tensor
+    torch.testing.assert_close(inputs[0][0], bos)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["lora, slightly", "nf4", "swiglu", "attention", "loss"])
+def test_an_edit_gives_way_on_a_card(name, job, monkeypatch, capsys):
+    function, before, after, op, _ = EDITS[name]
+    edit(monkeypatch, function, before, after)
+    settings = "model.quantize=nf4", "train.optimizer=sgd", "train.lr=0.5", "train.steps=2"
+    expected = job.train(*settings, "train.kernels=plain")
+    assert_all_close(job.train(*settings, "train.device=cuda"), expected, 1e-4)
+    capsys.readouterr()
+    job.train(*settings, "train.device=cuda", "model.dtype=fp16")
+    (ways,) = (line.split(", ") for line in capsys.readouterr().err.splitlines() if line.startswith("On "))
+    assert f"plain {op}" in ways and "rope" in ways and {"attention": "flash_attention"}.get(op, op) not in ways
