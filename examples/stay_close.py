@@ -21,7 +21,7 @@ def token_losses(model: Decoder, batch: Batch) -> Tensor:
 
 
 def stay_close(model: Decoder, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-    """Sums, never means: the loop divides once, by the whole step's supervised tokens."""
+    """Sums, never means: they are divided for you, by the whole step's supervised tokens."""
     with model.as_started():
         start = token_losses(model, batch)
     tuned = token_losses(model, batch)

@@ -1,19 +1,31 @@
 """Where data and models meet. Tokens are flat: there is no batch dimension, and no mask.
 
-Two examples, `a b c` and `d e`, of which `c` and `e` are supervised:
+A *row* is one token's place in the flat batch. A *segment* is the rows of one example, which attend only to each other.
+Take two examples, `a b c` and `d e`, of which `c` and `e` are supervised:
 
-    tokens     a b c d e _ _ _      padding only at the tail
-    positions  0 1 2 0 1 0 1 2      they restart with each example
-    offsets    0     3   5     8    the padding is a segment of its own
-    rows         1   3              the hidden states that predict something
-    targets      c   e
-    owners       0   1
+    tokens         a b c d e _ _ _      padding only at the tail
+    positions      0 1 2 0 1 0 1 2      they restart with each example
+    query_lengths  3     2   3          the padding is a segment of its own
+    rows             1   3              the rows whose hidden states predict a supervised token
+    targets          c   e              those tokens
+    owners           0   1              and their examples
 
-If the second example were `a b e`, it could share `a b`. Its segment would have one query, and gather three keys:
+That is all that is needed. Two shortcuts, both exact, leave out work:
 
-    tokens     a b c e
-    key_index  0 1 2 | 0 1 3
-    rows       1 1                  one hidden state predicts both c and e
+Sharing. If the second example were `a b e`, it could use the first one's rows for `a b`, and add only its own:
+
+    tokens         a b c e
+    positions      0 1 2 2
+    query_lengths  3     1              the second segment has one row,
+    key_lengths    3     3              which attends to three:
+    key_index      0 1 2 0 1 3          the first segment's keys are rows 0 1 2, and the second's are rows 0 1 3
+    rows           1 1                  one hidden state predicts both c and e
+
+Skipping. No loss reads what the model makes of `c` and `e`, so they can be left out of `tokens`. And of the last
+block's outputs, a loss reads only those for `b` and `d`. There, `a` is still a key, but is no query:
+
+    tokens         a b d
+    query_index      1 2                in `last_block_segments`
 """
 
 from collections.abc import Sequence
@@ -79,7 +91,7 @@ class Batch:
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     segments: Segments
-    last_segments: Segments  # the last block's. No loss reads its output for a prompt, so those rows are only keys.
+    last_block_segments: Segments  # the same, with fewer queries when skipping
     rows: Tensor  # [supervised] indices into tokens; they may repeat
     targets: Tensor  # [supervised] the token that each of those rows should predict
     owners: Tensor  # [supervised] the example that each belongs to, as an index into the step's examples
@@ -90,7 +102,7 @@ class Batch:
         return replace(
             self,
             segments=self.segments.to(device),
-            last_segments=self.last_segments.to(device),
+            last_block_segments=self.last_block_segments.to(device),
             columns=Columns(_tensors_on(device, self.columns)),
             **_tensors_on(device, vars(self)),
         )

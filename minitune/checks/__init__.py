@@ -4,5 +4,5 @@ edits.py      the fused forms against the plain code, which someone may have cha
 selftest.py   the kernels against their twins, on this device
 choose.py     both, and the backend that is left
 patches.py    what a fork has replaced from outside the package
-slips.py      messages for a fork's objective or optimizer that is not of the right form
+validate.py      messages for a fork's objective or optimizer that is not of the right form
 """

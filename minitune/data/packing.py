@@ -22,7 +22,10 @@ from minitune.data.example import Example
 
 @dataclass(frozen=True)
 class Packing:
-    """How examples are packed. None of it changes the loss or the gradients."""
+    """How examples are packed. A run turns both shortcuts on, unless the model has a loss that counts every token.
+
+    None of it changes the loss or the gradients, except that dropout draws other masks.
+    """
 
     micro_tokens: int = 2**31  # the most rows in a micro-batch
     share: bool = False  # compute a shared prefix once
@@ -44,7 +47,8 @@ def pack(examples: Sequence[Example], packing: Packing, rank: int = 0, world_siz
 def collate(examples: dict[int, Example], packing: Packing) -> Batch:
     """One flat batch from examples, keyed by their place in the step.
 
-    With no examples it is a filler: all padding, a loss of zero, and a zero gradient for every parameter.
+    With no examples it is a filler, for a rank that has fewer micro-batches than another and must keep in step:
+    all padding, a loss of zero, and a zero gradient for every parameter.
     """
     # Give each token a row. A sequence borrows the rows of the prefix that it shares with the one before it.
     sequences = [_input_tokens(example, packing) for example in examples.values()]
@@ -64,9 +68,9 @@ def collate(examples: dict[int, Example], packing: Packing) -> Batch:
         targets.append(example.tokens[predicting + 1])
         owners.append(np.full(len(predicting), index))
 
-    # Padding is a segment of its own. No example sees it and no row of it is supervised, so any id will
-    # do, and nothing is ever masked by its id: a model whose pad token is its EOS still learns to stop.
-    padding = -sum(own_lengths) % ALIGN if examples else ALIGN
+    # Pad to a multiple of 16 rows, where matmuls are fastest. Padding is a segment of its own, and is not supervised.
+    # So any id will do, and nothing is ever masked by id: a model whose pad token is its EOS still learns to stop.
+    padding = (-sum(own_lengths)) % ALIGN if examples else ALIGN
     if padding:
         sequences.append(np.zeros(padding, dtype=np.int32))
         token_rows.append(sum(own_lengths) + np.arange(padding))
@@ -84,7 +88,7 @@ def collate(examples: dict[int, Example], packing: Packing) -> Batch:
         tokens=torch.from_numpy(tokens),
         positions=torch.from_numpy(positions),
         segments=segments,
-        last_segments=_last_segments(segments, supervised_rows) if packing.skip else segments,
+        last_block_segments=_last_block_segments(segments, supervised_rows) if packing.skip else segments,
         rows=supervised_rows,
         targets=_concatenate(targets),
         owners=_concatenate(owners),
@@ -96,7 +100,7 @@ def _input_tokens(example: Example, packing: Packing) -> Tokens:
     """Those that enter the model. The last supervised token is only a target, and no loss reads what follows it."""
     if not packing.skip:
         return example.tokens
-    last_supervised = len(example) - 1 - int(example.supervised[::-1].argmax())
+    last_supervised = np.flatnonzero(example.supervised)[-1]
     return example.tokens[:last_supervised]
 
 
@@ -109,13 +113,13 @@ def _segments(token_rows: list[NDArray[np.int64]], own_lengths: list[int]) -> Se
     return Segments.of(query_lengths, key_lengths, _concatenate(key_rows) if any_is_shared else None)
 
 
-def _last_segments(segments: Segments, supervised_rows: torch.Tensor) -> Segments:
+def _last_block_segments(segments: Segments, supervised_rows: torch.Tensor) -> Segments:
     """The last block's queries: each segment's rows from the first that a loss reads."""
     ends = np.cumsum(segments.query_lengths)
     starts = ends - segments.query_lengths
     is_read = np.zeros(ends[-1], dtype=bool)
     is_read[supervised_rows.numpy()] = True
-    is_read[ends - 1] = True  # so that no segment is left empty
+    is_read[ends - 1] = True  # attention needs a query in every segment, even the padding's
 
     query_rows = []
     for start, end in zip(starts, ends, strict=True):

@@ -5,7 +5,11 @@
                 dA = d_low^T drop(x)           dB = scale dy^T low              dW = dy^T x, if W is trained
 
 dx needs W, so autograd would keep every dequantised matrix until backward, and the model would be 16 bits again.
-Here only x and `low` are kept, and backward dequantises W anew. That is what makes QLoRA small.
+Here backward dequantises W anew. That is what makes QLoRA small. It keeps only x (for dA), `low` (for dB), and
+dropout's mask if there is one.
+
+Forward comes in two stages: `FusedLinears.forward` finds b + scale low B^T, and `_add_base_outputs` adds x W^T to it.
+`FusedLinears.backward` is the backward of both.
 """
 
 from collections.abc import Sequence
@@ -19,7 +23,7 @@ from minitune.layers.linear import Linear
 from minitune.layers.lora import LoRA
 from minitune.layers.nf4 import NF4Weight
 
-MOST_JOINED_WEIGHTS = 2**27  # past this, each matrix fills a GPU alone, and one buffer for all would only cost memory
+MOST_JOINED_WEIGHTS = 2**27  # larger matrices keep a GPU busy one at a time, so joining them only costs memory
 
 
 def fused_linears(x: Tensor, linears: Sequence[Linear], adapters: Sequence[LoRA | None]) -> Sequence[Tensor]:
@@ -30,8 +34,9 @@ def fused_linears(x: Tensor, linears: Sequence[Linear], adapters: Sequence[LoRA 
         parameters += [None, None] if lora is None else [lora.A, lora.B]
     y = FusedLinears.apply(x, linears, adapters, *parameters)
 
-    # x W^T is added last, unseen by autograd, though the backward below accounts for it. Recomputing a block stops
-    # once all that backward reads is saved, so in this order the block's last big matmul is never recomputed.
+    # Why is x W^T not inside `forward`? When PyTorch recomputes a block, it stops as soon as the last tensor that
+    # backward reads has been saved again. In this order, that is before the block's last big matmul, which is skipped.
+    # Adding to y in place is safe, since nothing has saved y yet.
     with torch.no_grad():
         _add_base_outputs(y, x, linears)
     return _split(y, linears)
@@ -65,7 +70,7 @@ class FusedLinears(torch.autograd.Function):
         # dense matrices is what keeps a 4-bit model 4-bit during training.
         ctx.linears = linears
         ctx.adapters = adapters
-        trains_anything = any(ctx.needs_input_grad[3:])
+        trains_anything = any(ctx.needs_input_grad[3:])  # the parameters come after x, linears and adapters
         ctx.save_for_backward(x if trains_anything else None, *keep_masks, *lows)
         return outputs
 
@@ -74,8 +79,8 @@ class FusedLinears(torch.autograd.Function):
         x, *saved = ctx.saved_tensors
         keep_masks = saved[: len(ctx.linears)]
         lows = saved[len(ctx.linears) :]
-        needs_dx = ctx.needs_input_grad[0]  # the first trained layer does not: backward ends there
-        is_trained = ctx.needs_input_grad[3:]
+        needs_dx = ctx.needs_input_grad[0]  # false in the first block's q, k and v: nothing before them is trained
+        is_trained = ctx.needs_input_grad[3:]  # W, b, A and B of the first layer, then of the second, and so on
 
         dx = None  # every layer read x, so each adds to its gradient
         gradients = []
@@ -111,8 +116,8 @@ def _add_base_outputs(outputs: Tensor, x: Tensor, linears: Sequence[Linear]) -> 
     elif len(packed) == len(linears) and n_outputs * n_inputs <= MOST_JOINED_WEIGHTS:
         # NF4 weights have to be written out anyway, so they share one buffer and one matmul.
         joined = x.new_empty(n_outputs, n_inputs)
-        for weight, rows in zip(packed, joined.split([linear.outputs for linear in linears]), strict=True):
-            weight.dequantize_into(rows, linears[0].backend)
+        for weight, part in zip(packed, joined.split([linear.outputs for linear in linears]), strict=True):
+            weight.dequantize_into(part, linears[0].backend)
         outputs.addmm_(x, joined.T)
     else:
         for linear, y in zip(linears, _split(outputs, linears), strict=True):

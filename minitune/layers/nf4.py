@@ -63,7 +63,8 @@ class NF4Weight(nn.Module):
             flat.copy_(nf4.dequantize(self.parts, len(flat)))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # `.to(dtype)` and `.half()` come through here, and would round the scales. They leave bytes alone.
+        # `.to(dtype)` and `.half()` come through here, and would round the scales. They cast only floats, so each
+        # part passes as bytes.
         return super()._apply(lambda part: fn(part.view(torch.uint8)).view(part.dtype), recurse)
 
     def extra_repr(self) -> str:

@@ -1,5 +1,6 @@
 """Decide, on the meta device, what each weight will be: trained in fp32, frozen, or frozen in 4 bits.
 
+`ModelSource.build` calls `add_lora`, which freezes, and then `set_storage`, which quantises what is frozen.
 Nothing here needs the weights, so a misspelt target is an error before anything is downloaded.
 """
 

@@ -31,6 +31,7 @@ class Block(nn.Module):
         self.mlp = mlp
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
+        # In the last block, attention may give fewer rows than it takes. `query_rows` picks the same ones from x.
         x = context.query_rows(x) + self.self_attn(self.input_layernorm(x), context)
         return x + context.chunked(self.feed_forward, x)
 
@@ -64,7 +65,7 @@ class Attention(nn.Module):
         self.k_norm = RMSNorm(spec.head_dim, spec.norm_eps, backend) if qk_norm else None
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        projected = project(x, [self.q_proj, self.k_proj, self.v_proj])
+        projected = project(x, [self.q_proj, self.k_proj, self.v_proj])  # [q_proj(x), k_proj(x), v_proj(x)]
         q, k, v = (y.unflatten(1, (-1, self.head_dim)) for y in projected)  # [tokens, heads, head_dim]
         if self.q_norm and self.k_norm:
             q = self.q_norm(q.flatten(0, 1)).view_as(q)

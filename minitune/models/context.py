@@ -21,7 +21,7 @@ class Context:
     """Made once for each forward pass, and handed to every block. In a simple pass, its methods change nothing."""
 
     batch: Batch
-    segments: Segments  # the batch's, or for the last block its `last_segments`
+    segments: Segments  # the batch's, or for the last block its `last_block_segments`
     angles: tuple[Tensor, ...]  # RoPE's cos and sin, if the model has it
     chunk_mlp: bool
     kv_cache: Cache | None

@@ -50,7 +50,7 @@ class Decoder(nn.Module):
             self.add_module(self.names.trunk, trunk)
             # A tied model has no head of its own, so there is no second name to keep pointing at one tensor.
             self.lm_head = None if spec.tied else nn.Linear(spec.hidden, vocab, bias=False)
-        self.embedding_rows: TokenRows | None = None  # the rows of new tokens, if there are any
+        self.embedding_rows: TokenRows | None = None  # trained embeddings for new tokens, if there are any
         self.head_rows: TokenRows | None = None  # a tied model has only the embedding's
 
         # Ways to save memory, which the planner turns on as far as they are needed.
@@ -75,13 +75,14 @@ class Decoder(nn.Module):
     def hidden_states(self, x: Tensor, batch: Batch, kv_cache: Cache | None = None) -> Tensor:
         """Runs the blocks on embeddings `x`, and returns the final states of `batch.rows`."""
         angles = self.spec.rotary.tables(batch.positions) if self.spec.rotary else ()
-        context = Context(batch, batch.segments, angles, self.offloaded, kv_cache)
+        context = Context(batch, batch.segments, angles, chunk_mlp=self.offloaded, kv_cache=kv_cache)
         host_stack = HostStack(x.device)
         blocks = self.blocks
         for i, block in enumerate(blocks):
             if i == len(blocks) - 1:
-                context = replace(context, segments=batch.last_segments)
+                context = replace(context, segments=batch.last_block_segments)
             if i < self.recomputed and _has_backward(block, x):
+                # Only x is kept. If it is offloaded, it waits in the host's RAM until this block's backward.
                 with host_stack.parking(x) if self.offloaded else nullcontext():
                     output = checkpoint(block, x, context, use_reentrant=False)  # it reruns with the same dropout
             else:
@@ -89,24 +90,24 @@ class Decoder(nn.Module):
             x = self._take_balance_loss(output)
 
         # The last block gave outputs for its queries alone, so the rows are looked up among those.
-        queries = batch.last_segments.query_index
+        queries = batch.last_block_segments.query_index
         rows = batch.rows if queries is None else torch.searchsorted(queries, batch.rows)
         return self.final_norm(x.index_select(0, rows))
 
     def token_losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        ids, rows = self._new_head_rows()
-        return token_losses(hidden, self.head, targets, self.backend, ids=ids, rows=rows)
+        new_ids, new_weights = self._new_token_weights()
+        return token_losses(hidden, self.head, targets, self.backend, new_ids=new_ids, new_weights=new_weights)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """For generating and for study. Training never calls this."""
-        ids, rows = self._new_head_rows()
-        return head_logits(hidden, self.head, ids, rows)
+        new_ids, new_weights = self._new_token_weights()
+        return head_logits(hidden, self.head, new_ids, new_weights)
 
     def next_logits(self, batch: Batch, kv_cache: Cache) -> Tensor:
         hidden = self.hidden_states(self.embed(batch.tokens), batch, kv_cache)
         return self.logits(hidden)
 
-    # The parts, whatever this family calls them.
+    # An ordinary step needs no more than the above. Next come the parts, whatever this family calls them.
 
     @property
     def embedding(self) -> nn.Embedding:
@@ -135,7 +136,7 @@ class Decoder(nn.Module):
             matrices["lm_head"] = (self.head, self.head_rows)
         return matrices
 
-    def _new_head_rows(self) -> tuple[Tensor, Tensor] | tuple[None, None]:
+    def _new_token_weights(self) -> tuple[Tensor, Tensor] | tuple[None, None]:
         new = self.embedding_rows if self.spec.tied else self.head_rows
         return (new.ids, new.rows) if new and new.enabled else (None, None)
 
@@ -148,7 +149,7 @@ class Decoder(nn.Module):
 
     @contextmanager
     def as_started(self) -> Iterator[None]:
-        """For a while, be the model as the run began, `model.adapter` included: with no gradients and no dropout."""
+        """For a while, be the model as the run began, with any adapter that it began from. No gradients or dropout."""
         if self.swap_in_start is None:
             raise UserError(
                 "as_started() needs a copy of the weights as the run began. None was kept, because the objective "
@@ -159,7 +160,7 @@ class Decoder(nn.Module):
 
     @contextmanager
     def adapters_off(self) -> Iterator[None]:
-        """For a while, be the raw base model, without `model.adapter` too, and with no gradients."""
+        """For a while, be the raw base model, with no adapter at all, and with no gradients."""
         if not self.trains_only_adapters:
             raise UserError(
                 "adapters_off(): weights besides the adapters are trained, so the base model is no longer here. "

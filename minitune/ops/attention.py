@@ -39,16 +39,16 @@ def attention(
         v = _gather_rows(v, segments.key_index)
     if segments.query_index is not None:
         q = q.index_select(0, segments.query_index)
-    v = v.contiguous()  # or saving it would keep the whole of the fused projection that it is a slice of
+    v = v.contiguous()  # v is a view of q, k and v side by side. Without a copy, backward would keep all three.
 
-    if TILED in backend.fast:
+    if TILED in backend.fast:  # a faster form, for CPUs
         return TiledAttention.apply(q, k, v, segments, scale, window, slopes)
 
-    # Latent attention's values are narrower than its keys, and PyTorch's fast kernels take one width.
+    # In DeepSeek's models, values are narrower than keys, and PyTorch's fast kernels take one width.
     value_width = v.shape[2]
     if value_width < k.shape[2]:
         v = F.pad(v, (0, k.shape[2] - value_width))
-    if FLASH in backend.fast and slopes is None:
+    if FLASH in backend.fast and slopes is None:  # a faster form, for GPUs
         out = flash_attention(q, k, v, segments, scale, window)
     else:
         out = _attend_in_each_segment(q, k, v, segments, scale, window, slopes)
@@ -58,7 +58,8 @@ def attention(
 def _attend_in_each_segment(
     q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float, window: int | None, slopes: Tensor | None
 ) -> Tensor:
-    # Each head gets a copy of its group's keys. Given fewer key heads, a T4 would store every score.
+    # Each head gets a copy of its group's keys. PyTorch can group heads itself, but on older cards
+    # only with its slowest kernel, which keeps all [queries, keys] scores.
     group = q.shape[1] // k.shape[1]
     if group > 1:
         k = k.repeat_interleave(group, dim=1)
@@ -84,7 +85,10 @@ def _attend_in_each_segment(
 
 
 def _mask(queries: Tensor, n_keys: int, window: int | None, slopes: Tensor | None) -> Tensor | None:
-    """One segment's mask, or None where `is_causal` will do. That takes queries to be the first positions."""
+    """One segment's mask, or None where `is_causal` will do.
+
+    `is_causal` lines the queries up with the first keys. Ours line up with the last, so fewer queries need a mask.
+    """
     window = window or n_keys
     if len(queries) == n_keys and n_keys <= window and slopes is None:
         return None

@@ -14,14 +14,16 @@ from minitune.ops.backend import Backend
 from minitune.ops.fused.loss import CHUNK_ROWS, ChunkedLoss
 
 
-def head_logits(hidden: Tensor, head: Tensor, ids: Tensor | None = None, rows: Tensor | None = None) -> Tensor:
+def head_logits(
+    hidden: Tensor, head: Tensor, new_ids: Tensor | None = None, new_weights: Tensor | None = None
+) -> Tensor:
     """hidden: [tokens, hidden], head: [vocabulary, hidden] -> [tokens, vocabulary].
 
-    A frozen head may have a few `rows` that are trained apart from it, and stand in for those of the tokens `ids`.
+    Usually there are no `new_ids`. They are tokens added to a frozen head, and `new_weights` are trained for them.
     """
     logits = hidden @ head.to(hidden.dtype).T
-    if ids is not None and rows is not None:
-        logits.index_copy_(1, ids, hidden @ rows.to(hidden.dtype).T)
+    if new_ids is not None and new_weights is not None:
+        logits.index_copy_(1, new_ids, hidden @ new_weights.to(hidden.dtype).T)
     return logits
 
 
@@ -31,12 +33,13 @@ def token_losses(
     targets: Tensor,
     backend: Backend,
     chunk_rows: int = CHUNK_ROWS,
-    ids: Tensor | None = None,
-    rows: Tensor | None = None,
+    new_ids: Tensor | None = None,
+    new_weights: Tensor | None = None,
 ) -> Tensor:
     """The cross-entropy of each row of `hidden` against its target: [tokens] in fp32, differentiable."""
     if backend.fuses("cross_entropy"):
-        return ChunkedLoss.apply(hidden, head, rows, ids, targets, backend, chunk_rows, torch.is_grad_enabled())
+        has_backward = torch.is_grad_enabled()
+        return ChunkedLoss.apply(hidden, head, new_weights, new_ids, targets, backend, chunk_rows, has_backward)
 
-    logits = head_logits(hidden, head, ids, rows)
+    logits = head_logits(hidden, head, new_ids, new_weights)
     return F.cross_entropy(logits.float(), targets, reduction="none")

@@ -102,7 +102,7 @@ def _quantize_blocks(values: Tensor, levels: Tensor, block: int) -> tuple[Tensor
 
 
 def _scale_levels() -> Tensor:
-    """Seven decades of each sign, each with twice as many levels as the one below it, then 0 and 1."""
+    """bitsandbytes' 256 levels: 0, 1, and for each sign seven powers of ten, the larger with twice as many levels."""
     decades = []
     for decade in range(7):
         edges = torch.linspace(0.1, 1, 2**decade + 1, device="cpu")

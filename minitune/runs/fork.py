@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from minitune.checks import slips
+from minitune.checks import validate
 from minitune.checks.patches import Patch, find_patches
 from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError
@@ -28,7 +28,7 @@ class Fork:
                 f"objective is a {type(self.objective).__name__}, and not a minitune.Objective. "
                 f"Wrap the loss function in one: objective=minitune.Objective({name})."
             )
-        slips.check_make_optimizer(self.make_optimizer)
+        validate.check_make_optimizer(self.make_optimizer)
 
     def install(self, ranks: Ranks) -> None:
         if ranks.world_size == 1:  # this is the process that has them

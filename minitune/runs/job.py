@@ -1,4 +1,4 @@
-"""Setting a run up. `prepare` settles all that it can before any weight is fetched, and `load_weights` fetches them."""
+"""Setting a run up. `prepare` settles all that it can before any weight is fetched, and `load_job` fetches them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -87,7 +87,7 @@ def prepare(folder: RunFolder, fork: Fork, ranks: Ranks) -> Job:
     return job
 
 
-def load_weights(job: Job, ranks: Ranks, mesh: Any) -> None:
+def load_job(job: Job, ranks: Ranks, mesh: Any) -> None:
     """`mesh` is what FSDP shards over, or None."""
     source = job.source
     if source.adapter:

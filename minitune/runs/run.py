@@ -1,4 +1,8 @@
-"""One run, from a config to a saved result: prepare, load, train, save. With several GPUs, every rank does all four."""
+"""One run, from a config to a saved result: prepare, load, train, save. With several GPUs, every rank does all four.
+
+This is the training loop's caller. A `Job` holds what is trained: the data, the schedule of steps, the model and the
+plan for its memory. A `Fork` holds what a researcher's program has replaced, such as the objective: usually nothing.
+"""
 
 import time
 from collections.abc import Callable
@@ -13,7 +17,7 @@ from minitune.distributed.ranks import Ranks
 from minitune.io.atomic import atomic_folder
 from minitune.runs.folder import RunFolder
 from minitune.runs.fork import Fork
-from minitune.runs.job import Job, explaining_out_of_memory, load_weights, prepare
+from minitune.runs.job import Job, explaining_out_of_memory, load_job, prepare
 from minitune.runs.metrics import MetricsLog
 from minitune.runs.samples import Samples
 from minitune.runs.saver import Saver
@@ -40,12 +44,13 @@ def run_rank(config: Config, restart: bool, fork: Fork, ranks: Ranks) -> None:
         # Prepare: tokenise the data, build the model with no weights in it, and plan its memory.
         job = prepare(folder, fork, ranks)
 
+        # The mesh is the ranks that FSDP shards over, or None.
         with explaining_out_of_memory(job.plan), mesh_of(ranks, job.plan.layout.shard) as mesh:
             # Load: the weights, and then the last checkpoint, if this run was stopped before.
-            load_weights(job, ranks, mesh)
+            load_job(job, ranks, mesh)
             optimizer = Optimizer(job.model, job.config.train, ranks, fork.make_optimizer)
             folder.begin(job.source, job.data)
-            samples = Samples(job, ranks)
+            samples = Samples(job, ranks)  # a few answers from before training, to show at the end
             saver = Saver(folder, job, optimizer, started)
             steps_done = saver.restore()
 

@@ -101,7 +101,7 @@ def _batch(new_tokens: list[list[int]], key_rows: list[list[int]], gathers: bool
         tokens=torch.tensor([token for tokens in new_tokens for token in tokens]),
         positions=torch.cat(positions),
         segments=Segments.of(query_lengths, key_lengths, key_index),
-        last_segments=Segments.of([1] * len(key_lengths), key_lengths, key_index, last_rows),
+        last_block_segments=Segments.of([1] * len(key_lengths), key_lengths, key_index, last_rows),
         rows=last_rows,
         targets=nothing,
         owners=nothing,

@@ -28,21 +28,25 @@ EVAL_GROUP = 256  # examples packed at once, since packing is quadratic in their
 def train(
     learner: Learner, optimizer: Optimizer, steps: Iterable[Step], packing: Packing, ranks: Ranks
 ) -> Iterator[tuple[Step, dict[str, float]]]:
-    """Yields each step once it is taken, with its metrics. Logging, evaluating and saving are the caller's."""
+    """Yields each step once it is taken, with its metrics. Logging, evaluating and saving are the caller's.
+
+    A `Step` has a number, its examples, a learning rate and a seed. The `learner` is the model with its loss.
+    """
     packed_steps = ((step, pack(step.examples, packing, ranks.rank, ranks.world_size)) for step in steps)
     for step, batches in prefetch(packed_steps):
         learner.train()
-        denominator = learner.denominator(step.examples)
+        denominator = learner.denominator(step.examples)  # the supervised tokens of the whole step, on all ranks
 
-        for loss_scale in optimizer.loss_scale.attempts():  # one attempt, at a scale of 1, unless the type is fp16
+        # This runs once, with a scale of 1. Only in fp16 is it redone, at half the scale, while gradients overflow.
+        for loss_scale in optimizer.loss_scale.attempts():
             # Forward and backward, a micro-batch at a time. The gradients add up in each parameter's `.grad`.
             torch.manual_seed(step.seed + ranks.rank)  # for dropout
             optimizer.zero_grad()
             totals: dict[str, Tensor] = {}
             for batch in batches:
-                loss, shares = learner(batch.to(ranks.device), denominator, len(step.examples))
+                loss, batch_metrics = learner(batch.to(ranks.device), denominator, len(step.examples))
                 (loss * loss_scale).backward()
-                _add(totals, shares)
+                _add(totals, batch_metrics)
 
             # Add them up over the ranks too, and clip them.
             totals["grad_norm"] = optimizer.reduce_and_clip_gradients()
@@ -71,14 +75,14 @@ def evaluate(learner: Learner, examples: Sequence[Example], packing: Packing, ra
     totals: dict[str, Tensor] = {}
     for start in range(0, len(examples), EVAL_GROUP):
         for batch in pack(examples[start : start + EVAL_GROUP], packing, ranks.rank, ranks.world_size):
-            _, shares = learner(batch.to(ranks.device), denominator, len(examples))
-            _add(totals, shares)
+            _, batch_metrics = learner(batch.to(ranks.device), denominator, len(examples))
+            _add(totals, batch_metrics)
     return {f"eval_{name}": value for name, value in _read(totals, ranks).items()}
 
 
-def _add(totals: dict[str, Tensor], shares: dict[str, Tensor]) -> None:
-    for name, share in shares.items():
-        totals[name] = totals.get(name, 0.0) + share
+def _add(totals: dict[str, Tensor], batch_metrics: dict[str, Tensor]) -> None:
+    for name, value in batch_metrics.items():
+        totals[name] = totals.get(name, 0.0) + value
 
 
 def _read(totals: dict[str, Tensor], ranks: Ranks) -> dict[str, float]:

@@ -1,8 +1,8 @@
 """What training minimises. To train for something else, pass `minitune.train` another `Objective`.
 
-A loss function returns a sum over its micro-batch, never a mean. The loop adds up the sums and divides
-once, by the denominator of the whole step. A mean of means would give a token in a short micro-batch more
-weight than one in a long micro-batch, and the update would depend on how the step was cut up.
+A loss function returns a sum over its micro-batch, never a mean. `Learner.forward` divides each such sum by the
+denominator of the whole step, so the micro-batches' losses add up to the step's mean. A mean of means would give a
+token in a short micro-batch more weight than one in a long one, and the update would depend on how the step was cut up.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from minitune.batch import Batch
-from minitune.checks import slips
+from minitune.checks import validate
 from minitune.data.example import Example
 from minitune.models.context import Cache
 from minitune.models.decoder import Decoder
@@ -36,10 +36,10 @@ class Objective:
 
     loss: Callable[[Decoder, Batch], tuple[Tensor, Metrics]] = next_token_loss
     denominator: Callable[[Sequence[Example]], float] = supervised_tokens
-    columns: Sequence[str] = ()  # numbers to take from each row of the data, as `batch.columns` and `example.columns`
+    columns: Sequence[str] = ()  # numeric columns of the data file, to read as `batch.columns` and `example.columns`
 
     def __post_init__(self) -> None:
-        slips.check_objective(self.loss, self.denominator, self.columns)
+        validate.check_objective(self.loss, self.denominator, self.columns)
 
 
 class Learner(nn.Module):
@@ -55,16 +55,18 @@ class Learner(nn.Module):
         self.objective = objective
 
     def denominator(self, examples: Sequence[Example]) -> float:
-        return slips.checked_denominator(self.objective.denominator(examples), examples)
+        return validate.checked_denominator(self.objective.denominator(examples), examples)
 
     def forward(self, batch: Batch, denominator: float, n_examples: int) -> tuple[Tensor, Metrics]:
-        """This micro-batch's share of the step's loss, and of each number to log."""
+        """This micro-batch's part of the step's loss, and of each number to log."""
         with self.model.collect_balance_losses() as balance_losses:
-            total, sums = slips.checked_loss(self.objective.loss(self.model, batch))
+            returned = self.objective.loss(self.model, batch)
+        total, sums = validate.checked_loss(returned)  # the same values, or an error if they have the wrong form
         loss = total / denominator
         metrics = {"loss": loss} | {name: value / denominator for name, value in sums.items()}
 
-        if balance_losses:  # an expert model's. It is a mean over examples, whatever the objective.
+        # Only a mixture of experts has these: they keep its experts equally busy. They are a mean over examples.
+        if balance_losses:
             metrics["balance_loss"] = torch.stack(balance_losses).sum() / n_examples
             loss = loss + metrics["balance_loss"]
         return loss, {name: value.detach() for name, value in metrics.items()}

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from minitune.checks import slips
+from minitune.checks import validate
 from minitune.config import TrainConfig
 from minitune.distributed.ranks import Ranks, is_sharded, local_shard
 from minitune.models.decoder import Decoder
@@ -44,12 +44,12 @@ class Optimizer:
 
     def __init__(self, model: Decoder, config: TrainConfig, ranks: Ranks, make: MakeOptimizer = make_optimizer) -> None:
         self.parameters = Parameters(model)
-        self.inner = slips.checked_optimizer(make(Parameters(model), config))
+        self.inner = validate.checked_optimizer(make(Parameters(model), config))
         self.loss_scale = LossScale(model.dtype)
         self.max_grad_norm = config.max_grad_norm
         self.ranks = ranks
         # Each group's learning rate, as a multiple of the schedule's. LoRA+ gives B a higher one than A.
-        self.lr_ratios = slips.checked_lr_ratios(self.inner.param_groups)
+        self.lr_ratios = validate.checked_lr_ratios(self.inner.param_groups)
         closure = inspect.signature(self.inner.step).parameters.get("closure")
         self._needs_closure = closure is not None and closure.default is closure.empty
         self._is_forked = make is not make_optimizer
@@ -64,20 +64,22 @@ class Optimizer:
     def reduce_and_clip_gradients(self) -> Tensor:
         """Sums them over the ranks, takes the loss scale out, and clips. Returns their norm before clipping."""
         gradients = [local_shard(p.grad) for p in self.parameters if p.grad is not None]
-        sharded = is_sharded(self.parameters[0])
-        if not sharded:  # FSDP has done this during backward
-            self.ranks.average(gradients)
-        # Each rank's loss was a share of the step's, so their sum is wanted, and not their mean.
-        factor = self.ranks.world_size / self.loss_scale.value
 
-        norm = nn.utils.get_total_norm(gradients) * factor
-        if sharded:  # each rank has seen only its own rows
+        # Average them over the ranks. If the parameters are sharded, FSDP has already done so in backward.
+        sharded = is_sharded(self.parameters[0])
+        if not sharded:
+            self.ranks.average(gradients)
+        # Each rank's loss was a part of the step's, so the sum is wanted: the mean times the number of ranks.
+        to_unscaled_sum = self.ranks.world_size / self.loss_scale.value
+
+        norm = nn.utils.get_total_norm(gradients) * to_unscaled_sum
+        if sharded:  # each rank has seen only its own shards
             norm = self.ranks.all_reduce(norm.square()).sqrt()
         if self.max_grad_norm is None:
             clip = torch.ones_like(norm)
         else:
             clip = (self.max_grad_norm / (norm + 1e-6)).clamp(max=1.0)
-        torch._foreach_mul_(gradients, (clip * factor).to(gradients[0].device))
+        torch._foreach_mul_(gradients, (clip * to_unscaled_sum).to(gradients[0].device))
         return norm.to(self.ranks.device)
 
     def step(self, lr: float, closure: Callable[[], float]) -> None:
@@ -85,7 +87,7 @@ class Optimizer:
             return
         for index, group in enumerate(self.inner.param_groups):
             group["lr"] = lr * self.lr_ratios.get(index, 1.0)
-        with slips.explaining_sharded_step(self._is_forked and is_sharded(self.parameters[0])):
+        with validate.explaining_sharded_step(self._is_forked and is_sharded(self.parameters[0])):
             if self._needs_closure:
                 self.inner.step(closure)
             else:

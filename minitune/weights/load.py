@@ -1,7 +1,7 @@
 """Fill a model that was built on the meta device, one tensor at a time.
 
-Each tensor is read, moved to the device, quantised if it should be, and let go. So the most that is ever
-dense is one matrix, and a model that fits in 4 bits can be loaded.
+Each tensor is read, moved to the device, quantised if it should be, and let go. So of the matrices that are
+quantised, only one is ever dense at a time, and a model that fits in 4 bits can be loaded.
 """
 
 from collections.abc import Callable
@@ -70,7 +70,7 @@ def _convert(stored: Weight, slot: Weight, model: Decoder, checkpoint: Checkpoin
     if isinstance(slot, NF4Weight):
         if isinstance(stored, NF4Weight):
             return stored
-        if checkpoint.storage.kind == "nf4":  # its maker left this layer dense on purpose
+        if checkpoint.storage.kind == "nf4":  # the checkpoint's author left this layer dense on purpose
             return nn.Parameter(stored.to(model.dtype, copy=True), requires_grad=False)
         return NF4Weight.quantize(stored)
     tensor = dense(stored).to(slot.dtype, copy=_is_mapped(stored), memory_format=torch.contiguous_format)
@@ -98,7 +98,7 @@ def check_names(model: Decoder, names: list[str]) -> tuple[list[str], list[str]]
 
 
 def check_checkpoint(model: Decoder, checkpoint: Checkpoint) -> None:
-    """Nothing missing or left over, which an index shows before any shard is fetched, and nothing misshapen."""
+    """Nothing missing or left over, which an index shows before any weight is fetched, and nothing misshapen."""
     missing, extra = check_names(model, checkpoint.names)
     if missing:
         raise checkpoint.fault(missing[0], "is missing, and the model that config.json describes needs it")

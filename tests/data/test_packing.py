@@ -45,7 +45,7 @@ def test_every_target_is_packed_once_after_its_own_context(lengths, micro_tokens
     assert len({*map(len, hands)}) == 1
     for batch in (batch for hand in hands for batch in hand):
         assert len(batch.tokens) % 16 == 0 and (len(batch.tokens) <= micro_tokens or batch.n_examples <= 1)
-        assert not skip or set(batch.rows.tolist()) <= set(batch.last_segments.query_index.tolist())
+        assert not skip or set(batch.rows.tolist()) <= set(batch.last_block_segments.query_index.tolist())
         seen = contexts(batch)
         for row, target, owner in zip(batch.rows.tolist(), batch.targets.tolist(), batch.owners.tolist(), strict=True):
             found.append((owner, [*seen[row], target]))

@@ -117,7 +117,9 @@ class Router(nn.Module):
 
     def _balance_loss(self, scores: Tensor, chosen: Tensor, batch: Batch) -> Tensor:
         """Added up over the batch's examples. Padding is left out."""
-        assert batch.segments.key_index is None and batch.last_segments.query_index is None, "it needs every token"
+        assert batch.segments.key_index is None and batch.last_block_segments.query_index is None, (
+            "it needs every token"
+        )
         spec = self.spec
         if spec.sigmoid:  # V3's paper counts the choices that the scores alone would make
             chosen = scores.topk(spec.per_token, dim=1).indices

@@ -31,14 +31,14 @@ class ChunkedLoss(torch.autograd.Function):
         ctx: Any,
         hidden: Tensor,
         head: Tensor,
-        rows: Tensor | None,
-        ids: Tensor | None,
+        new_weights: Tensor | None,
+        new_ids: Tensor | None,
         targets: Tensor,
         backend: Backend,
         chunk_rows: int,
         has_backward: bool,
     ) -> Tensor:
-        assert rows is None or not head.requires_grad
+        assert new_weights is None or not head.requires_grad
         ctx.kernel = backend.pick("cross_entropy", cross_entropy)
         if ctx.kernel is cross_entropy:
             ctx.kernel = _cross_entropy_in_cache
@@ -47,34 +47,34 @@ class ChunkedLoss(torch.autograd.Function):
         weight = head.to(hidden.dtype)
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)
         d_hidden = torch.empty_like(hidden) if has_backward else None
-        d_new_logits = None if ids is None else hidden.new_empty(len(hidden), len(ids))  # of the tokens `ids`
+        d_new_logits = None if new_ids is None else hidden.new_empty(len(hidden), len(new_ids))
         for chunk in ctx.chunks:
             logits = hidden[chunk] @ weight.T
-            if ids is not None and rows is not None:
-                logits.index_copy_(1, ids, hidden[chunk] @ rows.to(hidden.dtype).T)
+            if new_ids is not None and new_weights is not None:
+                logits.index_copy_(1, new_ids, hidden[chunk] @ new_weights.to(hidden.dtype).T)
 
             scales = torch.full_like(losses[chunk], GRADIENT_SCALE) if has_backward else None
             losses[chunk], d_logits = ctx.kernel(logits, targets[chunk], scales)
 
-            if d_hidden is not None and d_new_logits is not None and rows is not None:
-                d_new_logits[chunk] = d_logits[:, ids]
-                d_logits.index_fill_(1, ids, 0)
-                d_hidden[chunk] = d_logits @ weight + d_new_logits[chunk] @ rows.to(hidden.dtype)
+            if d_hidden is not None and d_new_logits is not None and new_weights is not None:
+                d_new_logits[chunk] = d_logits[:, new_ids]
+                d_logits.index_fill_(1, new_ids, 0)
+                d_hidden[chunk] = d_logits @ weight + d_new_logits[chunk] @ new_weights.to(hidden.dtype)
             elif d_hidden is not None:
                 d_hidden[chunk] = d_logits @ weight
             del logits, d_logits  # or they would live on beside the next chunk's
 
-        _, train_head, train_rows = ctx.needs_input_grad[:3]
-        ctx.save_for_backward(d_hidden, d_new_logits, hidden if train_head or train_rows else None, head, targets)
+        _, train_head, train_new = ctx.needs_input_grad[:3]
+        ctx.save_for_backward(d_hidden, d_new_logits, hidden if train_head or train_new else None, head, targets)
         return losses
 
     @staticmethod
     def backward(ctx: Any, d_losses: Tensor) -> tuple[Tensor | None, ...]:
         d_hidden, d_new_logits, hidden, head, targets = ctx.saved_tensors
-        _, train_head, train_rows = ctx.needs_input_grad[:3]
+        _, train_head, train_new = ctx.needs_input_grad[:3]
         row_weights = (d_losses / GRADIENT_SCALE)[:, None]
 
-        d_rows = (d_new_logits * row_weights).T @ hidden.float() if train_rows else None
+        d_new_weights = (d_new_logits * row_weights).T @ hidden.float() if train_new else None
         d_head = None
         if train_head:
             weight = head.to(hidden.dtype)
@@ -84,7 +84,7 @@ class ChunkedLoss(torch.autograd.Function):
                 d_head += d_logits.T @ hidden[chunk]
                 del d_logits
         d_hidden = (d_hidden * row_weights).to(d_hidden.dtype)
-        return d_hidden, d_head, d_rows, None, None, None, None, None
+        return d_hidden, d_head, d_new_weights, None, None, None, None, None
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor]:
