@@ -24,13 +24,16 @@ from minitune.models.decoder import Decoder as Decoder
 from minitune.models.families import register_family as register_family
 from minitune.models.families.llama import LlamaSpec as LlamaSpec
 from minitune.models.fields import Fields as Fields
+from minitune.models.rotary import Rotary as Rotary
+from minitune.models.spec import ModuleNames as ModuleNames
 from minitune.models.spec import Spec as Spec
 from minitune.ops.attention import attention as attention
 from minitune.ops.backend import Backend as Backend
 from minitune.ops.rope import rope as rope
 from minitune.results.model import Model
+from minitune.runs.callback import OnStep
 from minitune.runs.fork import Fork
-from minitune.runs.run import OnStep, run
+from minitune.runs.run import run
 from minitune.training.objective import Objective
 from minitune.training.optimizer import MakeOptimizer, make_optimizer
 from minitune.training.optimizer import Parameters as Parameters

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,7 @@ from minitune.layers.linear import Linear
 from minitune.layers.lora import LoRA
 from minitune.layers.nf4 import NF4Weight
 from minitune.layers.norm import RMSNorm
+from minitune.models import adapt
 from minitune.ops.attention import attention
 from minitune.ops.backend import TILED, Backend
 from minitune.ops.fused.rmsnorm import FusedRMSNorm
@@ -29,6 +31,7 @@ from minitune.ops.swiglu import swiglu
 
 TOLERANCE = 2e-5
 MAGNITUDES = (1e-3, 1.0, 300.0)  # of the inputs, so that a changed epsilon or a clamp shows too
+ALPHA = 12.0
 PLAIN = Backend(plain=True)
 FUSED = Backend(fast=frozenset([TILED]))
 OP_OF_CLASS = {"Linear": "linear", "LoRA": "lora", "NF4Weight": "nf4"}
@@ -54,7 +57,8 @@ class _Trial:
 
 def find_edits() -> Edits:
     # A patch may act on what no trial has, such as one layer's width or a count of steps. So it always gives way.
-    ops = {OP_OF_CLASS[patch.owner] for patch in find_patches() if patch.owner in OP_OF_CLASS}
+    patched = {patch.owner or patch.attribute for patch in find_patches()}
+    ops = {op for name, op in OP_OF_CLASS.items() if name in patched}
     in_model = set()
     with _exact_on_cpu():
         for op, trials in TRIALS.items():
@@ -135,8 +139,8 @@ def _randomize(module: nn.Module) -> None:
         parameter.data.normal_()
 
 
-def _random_lora(inputs: int, outputs: int) -> LoRA:
-    lora = LoRA(inputs, outputs, 4, 12.0, 0.25)
+def _random_lora(inputs: int, outputs: int, rank: int = 4) -> LoRA:
+    lora = adapt.LoRA(inputs, outputs, rank, ALPHA, 0.25)  # the class that `add_lora` uses
     lora.initialize(torch.Generator(), torch.device("cpu"))
     _randomize(lora)  # while B is zero, any adapter gives zero
     return lora
@@ -167,17 +171,26 @@ def _linear_trials() -> Iterator[_Trial]:
     for linear in (trained, quantized):
         for x, inputs in _layer_inputs(linear, 16):
             yield _Trial(partial(linear, x), partial(fused_but_for_the_adapter, linear, x), inputs, linear.training)
+    # The two forms share `matrix`, and would agree on an edit to it.
+    trained.eval()
+    yield _Trial(partial(trained.matrix, torch.float32), lambda: cast(Tensor, trained.weight))
 
 
 def _lora_trials() -> Iterator[_Trial]:
-    def fused(x: Tensor) -> Tensor:
+    def fused(lora: LoRA, x: Tensor) -> Tensor:
+        zero = Linear(lora.A.shape[1], len(lora.B), False, PLAIN)
+        zero.weight = nn.Parameter(torch.zeros(zero.outputs, zero.inputs), requires_grad=False)
         return fused_linears(x, [zero], [lora])[0]
 
-    lora = _random_lora(16, 24)
-    zero = Linear(16, 24, False, PLAIN).requires_grad_(False)
-    zero.weight = nn.Parameter(torch.zeros(24, 16), requires_grad=False)
-    for x, inputs in _layer_inputs(lora, 16):
-        yield _Trial(partial(lora, x), partial(fused, x), inputs, lora.training)
+    def as_peft_reads_it(lora: LoRA, x: Tensor) -> Tensor:
+        return ALPHA / len(lora.A) * (x @ lora.A.T @ lora.B.T)
+
+    for inputs, outputs, rank in ((16, 24, 4), (160, 96, 64)):
+        lora = _random_lora(inputs, outputs, rank)
+        for x, trained in _layer_inputs(lora, inputs):
+            yield _Trial(partial(lora, x), partial(fused, lora, x), trained, lora.training)
+            if not lora.training:  # the two forms share `scale`, and would agree on an edit to it
+                yield _Trial(partial(lora, x), partial(as_peft_reads_it, lora, x))
 
 
 def _nf4_trials() -> Iterator[_Trial]:

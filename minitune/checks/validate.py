@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from numbers import Real
 from typing import Any
 
@@ -11,9 +12,10 @@ import torch
 from torch import Tensor
 
 from minitune.data.example import Example
-from minitune.errors import UserError, first_line
+from minitune.errors import UserError, first_line, notice
 from minitune.hardware import is_out_of_memory
 
+LOOPS_OWN = {"lr", "grad_norm", "examples", "tokens", "supervised_tokens", "computed_tokens", "seconds"}
 LOSS_FORM = "Return a sum over the micro-batch and a dict of more sums to log, as in `return losses.sum(), {}`."
 OPTIMIZER_FORM = (
     "Pass a function that makes one, as in optimizer=lambda parameters, config: torch.optim.RMSprop(parameters)."
@@ -53,12 +55,19 @@ def checked_loss(returned: Any) -> tuple[Tensor, dict[str, Tensor]]:
             continue
         if not isinstance(name, str) or name in ("loss", "step"):
             raise UserError(f"the objective logs a number under {name!r}. Give it a name of its own.")
+        if name in LOOPS_OWN or name.startswith("eval_"):
+            _say_name_is_taken(name)
         if isinstance(value, Real):
             value = total.new_full((), float(value), dtype=torch.float32)
         if not isinstance(value, Tensor) or value.numel() != 1:
             raise UserError(f"the objective's {name!r} is {_describe(value)}. Make it one number: a sum.")
         sums[name] = value.reshape(())
     return total.reshape(()), sums
+
+
+@cache
+def _say_name_is_taken(name: str) -> None:
+    notice(f"The objective logs {name!r}, which metrics.jsonl uses for something else. Give it another name.")
 
 
 def checked_denominator(value: Any, examples: Sequence[Example]) -> float:

@@ -22,6 +22,7 @@ from minitune.layers.linear import Linear
 from minitune.layers.lora import LoRA
 from minitune.layers.token_rows import TokenRows
 from minitune.models.context import Cache, Context
+from minitune.models.outside import BUILD_RULE, FORWARD_RULE, explaining_slips, is_ours
 from minitune.models.spec import Spec
 from minitune.ops.backend import Backend
 from minitune.ops.loss import head_logits, token_losses
@@ -42,7 +43,7 @@ class Decoder(nn.Module):
         self.backend = backend
 
         vocab = spec.vocab + spec.extra_tokens
-        with torch.device("meta"):
+        with torch.device("meta"), explaining_slips(type(spec), BUILD_RULE):
             trunk = nn.ModuleDict()
             trunk[self.names.embedding] = nn.Embedding(vocab, spec.hidden, _weight=torch.empty(vocab, spec.hidden))
             trunk[self.names.blocks] = nn.ModuleList(spec.make_block(i, backend) for i in range(spec.layers))
@@ -79,18 +80,20 @@ class Decoder(nn.Module):
         host_stack = HostStack(x.device)
         blocks = self.blocks
         for i, block in enumerate(blocks):
-            if i == len(blocks) - 1:
+            # The last block need only give the rows that a loss reads. A fork's own block may not know how.
+            if i == len(blocks) - 1 and is_ours(block.forward):
                 context = replace(context, segments=batch.last_block_segments)
-            if i < self.recomputed and _has_backward(block, x):
-                # Only x is kept. If it is offloaded, it waits in the host's RAM until this block's backward.
-                with host_stack.parking(x) if self.offloaded else nullcontext():
-                    output = checkpoint(block, x, context, use_reentrant=False)  # it reruns with the same dropout
-            else:
-                output = block(x, context)
-            x = self._take_balance_loss(output)
+            with explaining_slips(type(self.spec), FORWARD_RULE):
+                if i < self.recomputed and _has_backward(block, x):
+                    # Only x is kept. If it is offloaded, it waits in the host's RAM until this block's backward.
+                    with host_stack.parking(x) if self.offloaded else nullcontext():
+                        output = checkpoint(block, x, context, use_reentrant=False)  # it reruns with the same dropout
+                else:
+                    output = block(x, context)
+                x = self._take_balance_loss(output)
 
-        # The last block gave outputs for its queries alone, so the rows are looked up among those.
-        queries = batch.last_block_segments.query_index
+        # If the last block gave fewer rows, those that are wanted are looked up among them.
+        queries = context.segments.query_index
         rows = batch.rows if queries is None else torch.searchsorted(queries, batch.rows)
         return self.final_norm(x.index_select(0, rows))
 

@@ -11,6 +11,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cache
 
+from minitune.checks.patches import find_patches
 from minitune.config import Config
 from minitune.config.settings import size_in_bytes
 from minitune.data.packing import Packing
@@ -19,6 +20,7 @@ from minitune.errors import UserError, first_line, notice
 from minitune.hardware import Hardware
 from minitune.io.startup import paused_gc
 from minitune.models.decoder import Decoder
+from minitune.models.outside import is_ours
 from minitune.planner.layout import Layout
 from minitune.planner.rehearsal import isolated_copy
 from minitune.planner.trace import Trace, trace
@@ -89,8 +91,8 @@ class Planner:
         try:
             return self._first_that_fits()
         except Exception as error:
-            is_ours = type(self.model.spec).__module__.startswith("minitune.") and not self.model.backend.edited
-            if is_ours or isinstance(error, UserError):
+            is_forked = not is_ours(type(self.model.spec)) or self.model.backend.edited or find_patches()
+            if not is_forked or isinstance(error, UserError):
                 raise
             _say_untraceable("model", error, "Each layout setting that is auto takes its fastest value")
             return self._untraced()

@@ -8,7 +8,7 @@ No random state is needed, since a step's examples and dropout follow from the s
 stored whole and by name, so nothing in a checkpoint depends on how the run was laid out.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -87,17 +87,18 @@ class Checkpoints:
                 discard(path)
         self.ranks.barrier()
 
-    def read(self, step: int, shapes: dict[str, torch.Size]) -> Iterator[tuple[str, Tensor]]:
-        """Every tensor, whole, on every rank, one at a time. `shapes` are those of the trained parameters."""
+    def read(self, step: int, shapes: dict[str, torch.Size], required: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+        """Every tensor, whole, on every rank, one at a time. `shapes` are those of the model's tensors."""
         shards = _shards(self._path(step)) if self.ranks.is_main else None
         slots = {key: shards.read(key).to("meta") for key in shards.shard_of} if shards else {}
         slots = self.ranks.all_gather(slots)[0]
 
         stored_shapes = {name: slot.shape for name, slot in slots.items() if ":" not in name}
-        differing = sorted(stored_shapes.items() ^ shapes.items())
+        differing = [name for name, shape in stored_shapes.items() if shapes.get(name) != shape]
+        differing += [name for name in required if name not in stored_shapes]
         if differing:
             raise UserError(
-                f"{self._path(step)}: {differing[0][0]} does not fit the model, whose files must have changed. "
+                f"{self._path(step)}: {differing[0]} does not fit the model, whose files must have changed. "
                 "Put them back, or pass --restart."
             )
         for key, slot in slots.items():

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, field
 
+from torch import nn
+
 from minitune.checks import validate
-from minitune.checks.patches import Patch, find_patches
+from minitune.checks.patches import Patch, find_constants, find_patches
 from minitune.distributed.ranks import Ranks
-from minitune.errors import UserError
+from minitune.errors import UserError, notice
 from minitune.models.families import FAMILIES
 from minitune.models.spec import Spec
 from minitune.training import optimizer
@@ -19,6 +21,7 @@ class Fork:
     objective: Objective | None = None
     make_optimizer: optimizer.MakeOptimizer = optimizer.make_optimizer
     patches: list[Patch] = field(default_factory=find_patches)
+    constants: list[Patch] = field(default_factory=find_constants)
     families: dict[str, type[Spec]] = field(default_factory=FAMILIES.copy)
 
     def __post_init__(self) -> None:
@@ -28,13 +31,16 @@ class Fork:
                 f"objective is a {type(self.objective).__name__}, and not a minitune.Objective. "
                 f"Wrap the loss function in one: objective=minitune.Objective({name})."
             )
+        loss = self.objective.loss if self.objective else None
+        if isinstance(loss, nn.Module) and any(parameter.requires_grad for parameter in loss.parameters()):
+            notice("The objective's own parameters are neither trained nor saved. Only the model's are.")
         validate.check_make_optimizer(self.make_optimizer)
 
     def install(self, ranks: Ranks) -> None:
         if ranks.world_size == 1:  # this is the process that has them
             return
         FAMILIES.update(self.families)
-        for patch in self.patches:
+        for patch in self.constants + self.patches:
             patch.apply()
 
     @property

@@ -4,13 +4,17 @@ A tensor that is directly in a parameter's state is stored as `<parameter>:<key>
 all that format 1 could hold. The rest goes into state.json, where a container says what it is:
 
     3   0.5   "text"   null   {"list": [...]}   {"tuple": [...]}   {"dict": [[key, value], ...]}   {"tensor": name}
+
+An optimizer that wraps others, as Lookahead does, is stored with all of them.
 """
 
+from collections import deque
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from minitune.distributed.ranks import is_sharded, shard_like
 from minitune.errors import UserError
@@ -18,13 +22,15 @@ from minitune.training.optimizer import Optimizer
 from minitune.weights.write import TYPES
 
 NOT_SETTINGS = {"params", "param_names", "lr", "state", "param_groups", "defaults"}
+MUTABLE = (Tensor, list, dict, deque)
+OUTER = "optimizer"
 
 
 class OptimizerState:
-    """Saves and restores an optimizer: its `state`, and any setting that it has changed since it was made."""
+    """Saves and restores an optimizer: its `state`, and any setting that it may have changed since it was made."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self.optimizer = optimizer.inner
+        self.optimizers = _with_wrapped(optimizer.inner, OUTER)
         self.parameters = optimizer.parameters.named
         self.world_size = optimizer.ranks.world_size
         self.first_settings = {place: dict(settings) for place, settings in self._settings().items()}
@@ -33,25 +39,14 @@ class OptimizerState:
     def save(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """The tensors by name, and the JSON. What is neither raises a `UserError`."""
         self.tensors = {}
-        names: dict[Tensor, str] = {parameter: name for name, parameter in self.parameters.items()}
-        values: dict[str, Any] = {"state": {}, "shared": {}, "settings": {}}
-        for owner, state in self.optimizer.state.items():
-            if isinstance(owner, str):  # some keep a count for all parameters, under a name
-                values["shared"][owner] = self._encode(state, f"optimizer:{owner}")
-            elif isinstance(owner, Tensor) and owner in names and isinstance(state, dict):
-                self._save_parameter(names[owner], state, values["state"])
-            else:
-                raise self._cannot_save("state", "an entry that is not a dict for one of the trained parameters")
-
+        values: dict[str, Any] = {"state": {}, "settings": {}}
+        for label, optimizer in self.optimizers.items():
+            if label == OUTER or optimizer.state is not self.optimizers[OUTER].state:
+                values["state"][label] = self._save_state(optimizer, label)
         for place, settings in self._settings().items():
-            changed = {}
-            for key, value in settings.items():
-                is_new = key not in self.first_settings[place] or value is not self.first_settings[place][key]
-                if key not in NOT_SETTINGS and not key.startswith("_") and (is_new or isinstance(value, Tensor)):
-                    changed[key] = self._encode(value, f"optimizer:{place}:{key}")
-            if changed:
-                values["settings"][place] = changed
-        tensors, self.tensors = self.tensors, {}
+            values["settings"][place] = self._save_settings(settings, place)
+        tensors = self.tensors
+        self.tensors = {}
         return tensors, values
 
     def restore_tensor(self, key: str, value: Tensor) -> None:
@@ -65,41 +60,78 @@ class OptimizerState:
             value = value.to("cpu" if not value.ndim and self._keeps_on_host(part) else device, copy=True)
 
         if parameter is not None and ":" not in part:
-            self.optimizer.state[parameter][part] = value
+            self.optimizers[OUTER].state[parameter][part] = value
         else:
             self.tensors[key] = value
 
     def restore_values(self, values: dict[str, Any]) -> None:
         """After the tensors."""
-        state: Any = self.optimizer.state
-        for name, encoded in values.get("state", {}).items():
-            state[self.parameters[name]].update(self._decode(encoded))
-        for name, encoded in values.get("shared", {}).items():
-            state[name] = self._decode(encoded)
+        for label, entries in values.get("state", {}).items():
+            state: Any = self.optimizers[label].state
+            for name, encoded in entries.items():
+                if name in self.parameters:
+                    state[self.parameters[name]].update(self._decode(encoded))
+                else:
+                    state[name] = self._decode(encoded)
         for place, settings in self._settings().items():
             for key, encoded in values.get("settings", {}).get(place, {}).items():
-                settings[key] = self._decode(encoded)
+                value = self._decode(encoded)
+                if isinstance(settings.get(key), dict) and isinstance(value, dict):  # it may be a defaultdict
+                    settings[key].clear()
+                    settings[key].update(value)
+                else:
+                    settings[key] = value
         self.tensors = {}
 
     def _settings(self) -> dict[str, dict[str, Any]]:
         """Adaptive optimizers keep running numbers in their groups, or as attributes."""
-        groups = {f"group {index}": group for index, group in enumerate(self.optimizer.param_groups)}
-        return groups | {"attributes": vars(self.optimizer)}
+        places = {}
+        for label, optimizer in self.optimizers.items():
+            places[label] = vars(optimizer)
+            for index, group in enumerate(optimizer.param_groups):
+                places[f"{label} group {index}"] = group
+        return places
 
-    def _keeps_on_host(self, key: str) -> bool:
+    def _keeps_on_host(self, path: str) -> bool:
         """PyTorch's optimizers want these scalars on the host, unless their whole step runs on the device."""
-        defaults = getattr(self.optimizer, "defaults", {})
-        return key in ("step", "mu_product") and not (defaults.get("fused") or defaults.get("capturable"))
+        defaults = [getattr(optimizer, "defaults", {}) for optimizer in self.optimizers.values()]
+        on_device = any(one.get("fused") or one.get("capturable") for one in defaults)
+        return path.rpartition(":")[2].strip("'") in ("step", "mu_product") and not on_device
 
-    def _save_parameter(self, name: str, state: dict[Any, Any], values: dict[str, Any]) -> None:
-        rest = {}
-        for key, value in state.items():
-            if isinstance(value, Tensor) and isinstance(key, str) and ":" not in key:
-                self._add_tensor(value, f"{name}:{key}")
-            else:
-                rest[key] = value
-        if rest:
-            values[name] = self._encode(rest, f"{name}:state")
+    def _save_state(self, optimizer: torch.optim.Optimizer, label: str) -> dict[str, Any]:
+        names: dict[Tensor, str] = {parameter: name for name, parameter in self.parameters.items()}
+        entries = {}
+        for owner, state in optimizer.state.items():
+            if isinstance(owner, str):  # some keep a count for all parameters, under a name
+                entries[owner] = self._encode(state, f"{label}:state:{owner}")
+                continue
+            if owner not in names:
+                raise UserError(
+                    "the optimizer trains a parameter that is not the model's, which a checkpoint cannot hold. "
+                    "Make it a part of the model, as an edited layer can."
+                )
+            rest = {}
+            for key, value in state.items():
+                if label == OUTER and isinstance(value, Tensor) and isinstance(key, str) and ":" not in key:
+                    self._add_tensor(value, f"{names[owner]}:{key}")
+                else:
+                    rest[key] = value
+            if rest:
+                entries[names[owner]] = self._encode(rest, f"{names[owner]}:{label}")
+        return entries
+
+    def _save_settings(self, settings: dict[str, Any], place: str) -> dict[str, Any]:
+        first = self.first_settings[place]
+        saved = {}
+        for key, value in settings.items():
+            if key in NOT_SETTINGS or key.startswith("_optimizer_"):  # the latter are torch's hooks
+                continue
+            was_assigned = key not in first or value is not first[key]
+            # What it was made with, such as its list of parameters or a function, will be there again.
+            may_have_changed = isinstance(value, MUTABLE) and _is_data(value)
+            if was_assigned or may_have_changed:
+                saved[key] = self._encode(value, f"{place}:{key}")
+        return saved
 
     def _encode(self, value: Any, path: str) -> Any:
         if isinstance(value, np.generic):
@@ -112,7 +144,9 @@ class OptimizerState:
         if type(value) in (list, tuple, torch.Size):
             items = [self._encode(item, f"{path}:{i}") for i, item in enumerate(value)]
             return {"list" if type(value) is list else "tuple": items}
-        if type(value) is dict:
+        if type(value) is deque:
+            return {"deque": self._encode(list(value), path), "maxlen": value.maxlen}
+        if type(value) is dict or (isinstance(value, dict) and path.count(":") == 1):  # a setting keeps its class
             return {"dict": [[self._encode(k, path), self._encode(v, f"{path}:{k!r}")] for k, v in value.items()]}
         raise self._cannot_save(path, f"a value of type {type(value).__name__}")
 
@@ -123,6 +157,8 @@ class OptimizerState:
             return self.tensors[encoded["tensor"]]
         if "dict" in encoded:
             return {self._decode(key): self._decode(value) for key, value in encoded["dict"]}
+        if "deque" in encoded:
+            return deque(self._decode(encoded["deque"]), encoded["maxlen"])
         if "tuple" in encoded:
             return tuple(self._decode(item) for item in encoded["tuple"])
         return [self._decode(item) for item in encoded["list"]]
@@ -144,3 +180,20 @@ class OptimizerState:
             f"the optimizer's {path} is {what}, which a checkpoint cannot hold. Keep its state in dense tensors, "
             "numbers and text, or in lists, tuples and dicts of those."
         )
+
+
+def _with_wrapped(optimizer: torch.optim.Optimizer, label: str) -> dict[str, torch.optim.Optimizer]:
+    found = {label: optimizer}
+    for attribute, value in vars(optimizer).items():
+        leaves = [] if attribute in NOT_SETTINGS else tree_leaves(value)
+        for index, leaf in enumerate(leaves):
+            if isinstance(leaf, torch.optim.Optimizer) and leaf is not optimizer:
+                found |= _with_wrapped(leaf, f"{label}.{attribute}.{index}")
+    return found
+
+
+def _is_data(value: Any) -> bool:
+    """It holds only numbers, text and tensors, and none of those is a parameter."""
+    leaves = tree_leaves(value) + (list(value) if isinstance(value, dict) else [])
+    is_plain = all(leaf is None or isinstance(leaf, int | float | str | Tensor) for leaf in leaves)
+    return is_plain and not any(isinstance(leaf, nn.Parameter) for leaf in leaves)

@@ -5,16 +5,15 @@ plan for its memory. A `Fork` holds what a researcher's program has replaced, su
 """
 
 import time
-from collections.abc import Callable
 from contextlib import closing
 from functools import partial
-from typing import Any
 
 from minitune.config import Config
 from minitune.distributed.group import mesh_of
 from minitune.distributed.launch import on_every_rank
 from minitune.distributed.ranks import Ranks
 from minitune.io.atomic import atomic_folder
+from minitune.runs.callback import OnStep, saving_if_it_raises
 from minitune.runs.folder import RunFolder
 from minitune.runs.fork import Fork
 from minitune.runs.job import Job, explaining_out_of_memory, load_job, prepare
@@ -25,12 +24,11 @@ from minitune.training.loop import evaluate, train
 from minitune.training.optimizer import Optimizer
 from minitune.weights.save import save_adapter, save_model
 
-OnStep = Callable[[dict[str, Any]], object]
-
 
 def run(config: Config, restart: bool = False, fork: Fork | None = None, on_step: OnStep | None = None) -> None:
     """Trains, or carries on from the last checkpoint. A `fork` brings its own objective or optimizer."""
-    on_every_rank(config.train, partial(run_rank, config, restart, fork or Fork()), on_step)
+    with saving_if_it_raises(on_step) as on_step:
+        on_every_rank(config.train, partial(run_rank, config, restart, fork or Fork()), on_step)
 
 
 def run_rank(config: Config, restart: bool, fork: Fork, ranks: Ranks) -> None:

@@ -42,11 +42,11 @@ class Saver:
         if progress is None:
             return 0
 
-        parameters = self.optimizer.parameters.named
-        shapes = {name: parameter.shape for name, parameter in parameters.items()}
-        for key, value in self.folder.checkpoints.read(progress.step, shapes):
-            if key in parameters:
-                parameters[key].copy_(shard_like(parameters[key], value))
+        tensors = self._model_tensors()
+        shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        for key, value in self.folder.checkpoints.read(progress.step, shapes, self.optimizer.parameters.named):
+            if key in tensors:
+                tensors[key].copy_(shard_like(tensors[key], value))
             else:
                 self.optimizer_state.restore_tensor(key, value)
         self.optimizer_state.restore_values(progress.optimizer)
@@ -113,8 +113,16 @@ class Saver:
             token_ids={name: rows.ids.tolist() for name, rows in children if isinstance(rows, TokenRows)},
             optimizer=optimizer_values,
         )
-        self.folder.checkpoints.save(progress, {**self.optimizer.parameters.named, **optimizer_tensors})
+        self.folder.checkpoints.save(progress, self._model_tensors() | optimizer_tensors)
         self.last_saved = time.monotonic()
+
+    def _model_tensors(self) -> dict[str, torch.Tensor]:
+        """What is trained, and the rest of each adapter: an edited one may have buffers, or a frozen A."""
+        tensors: dict[str, torch.Tensor] = dict(self.optimizer.parameters.named)
+        for name, linear in self.job.model.linears().items():
+            if linear.lora is not None:
+                tensors |= linear.lora.state_dict(prefix=f"{name}.lora.", keep_vars=True)
+        return tensors
 
     def _check_first_step(self) -> None:
         """An optimizer has no state until it has taken a step. What cannot be saved is refused now, not hours later."""

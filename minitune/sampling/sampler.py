@@ -78,6 +78,8 @@ def generate(
         key_rows = [cache_rows[sequence] for sequence in running]
         batch = _batch(list(running.values()), key_rows, gathers=len(prompts) > 1)
         logits = next_logits(batch.to(device), kv_cache)
+        if not kv_cache.layers:
+            raise UserError("this model cannot generate. Pass its keys and values through context.update_kv_cache.")
 
         # Draw each sequence's next token.
         sampled = {}

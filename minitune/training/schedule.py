@@ -34,7 +34,7 @@ class Schedule:
         self.per_epoch = math.ceil(len(examples) / config.batch_size)  # an epoch's last step may be short
         self.total = config.steps or max(1, _ceil(config.epochs * self.per_epoch))
         self.warmup = _ceil(config.warmup_ratio * self.total) if config.warmup_steps is None else config.warmup_steps
-        self.peak_lr = AUTO_LR[config.method] if config.lr == "auto" else config.lr
+        self.peak_lr = peak_lr(config)
 
     def steps(self, after: int = 0) -> Iterator[Step]:
         size = self.config.batch_size
@@ -59,6 +59,10 @@ class Schedule:
         if self.config.schedule == "cosine":
             return self.peak_lr * ((1 + math.cos(math.pi * progress)) / 2)
         return float(self.peak_lr)
+
+
+def peak_lr(config: TrainConfig) -> float:
+    return AUTO_LR[config.method] if config.lr == "auto" else config.lr
 
 
 def _ceil(x: float) -> int:

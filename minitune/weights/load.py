@@ -4,7 +4,8 @@ Each tensor is read, moved to the device, quantised if it should be, and let go.
 quantised, only one is ever dense at a time, and a model that fits in 4 bits can be loaded.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +18,7 @@ from minitune.layers.lora import LoRA
 from minitune.layers.nf4 import NF4Weight
 from minitune.layers.token_rows import TokenRows
 from minitune.models.decoder import Decoder
+from minitune.models.outside import is_ours
 from minitune.ops.backend import Backend
 from minitune.weights.checkpoint import Checkpoint
 
@@ -60,9 +62,18 @@ def load_weights(
 
     # The adapters are in no checkpoint.
     generator = torch.Generator().manual_seed(seed)
-    for module in model.modules():
-        if isinstance(module, LoRA):
-            module.initialize(generator, device)
+    with seeded(seed):
+        for module in model.modules():
+            if isinstance(module, LoRA):
+                module.initialize(generator, device)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """So that whatever an edited adapter draws is the same on every rank, and in every run."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed + 1)  # not the stream that A is drawn from
+        yield
 
 
 def _convert(stored: Weight, slot: Weight, model: Decoder, checkpoint: Checkpoint) -> Weight:
@@ -100,6 +111,12 @@ def check_names(model: Decoder, names: list[str]) -> tuple[list[str], list[str]]
 def check_checkpoint(model: Decoder, checkpoint: Checkpoint) -> None:
     """Nothing missing or left over, which an index shows before any weight is fetched, and nothing misshapen."""
     missing, extra = check_names(model, checkpoint.names)
+    if (missing or extra) and not is_ours(type(model.spec)):
+        raise UserError(
+            f"{type(model.spec).__name__} does not fit {checkpoint.shards.origin}. Only in the model: "
+            f"{', '.join(missing[:3]) or 'nothing'}. Only in the file: {', '.join(extra[:3]) or 'nothing'}. Name each "
+            "module as the file does. Every parameter and buffer is read from it, so compute constants in forward."
+        )
     if missing:
         raise checkpoint.fault(missing[0], "is missing, and the model that config.json describes needs it")
     if extra:

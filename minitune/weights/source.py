@@ -23,7 +23,7 @@ from minitune.models.families import read_spec
 from minitune.ops.backend import Backend
 from minitune.weights.adapter import Adapter
 from minitune.weights.checkpoint import Checkpoint, Storage
-from minitune.weights.load import load_weights
+from minitune.weights.load import load_weights, seeded
 from minitune.weights.new_tokens import prepare_token_rows
 from minitune.weights.trained import TrainedTensors
 
@@ -59,7 +59,8 @@ class ModelSource:
         if self.frozen:
             model.requires_grad_(False)
         elif self.config.train.method == "lora":
-            self._add_lora(model)
+            with seeded(self.config.train.seed + 1):
+                self._add_lora(model)
         set_storage(model, self.nf4, self.config.model.fp8)
         if self.adapter:
             self.adapter.check(model)

@@ -27,6 +27,15 @@ EDITS = {
     "lora, a clamp": (lora.LoRA.forward, LORA_OUTPUT, f"({LORA_OUTPUT}).clamp(-500, 500)", "lora", True),
     "lora, its gradient": (lora.LoRA.forward, "self.A.to", "(2 * self.A - self.A.detach()).to", "lora", False),
     "lora, in training": (lora.LoRA.forward, "self.scale *", "(1 + self.training) * self.scale *", "lora", False),
+    "lora, above rank 4": (lora.LoRA.forward, "F.linear(low,", "F.linear(low * (1 + (len(self.A) > 4)),", "lora", True),
+    "lora, its scale": (lora.LoRA.__init__, "alpha / rank", "alpha / rank**0.5", "lora", True),
+    "linear, its matrix": (
+        linear.Linear.matrix,
+        "self.weight.to(dtype)",
+        "1.01 * self.weight.to(dtype)",
+        "linear",
+        True,
+    ),
     "linear": (linear.Linear.forward, "return y", "return 1.01 * y", "linear", True),
     "linear, its adapter": (linear.Linear.forward, "y + self", "y + 2 * self", "linear", True),
     "nf4": (nf4.dequantize, "* scales", "* scales * 1.01", "nf4", True),
@@ -42,8 +51,12 @@ def edit(monkeypatch, function, before, after):
     """As if it were typed into the file: the function stays ours, so only its numbers can give it away."""
     source, names = textwrap.dedent(inspect.getsource(function)), {}
     assert before in source
-    exec(source.replace(before, after), function.__globals__, names)
-    monkeypatch.setattr(function, "__code__", names[function.__name__].__code__)
+    source = source.replace(before, after)
+    if function.__closure__:  # `super()` needs a class around it
+        source = f"class Around:\n{textwrap.indent(source, '    ')}"
+    exec(source, function.__globals__, names)
+    edited = vars(names["Around"]) if function.__closure__ else names
+    monkeypatch.setattr(function, "__code__", edited[function.__name__].__code__)
 
 
 def test_the_code_as_it_stands_has_no_edits_in_any_mode():
@@ -61,7 +74,8 @@ def test_the_code_as_it_stands_has_no_edits_in_any_mode():
 @pytest.mark.parametrize("name", EDITS)
 def test_an_edit_runs_in_training_and_in_eval(name, job, monkeypatch, capsys):
     function, before, after, op, changes_the_model = EDITS[name]
-    settings = "model.quantize=nf4", "train.optimizer=sgd", "train.lr=0.5", "train.steps=2"
+    settings = "train.optimizer=sgd", "train.lr=0.5", "train.steps=2", "lora.rank=6"
+    settings += ("model.quantize=none" if "matrix" in name else "model.quantize=nf4",)
     usual = job.train(*settings)
     edit(monkeypatch, function, before, after)
     assert (find_edits().ops, find_edits().in_model) == ({op}, {op} if changes_the_model else set())
@@ -100,6 +114,40 @@ def test_a_patch_that_no_trial_would_show_runs_all_the_same(job, monkeypatch):
     assert moved == {"q_proj", "k_proj", "v_proj", "o_proj", "down_proj"}
 
 
+def with_gain(self, x, power):
+    return getattr(self, "gain", 1) ** power * (x @ self.A.T @ self.B.T)
+
+
+def test_a_replacement_that_importers_would_not_see_is_refused(job, monkeypatch, capsys):
+    monkeypatch.setattr(swiglu, "swiglu", lambda gate, up, backend: up)
+    assert "no effect where it was imported before: minitune.models.block.swiglu" in job.refusal(capsys)
+
+
+@pytest.mark.usefixtures("quick_ranks")
+def test_an_adapters_own_state_is_seeded_alike_on_every_rank_and_survives_a_stop(job, monkeypatch):
+    init, forward = lora.LoRA.__init__, lora.LoRA.forward
+
+    def with_state(self, inputs, outputs, *rest):
+        init(self, inputs, outputs, *rest)
+        self.gain = nn.Parameter(torch.randn(outputs))
+        self.register_buffer("passes", torch.ones(()))
+
+    def counting(self, x):
+        self.passes += self.training
+        return forward(self, x) * self.gain * self.passes.clone()
+
+    monkeypatch.setattr(lora.LoRA, "__init__", with_state)
+    monkeypatch.setattr(lora.LoRA, "forward", counting)
+    settings = "train.optimizer=sgd", "train.eval_every=1", "train.micro_tokens=1024"
+    expected = job.train(*settings)
+    torch.manual_seed(99)
+    assert job.exit_code(*settings, "--restart", "train.max_time=0.000001s") == 0
+    assert minitune.load(job.output).evaluate().loss == pytest.approx(job.metrics("eval_loss")[-1], rel=1e-5)
+    assert job.exit_code(*settings) == 0
+    assert_all_close(job.saved(), expected, 0)
+    assert_all_close(job.train(*settings, "train.devices=2"), expected, 1e-4)
+
+
 @pytest.mark.usefixtures("quick_ranks")
 def test_patches_reach_every_rank_even_under_our_names(job, monkeypatch):
     original = norm.RMSNorm.forward
@@ -110,6 +158,8 @@ def test_patches_reach_every_rank_even_under_our_names(job, monkeypatch):
 
     usual = job.train("train.optimizer=sgd")
     monkeypatch.setattr(norm.RMSNorm, "forward", doubled)
+    monkeypatch.setattr(lora.LoRA, "gain", 3.0, raising=False)
+    monkeypatch.setattr(lora.LoRA, "forward", functools.partialmethod(with_gain, power=2))
     monkeypatch.setattr("minitune.models.block.swiglu", lambda gate, up, backend: gate.relu() * up)
     expected = job.train("train.optimizer=sgd")
     assert_all_close(job.train("train.optimizer=sgd", "train.devices=2"), expected, 1e-4)

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
-import minitune
 from tests.support import ROOT, assert_all_close, reference
 from tests.support.tiny import LLAMA, write_tokenizer
 
@@ -117,13 +116,3 @@ def test_new_family(job, run_example, layout, tmp_path, capsys):
     assert json.loads((job.output / "merged" / "config.json").read_text())["model_type"] == "arcee"
     assert len(load_file(job.output / "adapter" / "adapter_model.safetensors")) == 2 * 2 * 6
     assert "cannot trace" not in capsys.readouterr().err
-
-
-def test_slips_in_registering_a_family():
-    class Half(minitune.Spec):
-        def make_block(self, index, backend): ...
-
-    with pytest.raises(minitune.UserError, match="Half lacks read"):
-        minitune.register_family("half", Half)
-    with pytest.raises(minitune.UserError, match=r"model_type, and then a subclass of minitune\.Spec"):
-        minitune.register_family(minitune.LlamaSpec, "swapped")

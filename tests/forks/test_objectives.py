@@ -56,6 +56,19 @@ def test_on_step_gets_each_steps_line_in_the_callers_process(job, devices):
 
 
 @pytest.mark.usefixtures("quick_ranks")
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_an_exception_in_on_step_saves_the_run_first(job, devices):
+    settings = f"train.devices={devices}", "train.steps=12"
+    expected = job.train(*settings)
+    with pytest.raises(ZeroDivisionError):
+        minitune.train(job.config, *settings, restart=True, on_step=lambda line: 1 / (line["step"] - 2))
+    (saved,) = job.output.glob("checkpoints/*")
+    assert int(saved.name[5:]) == len(job.metrics("loss")) and (devices > 1 or len(job.metrics("loss")) == 2)
+    minitune.train(job.config, *settings)
+    assert_all_close(job.saved(), expected, 0)
+
+
+@pytest.mark.usefixtures("quick_ranks")
 @pytest.mark.parametrize("layout", [[], ["train.micro_tokens=60", *SHARDED]], ids=["one pass", "many, on two ranks"])
 def test_a_weight_is_so_many_copies_of_the_row(job, tiny, layout):
     weights, settings = [i % 3 for i in range(10)], (*SGD, "train.batch_size=20")

@@ -1,5 +1,7 @@
 """Any optimizer trains, stops and resumes."""
 
+from collections import deque
+
 import pytest
 import torch
 
@@ -14,22 +16,34 @@ class Hoarder(torch.optim.Optimizer):
 
     def __init__(self, parameters, config):
         super().__init__(parameters, {"lr": 0.0, "shrink": 1.0, "hook": print})
-        self.calls = 0
+        self.calls, self._hidden, self.recent, self.all = 0, 0, deque(maxlen=2), list(parameters)
 
     @torch.no_grad()
     def step(self):
         self.calls += 1
+        self._hidden += 2
+        self.recent.append(self._hidden)
         self.state["shared"] = self.state.get("shared", 0) + 0.5
         (group,) = self.param_groups
         group["shrink"] *= 0.9
-        for p in group["params"]:
+        for p in self.all:
             state = self.state[p] or {"past": [], "flips": torch.zeros_like(p, dtype=torch.bool), 7: (None, "x", 1)}
             state["past"].append({"grad": p.grad.double(), "at": torch.tensor(self.calls, device=p.device)})
             state["flips"] ^= p.grad > 0
             state[7] = (None, "x", state[7][2] + 1)
-            size = group["lr"] * group["shrink"] * self.state["shared"] / state[7][2]
+            size = group["lr"] * group["shrink"] * sum(self.recent) * self.state["shared"] / state[7][2]
             p -= size * (sum(one["grad"] / one["at"] for one in state["past"]) * (1 + state["flips"])).float()
             self.state[p] = state
+
+
+class Wrapper(torch.optim.Optimizer):
+    def __init__(self, parameters, config):
+        super().__init__(parameters, {})
+        self.base = torch.optim.AdamW(parameters, lr=config.lr)
+        self.param_groups = self.base.param_groups
+
+    def step(self):
+        self.base.step()
 
 
 def adafactor(parameters, config):
@@ -43,7 +57,7 @@ def of_torch(name, **options):
 
 QUICK = {"transformers' Adafactor": adafactor, "hoarder": Hoarder, "LBFGS": of_torch("LBFGS", max_iter=2)}
 NAMES = ["Adadelta", "Adafactor", "Adagrad", "Adam", "Adamax", "ASGD", "Muon", "NAdam", "RAdam", "RMSprop", "Rprop"]
-OPTIMIZERS = QUICK | {name: of_torch(name) for name in NAMES}
+OPTIMIZERS = QUICK | {"wrapper": Wrapper} | {name: of_torch(name) for name in NAMES}
 
 
 def assert_resumes(job, make, *settings):
@@ -61,8 +75,12 @@ def test_it_resumes_bit_for_bit(job, name):
     assert_resumes(job, OPTIMIZERS[name])
 
 
+def test_a_wrapped_optimizer_resumes_and_is_told_the_rate(job):
+    assert_resumes(job, Wrapper, "train.lr=auto")
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["hoarder", "ASGD", "NAdam", "Adagrad"])
+@pytest.mark.parametrize("name", ["hoarder", "wrapper", "ASGD", "NAdam", "Adagrad"])
 def test_it_resumes_on_a_card(job, name):
     assert_resumes(job, OPTIMIZERS[name], "train.device=cuda")
 

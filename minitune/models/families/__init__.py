@@ -9,6 +9,7 @@ from minitune.models.families.deepseek import DeepSeekSpec
 from minitune.models.families.falcon import FalconSpec
 from minitune.models.families.llama import LlamaSpec
 from minitune.models.fields import Fields
+from minitune.models.outside import READ_RULE, explaining_slips
 from minitune.models.spec import Spec
 
 FAMILIES: dict[str, type[Spec]] = {
@@ -52,7 +53,8 @@ def read_spec(path: Path) -> Spec:
         raise fields.refuse("architectures", "a causal language model")
 
     family = FAMILIES[model_type]
-    spec = family.read(fields)
+    with explaining_slips(family, READ_RULE):
+        spec = family.read(fields)
     if not isinstance(spec, family):
         raise UserError(f"{family.__name__}.read returned a {type(spec).__name__}. Make it return `cls(...)`.")
     return spec
