@@ -18,7 +18,7 @@ from minitune.checks.patches import find_patches
 from minitune.cli import main
 from minitune.layers import linear, lora, norm
 from minitune.ops import attention, loss, nf4, rmsnorm, rope, swiglu
-from tests.support import ROOT, assert_all_close, reference
+from tests.support import ROOT, assert_all_close, reference, slow_but
 
 LORA_OUTPUT = "self.scale * F.linear(low, self.B.to(x.dtype))"
 # What is edited, the text before and after, the op that must give way, and whether the trained model is another.
@@ -72,13 +72,20 @@ def test_the_code_as_it_stands_has_no_edits_in_any_mode():
 
 
 @pytest.mark.parametrize("name", EDITS)
-def test_an_edit_runs_in_training_and_in_eval(name, job, monkeypatch, capsys):
+def test_an_edit_is_found(name, monkeypatch):
     function, before, after, op, changes_the_model = EDITS[name]
+    edit(monkeypatch, function, before, after)
+    edits = find_edits()
+    assert (edits.ops, edits.in_model) == ({op}, {op} if changes_the_model else set())
+
+
+@pytest.mark.parametrize("name", slow_but(["lora, slightly", "linear", "rmsnorm", "loss"], EDITS))
+def test_an_edit_runs_in_training_and_in_eval(name, job, monkeypatch, capsys):
+    function, before, after, op, _ = EDITS[name]
     settings = "train.optimizer=sgd", "train.lr=0.5", "train.steps=2", "lora.rank=6"
     settings += ("model.quantize=none" if "matrix" in name else "model.quantize=nf4",)
     usual = job.train(*settings)
     edit(monkeypatch, function, before, after)
-    assert (find_edits().ops, find_edits().in_model) == ({op}, {op} if changes_the_model else set())
 
     expected = job.train(*settings, "train.kernels=plain")
     capsys.readouterr()
@@ -88,6 +95,7 @@ def test_an_edit_runs_in_training_and_in_eval(name, job, monkeypatch, capsys):
     assert minitune.load(job.output).evaluate().loss == pytest.approx(job.metrics("eval_loss")[-1], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_an_edit_typed_into_a_copy_of_the_package(job, tiny, tmp_path):
     """Twice the adapter's output is what twice `lora.alpha` gives."""
     expected = job.train("lora.alpha=16")
@@ -124,6 +132,7 @@ def test_a_replacement_that_importers_would_not_see_is_refused(job, monkeypatch,
 
 
 @pytest.mark.usefixtures("quick_ranks")
+@pytest.mark.slow
 def test_an_adapters_own_state_is_seeded_alike_on_every_rank_and_survives_a_stop(job, monkeypatch):
     init, forward = lora.LoRA.__init__, lora.LoRA.forward
 

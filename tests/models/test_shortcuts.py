@@ -11,7 +11,7 @@ from minitune.ops import offload
 from minitune.ops.backend import FLASH, TILED, Backend, choose_backend
 from minitune.ops.fused import tiled_attention
 from minitune.training.objective import next_token_loss
-from tests.support import PLAIN, TWINS, assert_all_close
+from tests.support import PLAIN, TWINS, assert_all_close, slow_but
 from tests.support.families import ONE_OF_EACH, VARIANTS, without_choices
 from tests.support.flash import flash_on_cpu
 from tests.support.memory import Watch
@@ -33,7 +33,9 @@ def lean(model):
 
 @pytest.mark.parametrize("method", ["qlora", "full"])
 @pytest.mark.parametrize("backend", [TWINS, Backend(frozenset([TILED]))], ids=["twins", "tiles"])
-@pytest.mark.parametrize("variant", [*ONE_OF_EACH, "falcon-11b", "qwen2 with a window above"])
+@pytest.mark.parametrize(
+    "variant", slow_but(["mistral", "falcon-rw", "v3"], [*ONE_OF_EACH, "falcon-11b", "qwen2 with a window above"])
+)
 def test_every_family(variant, backend, method, tmp_path):
     write_model(tmp_path, VARIANTS[variant])
     expected = loss_and_gradients(load_model(tmp_path, PLAIN, method=method), sharing_examples(), Packing(1))

@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 import minitune
 from minitune.sampling.sampler import Sampling
 from minitune.weights import write
-from tests.support import assert_all_close, distance, float64, real, reference
+from tests.support import assert_all_close, distance, float64, real, reference, slow_but
 from tests.support.checkpoints import edit_config, save_in_4_bits
-from tests.support.families import FALCON, IN_TRANSFORMERS, ONE_OF_EACH, VARIANTS
+from tests.support.families import FALCON, IN_TRANSFORMERS, VARIANTS
 from tests.support.jobs import ROWS
 from tests.support.tiny import LLAMA3_ROPE, all_logits, random_examples, write_model, write_tokenizer
 
@@ -46,9 +46,7 @@ def assert_is_what_was_trained(job, to):
     assert [token for _, token in ours.write([prompt], Sampling(16), "tuned")] == expected.tolist()
 
 
-@pytest.mark.parametrize(
-    "variant", [pytest.param(name, marks=[pytest.mark.slow] * (name not in ONE_OF_EACH)) for name in IN_TRANSFORMERS]
-)
+@pytest.mark.parametrize("variant", slow_but(["qwen3", "falcon-7b", "v3"], IN_TRANSFORMERS))
 def test_every_family(job, variant, tmp_path):
     job.train(f"model.name={write_model(tmp_path / 'base', VARIANTS[variant])}", QLORA, NEW_TOKENS)
     assert_is_what_was_trained(job, tmp_path / "merged")

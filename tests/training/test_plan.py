@@ -38,6 +38,7 @@ def eight_b(tmp_path):
     return f"model.name={write_config(tmp_path, LLAMA_8B).parent}"
 
 
+@pytest.mark.slow
 def test_8b_qlora_takes_both_examples_in_one_pass_in_6_gib(plan, eight_b):
     found = plan(eight_b, QLORA, "train.batch_size=2", "train.memory=6GiB", "--gpu", "4090")
     assert found["fits"] and (found["micro_tokens"], found["offload"]) == (4096, "activations")
@@ -140,6 +141,7 @@ def test_on_a_cpu_the_micro_batch_is_small_unless_sharers_need_room(plan, job, m
     assert plan(*settings)["micro_tokens"] <= 2048 < 4000 < plan(*settings, f"data.system={'7' * 1000}")["micro_tokens"]
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_leaves_the_checkpoint_and_names_the_setting(job, monkeypatch, capsys, tmp_path):
     model = f"model.name={write_model(tmp_path / 'deep', num_hidden_layers=3)}"
     expected = job.train(model)

@@ -21,7 +21,7 @@ from minitune.errors import RunError, UserError
 from minitune.runs.fork import Fork
 from minitune.runs.run import run
 from minitune.training.objective import Objective, next_token_loss
-from tests.support import ROOT, assert_all_close, slow_but
+from tests.support import ROOT, assert_all_close
 from tests.support.allocator import run_peaks
 from tests.support.checkpoints import save_in_4_bits
 from tests.support.families import ONE_OF_EACH, VARIANTS
@@ -238,7 +238,6 @@ def two_nodes(job, *settings):
             node.terminate()
 
 
-@pytest.mark.slow
 def test_two_torchrun_nodes_resume_one_ranks_run_and_agree(job):
     settings = "model.quantize=nf4", *SGD
     job.train(*settings)
@@ -250,7 +249,8 @@ def test_two_torchrun_nodes_resume_one_ranks_run_and_agree(job):
     assert not (job.folder / "elsewhere" / "run").exists()
 
 
-@pytest.mark.parametrize("fault", slow_but(["missing"], ["missing", "different"]))
+@pytest.mark.parametrize("fault", ["missing", "different"])
+@pytest.mark.slow
 def test_a_failure_on_one_node_ends_both_with_one_message(job, fault):
     (job.folder / "elsewhere").mkdir()
     if fault == "different":
