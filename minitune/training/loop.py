@@ -47,6 +47,7 @@ def train(
                 loss, batch_metrics = learner(batch.to(ranks.device), denominator, len(step.examples))
                 (loss * loss_scale).backward()
                 _add(totals, batch_metrics)
+                del loss  # and with it the graph, whose small nodes would fragment a CPU's heap
 
             # Add them up over the ranks too, and clip them.
             totals["grad_norm"] = optimizer.reduce_and_clip_gradients()
