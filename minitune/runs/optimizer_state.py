@@ -4,6 +4,7 @@ A tensor that is directly in a parameter's state is stored as `<parameter>:<key>
 all that format 1 could hold. The rest goes into state.json, where a container says what it is:
 
     3   0.5   "text"   null   {"list": [...]}   {"tuple": [...]}   {"dict": [[key, value], ...]}   {"tensor": name}
+    {"deque": list, "maxlen": n}   {"parameter": name}
 
 An optimizer that wraps others, as Lookahead does, is stored with all of them.
 """
@@ -13,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from minitune.distributed.ranks import is_sharded, shard_like
@@ -32,6 +33,7 @@ class OptimizerState:
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizers = _with_wrapped(optimizer.inner, OUTER)
         self.parameters = optimizer.parameters.named
+        self.names: dict[Tensor, str] = {parameter: name for name, parameter in self.parameters.items()}
         self.world_size = optimizer.ranks.world_size
         self.first_settings = {place: dict(settings) for place, settings in self._settings().items()}
         self.tensors: dict[str, Tensor] = {}
@@ -96,28 +98,28 @@ class OptimizerState:
         """PyTorch's optimizers want these scalars on the host, unless their whole step runs on the device."""
         defaults = [getattr(optimizer, "defaults", {}) for optimizer in self.optimizers.values()]
         on_device = any(one.get("fused") or one.get("capturable") for one in defaults)
-        return path.rpartition(":")[2].strip("'") in ("step", "mu_product") and not on_device
+        return path.rpartition(":")[2] in ("step", "mu_product") and not on_device
 
     def _save_state(self, optimizer: torch.optim.Optimizer, label: str) -> dict[str, Any]:
-        names: dict[Tensor, str] = {parameter: name for name, parameter in self.parameters.items()}
         entries = {}
         for owner, state in optimizer.state.items():
             if isinstance(owner, str):  # some keep a count for all parameters, under a name
                 entries[owner] = self._encode(state, f"{label}:state:{owner}")
                 continue
-            if owner not in names:
+            if owner not in self.names:
                 raise UserError(
                     "the optimizer trains a parameter that is not the model's, which a checkpoint cannot hold. "
                     "Make it a part of the model, as an edited layer can."
                 )
+            name = self.names[owner]
             rest = {}
             for key, value in state.items():
                 if label == OUTER and isinstance(value, Tensor) and isinstance(key, str) and ":" not in key:
-                    self._add_tensor(value, f"{names[owner]}:{key}")
+                    self._add_tensor(value, f"{name}:{key}")
                 else:
                     rest[key] = value
             if rest:
-                entries[names[owner]] = self._encode(rest, f"{names[owner]}:{label}")
+                entries[name] = self._encode(rest, f"{name}:{label}")
         return entries
 
     def _save_settings(self, settings: dict[str, Any], place: str) -> dict[str, Any]:
@@ -127,10 +129,10 @@ class OptimizerState:
             if key in NOT_SETTINGS or key.startswith("_optimizer_"):  # the latter are torch's hooks
                 continue
             was_assigned = key not in first or value is not first[key]
-            # What it was made with, such as its list of parameters or a function, will be there again.
+            # What it was made with, such as a function, will be there again.
             may_have_changed = isinstance(value, MUTABLE) and _is_data(value)
             if was_assigned or may_have_changed:
-                saved[key] = self._encode(value, f"{place}:{key}")
+                saved[key] = self._encode(dict(value) if isinstance(value, dict) else value, f"{place}:{key}")
         return saved
 
     def _encode(self, value: Any, path: str) -> Any:
@@ -138,6 +140,8 @@ class OptimizerState:
             value = value.item()
         if value is None or type(value) in (bool, int, float, str):
             return value
+        if isinstance(value, Tensor) and value in self.names:
+            return {"parameter": self.names[value]}
         if isinstance(value, Tensor):
             self._add_tensor(value, path)
             return {"tensor": path}
@@ -146,8 +150,12 @@ class OptimizerState:
             return {"list" if type(value) is list else "tuple": items}
         if type(value) is deque:
             return {"deque": self._encode(list(value), path), "maxlen": value.maxlen}
-        if type(value) is dict or (isinstance(value, dict) and path.count(":") == 1):  # a setting keeps its class
-            return {"dict": [[self._encode(k, path), self._encode(v, f"{path}:{k!r}")] for k, v in value.items()]}
+        if type(value) is dict:
+            pairs = []
+            for index, (key, item) in enumerate(value.items()):
+                item_path = f"{path}:{key if isinstance(key, str) else f'#{index}'}"
+                pairs.append([self._encode(key, f"{item_path}:key"), self._encode(item, item_path)])
+            return {"dict": pairs}
         raise self._cannot_save(path, f"a value of type {type(value).__name__}")
 
     def _decode(self, encoded: Any) -> Any:
@@ -155,6 +163,8 @@ class OptimizerState:
             return encoded
         if "tensor" in encoded:
             return self.tensors[encoded["tensor"]]
+        if "parameter" in encoded:
+            return self.parameters[encoded["parameter"]]
         if "dict" in encoded:
             return {self._decode(key): self._decode(value) for key, value in encoded["dict"]}
         if "deque" in encoded:
@@ -193,7 +203,6 @@ def _with_wrapped(optimizer: torch.optim.Optimizer, label: str) -> dict[str, tor
 
 
 def _is_data(value: Any) -> bool:
-    """It holds only numbers, text and tensors, and none of those is a parameter."""
+    """It holds only numbers, text and tensors."""
     leaves = tree_leaves(value) + (list(value) if isinstance(value, dict) else [])
-    is_plain = all(leaf is None or isinstance(leaf, int | float | str | Tensor) for leaf in leaves)
-    return is_plain and not any(isinstance(leaf, nn.Parameter) for leaf in leaves)
+    return all(leaf is None or isinstance(leaf, int | float | str | Tensor) for leaf in leaves)

@@ -1,6 +1,6 @@
 """Any optimizer trains, stops and resumes."""
 
-from collections import deque
+from collections import defaultdict, deque
 
 import pytest
 import torch
@@ -17,6 +17,7 @@ class Hoarder(torch.optim.Optimizer):
     def __init__(self, parameters, config):
         super().__init__(parameters, {"lr": 0.0, "shrink": 1.0, "hook": print})
         self.calls, self._hidden, self.recent, self.all = 0, 0, deque(maxlen=2), list(parameters)
+        self.velocity = defaultdict(float)
 
     @torch.no_grad()
     def step(self):
@@ -33,6 +34,8 @@ class Hoarder(torch.optim.Optimizer):
             state[7] = (None, "x", state[7][2] + 1)
             size = group["lr"] * group["shrink"] * sum(self.recent) * self.state["shared"] / state[7][2]
             p -= size * (sum(one["grad"] / one["at"] for one in state["past"]) * (1 + state["flips"])).float()
+            self.velocity[p] += p.grad
+            p -= group["lr"] * self.velocity[p]
             self.state[p] = state
 
 
@@ -149,7 +152,7 @@ class Unsavable(torch.optim.SGD):
 
 
 def test_what_cannot_be_saved_is_refused_at_step_1(job, capsys):
-    with pytest.raises(minitune.UserError, match=r"q_proj\.lora\.A.*'random' is a value of type Generator"):
+    with pytest.raises(minitune.UserError, match=r"q_proj\.lora\.A.*random is a value of type Generator"):
         minitune.train(job.config, optimizer=Unsavable)
     assert len(job.metrics("loss")) == 1
     minitune.train(job.config, "train.save_every=null", optimizer=Unsavable)
