@@ -30,8 +30,10 @@ def test_defaults(tmp_path):
             "quantize": "auto",
             "fp8": False,
         },
-        "lora": {"rank": 16, "alpha": 32, "dropout": 0.0, "targets": "all", "also_train": ()},
-        "data": dict.fromkeys(["eval", "prompt", "response", "reasoning", "text", "system", "weight"])
+        "lora": {"rank": 16, "alpha": 32, "dropout": 0.0, "targets": "all", "also_train": ()}
+        | {"rslora": False, "dora": False},
+        "data": dict.fromkeys(["eval", "prompt", "response", "reasoning", "text", "system", "weight", "messages"])
+        | {"ignore_keys": (), "template_vars": {}}
         | {"train": "t.jsonl", "chat_template": "auto", "supervise": "answers"}
         | {"max_length": 2048, "too_long": "truncate", "bad_rows": "error"},
         "train": dict.fromkeys(

@@ -3,14 +3,18 @@
 PyYAML is asked only for its tree of nodes. A node keeps the text as it was typed, and the line that it is on.
 """
 
+import json
+import re
 from dataclasses import dataclass
+from typing import Any
 
 import yaml
 
-from minitune.config.schema import SECTIONS, SOURCE_KEYS, Raw, takes_list
+from minitune.config.schema import SECTIONS, SOURCE_KEYS, VARIABLES_KEY, Raw, takes_list
 from minitune.errors import UserError, first_line
 
 NULLS = ("", "~", "null", "Null", "NULL")
+JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?")
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ def parse_yaml(text: str, path: str) -> dict[str, Setting]:
             if key in SECTIONS and isinstance(value, yaml.MappingNode):
                 walk(value, f"{key}.")
                 continue
-            raw = _raw_value(value)
+            raw = _value_of(key, value)
             is_empty_section = key in SECTIONS and raw is None
             if not is_empty_section:
                 settings[key] = Setting(key, raw, f"{path}:{line}: ")
@@ -55,7 +59,7 @@ def parse_override(text: str) -> Setting:
             node = yaml.compose(value, Loader=yaml.SafeLoader)
         except yaml.YAMLError:
             raise UserError(f"{key}: cannot read {value}. Close every quote and bracket.") from None
-        return Setting(key, _raw_value(node))
+        return Setting(key, _value_of(key, node))
     if value in NULLS:
         return Setting(key, None)
     return Setting(key, value)
@@ -64,6 +68,8 @@ def parse_override(text: str) -> Setting:
 def _is_yaml(key: str, value: str) -> bool:
     """Whether an override is quoted text, or a list. Any other is taken as typed, so `{question}` needs no quotes."""
     if _is_enclosed(value, "'", "'") or _is_enclosed(value, '"', '"'):
+        return True
+    if key == VARIABLES_KEY:
         return True
     if not takes_list(key):
         return False
@@ -91,6 +97,24 @@ def _root_node(text: str, path: str) -> yaml.MappingNode:
     if not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path}: expected sections such as `model:` and `data:`. See configs/ for examples.")
     return root
+
+
+def _value_of(key: str, node: yaml.Node | None) -> Raw:
+    return _json_value(node) if key == VARIABLES_KEY else _raw_value(node)
+
+
+def _json_value(node: yaml.Node | None) -> Any:
+    """No annotation says what a template's variable is. Unless it is quoted, it is what JSON would take it for."""
+    if isinstance(node, yaml.SequenceNode):
+        return [_json_value(item) for item in node.value]
+    if isinstance(node, yaml.MappingNode):
+        return {str(key.value): _json_value(value) for key, value in node.value}
+    text = _raw_value(node)
+    if node is None or not isinstance(text, str) or node.style is not None:
+        return text
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    return json.loads(text) if JSON_NUMBER.fullmatch(text) else text
 
 
 def _raw_value(node: yaml.Node | None, depth: int = 0) -> Raw:

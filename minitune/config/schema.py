@@ -17,6 +17,7 @@ from minitune.errors import UserError, closest, suggest
 Raw = None | str | list[Any] | dict[Any, Any]
 
 SOURCE_KEYS = ("data.train", "data.eval")
+VARIABLES_KEY = "data.template_vars"
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 # Other trainers' names for our keys. They are not accepted, but lead to the right suggestion.
 SYNONYMS = {"learning_rate": "lr", "r": "rank", "target_modules": "targets", "max_steps": "steps"}
@@ -30,8 +31,9 @@ def _section_classes() -> dict[str, Any]:
 def _key_annotations() -> dict[str, Any]:
     keys: dict[str, Any] = {"output": str}
     for section, section_class in SECTIONS.items():
-        for name, annotation in typing.get_type_hints(section_class, include_extras=True).items():
-            keys[f"{section}.{name}"] = annotation
+        annotations = typing.get_type_hints(section_class, include_extras=True)
+        for field in dataclasses.fields(section_class):
+            keys[f"{section}.{field.name}"] = annotations[field.name]
     return keys
 
 
@@ -46,6 +48,8 @@ def typed_value(key: str, raw: Raw) -> Any:
         raise UserError(f"{key} is a section, not a value. Set the keys under it, such as {key}.{example}.")
     if key not in KEYS:
         raise UserError(f"unknown key {key}. {_suggest_key(key)}")
+    if key == VARIABLES_KEY:
+        return _as_variables(raw)
     if key in SOURCE_KEYS and raw and isinstance(raw, list | dict):
         items = raw if isinstance(raw, list) else [raw]
         return tuple(_as_source(key, item) for item in items)
@@ -54,6 +58,14 @@ def typed_value(key: str, raw: Raw) -> Any:
 
 def takes_list(key: str) -> bool:
     return any(_is_list(option) for option in _options(KEYS.get(key)))
+
+
+def _as_variables(raw: Raw) -> dict[str, Any]:
+    if raw is not None and not isinstance(raw, dict):
+        raise UserError(
+            f"{VARIABLES_KEY} cannot be {_describe_value(raw)}. Give a mapping, such as {{enable_thinking: false}}."
+        )
+    return raw or {}
 
 
 def _as_source(key: str, raw: Raw) -> Source:

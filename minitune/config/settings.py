@@ -6,7 +6,7 @@ The annotations are the schema: `schema.py` converts and checks each value by th
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from minitune.errors import UserError, notice, suggest
 
@@ -52,6 +52,7 @@ Ratio = Annotated[float, Range("from 0 to 1", lambda x: 0 <= x <= 1)]
 Dropout = Annotated[float, Range("from 0 to below 1", lambda x: 0 <= x < 1)]
 Time = Annotated[str, "see `seconds`"]
 Size = Annotated[str, "see `size_in_bytes`"]
+Variables = dict[str, Any]  # names, and values as JSON has them
 Fraction = Annotated[float, Range("between 0 and 1", lambda x: 0 < x < 1)]
 
 
@@ -77,6 +78,8 @@ class LoraConfig:
     dropout: Dropout = 0.0
     targets: Literal["all"] | tuple[str, ...] = "all"
     also_train: tuple[str, ...] = ()
+    rslora: bool = False
+    dora: bool = False
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,7 @@ class Source:
     subset: str | None = None
     split: str | None = None
     limit: Count | None = None  # rows
+    revision: str | None = None
 
 
 Sources = str | tuple[Source, ...]
@@ -113,6 +117,11 @@ class DataConfig:
     max_length: Length = 2048
     too_long: Literal["truncate", "drop", "error"] = "truncate"
     bad_rows: Literal["error", "skip"] = "error"
+    messages: str | None = None
+    ignore_keys: tuple[str, ...] = ()
+    template_vars: Variables = field(default_factory=dict)
+
+    legacy: ClassVar[bool] = False  # see `LegacyDataConfig`
 
     def __post_init__(self) -> None:
         if self.prompt is not None and self.response is None:
@@ -123,6 +132,18 @@ class DataConfig:
             raise UserError("data.reasoning goes before an answer. Set data.prompt and data.response too.")
         if self.text is not None and self.prompt is not None:
             raise UserError("data.text and data.prompt are both set, and a row is one or the other. Remove one.")
+        if self.messages is not None and (self.prompt is not None or self.text is not None):
+            raise UserError("data.messages names a whole chat, and data.prompt or data.text is set too. Remove one.")
+
+
+class LegacyDataConfig(DataConfig):
+    """The `data:` of a run that was stored before format 3, which must go on as it began.
+
+    Where the rules have changed and the old reading was a fair one, such a run keeps it. Rows that it misread are
+    read rightly and listed (`Notes.misread`), and the run is then not resumed.
+    """
+
+    legacy = True
 
 
 @dataclass(frozen=True)

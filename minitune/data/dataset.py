@@ -15,7 +15,7 @@ from tqdm import tqdm
 from minitune.config import DataConfig, as_sources
 from minitune.data.cache import Examples, entry_folder, open_cache, write_cache
 from minitune.data.chats.encoder import Encoder
-from minitune.data.chats.template import ChatTemplate
+from minitune.data.chats.template import ChatTemplate, choose_template
 from minitune.data.chats.tokenizer import Tokenizer
 from minitune.data.example import Example
 from minitune.data.files.sources import find_files
@@ -23,7 +23,6 @@ from minitune.data.numeric_columns import NumericColumns
 from minitune.data.prepare import Preparer, SourceFiles
 from minitune.data.report import describe, report
 from minitune.errors import RunError, UserError, first_line, notice
-from minitune.io.files import read_text
 
 
 @dataclass(frozen=True)
@@ -49,8 +48,8 @@ def load_dataset(
 
     `columns`, and `config.weight` if it is set, are read from each row as numbers, into `Example.columns`.
     """
-    template = choose_template(config.chat_template, tokenizer, now or datetime.now())
-    encoder = Encoder(tokenizer, template, config.supervise)
+    template = choose_template(config, tokenizer, now or datetime.now())
+    encoder = Encoder(tokenizer, template, config)
     numbers = NumericColumns(tuple(columns), config.weight)
 
     train = _load("data.train", config, encoder, vocab, numbers)
@@ -104,22 +103,6 @@ def _load_as_in_training(config: DataConfig, encoder: Encoder, vocab: int, colum
     return _load("data.train", config, encoder, vocab, NumericColumns())
 
 
-def choose_template(setting: str, tokenizer: Tokenizer, now: datetime) -> ChatTemplate | None:
-    """The template that `data.chat_template` names."""
-    if setting == "none":
-        return None
-    if setting == "auto":
-        own = tokenizer.chat_template()
-        if own is None:
-            return None
-        source, path = own
-        return ChatTemplate(source, f"the model's {path.name}", tokenizer, now)
-    path = Path(setting).expanduser()
-    if not path.is_file():
-        raise UserError(f"data.chat_template: there is no file {setting}. Set it to auto, none or a .jinja file.")
-    return ChatTemplate(read_text(path), setting, tokenizer, now)
-
-
 def _load(key: str, config: DataConfig, encoder: Encoder, vocab: int, numbers: NumericColumns) -> Examples:
     """All the examples of `key`, which is data.train or data.eval."""
     setting = config.train if key == "data.train" else config.eval
@@ -147,6 +130,7 @@ def _prepare(key: str, sources: list[SourceFiles], preparer: Preparer, folder: P
             "skipped": preparer.rows_skipped,
             "rows": preparer.rows_read,
             "notes": preparer.notes.lines(),
+            "misread": [preparer.notes.misread_count, preparer.notes.misread_places],
             "columns": sorted(preparer.rows.used_columns),
         }
 

@@ -14,8 +14,9 @@ from minitune.batch import Batch
 from minitune.config import Source
 from minitune.data.chats.encoder import Encoder
 from minitune.data.chats.prompts import Prompts
+from minitune.data.chats.template import choose_template
 from minitune.data.chats.tokenizer import stop_ids
-from minitune.data.dataset import choose_template, load_held_out
+from minitune.data.dataset import load_held_out
 from minitune.data.example import Example
 from minitune.data.files.in_memory import write_rows
 from minitune.distributed.ranks import Ranks
@@ -45,8 +46,8 @@ class Model:
         manifest = self.origin.manifest
         self.config = source.config
         self.tokenizer = source.tokenizer
-        template = choose_template(self.config.data.chat_template, self.tokenizer, self.origin.now)
-        self.encoder = Encoder(self.tokenizer, template, self.config.data.supervise)
+        template = choose_template(self.config.data, self.tokenizer, self.origin.now)
+        self.encoder = Encoder(self.tokenizer, template, self.config.data)
         self.prompts = Prompts(self.config.data, self.encoder, manifest.prompts if manifest else None)
         self.stops = stop_ids(self.tokenizer, template.stop_token if template else None, source.files)
 

@@ -1,6 +1,7 @@
 from itertools import groupby
 
 from minitune.config import DataConfig
+from minitune.config.settings import LegacyDataConfig
 from minitune.data.chats.tokenizer import Tokenizer
 from minitune.data.dataset import load_dataset
 from minitune.io.hub import ModelFiles
@@ -20,11 +21,12 @@ class Reader:
     def __init__(self, model, folder):
         self.tokenizer, self.path = Tokenizer(ModelFiles(str(model))), folder / "rows.jsonl"
 
-    def read(self, rows=None, **settings):
+    def read(self, rows=None, legacy=False, **settings):
         if rows is not None:
             write_jsonl(self.path, rows)
         sources = self.path if isinstance(self.path, tuple) else str(self.path)
-        return load_dataset(DataConfig(sources, **settings), self.tokenizer, 10**6, seed=0).train
+        config = (LegacyDataConfig if legacy else DataConfig)(sources, **settings)
+        return load_dataset(config, self.tokenizer, 10**6, seed=0).train
 
     def one(self, row, **settings):
         (example,) = self.read([row], **settings)

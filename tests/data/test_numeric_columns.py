@@ -12,7 +12,8 @@ import pytest
 from minitune.config import DataConfig
 from minitune.data.chats.encoder import Encoder
 from minitune.data.chats.prompts import Prompts, prompt_format_of
-from minitune.data.dataset import choose_template, load_dataset, load_held_out
+from minitune.data.chats.template import choose_template
+from minitune.data.dataset import load_dataset, load_held_out
 from minitune.data.preview import preview
 from minitune.errors import UserError
 from tests.data.test_files import parquet
@@ -30,7 +31,8 @@ def load(reader, rows=None, columns=(), **settings):
 
 
 def encoder_of(reader):
-    return Encoder(reader.tokenizer, choose_template("auto", reader.tokenizer, datetime.now()), "answers")
+    config = DataConfig("")
+    return Encoder(reader.tokenizer, choose_template(config, reader.tokenizer, datetime.now()), config)
 
 
 def held_out(reader, columns=(), **settings):

@@ -167,7 +167,7 @@ def test_saving_with_new_tokens_keeps_the_rule_for_bos(tmp_path):
     )
     backend.save(str(tmp_path / "tokenizer.json"))
     grown = load(tmp_path, "<new>")
-    grown.save(write_config(tmp_path / "saved", LLAMA).parent, grown.chat_template()[0])
+    grown.save(write_config(tmp_path / "saved", LLAMA).parent, grown.chat_templates()["default"][0])
     assert load(tmp_path / "saved").adds_bos and "<new>" in load(tmp_path / "saved").added
 
 

@@ -131,7 +131,7 @@ def test_a_chat_models_tokens_are_left_alone(job, smol):
 
 @pytest.mark.slow
 def test_a_real_base_models_chat_tokens_are_found(job, smol, tmp_path):
-    (tmp_path / "chat.jinja").write_text(Tokenizer(ModelFiles(str(smol))).chat_template()[0])
+    (tmp_path / "chat.jinja").write_text(Tokenizer(ModelFiles(str(smol))).chat_templates()["default"][0])
     model, _ = loaded(job, "model.name=HuggingFaceTB/SmolLM2-135M", f"data.chat_template={tmp_path / 'chat.jinja'}")
     assert model.embedding_rows.ids.tolist() == [1, 2]
 

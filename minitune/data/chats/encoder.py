@@ -11,13 +11,14 @@ their tokens.
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
+from minitune.config import DataConfig
 from minitune.data.chats.answers import AnswerFinder, Span
 from minitune.data.chats.messages import Chat
 from minitune.data.chats.shapes import Text
@@ -44,10 +45,10 @@ class Rendered:
 class Encoder:
     """Makes examples of rows: `render` finds a faulty row, and `encode` is faster on many rows at once."""
 
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate | None, supervise: str) -> None:
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate | None, config: DataConfig) -> None:
         self.tokenizer = tokenizer
         self.template = template
-        self.supervise = supervise
+        self.supervise = config.supervise
         self.answer_finder = AnswerFinder(template) if template else None
         self.markers = template.markers if template else set()
         self.any_marker = re.compile(any_of(self.markers))
@@ -144,7 +145,7 @@ class Encoder:
         """Flags every turn marker in the user's text, in tools and their arguments too."""
         if not chat.tools and all(self._has_nothing_to_flag(message) for message in chat.messages):
             return chat  # as most are, and they are spared the copy
-        return Chat(self._flag(chat.messages), self._flag(chat.tools))
+        return replace(chat, messages=self._flag(chat.messages), tools=self._flag(chat.tools))
 
     def _has_nothing_to_flag(self, message: dict[str, Any]) -> bool:
         return message.keys() == {"role", "content"} and not self.any_marker.search(message["content"])

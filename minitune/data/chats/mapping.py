@@ -33,6 +33,11 @@ class ColumnMapping:
     def __contains__(self, key: str) -> bool:
         return key in self.settings
 
+    def sole_column(self, key: str) -> str | None:
+        """The column's name, if the setting is one placeholder and nothing else."""
+        match = PLACEHOLDER.fullmatch(self.settings.get(key, ""))
+        return match[1] if match and folded(match[1]) in self.columns else None
+
     def begin_file(self, source: str, first_records: Iterable[Record], keys: Iterable[str]) -> None:
         """Learns a file's columns, and checks these settings against them."""
         self.columns = column_spellings(first_records)

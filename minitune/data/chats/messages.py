@@ -44,6 +44,7 @@ class Chat:
 
     messages: list[Message] = field(default_factory=list)
     tools: list[dict[str, Any]] | None = None
+    variables: dict[str, Any] = field(default_factory=dict)  # the row's own, for the template
 
     @property
     def answers(self) -> list[int]:

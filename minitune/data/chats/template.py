@@ -7,15 +7,18 @@ read off which tokens give a chat its structure and which one ends an answer. `a
 import json
 import re
 from datetime import datetime
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from minitune.config import DataConfig
 from minitune.data.chats.messages import END_THINK, THINK, Chat
 from minitune.data.chats.tokenizer import Tokenizer
 from minitune.data.chats.vocabulary import any_of
 from minitune.errors import UserError, first_line
+from minitune.io.files import read_text
 
 # U+FDD0 is set aside for a program's own use, and is in no real text.
 END_MARK = re.compile("\ufdd0end([0-9]+)\ufdd0")  # with the index of the message that ends there
@@ -64,6 +67,23 @@ class ChatTemplate:
 
     def error(self, source: str, problem: str) -> UserError:
         return UserError(f"{source}: the chat template in {self.name} {problem}, or set data.chat_template.")
+
+
+def choose_template(config: DataConfig, tokenizer: Tokenizer, now: datetime) -> ChatTemplate | None:
+    """The template that `data.chat_template` names."""
+    setting = config.chat_template
+    if setting == "none":
+        return None
+    if setting == "auto":
+        own = tokenizer.chat_templates().get("default")
+        if own is None:
+            return None
+        source, path = own
+        return ChatTemplate(source, f"the model's {path.name}", tokenizer, now)
+    path = Path(setting).expanduser()
+    if not path.is_file():
+        raise UserError(f"data.chat_template: there is no file {setting}. Set it to auto, none or a .jinja file.")
+    return ChatTemplate(read_text(path), setting, tokenizer, now)
 
 
 def with_end_marks(chat: Chat) -> Chat:

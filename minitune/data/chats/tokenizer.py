@@ -129,25 +129,22 @@ class Tokenizer:
                     AddedToken(text, special=True, normalized=False, lstrip=token.lstrip, rstrip=token.rstrip)
                 )
 
-    def chat_template(self) -> tuple[str, Path] | None:
-        """The model's own template, and the file that holds it."""
+    def chat_templates(self) -> dict[str, tuple[str, Path]]:
+        """The model's own templates by name, each with the file that holds it. Most models have `default` alone."""
         path = self.files.get("chat_template.jinja")
         if path is not None:
-            return read_text(path), path
-        template = self.config.get("chat_template")
-        if isinstance(template, list):  # several, each with a name
-            defaults = [entry["template"] for entry in template if entry.get("name") == "default"]
-            template = defaults[0] if defaults else None
-        if not template:
-            return None
-        return template, self.files[CONFIG]
+            return {"default": (read_text(path), path)}
+        stored = self.config.get("chat_template")
+        if isinstance(stored, list):
+            return {entry["name"]: (entry["template"], self.files[CONFIG]) for entry in stored}
+        return {"default": (stored, self.files[CONFIG])} if stored else {}
 
     def save(self, folder: Path, template: str | None) -> None:
         """Byte for byte, unless tokens were added or `template`, the one used in training, is not the model's own."""
         for name, path in self.files.items():
             shutil.copyfile(path, folder / name)
 
-        own = self.chat_template()
+        own = self.chat_templates().get("default")
         own_template = own[0] if own else None
         if template == own_template and not self.changed:
             return
