@@ -1,10 +1,14 @@
 """How minitune speaks up: errors that end a run with one message, and notices that do not."""
 
 import difflib
+import re
 import sys
 from collections.abc import Iterable
 
 from tqdm import tqdm
+
+# Control characters but for tab and newline, those that reorder text, and the undecodable bytes of a file's name.
+UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class UserError(Exception):
@@ -21,7 +25,24 @@ class Interrupted(KeyboardInterrupt):
 
 def notice(message: str) -> None:
     """Say something on stderr without breaking the progress bar."""
-    tqdm.write(message, file=sys.stderr)
+    tqdm.write(printable(message), file=sys.stderr)
+
+
+def printable(text: str) -> str:
+    """Text from a file or a model, with whatever a terminal would obey written as an escape such as `\\x1b`."""
+    return UNPRINTABLE.sub(_escape, text)
+
+
+def _escape(match: re.Match[str]) -> str:
+    code = ord(match[0])
+    return f"\\x{code:02x}" if code < 0x100 else f"\\u{code:04x}"
+
+
+def counted(n: int, noun: str, plural: str | None = None) -> str:
+    """As in "1 example" and "1,200 examples". `plural` is for a noun that does more than add an s."""
+    if n == 1:
+        return f"1 {noun}"
+    return f"{n:,} {plural or noun + 's'}"
 
 
 def closest(word: str, choices: Iterable[str]) -> str | None:
