@@ -2,14 +2,14 @@ import dataclasses
 import re
 
 import pytest
-import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from minitune.config import Source
-from minitune.config.reader import KEYS, read_config
+from minitune.config import Source, other_trainers
+from minitune.config.reader import KEYS, config_as_yaml, read_config
 from minitune.errors import UserError
 from tests.support import ROOT
+from tests.support.capped import run_capped
 
 NEEDED = ["model.name=m", "data.train=t.jsonl"]
 
@@ -65,6 +65,11 @@ def test_defaults(tmp_path):
         ("lora.targets", "[q_proj, v_proj]", ("q_proj", "v_proj")),
         ("lora.targets", "q_proj,v_proj", ("q_proj", "v_proj")),
         ("lora.also_train", "[]", ()),
+        (
+            "data.template_vars",
+            "{a: false, b: 'false', c: [1, 0.5, no]}",
+            {"a": False, "b": "false", "c": [1, 0.5, "no"]},
+        ),
         ("data.eval", "{path: a/b, subset: main, limit: 1e3}", (Source("a/b", "main", limit=1000),)),
         ("data.eval", "[a.csv, {path: b, split: test}]", (Source("a.csv"), Source("b", split="test"))),
     ],
@@ -99,7 +104,13 @@ def test_files_saved_on_windows(encoding, tmp_path):
         ("trian:\n  seed: 1", "job.yaml:1: unknown key trian. Did you mean train?"),
         ("lr: 0.1", "Did you mean train.lr?"),
         ("train:\n  rank: 4", "Did you mean lora.rank?"),
-        ("train:\n  learning_rate: 4", "Did you mean train.lr?"),
+        ("train:\n  learning_rate: 4", "In minitune, that is train.lr."),
+        ("train:\n  method: qlora", "that is model.quantize=nf4, with train.method=lora."),
+        ("adapter: qlora", "for QLoRA model.quantize=nf4 too"),
+        ("train:\n  optimizer: paged_adamw_8bit", "that is train.optimizer=adamw8bit."),
+        ("model:\n  dtype: torch.float16", "that is model.dtype=fp16."),
+        ("? [a, b]\n: 1", "job.yaml:1: this key is a list or a mapping"),
+        ("data:\n  template_vars: [a]", "Give a mapping"),
         ("lora:\n  zzz: 4", "The keys of lora are: rank, alpha"),
         ("model: some/name", "model is a section, not a value. Set the keys under it, such as model.name."),
         ("lora:\n  rank: 0", "job.yaml:2: lora.rank cannot be '0'. Set it to a whole number from 1 up."),
@@ -137,10 +148,72 @@ def test_any_override_is_refused_or_survives_being_saved(tmp_path_factory, key, 
         assert key in str(error)
         return
     path = tmp_path_factory.getbasetemp() / "saved.yaml"
-    path.write_text(yaml.safe_dump(dataclasses.asdict(config)))
+    path.write_text(config_as_yaml(config))
     assert read_config(path) == config
 
 
 def test_the_docs_list_every_key_and_no_other():
     documented = set(re.findall(r"^\| `([a-z0-9_.]+)` \|", (ROOT / "docs" / "config.md").read_text(), re.MULTILINE))
     assert documented == set(KEYS)
+
+
+def test_one_template_variable_can_be_set_beside_the_others_and_all_survive_being_saved(tmp_path):
+    text = "data:\n  template_vars: {effort: low, day: '12', small: 0.00001, on: null}"
+    config = from_yaml(tmp_path, text, "data.template_vars.enable_thinking=False")
+    assert config.data.template_vars == {
+        "effort": "low",
+        "day": "12",
+        "small": 1e-5,
+        "on": None,
+        "enable_thinking": False,
+    }
+    (tmp_path / "saved.yaml").write_text(config_as_yaml(config))
+    assert read_config(tmp_path / "saved.yaml") == config
+
+
+def test_another_trainers_config_gets_every_equivalent_at_once(tmp_path):
+    text = "load_in_4bit: true\nlora_r: 8\ntrain:\n  gradient_accumulation_steps: 4\n  gradient_checkpointing: true"
+    with pytest.raises(UserError) as caught:
+        from_yaml(tmp_path, text, "data.packing=true")
+    expected = ["model.quantize=nf4", "lora.rank", "train.batch_size", "train.recompute=all", "always packed"]
+    assert all(words in line for words, line in zip(expected, str(caught.value).splitlines(), strict=True))
+
+
+def test_the_table_of_other_trainers_keys_is_in_the_docs_and_names_real_settings():
+    rows = re.findall(r"^\| (`.*) \| (.*) \|$", (ROOT / "docs" / "coming-from.md").read_text(), re.MULTILINE)
+    assert {theirs.replace("`", "").replace(",", ""): ours for theirs, ours in rows} == other_trainers.KEYS
+    values = [ours for table in other_trainers.VALUES.values() for ours in table.values()]
+    for ours in (*other_trainers.KEYS.values(), *values):
+        for setting in re.findall(r"`((?:model|lora|data|train)\.[^`]+)`", ours):
+            assert setting.partition("=")[0] in KEYS
+            if "=" in setting:
+                read_config(None, [*NEEDED, setting])
+
+
+BOMB = "[&a0 [x, x], " + ", ".join(f"&a{i + 1} [*a{i}, *a{i}, *a{i}, *a{i}, *a{i}]" for i in range(25)) + "]"
+HOSTILE = {
+    "deep lists": ("data: " + "[" * 10**5 + "]" * 10**5, "job.yaml:1: it nests more than 32 levels deep"),
+    "deep blocks": ("".join(f"{' ' * i}a:\n" for i in range(2000)), "nests more than 32 levels"),
+    "deep by aliases": ("a: [&a0 [x], " + ", ".join(f"&a{i + 1} [*a{i}]" for i in range(5000)) + "]", "nests more"),
+    "its own alias": ("data:\n  template_vars: &a {a: *a}", "job.yaml:2: it nests more"),
+    "a bomb as a key": (f"? {BOMB}\n: 1", "with its aliases written out, it has more than 4,194,304 characters"),
+    "a bomb as a value": (f"data:\n  template_vars: {{a: {BOMB}}}", "with its aliases written out"),
+    "a data file": ('{"text": "a"}\n' * 10**6, "it has more than 4,194,304 characters"),
+}
+
+
+@pytest.mark.parametrize("name", HOSTILE)
+def test_yaml_past_the_limits_is_refused_quickly(name, tmp_path):
+    text, message = HOSTILE[name]
+    (tmp_path / "job.yaml").write_text(text)
+    code = "from minitune.cli import main; assert main(['train', '--config', sys.argv[1]]) == 2"
+    assert message in run_capped(code, tmp_path / "job.yaml", megabytes=300, seconds=5)
+
+
+def test_the_limits_hold_for_an_override_and_a_dict():
+    with pytest.raises(UserError, match=r"lora\.targets: it nests more than 32"):
+        read_config(None, [*NEEDED, "lora.targets=" + "[" * 5000 + "]" * 5000])
+    endless = {}
+    endless["data"] = endless
+    with pytest.raises(UserError, match="nests too deep"):
+        read_config(endless)

@@ -14,6 +14,7 @@ from tests.support.tiny import TEMPLATE, load_model
 MODEL = ["dtype=auto", "dtype=bf16", "dtype=fp16", "dtype=fp32", "quantize=auto", "quantize=nf4", "quantize=none"]
 MODEL += ["name=BASE", "revision=null", "adapter=ADAPTER", "fp8=true", "fp8=false", "add_tokens=[follows]"]
 LORA = ["rank=2", "alpha=3", "dropout=0.1", "targets=all", "targets=[q_proj, v_proj]", "also_train=[norm]"]
+LORA += ["rslora=true", "dora=true"]
 DATA = ["train=DATA", "train={path: DATA, limit: 5}", "train=[DATA, DATA]", "train={path: FOLDER, split: train}"]
 DATA += ["eval=DATA", "eval=0.2", "eval=null", "prompt=Q {question}", "response=A {answer}", "reasoning={question}"]
 DATA += [
@@ -26,6 +27,7 @@ DATA += [
     "max_length=60",
 ]
 DATA += [f"supervise={x}" for x in ("answers", "last_answer", "all")] + ["bad_rows=error", "bad_rows=skip"]
+DATA += ["messages=null", "ignore_keys=[rating]", "template_vars={}", "train={path: DATA, repeat: 1.5}"]
 DATA += [f"too_long={x}" for x in ("truncate", "drop", "error")]
 TRAIN = ["batch_size=3", "epochs=2", "steps=null", "lr=auto", "warmup_ratio=0.5", "warmup_steps=1", "weight_decay=0.1"]
 TRAIN += ["max_grad_norm=null", "shuffle=false", "seed=7", "eval_every=1", "samples=1", "report_to=[]", "save_every=1"]
@@ -58,6 +60,7 @@ LIMITS = {
 # What a setting must make of a column of metrics.jsonl. The job has ten rows, three steps and an lr of 0.01.
 METRICS = {
     "data.train={path: DATA, limit: 5}": ("examples", [5, 5, 5]),
+    "data.train={path: DATA, repeat: 1.5}": ("examples", [10, 5, 10]),
     "data.eval=0.2": ("examples", [8, 8, 8]),
     "data.eval=null": ("eval_loss", []),
     "train.batch_size=3": ("examples", [3, 3, 3]),

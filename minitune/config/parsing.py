@@ -12,9 +12,10 @@ import yaml
 
 from minitune.config.schema import SECTIONS, SOURCE_KEYS, VARIABLES_KEY, Raw, takes_list
 from minitune.errors import UserError, first_line
+from minitune.io.bounded_yaml import BoundedLoader, LimitError
 
 NULLS = ("", "~", "null", "Null", "NULL")
-JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?")
+JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?(e[-+]?[0-9]{1,2})?")
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,10 @@ def parse_yaml(text: str, path: str) -> dict[str, Setting]:
 
     def walk(mapping: yaml.MappingNode, prefix: str) -> None:
         for name, value in mapping.value:
-            key = f"{prefix}{name.value}"
             line = name.start_mark.line + 1
+            if not isinstance(name, yaml.ScalarNode):
+                raise UserError(f"{path}:{line}: this key is a list or a mapping. Write a name, such as `model:`.")
+            key = f"{prefix}{name.value}"
             if key in line_of:
                 raise UserError(f"{path}:{line}: {key} is already set on line {line_of[key]}. Keep one of them.")
             line_of[key] = line
@@ -56,7 +59,9 @@ def parse_override(text: str) -> Setting:
         raise UserError(f"{text}: expected key=value, as in train.lr=1e-4. A config file follows --config.")
     if _is_yaml(key, value):
         try:
-            node = yaml.compose(value, Loader=yaml.SafeLoader)
+            node = yaml.compose(value, Loader=BoundedLoader)
+        except LimitError as error:
+            raise UserError(f"{key}: {error.problem}. No setting needs that.") from None
         except yaml.YAMLError:
             raise UserError(f"{key}: cannot read {value}. Close every quote and bracket.") from None
         return Setting(key, _value_of(key, node))
@@ -69,7 +74,7 @@ def _is_yaml(key: str, value: str) -> bool:
     """Whether an override is quoted text, or a list. Any other is taken as typed, so `{question}` needs no quotes."""
     if _is_enclosed(value, "'", "'") or _is_enclosed(value, '"', '"'):
         return True
-    if key == VARIABLES_KEY:
+    if key.startswith(VARIABLES_KEY):
         return True
     if not takes_list(key):
         return False
@@ -85,11 +90,13 @@ def _is_enclosed(text: str, opening: str, closing: str) -> bool:
 
 def _root_node(text: str, path: str) -> yaml.MappingNode:
     try:
-        root = yaml.compose(text, Loader=yaml.SafeLoader)
+        root = yaml.compose(text, Loader=BoundedLoader)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         line = mark.line + 1 if mark else 1
         problem = getattr(error, "problem", None) or first_line(error)
+        if isinstance(error, LimitError):
+            raise UserError(f"{path}:{line}: {problem}. No config needs that: check that this is the file.") from None
         raise UserError(
             f"{path}:{line}: not valid YAML ({problem}). "
             "Indent with spaces, and put quotes around text that has braces or a colon."
@@ -100,7 +107,7 @@ def _root_node(text: str, path: str) -> yaml.MappingNode:
 
 
 def _value_of(key: str, node: yaml.Node | None) -> Raw:
-    return _json_value(node) if key == VARIABLES_KEY else _raw_value(node)
+    return _json_value(node) if key.startswith(VARIABLES_KEY) else _raw_value(node)
 
 
 def _json_value(node: yaml.Node | None) -> Any:
@@ -108,13 +115,17 @@ def _json_value(node: yaml.Node | None) -> Any:
     if isinstance(node, yaml.SequenceNode):
         return [_json_value(item) for item in node.value]
     if isinstance(node, yaml.MappingNode):
-        return {str(key.value): _json_value(value) for key, value in node.value}
+        return {_name_of(key): _json_value(value) for key, value in node.value}
     text = _raw_value(node)
     if node is None or not isinstance(text, str) or node.style is not None:
         return text
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
     return json.loads(text) if JSON_NUMBER.fullmatch(text) else text
+
+
+def _name_of(key: yaml.Node) -> str:
+    return key.value if isinstance(key, yaml.ScalarNode) else "(a list or a mapping)"
 
 
 def _raw_value(node: yaml.Node | None, depth: int = 0) -> Raw:
@@ -127,5 +138,5 @@ def _raw_value(node: yaml.Node | None, depth: int = 0) -> Raw:
     if isinstance(node, yaml.SequenceNode) and depth == 0:
         return [_raw_value(item, depth=1) for item in node.value]
     if isinstance(node, yaml.MappingNode) and depth <= 1:
-        return {str(key.value): _raw_value(value, depth=2) for key, value in node.value}
+        return {_name_of(key): _raw_value(value, depth=2) for key, value in node.value}
     return {}  # nothing deeper than a list of mappings is valid, so its contents do not matter

@@ -11,20 +11,22 @@ octal number. Values stay text until the key's annotation says what they must be
 import json
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from minitune.config.parsing import Setting, parse_override, parse_yaml
-from minitune.config.schema import KEYS, SECTIONS, typed_value
+from minitune.config.schema import KEYS, SECTIONS, VARIABLES_KEY, Raw, typed_value
 from minitune.config.settings import Config
 from minitune.errors import UserError
 from minitune.io.files import read_text
 
-__all__ = ["KEYS", "read_config"]
+__all__ = ["KEYS", "config_as_yaml", "read_config"]
 
 REQUIRED = {"model.name": "a hub id or a folder", "data.train": "a file, a folder or a hub data set"}
+MOST_PROBLEMS = 50
 SAMPLE_PATH = re.compile(r"^(?P<key>  \w+: )configs/(?P<path>\S+)$", re.MULTILINE)  # in a recipe
 
 
@@ -43,16 +45,39 @@ def read_config(
     values: dict[str, Any] = {"output": _default_output(origin)}
     if not needs_data:
         values["data.train"] = ()
+    problems = []  # a config from another trainer has many, and one run should show them all
     for key, setting in settings.items():
         try:
-            values[key] = typed_value(key, setting.raw)
+            _set_value(values, key, setting.raw)
         except UserError as error:
-            raise UserError(f"{setting.where}{error}") from None
+            problems.append(f"{setting.where}{error}")
+        if len(problems) == MOST_PROBLEMS:
+            break
+    if problems:
+        raise UserError("\n".join(problems))
 
     for key, example in REQUIRED.items():
         if key not in values:
             raise UserError(f"{key} is not set. Set it to {example}, in the config or as {key}=...")
     return _build_config(values)
+
+
+def _set_value(values: dict[str, Any], key: str, raw: Raw) -> None:
+    if key.startswith(f"{VARIABLES_KEY}."):  # one variable, beside any that are set already
+        name = key.removeprefix(f"{VARIABLES_KEY}.")
+        values[VARIABLES_KEY] = values.get(VARIABLES_KEY, {}) | {name: raw}
+    else:
+        values[key] = typed_value(key, raw)
+
+
+def config_as_yaml(config: Config) -> str:
+    """Every setting, as `read_config` reads it back. A source has only the keys that it sets."""
+    settings = asdict(config)
+    for part in ("train", "eval"):
+        sources = settings["data"][part]
+        if isinstance(sources, tuple):
+            settings["data"][part] = [{k: v for k, v in one.items() if v is not None} for one in sources]
+    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
 
 
 def _build_config(values: dict[str, Any]) -> Config:
@@ -74,8 +99,11 @@ def _default_output(origin: Path | Mapping[str, Any] | None) -> str:
 def _yaml_of(origin: Path | Mapping[str, Any]) -> tuple[str, str]:
     """YAML, and what to call it in messages."""
     if not isinstance(origin, Path):
-        plain = json.loads(json.dumps(origin, default=str))  # a Path among the values becomes text
-        return yaml.safe_dump(plain, sort_keys=False), "the config"
+        try:
+            plain = json.loads(json.dumps(origin, default=str))  # a Path among the values becomes text
+            return yaml.safe_dump(plain, sort_keys=False), "the config"
+        except (RecursionError, ValueError):
+            raise UserError("the config nests too deep, or holds itself. Pass a dict of sections.") from None
     recipe = _find_recipe(origin)
     if recipe is None:
         return read_text(origin), str(origin)

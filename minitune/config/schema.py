@@ -10,6 +10,7 @@ import types
 import typing
 from typing import Annotated, Any, Literal
 
+from minitune.config.other_trainers import our_key, our_value
 from minitune.config.settings import Config, Size, Source, Time, seconds, size_in_bytes
 from minitune.errors import UserError, closest, suggest
 
@@ -19,8 +20,6 @@ Raw = None | str | list[Any] | dict[Any, Any]
 SOURCE_KEYS = ("data.train", "data.eval")
 VARIABLES_KEY = "data.template_vars"
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-# Other trainers' names for our keys. They are not accepted, but lead to the right suggestion.
-SYNONYMS = {"learning_rate": "lr", "r": "rank", "target_modules": "targets", "max_steps": "steps"}
 
 
 def _section_classes() -> dict[str, Any]:
@@ -78,6 +77,8 @@ def _as_source(key: str, raw: Raw) -> Source:
             raise UserError(f"unknown key {name} in {key}. {suggest(name, annotations)}")
     given = {"path": None} | given  # a missing path is refused as a null one
     fields = {name: _as_annotated(f"{key}.{name}", annotations[name], value) for name, value in given.items()}
+    if key == "data.eval" and fields.get("repeat", 1) != 1:
+        raise UserError("data.eval.repeat is set, and held-out examples are each scored once. Remove it.")
     return Source(**fields)
 
 
@@ -90,7 +91,7 @@ def _as_annotated(key: str, annotation: Any, raw: Raw) -> Any:
             if _is_numeric(option) and _is_number(raw):
                 break  # a number out of range is not a file's name
     expected = " or ".join(_describe_option(option) for option in options)
-    raise UserError(f"{key} cannot be {_describe_value(raw)}. Set it to {expected}.{_suggest_fix(options, raw)}")
+    raise UserError(f"{key} cannot be {_describe_value(raw)}. Set it to {expected}.{_suggest_fix(key, options, raw)}")
 
 
 def _as_option(option: Any, raw: Raw) -> Any:
@@ -196,9 +197,12 @@ def _describe_value(raw: Raw) -> str:
     return repr(raw)
 
 
-def _suggest_fix(options: list[Any], raw: Raw) -> str:
+def _suggest_fix(key: str, options: list[Any], raw: Raw) -> str:
     """A further sentence, with its leading space, if the slip is a usual one."""
     if isinstance(raw, str):
+        advice = our_value(key, raw)
+        if advice:
+            return f" {advice}"
         choices = [choice for option in options for choice in _choices(option)]
         match = closest(raw, choices)
         if match:
@@ -210,7 +214,9 @@ def _suggest_fix(options: list[Any], raw: Raw) -> str:
 
 def _suggest_key(key: str) -> str:
     section, _, name = key.rpartition(".")
-    name = SYNONYMS.get(name, name)
+    advice = our_key(name)
+    if advice:
+        return advice
     same_name = [known for known in KEYS if known.rpartition(".")[2] == name]
     if same_name:
         return f"Did you mean {' or '.join(same_name)}?"

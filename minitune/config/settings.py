@@ -3,16 +3,20 @@
 The annotations are the schema: `schema.py` converts and checks each value by them.
 """
 
+import glob
+import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Literal
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from minitune.errors import UserError, notice, suggest
 
 SECONDS_PER_UNIT = {"s": 1, "min": 60, "m": 60, "h": 3600, "d": 86400}
 POWER_OF_PREFIX = {"k": 1, "m": 2, "g": 3, "t": 4}
 TRACKER_NAMES = ("tensorboard", "wandb")
+SHAPE_KEYS = ("prompt", "response", "reasoning", "text", "messages")
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,7 @@ Positive = Annotated[float, Range("above 0", lambda x: x > 0)]
 NonNegative = Annotated[float, Range("from 0 up", lambda x: x >= 0)]
 Ratio = Annotated[float, Range("from 0 to 1", lambda x: 0 <= x <= 1)]
 Dropout = Annotated[float, Range("from 0 to below 1", lambda x: 0 <= x < 1)]
+Repeat = Annotated[float, Range("above 0, up to 1000", lambda x: 0 < x <= 1000)]
 Time = Annotated[str, "see `seconds`"]
 Size = Annotated[str, "see `size_in_bytes`"]
 Variables = dict[str, Any]  # names, and values as JSON has them
@@ -84,20 +89,43 @@ class LoraConfig:
 
 @dataclass(frozen=True)
 class Source:
-    """One place that rows come from."""
+    """One place that rows come from, and how much of it is trained on."""
 
     path: str  # a file, a folder, a glob, or a data set on the hub
     subset: str | None = None
     split: str | None = None
     limit: Count | None = None  # rows
     revision: str | None = None
+    repeat: Repeat = 1
+    # Its own mapping, in place of the section's.
+    prompt: str | None = None
+    response: str | None = None
+    reasoning: str | None = None
+    text: str | None = None
+    messages: str | None = None
+    system: str | None = None
+
+    @property
+    def mapping(self) -> dict[str, str | None]:
+        """The keys of `data:` that it replaces. Those of the row's shape go together, and `system` goes alone."""
+        shape = {key: getattr(self, key) for key in SHAPE_KEYS}
+        mapping = shape if any(value is not None for value in shape.values()) else {}
+        if self.system is not None:
+            mapping["system"] = self.system
+        return mapping
 
 
 Sources = str | tuple[Source, ...]
 
 
-def as_sources(sources: Sources) -> tuple[Source, ...]:
-    return (Source(sources),) if isinstance(sources, str) else sources
+def as_sources(sources: Sources, directory: Path = Path()) -> tuple[Source, ...]:
+    """`a.csv,b.csv` is two, unless a file in `directory` has that name."""
+    if not isinstance(sources, str):
+        return sources
+    name = os.path.expanduser(sources)
+    if "," not in name or os.path.exists(directory / name) or glob.glob(name, root_dir=directory, recursive=True):
+        return (Source(sources),)
+    return tuple(Source(path.strip()) for path in sources.split(",") if path.strip()) or (Source(sources),)
 
 
 @dataclass(frozen=True)
@@ -134,6 +162,25 @@ class DataConfig:
             raise UserError("data.text and data.prompt are both set, and a row is one or the other. Remove one.")
         if self.messages is not None and (self.prompt is not None or self.text is not None):
             raise UserError("data.messages names a whole chat, and data.prompt or data.text is set too. Remove one.")
+        for sources in (self.train, self.eval):
+            for source in sources if isinstance(sources, tuple) else ():
+                self.of_source(source)  # which checks its mapping likewise
+
+    def of_source(self, source: Source) -> Self:
+        """How one source's rows become examples: these settings with its mapping, and with no list of sources."""
+        changes: dict[str, Any] = source.mapping
+        try:
+            return replace(self, train=(), eval=None, **changes)
+        except UserError as error:
+            raise UserError(f"in the mapping of {source.path}, {str(error).replace('data.', '')}") from None
+
+    def shared_mapping(self) -> Self | None:
+        """These settings with the mapping that every training source has, or None if theirs differ."""
+        sources = as_sources(self.train)
+        if any(self.of_source(source) != self.of_source(sources[0]) for source in sources):
+            return None
+        changes: dict[str, Any] = sources[0].mapping if sources else {}
+        return replace(self, **changes)
 
 
 class LegacyDataConfig(DataConfig):

@@ -4,6 +4,7 @@
     index.bin     a row of INDEX for each example
     numbers.bin   float64, [examples, numeric columns]
     about.json    the format, the files' and the numeric columns' names, the notes, and which token ids occur
+    checksum      of those four. A folder that the disk has damaged is made again.
 
 It is written under another name and then renamed, so a folder that exists is whole. Its name is a hash of
 everything that decides the examples, so it is never out of date, and deleting it loses nothing but time.
@@ -11,10 +12,12 @@ Of several processes that want the same folder, one writes it, and the others wa
 """
 
 import atexit
+import functools
 import hashlib
 import os
 import shutil
 import tempfile
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
@@ -26,13 +29,14 @@ from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
 from minitune.data.example import Example
-from minitune.errors import UserError, notice
+from minitune.errors import notice
 from minitune.io.atomic import atomic_write, discard, write_json
 from minitune.io.files import cache_folder, read_json
 
-FORMAT = 2
+FORMAT = 3
 ENTRIES = "tokens"  # two folders, side by side in the cache
 LOCKS = "locks"
+CHECKSUM = "checksum"
 TOKEN = np.dtype("<u4")
 NUMBER = np.dtype("<f8")
 SUPERVISED = np.uint32(2**31)
@@ -93,6 +97,10 @@ class Examples(Sequence[Example]):
         """`example.columns[name]`, for every example."""
         return self._chosen(self._numbers[:, self.number_names.index(name)])
 
+    def places(self) -> NDArray[np.int64]:
+        """Where in the folder each example is."""
+        return np.arange(len(self.rows)) if self.order is None else self.order
+
     def _chosen(self, values: NDArray[Any]) -> NDArray[Any]:
         return np.asarray(values if self.order is None else values[self.order])
 
@@ -119,11 +127,21 @@ def _can_write(folder: Path) -> bool:
 
 
 def open_cache(folder: Path) -> Examples | None:
+    """None if it is not there, or is not what was written."""
     try:
-        examples = Examples(folder)
-    except (UserError, OSError, ValueError, KeyError):  # it is not there, or someone has cut a file short
+        is_intact = (folder / CHECKSUM).read_bytes() == _checksum(folder)
+    except OSError:
         return None
-    return examples if examples.about.get("format") == FORMAT else None
+    return Examples(folder) if is_intact else None
+
+
+def _checksum(folder: Path) -> bytes:
+    crc = 0
+    for name in ("tokens.bin", "index.bin", "numbers.bin", "about.json"):
+        with (folder / name).open("rb") as file:
+            for chunk in iter(functools.partial(file.read, 2**20), b""):
+                crc = zlib.crc32(chunk, crc)
+    return b"%08x" % crc
 
 
 def write_cache(
@@ -135,11 +153,14 @@ def write_cache(
         written_meanwhile = open_cache(folder)
         if written_meanwhile is not None:
             return written_meanwhile
-        with atomic_write(folder) as partial:
-            partial.mkdir(mode=0o700)  # the tokens are the user's data
-            about = _write_examples(partial, iter(examples), number_names)
+        if folder.exists():
+            notice(f"The token cache in {folder} is damaged. Making it again.")
+        with atomic_write(folder) as new:
+            new.mkdir(mode=0o700)  # the tokens are the user's data
+            about = _write_examples(new, iter(examples), number_names)
             about |= finish(about["examples"])
-            write_json(partial / "about.json", about)
+            write_json(new / "about.json", about)
+            (new / CHECKSUM).write_bytes(_checksum(new))
     return Examples(folder)
 
 

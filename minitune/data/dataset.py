@@ -9,20 +9,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
-from tqdm import tqdm
 
 from minitune.config import DataConfig, as_sources
+from minitune.config.settings import SHAPE_KEYS
 from minitune.data.cache import Examples, entry_folder, open_cache, write_cache
 from minitune.data.chats.encoder import Encoder
 from minitune.data.chats.template import ChatTemplate, choose_template
 from minitune.data.chats.tokenizer import Tokenizer
 from minitune.data.example import Example
 from minitune.data.files.sources import find_files
+from minitune.data.mixing import repeated, split
 from minitune.data.numeric_columns import NumericColumns
-from minitune.data.prepare import Preparer, SourceFiles
+from minitune.data.prepare import Preparer
 from minitune.data.report import describe, report
+from minitune.data.source_rows import SourceFiles
 from minitune.errors import RunError, UserError, first_line, notice
+from minitune.io.progress import progress
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,11 @@ class Dataset:
     template: ChatTemplate | None
     longest: int  # in tokens
     hashes: dict[str, str]  # of the train and the eval examples, in order. A run resumes only on the same ones.
+
+    @property
+    def parts(self) -> list[Examples]:
+        """The training examples, and the held-out ones if there are any."""
+        return [self.train, self.eval] if isinstance(self.eval, Examples) else [self.train]
 
 
 def load_dataset(
@@ -55,14 +62,15 @@ def load_dataset(
     train = _load("data.train", config, encoder, vocab, numbers)
     held_out = None
     if isinstance(config.eval, float):
-        train_order, held_out_order = _split(len(train), config.eval, seed)
+        train_order, held_out_order = split(len(train), config.eval, seed)
         held_out = Examples(train.folder, held_out_order)
         train = Examples(train.folder, train_order)
     elif config.eval:
         held_out = _load("data.eval", config, encoder, vocab, replace(numbers, weight_is_optional=True))
+    train = repeated(train, [source.repeat for source in as_sources(config.train)], seed)
     if config.weight is not None:
         _check_weights(config.weight, train, held_out)
-    report(train, held_out)
+    report(config, train, held_out)
 
     longest = int(train.column("length").max())
     hashes = {"train": _hash(train), "eval": ""}
@@ -86,7 +94,7 @@ def load_held_out(config: DataConfig, encoder: Encoder, vocab: int, seed: int, c
         notice("No data was held out, so these scores are on the training data. Name a file with --data.")
     else:
         whole = _load_as_in_training(config, encoder, vocab, columns)
-        _, held_out_order = _split(len(whole), config.eval, seed)
+        _, held_out_order = split(len(whole), config.eval, seed)
         examples = Examples(whole.folder, held_out_order, with_numbers=False)
     describe("eval", examples, with_notes=True)
     return examples
@@ -103,12 +111,25 @@ def _load_as_in_training(config: DataConfig, encoder: Encoder, vocab: int, colum
     return _load("data.train", config, encoder, vocab, NumericColumns())
 
 
+def find_sources(key: str, config: DataConfig) -> list[SourceFiles]:
+    """`key` is data.train or data.eval. A held-out file with no mapping may have that of a training source."""
+    setting = config.train if key == "data.train" else config.eval
+    if not isinstance(setting, str | tuple):
+        return []
+    mapped = []
+    if all(getattr(config, name) is None for name in SHAPE_KEYS):
+        mapped = [(one.path, config.of_source(one)) for one in as_sources(config.train) if one.mapping]
+    found = []
+    for source in as_sources(setting):
+        borrowed = mapped if key == "data.eval" and not source.mapping else []
+        found.append(SourceFiles(find_files(key, source), source.limit, config.of_source(source), borrowed))
+    return found
+
+
 def _load(key: str, config: DataConfig, encoder: Encoder, vocab: int, numbers: NumericColumns) -> Examples:
     """All the examples of `key`, which is data.train or data.eval."""
-    setting = config.train if key == "data.train" else config.eval
-    assert isinstance(setting, str | tuple)
-    sources = [SourceFiles(find_files(key, source), source.limit) for source in as_sources(setting)]
-    folder = entry_folder(_fingerprint(sources, config, encoder, numbers))
+    sources = find_sources(key, config)
+    folder = entry_folder(_fingerprint(sources, encoder, numbers))
     examples = open_cache(folder)
     if examples is None:
         examples = _prepare(key, sources, Preparer(config, encoder, numbers), folder)
@@ -125,18 +146,19 @@ def _load(key: str, config: DataConfig, encoder: Encoder, vocab: int, numbers: N
 def _prepare(key: str, sources: list[SourceFiles], preparer: Preparer, folder: Path) -> Examples:
     def finish(count: int) -> dict[str, Any]:
         if count == 0:
-            raise UserError(f"{preparer.first_reason} No example of {key} is left.")
+            raise UserError(f"{preparer.rows.first_reason} No example of {key} is left.")
         return {
-            "skipped": preparer.rows_skipped,
-            "rows": preparer.rows_read,
+            "skipped": preparer.rows.rows_skipped,
+            "rows": preparer.rows.rows_read,
+            "source_sizes": preparer.source_sizes,
             "notes": preparer.notes.lines(),
             "misread": [preparer.notes.misread_count, preparer.notes.misread_places],
             "columns": sorted(preparer.rows.used_columns),
         }
 
-    stream = tqdm(preparer.examples(sources), f"tokenising {key}", unit=" examples", leave=False, delay=2, disable=None)
+    stream = progress(preparer.examples(sources), f"tokenising {key}", unit=" examples", delay=2)
     try:
-        return write_cache(folder, stream, preparer.numbers.wanted.names, finish)
+        return write_cache(folder, stream, preparer.rows.numbers.wanted.names, finish)
     except OSError as error:
         raise RunError(
             f"{key} could not be prepared in {folder.parent} ({first_line(error)}). "
@@ -144,7 +166,7 @@ def _prepare(key: str, sources: list[SourceFiles], preparer: Preparer, folder: P
         ) from None
 
 
-def _fingerprint(sources: list[SourceFiles], config: DataConfig, encoder: Encoder, numbers: NumericColumns) -> str:
+def _fingerprint(sources: list[SourceFiles], encoder: Encoder, numbers: NumericColumns) -> str:
     """Of all that decides the examples. That includes this folder's code, so a fork never meets a stale cache."""
     tokenizer = encoder.tokenizer
     template = encoder.template
@@ -152,7 +174,8 @@ def _fingerprint(sources: list[SourceFiles], config: DataConfig, encoder: Encode
     for source in sources:
         facts.append([(file.name, file.version) for file in source.files])
         facts.append(source.limit)
-    facts.append(replace(config, train="", eval=None, weight=None))
+        facts.append(replace(source.config, weight=None))
+        facts.append(source.borrowed)
     if numbers.names:
         facts.append(numbers)
     facts.append(sorted(tokenizer.files))
@@ -168,15 +191,6 @@ def _fingerprint(sources: list[SourceFiles], config: DataConfig, encoder: Encode
     for path in [*tokenizer.files.values(), *code]:
         digest.update(hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()[:32]
-
-
-def _split(total: int, fraction: float, seed: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Which examples to train on, and which to hold out. Both stay in the files' order."""
-    held_out = max(1, round(fraction * total))
-    if held_out >= total:
-        raise UserError(f"data.eval: {fraction} of {total} examples leaves none to train on. Lower it.")
-    order = np.random.RandomState(seed).permutation(total)
-    return np.sort(order[held_out:]), np.sort(order[:held_out])
 
 
 def _check_weights(weight: str, train: Examples, held_out: Examples | None) -> None:

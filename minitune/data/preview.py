@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import sys
 from collections.abc import Iterator, Sequence
 from itertools import groupby, islice
@@ -10,11 +9,10 @@ from typing import Any
 
 from minitune.data.chats.tokenizer import Tokenizer
 from minitune.data.example import Example
-from minitune.errors import notice
+from minitune.errors import notice, printable
 
 GREEN = ("\x1b[1;32m", "\x1b[0m")
 BRACKETS = ("[[", "]]")
-CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 SHOWN = 3  # without --limit or --json
 
 
@@ -34,11 +32,11 @@ def preview(examples: Sequence[Example], tokenizer: Tokenizer, limit: int | None
         heading = f"--- {example.source}: {len(example):,} tokens, {example.n_supervised:,} supervised"
         for name, number in example.columns.items():
             heading += f", {name} = {number:g}"
-        print(f"\n{heading}")
+        print(f"\n{printable(heading)}")
 
         shown = ""
         for text, is_supervised in spans(example, tokenizer):
-            shown += f"{opening}{harmless(text)}{closing}" if is_supervised else harmless(text)
+            shown += f"{opening}{printable(text)}{closing}" if is_supervised else printable(text)
         print(shown)
 
 
@@ -70,8 +68,3 @@ def spans(example: Example, tokenizer: Tokenizer) -> Iterator[tuple[str, bool]]:
         else:
             yield tokenizer.decode(tokens[start:end]), is_supervised
         start = end
-
-
-def harmless(text: str) -> str:
-    """Control characters in the data are shown, not obeyed."""
-    return CONTROL_CHARACTER.sub(lambda match: f"\\x{ord(match[0]):02x}", text)

@@ -1,31 +1,35 @@
 """What is said about the data before training starts: its size, its lengths, its duplicates, and the notes."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import numpy as np
 
+from minitune.config import DataConfig, Source, as_sources
 from minitune.data.cache import Examples
-from minitune.errors import notice
+from minitune.data.mixing import source_numbers
+from minitune.errors import counted, notice
 
 
-def report(train: Examples, held_out: Examples | None) -> None:
-    describe("train", train, with_notes=True)
+def report(config: DataConfig, train: Examples, held_out: Examples | None) -> None:
+    describe("train", train, with_notes=True, sources=as_sources(config.train))
     if held_out is None:
         return
     is_split_of_train = held_out.folder == train.folder  # then its notes have just been said
-    describe("eval", held_out, with_notes=not is_split_of_train)
+    sources = as_sources(config.eval if isinstance(config.eval, str | tuple) else config.train)
+    describe("eval", held_out, with_notes=not is_split_of_train, sources=[replace(one, repeat=1) for one in sources])
     _report_overlap(train, held_out)
 
 
-def describe(name: str, examples: Examples, with_notes: bool) -> None:
+def describe(name: str, examples: Examples, with_notes: bool, sources: Sequence[Source] = ()) -> None:
     lengths = examples.column("length")
-    tokens = int(lengths.sum(dtype=np.int64))
-    supervised = int(examples.column("supervised").sum(dtype=np.int64))
-    notice(
-        f"{name}: {len(examples):,} examples, {tokens:,} tokens, {supervised:,} supervised ({supervised / tokens:.0%})"
-    )
+    notice(f"{name}: {_size(examples)}")
+    if len(sources) > 1 or any(source.repeat != 1 for source in sources):
+        _report_sources(examples, sources)
     percentiles = np.percentile(lengths, [0, 50, 90, 99, 100], method="inverted_cdf")
     shortest, p50, p90, p99, longest = percentiles.astype(int).tolist()
     notice(f"  lengths: shortest {shortest:,}, p50 {p50:,}, p90 {p90:,}, p99 {p99:,}, longest {longest:,}")
-    _report_duplicates(examples)
+    _report_duplicates(Examples(examples.folder, np.unique(examples.places())))  # without those that `repeat` made
 
     if not with_notes:
         return
@@ -34,6 +38,27 @@ def describe(name: str, examples: Examples, with_notes: bool) -> None:
         notice(f"  bad rows: {about['skipped']:,} of {about['rows']:,} skipped")
     for line in about["notes"]:
         notice(f"  {line}")
+
+
+def _size(examples: Examples) -> str:
+    if not examples:
+        return "no examples"
+    tokens = int(examples.column("length").sum(dtype=np.int64))
+    supervised = int(examples.column("supervised").sum(dtype=np.int64))
+    return (
+        f"{counted(len(examples), 'example')}, {tokens:,} tokens, {supervised:,} supervised ({supervised / tokens:.0%})"
+    )
+
+
+def _report_sources(examples: Examples, sources: Sequence[Source]) -> None:
+    numbers = source_numbers(examples)
+    for number, source in enumerate(sources):
+        own = Examples(examples.folder, examples.places()[numbers == number])
+        name = "/".join(part for part in (source.path, source.subset, source.split) if part)
+        line = f"  {name}: {_size(own)}"
+        if source.repeat != 1:
+            line += f", with repeat {source.repeat:g} ({len(np.unique(own.places())):,} different)"
+        notice(line)
 
 
 def _report_duplicates(examples: Examples) -> None:

@@ -24,9 +24,8 @@ from minitune.runs.files import RunFiles
 from minitune.runs.manifest import Manifest
 from minitune.weights.source import ModelSource
 
-# What may differ from training. Any other setting says what was learned, and cannot be changed afterwards.
+# What may differ from training, besides all of `data`. Any other setting says what was learned.
 CHANGEABLE = (
-    "data.",
     "model.name",
     "model.revision",
     "model.dtype",
@@ -107,8 +106,8 @@ def find_origin(name: str, overrides: Sequence[str]) -> Origin:
 def _of_run(files: RunFiles, overrides: Sequence[str]) -> Origin:
     keys = [setting.partition("=")[0].strip() for setting in overrides]
     for key in keys:
-        if not key.startswith(CHANGEABLE):
-            changeable = ", ".join(CHANGEABLE[1:])
+        if key not in CHANGEABLE and not key.startswith("data."):
+            changeable = ", ".join(CHANGEABLE)
             raise UserError(f"{key} cannot be changed for a run that is trained. These can: data.*, {changeable}.")
     manifest = Manifest.read(files.manifest)
     if not files.settings.exists():
@@ -119,7 +118,7 @@ def _of_run(files: RunFiles, overrides: Sequence[str]) -> Origin:
 
     unpinned = ["model.revision=null"] if "model.name" in keys else []
     config = read_config(files.settings, [*FOR_USE, *unpinned, *overrides])
-    config = _with_paths_from(Path(manifest.directory), config, files, keys)
+    config = manifest.with_its_rules(_with_paths_from(Path(manifest.directory), config, files, keys))
     is_lora = config.train.method == "lora"
     result = files.result(config.train.method)
     if result.exists():
@@ -186,7 +185,9 @@ def _with_paths_from(directory: Path, config: Config, files: RunFiles, given_key
     for part in ("train", "eval"):
         sources = getattr(config.data, part)
         if isinstance(sources, str | tuple):
-            changes[part] = tuple(replace(one, path=moved(f"data.{part}", one.path)) for one in as_sources(sources))
+            key = f"data.{part}"
+            sources = as_sources(sources, Path() if key in given_keys else directory)
+            changes[part] = tuple(replace(one, path=moved(key, one.path)) for one in sources)
     if config.data.chat_template not in ("auto", "none"):
         changes["chat_template"] = moved("data.chat_template", config.data.chat_template)
     return replace(config, model=model, data=replace(config.data, **changes))

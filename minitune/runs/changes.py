@@ -13,6 +13,8 @@ FREE_KEYS = {f"train.{key}" for key in LAYOUT_KEYS | BACKEND_KEYS | REPORTING_KE
 # And these make the run longer or shorter.
 LENGTH_KEYS = {"train.steps", "train.epochs"}
 
+OR_RESTART = "Change output, or pass --restart to replace that run."
+
 
 def changed_keys(stored: Config, asked: Config) -> list[str]:
     """The keys that would change the result."""

@@ -32,6 +32,11 @@ class RunFiles:
         return self.path / "rows"
 
     @property
+    def examples(self) -> Path:
+        """A hash of each example, by which an edited row is found."""
+        return self.path / "examples.npy"
+
+    @property
     def plot(self) -> Path:
         return self.path / "loss.png"
 

@@ -7,26 +7,25 @@ import shutil
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
-import yaml
 from filelock import FileLock, Timeout
 
 from minitune.config import Config
-from minitune.config.reader import read_config
+from minitune.config.reader import config_as_yaml, read_config
 from minitune.data.chats.prompts import prompt_format_of
 from minitune.data.dataset import Dataset
 from minitune.data.files.in_memory import is_written_rows
 from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, notice
 from minitune.io.atomic import atomic_write, discard, flush, write_text
-from minitune.runs.changes import LENGTH_KEYS, changed_keys
+from minitune.runs.changed_data import check_same_data, record_examples
+from minitune.runs.changes import LENGTH_KEYS, OR_RESTART, changed_keys
 from minitune.runs.checkpoint import Checkpoints, Progress
 from minitune.runs.files import RunFiles
 from minitune.runs.fork import Fork
 from minitune.runs.manifest import Manifest
 from minitune.weights.source import ModelSource
-
-OR_RESTART = "Change output, or pass --restart to replace that run."
 
 
 class RunFolder:
@@ -53,7 +52,7 @@ class RunFolder:
                     self._look_at_earlier_run()
             found = ranks.all_gather((self.config.model, self.finished, self.progress, self.manifest))
             model, self.finished, self.progress, self.manifest = found[0]
-            self.config = dataclasses.replace(config, model=model)
+            self.config = self.manifest.with_its_rules(dataclasses.replace(config, model=model))
         except BaseException:
             self.close()
             raise
@@ -61,6 +60,15 @@ class RunFolder:
     @property
     def started(self) -> datetime:
         return datetime.fromisoformat(self.manifest.started)
+
+    def data_hashes(self) -> dict[str, str]:
+        """Those of the examples that the run here was trained on. Before format 3, only checkpoints have them."""
+        if self.manifest.data is not None:
+            return self.manifest.data
+        progress = self.checkpoints.latest()
+        if progress is None:
+            raise UserError("it has no checkpoint to tell by.")
+        return progress.data
 
     # What can be refused, in the order in which it becomes known.
 
@@ -74,8 +82,8 @@ class RunFolder:
                 raise UserError(
                     f"output: {self.path} holds the {kind} that this run starts from. Choose another folder."
                 )
-        ours = [files.settings, files.metrics, files.checkpoints, files.tensorboard, files.plot, *files.results]
-        taken = [path for path in ours if path.exists()]
+        ours = [files.settings, files.metrics, files.checkpoints, files.tensorboard, files.plot, files.examples]
+        taken = [path for path in [*ours, *files.results] if path.exists()]
         if taken and not files.manifest.exists():
             raise UserError(f"output: {taken[0]} exists and is not from a minitune run. Choose another folder.")
 
@@ -102,16 +110,11 @@ class RunFolder:
         self.manifest = manifest
         self.config = dataclasses.replace(self.config, model=stored.model)  # with the commit that it used
 
-    def check_resumable(self, data_hashes: dict[str, str], total_steps: int) -> None:
+    def check_resumable(self, data: Dataset, total_steps: int) -> None:
         """What only the examples can show: an edited row, or a run that is already past its new end."""
         if self.progress is None:
             return
-        for part in ("train", "eval"):
-            if data_hashes[part] != self.progress.data[part]:
-                raise UserError(
-                    f"data.{part} gives other tokens than it did for the run in {self.path}: a row, the template "
-                    f"or the tokenizer has changed. Put it back. {OR_RESTART}"
-                )
+        check_same_data(data, self.progress.data, self.files, self.config)
         if total_steps < self.progress.step:
             raise UserError(
                 f"train.steps or train.epochs ends this run at step {total_steps:,}, and the one in {self.path} "
@@ -147,7 +150,9 @@ class RunFolder:
         adapter = source.adapter.fingerprint() if source.adapter else None
         if self.progress is None:
             prompts = prompt_format_of(data.train, source.tokenizer)
-            self.manifest = dataclasses.replace(self.manifest, base=base, adapter=adapter, prompts=prompts)
+            self.manifest = dataclasses.replace(
+                self.manifest, base=base, adapter=adapter, prompts=prompts, data=data.hashes
+            )
         elif self.manifest.base != base:
             raise UserError(
                 f"model.name: the weights or config.json of {self.config.model.name} are not those that the run in "
@@ -164,6 +169,7 @@ class RunFolder:
         if self.progress is None:
             self._discard_earlier_run()
             self.write_manifest()
+            record_examples(data, self.files)
         elif self.result.exists():
             self._keep_earlier_result()
         with self.files.metrics.open("ab") as file:
@@ -197,13 +203,15 @@ class RunFolder:
         notice(f"Extending a finished run. Its result is kept as {kept}.")
 
     def _write_settings(self, revision: str | None) -> None:
-        settings = dataclasses.asdict(self.config)
-        settings["model"]["revision"] = revision
+        config = self.config
+        moved: dict[str, Any] = {}
         for part in ("train", "eval"):
-            path = settings["data"][part]
+            path = getattr(config.data, part)
             if isinstance(path, str) and is_written_rows(path):
-                settings["data"][part] = str(self._keep_rows(Path(path)))
-        write_text(self.files.settings, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+                moved[part] = str(self._keep_rows(Path(path)))
+        model = dataclasses.replace(config.model, revision=revision)
+        data = dataclasses.replace(config.data, **moved)
+        write_text(self.files.settings, config_as_yaml(dataclasses.replace(config, model=model, data=data)))
 
     def _keep_rows(self, path: Path) -> Path:
         """Rows that were passed in memory stay with the run, so that it can be evaluated and resumed without them."""

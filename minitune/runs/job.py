@@ -10,9 +10,9 @@ from minitune.checks.choose import check_device
 from minitune.checks.edits import edits_in_model
 from minitune.config import Config
 from minitune.data.chats.tokenizer import stop_ids
-from minitune.data.dataset import Dataset, load_dataset
+from minitune.data.dataset import Dataset, find_sources, load_dataset
 from minitune.distributed.ranks import Ranks
-from minitune.errors import RunError, UserError, first_line, notice
+from minitune.errors import RunError, UserError, counted, first_line, notice
 from minitune.hardware import DTYPE_NAMES, Hardware, detect, is_out_of_memory, tune_for_cpu
 from minitune.models.decoder import Decoder
 from minitune.objectives import choose_objective
@@ -21,6 +21,7 @@ from minitune.planner.layout import place
 from minitune.planner.plan import GIB, Plan, Planner
 from minitune.planner.workload import DataSample
 from minitune.runs import trackers
+from minitune.runs.changed_data import check_same_data, how_to_start_anew, misread_rows
 from minitune.runs.folder import RunFolder
 from minitune.runs.fork import Fork
 from minitune.training.objective import Learner
@@ -64,11 +65,10 @@ def prepare(folder: RunFolder, fork: Fork, ranks: Ranks) -> Job:
     # The small files: config.json, the tokenizer and the data.
     with ranks.main_first():
         source = ModelSource(config)
-        seed = config.train.seed
-        data = load_dataset(config.data, source.tokenizer, source.vocab, seed, folder.started, fork.columns)
+        data = _load_data(folder, source, fork)
     _check_same_on_every_rank(ranks, "data", data.hashes)
     schedule = Schedule(config.train, data.train)
-    folder.check_resumable(data.hashes, schedule.total)
+    folder.check_resumable(data, schedule.total)
 
     # The model, with no weights in it yet, and how it will fit in memory.
     model = source.set_up(hardware, ranks)
@@ -85,6 +85,44 @@ def prepare(folder: RunFolder, fork: Fork, ranks: Ranks) -> Job:
     _announce(job, hardware, ranks)
     folder.create()
     return job
+
+
+def check_finished(folder: RunFolder, fork: Fork) -> None:
+    """A finished run stands for this command only if the data is still what it was trained on."""
+    if not folder.ranks.is_main:
+        return
+    config = folder.config
+    files_are_there = False
+    try:
+        hashes = folder.data_hashes()
+        source = ModelSource(config)
+        for key in ("data.train", "data.eval"):
+            find_sources(key, config.data)
+        files_are_there = True
+        data = _load_data(folder, source, fork)
+    except UserError as error:
+        if files_are_there and not config.data.legacy:  # an earlier minitune took rows that are refused today
+            raise
+        notice(f"The data cannot be compared with what this run was trained on: {error}")
+        return
+
+    misread = misread_rows(data) if config.data.legacy and data.hashes != hashes else None
+    if misread:
+        notice(f"An earlier minitune trained this run, and misread {misread}.")
+    else:
+        check_same_data(data, hashes, folder.files, config)
+
+
+def _load_data(folder: RunFolder, source: ModelSource, fork: Fork) -> Dataset:
+    config = folder.config
+    try:
+        return load_dataset(
+            config.data, source.tokenizer, source.vocab, config.train.seed, folder.started, fork.columns
+        )
+    except UserError as error:
+        if config.data.legacy and folder.progress:
+            raise UserError(f"{error} {how_to_start_anew(folder.files, config)}") from None
+        raise
 
 
 def load_job(job: Job, ranks: Ranks, mesh: Any) -> None:
@@ -139,8 +177,8 @@ def _announce(job: Job, hardware: Hardware, ranks: Ranks) -> None:
     longest = job.data.longest
     n_trained = sum(p.numel() for p in job.model.parameters() if p.requires_grad)
     notice(
-        f"{job.source.method} of {job.config.model.name}: {n_trained:,} parameters, {job.schedule.total:,} steps, "
-        f"lr {job.schedule.peak_lr:g}"
+        f"{job.source.method} of {job.config.model.name}: {n_trained:,} parameters, "
+        f"{counted(job.schedule.total, 'step')}, lr {job.schedule.peak_lr:g}"
     )
     where = hardware.name if ranks.world_size == 1 else f"{ranks.world_size} ranks of {hardware.name}"
     notice(f"On {where}: {DTYPE_NAMES[job.model.dtype]}, {job.model.backend}")

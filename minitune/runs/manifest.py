@@ -1,18 +1,19 @@
 """`run.json`: what a run needs to be resumed or used later, beyond its settings."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Self
 
 from minitune import __version__
+from minitune.config.settings import Config, LegacyDataConfig
 from minitune.data.chats.prompts import PromptFormat
 from minitune.errors import UserError
 from minitune.io.atomic import write_json
 from minitune.io.files import read_json
 
-FORMAT = 2
-READABLE_FORMATS = (1, 2)  # format 1 lacks the fields from `columns` to `edited`
+FORMAT = 3
+READABLE_FORMATS = (1, 2, 3)  # format 1 lacks the fields from `columns` on, and format 2 lacks `data`
 
 
 @dataclass(frozen=True)
@@ -27,23 +28,33 @@ class Manifest:
     columns: list[str] = field(default_factory=list)  # those that a fork's objective reads
     adapter: str | None = None  # a hash of model.adapter
     edited: list[str] | None = None  # the ops whose plain code was changed, or None if that is not known
+    data: dict[str, str] | None = None  # a hash of the train and of the eval examples
     minitune: str = __version__
     format: int = FORMAT
 
     @classmethod
     def read(cls, path: Path) -> Self:
         values = read_json(path)
-        if values.get("format") not in READABLE_FORMATS:
+        stored_format = values.get("format")
+        if isinstance(stored_format, int) and stored_format > FORMAT:
             raise UserError(f"{path}: this run is in a later format. Upgrade minitune, or change output.")
         try:
             manifest = cls(**values)
             datetime.fromisoformat(manifest.started)
         except (TypeError, ValueError):
-            raise UserError(f"{path}: a field is missing or malformed. Restore the file, or pass --restart.") from None
+            manifest = None
+        if manifest is None or stored_format not in READABLE_FORMATS:
+            raise UserError(f"{path}: a field is missing or malformed. Restore the file, or pass --restart.")
         return manifest
 
     def write(self, path: Path) -> None:
         write_json(path, asdict(self))
+
+    def with_its_rules(self, config: Config) -> Config:
+        """The config, with the rules for reading data that this run began under."""
+        if self.format >= 3:
+            return config
+        return replace(config, data=LegacyDataConfig(**vars(config.data)))
 
     @property
     def has_one_lr(self) -> bool:

@@ -1,0 +1,150 @@
+"""One source's files -> its rows, each read by the mapping that applies to it, and rendered as text."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, islice
+from typing import NamedTuple
+
+from minitune.config import DataConfig
+from minitune.data.chats import token_rows
+from minitune.data.chats.cells import Cells
+from minitune.data.chats.encoder import Encoder, Rendered
+from minitune.data.chats.rows import RowReader
+from minitune.data.example import Example
+from minitune.data.files.readers import read_records
+from minitune.data.files.record import FIRST_RECORDS, Record
+from minitune.data.files.sources import DataFile
+from minitune.data.notes import Notes
+from minitune.data.numeric_columns import NumberReader, NumericColumns
+from minitune.errors import UserError
+
+FIRST_CHARACTERS = 2**22  # the most that is looked at to learn a file's columns
+
+Row = Rendered | Example  # an example, if the file has its tokens
+
+
+class SourceFiles(NamedTuple):
+    """The files of one source, the most rows to take from them, and how to read those."""
+
+    files: list[DataFile]
+    limit: int | None
+    config: DataConfig  # with the source's own mapping
+    borrowed: Sequence[tuple[str, DataConfig]] = ()  # other sources' paths and mappings, for a file that one fits
+
+
+class SourceRows:
+    """Reads sources, and counts the rows that it has read and left out."""
+
+    def __init__(self, encoder: Encoder, numeric_columns: NumericColumns, notes: Notes) -> None:
+        self.encoder = encoder
+        self.notes = notes
+        self.numbers = NumberReader(numeric_columns, notes)
+        self.used_columns: set[str] = set()
+        self.rows_read = 0
+        self.rows_skipped = 0
+        self.first_reason: str | None = None  # why the first row or example that was left out was
+
+    def read(self, source: SourceFiles) -> Iterator[Row]:
+        rows_left = source.limit
+        for file in source.files:
+            reader, records = self._open(file, source, rows_left)
+            for record in records:
+                place = f"{file.name}:{record.line}"
+                try:
+                    yield self._render(reader, record, place, source.config)
+                except UserError as error:
+                    self._skip_or_stop(error, place, source.config)
+                if not record.ends:  # the parts of a text file count as one row
+                    continue
+                self.rows_read += 1
+                if rows_left is not None:
+                    rows_left -= 1
+                if rows_left == 0:
+                    break
+            self.used_columns |= reader.used_columns
+            if rows_left == 0:
+                return
+
+    def left_out(self, reason: str) -> None:
+        if self.first_reason is None:
+            self.first_reason = reason
+
+    def _reader(self, config: DataConfig) -> RowReader:
+        return RowReader(config, has_template=self.encoder.template is not None)
+
+    def _open(self, file: DataFile, source: SourceFiles, limit: int | None) -> tuple[RowReader, Iterator[Record]]:
+        """A file's records, once the first of them have shown which columns it has, and so which reader suits it."""
+        reader = self._reader(source.config)
+        others = {path: self._reader(config) for path, config in source.borrowed}
+        usable = reader.usable_columns.union(*(other.usable_columns for other in others.values()))
+        records = read_records(file, usable | token_rows.COLUMNS, self.notes)
+        first_records = _first_records(records, limit)
+        if not first_records:
+            self.left_out(f"{file.name}:1: the file is empty, or has only a header. Add rows.")
+            self.notes.add(file.name, "the file has no rows.")
+            return reader, records
+
+        place = f"{file.name}:{first_records[0].line}"
+        fitting = [path for path, other in others.items() if _fits(other, place, first_records)]
+        if fitting:
+            self.notes.add(file.name, f"it has no mapping of its own, and is read with that of {fitting[0]}.")
+            reader = others[fitting[0]]
+        reader.begin_file(place, first_records)
+        self.numbers.begin_file(file.name, first_records)
+        return reader, chain(first_records, records)
+
+    def _render(self, reader: RowReader, record: Record, place: str, config: DataConfig) -> Row:
+        if record.problem:
+            raise UserError(f"{place}: {record.problem}")
+        cells = Cells(record, place, self.notes)
+        if _has_only_tokens(cells, reader):
+            example = token_rows.read_tokens(cells, len(self.encoder.tokenizer.vocabulary), config.supervise)
+            return replace(example, columns=self._read_rest(cells))
+        row = reader.read(cells)
+        numbers = self._read_rest(cells)
+        rendered = self.encoder.render(row, place, self.notes)
+        rendered.columns = numbers
+        return rendered
+
+    def _read_rest(self, cells: Cells) -> dict[str, float]:
+        """The row's numbers. Any other columns are named."""
+        numbers = self.numbers.read(cells)
+        unused = cells.unused()
+        if unused:
+            cells.note(f"columns not used: {', '.join(unused)}.")
+        return numbers
+
+    def _skip_or_stop(self, error: UserError, place: str, config: DataConfig) -> None:
+        if config.bad_rows == "error":
+            raise UserError(f"{error} (data.bad_rows=skip leaves such rows out, and counts them.)") from None
+        self.left_out(str(error))
+        reason = str(error).removeprefix(f"{place}: ")
+        self.notes.add(place, f"skipped: {reason}")
+        self.rows_skipped += 1
+
+
+def _first_records(records: Iterator[Record], limit: int | None) -> list[Record]:
+    first_records = []
+    characters = 0
+    for record in islice(records, min(FIRST_RECORDS, limit or FIRST_RECORDS)):
+        first_records.append(record)
+        characters += len(str(record.columns))
+        if characters > FIRST_CHARACTERS:
+            break
+    return first_records
+
+
+def _fits(reader: RowReader, place: str, first_records: list[Record]) -> bool:
+    """Whether a file has all the columns that the reader's mapping names."""
+    try:
+        reader.begin_file(place, first_records)
+    except UserError:
+        return False
+    return True
+
+
+def _has_only_tokens(cells: Cells, reader: RowReader) -> bool:
+    """A row that has its text too is made from that, with the model's own tokenizer and template."""
+    if not cells.has_value("input_ids") or reader.mapping.settings:
+        return False
+    return not any(cells.has_value(column) for column in reader.usable_columns - {"system", "tools"})
