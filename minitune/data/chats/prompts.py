@@ -1,6 +1,6 @@
 """What a user asks -> the tokens that the model saw before an answer in training: same wrapping, same system turn."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, TypedDict
@@ -9,18 +9,18 @@ from minitune.config import DataConfig, Source
 from minitune.data.cache import Examples
 from minitune.data.chats.cells import Cells
 from minitune.data.chats.encoder import Encoder
-from minitune.data.chats.mapping import PLACEHOLDER
 from minitune.data.chats.messages import Chat
 from minitune.data.chats.prompt_rows import PromptReader
 from minitune.data.chats.shapes import Text
 from minitune.data.chats.tokenizer import Tokenizer
+from minitune.data.chats.typed_columns import TYPED, Columns, TypedColumns
 from minitune.data.files.readers import read_records
 from minitune.data.files.record import FIRST_RECORDS, Record, column_spellings, folded
 from minitune.data.files.sources import DataFile, find_files
 from minitune.data.notes import Notes
 from minitune.errors import UserError, notice
 
-TYPED = "the prompt"  # what messages call a prompt that has no file:line
+Prompt = str | list[dict[str, Any]] | Columns  # a text, a chat's messages, or a row
 
 
 class PromptFormat(TypedDict):
@@ -52,52 +52,74 @@ class Prompts:
         self.has_template = encoder.template is not None
         self.is_plain = config.text is not None or self.columns == ["text"]
         self.is_chat = self.has_template and not self.is_plain
-        self.system = None if config.system is None else self._fill(config.system, "")
-        if self.system != config.system:
-            notice("data.system has columns, which a typed prompt leaves empty. Add data.system=... to set it.")
+        self.typed = TypedColumns(config, self.columns)
+        self.without_mapping = replace(config, prompt=None, response=None, reasoning=None, text=None, messages=None)
 
-    def wrapped(self, text: str) -> str:
-        """`text` takes the place of the first column in data.prompt. Any others are left empty."""
-        if self.config.prompt is not None:
-            filled = self._fill(self.config.prompt, text)
-            if filled != self.config.prompt:
-                return filled
-        if not self.is_chat and self.columns and "instruction" in self.columns:
-            return text + "\n\n"  # as Alpaca's rows get
-        return text
+    def encode(self, prompt: Prompt, columns: Columns | None = None, strict: bool = False) -> list[int]:
+        """A text is wrapped, and a row is read as a file's is. Messages are taken as they are, but for the system turn.
 
-    def encode(self, prompt: str | list[dict[str, Any]]) -> list[int]:
-        """A text is wrapped. A list of messages is taken as it is, but for the system turn."""
+        `columns` fill data.prompt and data.system. With `strict`, a text that leaves too many of them empty is refused.
+        """
+        columns = columns or {}
+        self.typed.check(columns)
+        if isinstance(prompt, Mapping):
+            return self._encode_row(prompt, columns)
         if not isinstance(prompt, str):
-            return self._encode_messages(prompt)
-        if not prompt.strip():
-            raise UserError("the prompt is empty. Type some text.")
+            return self.encode_messages(prompt, columns)
+
+        text, row = self.wrap(prompt, columns, strict)
         if self.is_chat:
-            return self._encode_messages([{"role": "user", "content": self.wrapped(prompt)}])
+            return self.encode_messages([{"role": "user", "content": text}], row)
         if self.is_plain:
             return self._tokens(Text("", prompt), TYPED)
-        return self._tokens(Text(self.wrapped(prompt), ""), TYPED)
+        return self._tokens(Text(text, ""), TYPED)
 
-    def _encode_messages(self, messages: list[dict[str, Any]]) -> list[int]:
-        record = Record(1, {"messages": messages, "system": self.system})
-        reader = PromptReader(DataConfig(train=""), self.has_template)
+    def wrap(self, text: str, columns: Columns, strict: bool = False) -> tuple[str, Columns]:
+        """The text inside data.prompt, and the row that was made to fill it."""
+        if not text.strip():
+            raise UserError("the prompt is empty. Type some text.")
+        row = self.typed.row(text, columns, strict)
+        filled = self.typed.prompt(row)
+        if filled is not None:
+            return filled, row
+        if not self.is_chat and self.columns and "instruction" in self.columns:
+            return text + "\n\n", row  # as Alpaca's rows get
+        return text, row
+
+    def encode_messages(self, messages: list[dict[str, Any]], row: Columns) -> list[int]:
+        """`row` fills data.system."""
+        record = Record(1, {"messages": messages, "system": self.typed.system(row)})
+        reader = PromptReader(replace(self.without_mapping, system=None), self.has_template)
         chat = reader.read(Cells(record, TYPED, Notes()))
         return self._tokens(chat, TYPED)
 
-    def of_file(self, path: str) -> Iterator[tuple[str, str, list[int]]]:
-        """Each prompt's file:line, text and tokens. A text file has one a line, and any other is read as data is."""
+    def _encode_row(self, row: Columns, columns: Columns) -> list[int]:
+        if not row or not all(isinstance(name, str) for name in row):
+            raise UserError('a dict as the prompt gives columns by name, as in {"question": "Why?"}.')
+        record = _with_columns(Record(1, dict(row)), columns)
+        reader = self._reader_for([record])
+        if "prompt" in reader.mapping:
+            self.typed.require_all(record.columns)
+        if "system" in reader.mapping:
+            record = _with_columns(record, self.typed.empty_system_columns(record.columns))
+        reader.begin_file(TYPED, [record])
+        return self._tokens(reader.read(Cells(record, TYPED, Notes())), TYPED)
+
+    def of_file(self, path: str, columns: Columns | None = None) -> Iterator[tuple[str, str, list[int]]]:
+        """Each prompt's file:line, text and tokens. A text file has one a line, and any other is read as data is.
+
+        `columns` are for the rows that lack them.
+        """
+        columns = columns or {}
+        self.typed.check(columns)
         notes = Notes()
         for file in find_files("--file", Source(path)):
-            yield from self._read_file(file, notes)
+            yield from self._read_file(file, columns, notes)
         for line in notes.lines():
             notice(line)
 
-    def _read_file(self, file: DataFile, notes: Notes) -> Iterator[tuple[str, str, list[int]]]:
-        # The file may have the training data's columns, or else a shape that needs no mapping.
-        without_mapping = replace(self.config, prompt=None, response=None, reasoning=None, text=None)
-        mapped = PromptReader(self.config, self.has_template)
-        unmapped = PromptReader(without_mapping, self.has_template)
-
+    def _read_file(self, file: DataFile, columns: Columns, notes: Notes) -> Iterator[tuple[str, str, list[int]]]:
+        mapped, unmapped = self._readers()
         rest = read_records(file, mapped.usable_columns | unmapped.usable_columns, notes)
         first = list(islice(rest, FIRST_RECORDS))
         if not first:
@@ -105,45 +127,54 @@ class Prompts:
         records = chain(first, rest)
         is_named_txt = file.name.lower().endswith((".txt", ".txt.gz"))
         if is_named_txt and list(first[0].columns) == ["text"] and first[0].line == 1:
-            yield from self._read_lines(records, file.name)
+            yield from self._read_lines(records, file.name, columns)
             return
 
-        columns = column_spellings(first).keys()
-        has_known_shape = bool(columns & unmapped.usable_columns)
-        has_mapped_column = bool(columns & (mapped.mapping.placeholders - unmapped.mapping.placeholders))
-        reader = unmapped if has_known_shape and not has_mapped_column else mapped
+        first = [_with_columns(record, columns) for record in first]
+        reader = self._reader_for(first)
         reader.begin_file(f"{file.name}:{first[0].line}", first)
         for record in records:
             source = f"{file.name}:{record.line}"
             if record.problem:
                 raise UserError(f"{source}: {record.problem}")
-            row = reader.read(Cells(record, source, notes))
+            row = reader.read(Cells(_with_columns(record, columns), source, notes))
             yield source, _last_text(row), self._tokens(row, source)
 
-    def _read_lines(self, parts: Iterable[Record], name: str) -> Iterator[tuple[str, str, list[int]]]:
+    def _readers(self) -> tuple[PromptReader, PromptReader]:
+        """With the run's mapping, and with only its system turn."""
+        mapped = PromptReader(self.config, self.has_template)
+        unmapped = PromptReader(self.without_mapping, self.has_template)
+        mapped.mapping.trained_columns = self.columns
+        unmapped.mapping.trained_columns = self.columns
+        return mapped, unmapped
+
+    def _reader_for(self, records: list[Record]) -> PromptReader:
+        """Rows may have the training data's columns, or else a shape that needs no mapping."""
+        mapped, unmapped = self._readers()
+        columns = column_spellings(records).keys()
+        mapped_columns = mapped.mapping.placeholders - unmapped.mapping.placeholders
+        mapped_columns |= mapped.usable_columns - unmapped.usable_columns
+        has_known_shape = bool(columns & (unmapped.usable_columns - unmapped.mapping.placeholders))
+        return unmapped if has_known_shape and not columns & mapped_columns else mapped
+
+    def _read_lines(self, parts: Iterable[Record], name: str, columns: Columns) -> Iterator[tuple[str, str, list[int]]]:
         text = "".join(part.columns["text"] for part in parts)
         for number, line in enumerate(text.split("\n"), start=1):
             prompt = line.rstrip("\r")
             if prompt.strip():
-                yield f"{name}:{number}", prompt, self.encode(prompt)
+                yield f"{name}:{number}", prompt, self.encode(prompt, columns, strict=True)
 
     def _tokens(self, row: Chat | Text, source: str) -> list[int]:
         if isinstance(row, Text) and not self.keeps_space:
             row = replace(row, prompt=row.prompt.removesuffix(" "))
         return self.encoder.prompt(row, source)
 
-    def _fill(self, setting: str, text: str) -> str:
-        """The setting, with `text` in place of its first column and nothing in place of the others."""
-        columns = [name for name in PLACEHOLDER.findall(setting) if self._is_column(name)]
-        values = dict.fromkeys(columns, "")
-        if columns:
-            values[columns[0]] = text
-        return PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), setting)
 
-    def _is_column(self, name: str) -> bool:
-        if self.columns is None:  # there is no run to ask
-            return name.isidentifier()
-        return folded(name) in self.columns
+def _with_columns(record: Record, columns: Columns) -> Record:
+    """The record, with those of `columns` that it lacks."""
+    own = {folded(name) for name in record.columns}
+    added = {name: cell for name, cell in columns.items() if folded(name) not in own}
+    return record._replace(columns=record.columns | added)
 
 
 def _last_text(row: Chat | Text) -> str:
