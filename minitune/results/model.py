@@ -1,5 +1,6 @@
 """A run or a model, ready to use. This is what `minitune.load` returns, and what the commands call."""
 
+import math
 import tempfile
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,14 +14,16 @@ import torch
 from minitune.batch import Batch
 from minitune.config import Source
 from minitune.data.chats.encoder import Encoder
-from minitune.data.chats.prompts import Prompts
+from minitune.data.chats.mapping import ScoredAsTrained
+from minitune.data.chats.prompts import Prompt, Prompts
 from minitune.data.chats.template import choose_template
 from minitune.data.chats.tokenizer import stop_ids
+from minitune.data.chats.typed_columns import Columns
 from minitune.data.dataset import load_held_out
 from minitune.data.example import Example
 from minitune.data.files.in_memory import write_rows
 from minitune.distributed.ranks import Ranks
-from minitune.errors import UserError, notice
+from minitune.errors import RunError, UserError, notice
 from minitune.hardware import detect, device_kind
 from minitune.models.decoder import Decoder
 from minitune.results.export import export
@@ -30,7 +33,6 @@ from minitune.sampling.kv_cache import KVCache
 from minitune.sampling.sampler import Sampling, generate
 from minitune.weights.source import ModelSource
 
-Prompt = str | list[dict[str, Any]]  # a text, or a chat's messages
 Data = str | Path | Iterable[Mapping[str, Any]]  # a file, or rows
 # The raw model; that with the model.adapter which the run began from, if it had one; and the result.
 Stage = Literal["base", "start", "tuned"]
@@ -51,13 +53,23 @@ class Model:
         self.prompts = Prompts(self.config.data, self.encoder, manifest.prompts if manifest else None)
         self.stops = stop_ids(self.tokenizer, template.stop_token if template else None, source.files)
 
-    def generate(self, prompt: Prompt, *, base: bool = False, **sampling: Any) -> str:
-        """The answer, without its stop token. `sampling` takes max_tokens, temperature, top_k, top_p and seed."""
-        return "".join(self.stream(prompt, base=base, **sampling))
+    def generate(self, prompt: Prompt, *, columns: Columns | None = None, base: bool = False, **sampling: Any) -> str:
+        """The answer, without its stop token. `sampling` takes max_tokens, temperature, top_k, top_p and seed.
 
-    def stream(self, prompt: Prompt, *, base: bool = False, **sampling: Any) -> Iterator[str]:
+        `columns` are those of data.prompt and data.system, by name.
+        """
+        return "".join(self.stream(prompt, columns=columns, base=base, **sampling))
+
+    def stream(
+        self, prompt: Prompt, *, columns: Columns | None = None, base: bool = False, **sampling: Any
+    ) -> Iterator[str]:
         """The same answer, in pieces as they are written."""
-        return self.stream_from(self.prompts.encode(prompt), Sampling(**sampling), "base" if base else "tuned")
+        tokens = self.prompts.encode(prompt, columns)
+        return self.stream_from(tokens, Sampling(**sampling), "base" if base else "tuned")
+
+    def full_prompt(self, prompt: Prompt, *, columns: Columns | None = None) -> str:
+        """All that `generate` gives the model, turn markers included. No weight is read."""
+        return self.tokenizer.decode(self.prompts.encode(prompt, columns))
 
     def evaluate(self, data: Data | None = None, *, base: bool = False, start: bool = False) -> Scores:
         """On the run's held-out examples, or on `data`. `base` is the raw model, and `start` that as the run began."""
@@ -84,11 +96,17 @@ class Model:
                 data = write_rows(data, "data", Path(folder))
             if data:
                 settings = replace(settings, eval=(Source(str(data)),))
+            elif settings.legacy:
+                settings = ScoredAsTrained(**vars(settings))
             return load_held_out(settings, self.encoder, self.origin.source.vocab, self.config.train.seed, columns)
 
     def score(self, examples: Sequence[Example], stage: Stage) -> Scores:
         with self._decoder(stage) as model:
-            return score(model, examples, self.config.train.micro_tokens)
+            scores = score(model, examples, self.config.train.micro_tokens)
+        if not math.isfinite(scores.loss):
+            source = next(source for source, loss in scores.examples if not math.isfinite(loss))
+            raise self._not_finite(f"loss on {source} is", stage)
+        return scores
 
     def write(self, prompts: Sequence[list[int]], sampling: Sampling, stage: Stage) -> Iterator[tuple[int, int]]:
         """(which prompt, its next token). Adapters are on again between tokens, so two answers may be interleaved."""
@@ -99,7 +117,10 @@ class Model:
 
         def next_logits(batch: Batch, kv_cache: KVCache) -> torch.Tensor:
             with self._decoder(stage) as model:
-                return model.next_logits(batch, kv_cache)
+                logits = model.next_logits(batch, kv_cache)
+            if not logits.amax(dim=1).isfinite().all():  # the maximum is NaN if any is
+                raise self._not_finite("logits are", stage)
+            return logits
 
         return generate(next_logits, prompts, self.stops, sampling, self._ranks.device)
 
@@ -122,6 +143,13 @@ class Model:
         before = self.tokenizer.decode(prompt[-1:])
         text = self.tokenizer.decode(prompt[-1:] + ids)
         return text[len(before) :] if text.startswith(before) else self.tokenizer.decode(ids)
+
+    def _not_finite(self, what_is: str, stage: Stage) -> RunError:
+        whose = "model's" if self.origin.base is None else f"{stage} model's"
+        return RunError(
+            f"the {whose} {what_is} not finite. If it overflows in fp16, add model.dtype=fp32. "
+            "If its training diverged, train it again with a lower train.lr."
+        )
 
     # The weights.
 

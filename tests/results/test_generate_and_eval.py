@@ -5,8 +5,11 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import minitune
+from minitune.results.model import Model
+from minitune.results.scores import Scores
 from minitune.sampling.sampler import Sampling
 from tests.support import reference
 from tests.support.families import VARIANTS
@@ -183,6 +186,45 @@ def test_a_stopped_run_is_used_from_another_directory(job, tiny, tmp_path, comma
 def test_refusals(trained, tiny, command, arguments, message):
     printed = command(*({"RUN": trained.output, "MODEL": tiny}.get(word, word) for word in arguments), code=2)
     assert message in printed.err and not printed.out
+
+
+def test_control_characters_never_reach_the_terminal(tiny, tmp_path, command, monkeypatch):
+    text = "a\x1b]0;TITLE\x07\x9b2J\rb"
+
+    def write(model, prompts, sampling, stage):
+        return ((0, token) for token in model.tokenizer.encode(text)[0])
+
+    monkeypatch.setattr(Model, "write", write)
+    streamed = command("generate", tiny, "--prompt", text, "--show-prompt")
+    assert streamed.out == r"a\x1b]0;TITLE\x07\x9b2J\x0db" + "\n" and streamed.out.strip() in streamed.err
+    path = write_jsonl(tmp_path / "\x1b[2J.jsonl", [{"prompt": text, "completion": "a"}])
+    as_json, table = command("generate", tiny, "--file", path), command("eval", tiny, "--data", path)
+    assert json.loads(as_json.out)["answer"] == minitune.load(tiny).generate("Hi") == text
+    assert r"\x1b[2J.jsonl:1" in table.out and table.out.startswith("1 example, ")
+    assert all(part.replace("\n", "").isprintable() for part in (*streamed, *as_json, table.out))
+
+
+@pytest.mark.parametrize("words", ["eval --data", "eval --json --data", "generate --temperature 1 --file"])
+def test_a_model_that_is_not_finite_exits_with_1(tiny, tmp_path, command, words):
+    weights = shutil.copytree(tiny, tmp_path / "model") / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(weights).items()}
+    tensors["model.norm.weight"][:] = 3e38  # finite, but what it multiplies is not
+    save_file(tensors, weights)
+    name, *flags = words.split()
+    path = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "a", "completion": "b"}])
+    printed = command(name, weights.parent, *flags, path, code=1)
+    assert "not finite" in printed.err and not printed.out
+
+
+@pytest.mark.parametrize("loss", [0.5, 16.0, 69.0, 123456.0, 3e38])
+def test_huge_figures_stay_in_their_columns(trained, command, monkeypatch, loss):
+    perplexity = math.exp(min(loss, 700))
+    monkeypatch.setattr(Model, "score", lambda *_: Scores(loss, perplexity, 1.0, 2, (("a:1", loss),)))
+    lines = command("eval", trained.output).out.splitlines()
+    header, row, worst = lines[2], lines[3], lines[-1]
+    assert len(row) == len(header) and worst.split()[2] == "a:1"
+    figures = [float(word.replace(",", "")) for word in row.split()[1:3] + worst.split()[:2]]
+    assert figures == pytest.approx([loss, perplexity, loss, loss], rel=0.05)
 
 
 @pytest.mark.gpu
