@@ -1,9 +1,19 @@
 """A model's files, from a folder or from the Hugging Face hub. Each is fetched only when it is asked for."""
 
 import errno
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import quote
 
 from minitune.errors import UserError, first_line, notice
+from minitune.io.atomic import write_json
+from minitune.io.files import cache_folder, read_json
+
+T = TypeVar("T")
+RETRY_AT = (1, 3, 7)  # seconds after the first try
 
 WHOLE_MODEL = "Name a whole model in Hugging Face's format."
 GGUF = "is in GGUF, a format for serving that cannot be trained. Name the model that it was converted from."
@@ -62,11 +72,36 @@ class ModelFiles:
 
     def _pin_commit(self, config: str) -> None:
         """The cache names a snapshot after its commit. From here on, every file comes from that one."""
-        self.folder = self._download(config).parent
+        from huggingface_hub import HfApi
+
+        try:
+            info = retried(lambda: HfApi().model_info(self.name, revision=self.revision, timeout=20))
+        except Exception as error:  # offline mode, or any of the HTTP client's errors
+            self._pin_cached_commit(config, error)
+            return
+        self.listing = {file.rfilename for file in info.siblings or []}
+        self.folder = self._download(config).parent  # by the branch's name, which the cache then knows offline
+        self.revision = info.sha or self.folder.name
+        if self.folder.name != self.revision:  # after one failed request, the client silently gives what it has cached
+            self.folder = self._download(config).parent
+        remember(listing_path("models", self.name, self.revision), {"files": sorted(self.listing)})
+
+    def _pin_cached_commit(self, config: str, error: Exception) -> None:
+        """`error` is why the hub gave no listing."""
+        from huggingface_hub import try_to_load_from_cache
+
+        if is_busy(error):
+            # Only a listing tells a file that the model lacks from one that was never fetched.
+            cached = try_to_load_from_cache(self.name, config, revision=self.revision)
+            listing = listing_path("models", self.name, Path(str(cached)).parent.name)
+            if not isinstance(cached, str) or not listing.exists():
+                raise self._error(f"{explain(error, self.name)}") from None
+            self.folder = Path(cached).parent
+            self.listing = set(read_json(listing)["files"])
+        else:
+            self.folder = self._download(config).parent
         self.revision = self.folder.name
-        self.listing = self._list()
-        if self.listing is None:
-            notice(f"The hub is out of reach, so {self.name} is read from the cache, at commit {self.revision[:7]}.")
+        notice(f"{why_cached(error)}, so {self.name} is read from the cache, at commit {self.revision[:7]}.")
 
     def _lacks(self, what: str, present: set[str]) -> UserError:
         """The files that are `present` often show what the user named by mistake."""
@@ -81,33 +116,71 @@ class ModelFiles:
     def _error(self, problem: str) -> UserError:
         return UserError(f"{self.key}: {self.name} {problem}")
 
-    def _list(self) -> set[str] | None:
-        from huggingface_hub import HfApi
-
-        try:
-            files = HfApi().model_info(self.name, revision=self.revision, timeout=20).siblings
-        except Exception:  # offline mode, or any of the HTTP client's errors
-            return None
-        return {file.rfilename for file in files or []}
-
     def _download(self, filename: str) -> Path:
         from huggingface_hub import errors, hf_hub_download
 
         try:
-            return Path(hf_hub_download(self.name, filename, revision=self.revision))
+            return Path(retried(lambda: hf_hub_download(self.name, filename, revision=self.revision)))
         except errors.RevisionNotFoundError:
             raise self._error(f"has no revision {self.revision}. Check model.revision.") from None
         except Exception as error:  # from the disk, the HTTP client or the hub's download library
             problem = explain(error, self.name)
             if problem:
                 raise self._error(problem) from None
-            listing = self.listing or self._list()
-            if listing is not None and filename not in listing:
-                raise self._lacks(filename, listing) from None
+            if self.listing is not None and filename not in self.listing:
+                raise self._lacks(filename, self.listing) from None
             raise self._error(
                 f"is not a folder, and its {filename} is not in the cache and could not be fetched "
                 f"({first_line(error.__cause__ or error)}). Check the name and the connection."
             ) from None
+
+
+def retried(request: Callable[[], T]) -> T:
+    """Asks again while the hub is busy. Time that the client spent on retries of its own counts as waiting."""
+    start = time.monotonic()
+    for moment in RETRY_AT:
+        try:
+            return request()
+        except Exception as error:
+            waited = time.monotonic() - start
+            if not is_busy(error) or waited > 2 * RETRY_AT[-1]:
+                raise
+            notice(f"The hub answered {_status(error)}. Trying again.")
+            time.sleep(max(0, moment - waited))
+    return request()
+
+
+def is_busy(error: Exception) -> bool:
+    """Whether the hub was reached, and answered that it has too many requests or a fault of its own."""
+    status = _status(error)
+    return status is not None and (status == 429 or status >= 500)
+
+
+def _status(error: BaseException | None) -> int | None:
+    """The HTTP status behind an error. The client wraps it in one that speaks of the connection."""
+    while error is not None:
+        response = getattr(error, "response", None)
+        if response is not None:
+            return response.status_code
+        error = error.__cause__
+    return None
+
+
+def why_cached(error: Exception) -> str:
+    status = _status(error)
+    return "The hub is out of reach" if status is None else f"The hub answered {status}"
+
+
+def listing_path(kind: str, name: str, revision: str | None) -> Path:
+    """Where a repository's list of files is kept, for when the hub cannot give it. `kind` is models or datasets."""
+    suffix = f"@{quote(revision, safe='')}" if revision else ""
+    return cache_folder() / kind / f"{name.replace('/', '--')}{suffix}.json"
+
+
+def remember(path: Path, listing: dict[str, Any]) -> None:
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_json(path, listing)
 
 
 def explain(error: Exception, page: str) -> str | None:
@@ -118,6 +191,10 @@ def explain(error: Exception, page: str) -> str | None:
         return f"is gated. Accept its terms at https://huggingface.co/{page}, then run `hf auth login` or set HF_TOKEN."
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
         return "is neither a folder nor on the hub. Check the spelling; if it is private, run `hf auth login`."
+    if is_busy(error):
+        status = _status(error)
+        cause = "too many requests; `hf auth login` raises the limit" if status == 429 else "a fault on its side"
+        return f"could not be fetched: the hub keeps answering {status} ({cause}). Try again in a few minutes."
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error):
         return "does not fit on the disk. Free some space, or set HF_HOME to another disk."
     return None

@@ -18,33 +18,37 @@ class Hub(BaseHTTPRequestHandler):
         parts = parts[1:] if parts[0] == "datasets" else parts
         listing = parts[0] == "api"
         repository, revision = (parts[3], parts[5:6] or ["main"]) if listing else (parts[1], parts[3:4])
-        path = self.server.folder / "/".join(parts[4:])
+        failures = self.server.failures["listing" if listing else "file"]
+        if failures:
+            return self.reply(failures.pop(0))
         if repository != "tiny":
             return self.reply(401, **{"X-Error-Code": "GatedRepo" if repository == "gated" else "RepoNotFound"})
-        if revision[0] not in ("main", COMMIT):
+        if revision[0] not in ("main", self.server.commit, *self.server.tags, *self.server.tags.values()):
             return self.reply(404, **{"X-Error-Code": "RevisionNotFound"})
+        commit, folder = self.server.commit, self.server.folder
+        for tag, tagged in self.server.tags.items():
+            if revision[0] in (tag, tagged):
+                commit, folder = tagged, folder.with_name(tag)
+        path = folder / "/".join(parts[4:])
         if listing:
-            files = [
-                {"rfilename": file.relative_to(self.server.folder).as_posix()}
-                for file in self.server.folder.rglob("*.*")
-            ]
+            files = [{"rfilename": file.relative_to(folder).as_posix()} for file in folder.rglob("*.*")]
             return self.reply(
                 200,
                 json.dumps(
-                    {"id": "owner/tiny", "sha": COMMIT, "siblings": files, "cardData": self.server.card}
+                    {"id": "owner/tiny", "sha": commit, "siblings": files, "cardData": self.server.card}
                 ).encode(),
             )
         if not path.exists():
             return self.reply(404, **{"X-Error-Code": "EntryNotFound"})
         if self.command == "GET":
             self.server.fetched.append(path.name)
-        return self.reply(200, path.read_bytes(), ETag=f'"{hashlib.sha1(path.read_bytes()).hexdigest()}"')
+        return self.reply(200, path.read_bytes(), commit, ETag=f'"{hashlib.sha1(path.read_bytes()).hexdigest()}"')
 
     do_HEAD = do_GET
 
-    def reply(self, status, body=b"", **headers):
+    def reply(self, status, body=b"", commit=COMMIT, **headers):
         self.send_response(status)
-        for name, value in (headers | {"X-Repo-Commit": COMMIT, "Content-Length": str(len(body))}).items():
+        for name, value in (headers | {"X-Repo-Commit": commit, "Content-Length": str(len(body))}).items():
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
@@ -58,7 +62,9 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tiny, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder, server.fetched = shutil.copytree(tiny, tmp_path / "served"), []
-        server.card = None
+        server.card, server.commit = None, COMMIT
+        server.tags = {}  # a tag -> its commit. Its files are in a folder of that name, beside `folder`.
+        server.failures = {"listing": [], "file": []}  # the statuses that the next such requests get
         for name in ("pytorch_model.bin", "tokenizer.model", "model.onnx", "modeling.py"):
             (server.folder / name).write_text("not needed")
         url = f"http://127.0.0.1:{server.server_port}"
