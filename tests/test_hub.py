@@ -6,7 +6,11 @@ import json
 import pytest
 from huggingface_hub import constants
 
+from minitune.config import Source
 from minitune.config.reader import read_config
+from minitune.data.files.sources import find_files
+from minitune.errors import UserError
+from minitune.io.hub import ModelFiles
 from tests.support.checkpoints import edit_config
 from tests.support.hub import COMMIT
 
@@ -62,3 +66,74 @@ def test_a_full_disk(hub, job, capsys, monkeypatch):
 
     monkeypatch.setattr("huggingface_hub.file_download.http_get", full)
     assert "does not fit on the disk. Free some space" in job.refusal(capsys, "model.name=owner/tiny")
+
+
+@pytest.fixture
+def no_waiting(monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+
+
+def fetch(kind):
+    """The text of a file that is not the first to be asked for."""
+    if kind == "model":
+        return ModelFiles("owner/tiny").get("tokenizer_config.json").read_text()
+    (file,) = find_files("data.train", Source("owner/tiny", "tokenizer_config"))
+    return file.fetch().read_text()
+
+
+@pytest.mark.parametrize("kind", ["model", "data set"])
+@pytest.mark.parametrize("request_for", ["listing", "file"])
+@pytest.mark.parametrize("status", [429, 500, 503, 520])
+def test_a_busy_hub_is_asked_again_and_then_named(hub, no_waiting, capsys, kind, request_for, status):
+    hub.failures[request_for] = [status] * 1000
+    with pytest.raises(UserError, match=f"owner/tiny could not be fetched: the hub keeps answering {status}"):
+        fetch(kind)
+    hub.failures[request_for] = [status] * 2
+    assert fetch(kind) == (hub.folder / "tokenizer_config.json").read_text()
+    assert "cache" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", ["model", "data set"])
+def test_what_is_cached_outlasts_a_busy_hub(hub, no_waiting, capsys, kind):
+    text = fetch(kind)
+    hub.failures = {"listing": [503] * 1000, "file": [503] * 1000}
+    assert fetch(kind) == text
+    assert "The hub answered 503, so owner/tiny is read from the cache" in capsys.readouterr().err
+
+
+def test_a_file_that_was_never_fetched_is_not_taken_for_absent(hub, no_waiting):
+    (hub.folder / "chat_template.jinja").write_text("")
+    ModelFiles("owner/tiny")
+    hub.failures = {"listing": [429] * 1000, "file": [429] * 1000}
+    files = ModelFiles("owner/tiny")
+    assert files.find("added_tokens.json") is None
+    with pytest.raises(UserError, match="keeps answering 429"):
+        files.find("chat_template.jinja")
+
+
+def test_one_failure_does_not_bring_back_an_older_commit(hub, no_waiting):
+    ModelFiles("owner/tiny")
+    hub.commit, hub.failures["file"] = "f" * 40, [503]
+    edit_config(hub.folder, note="newer")
+    files = ModelFiles("owner/tiny")
+    assert files.revision == hub.commit and "newer" in files.config.read_text()
+
+
+def test_a_data_sets_revision(hub, monkeypatch):
+    def text_at(revision):
+        (file,) = find_files("data.train", Source("owner/tiny", revision=revision))
+        return file.fetch().read_text()
+
+    hub.tags = {"v1": "1" * 40}
+    hub.folder.with_name("v1").mkdir()
+    (hub.folder.with_name("v1") / "train.txt").write_text("old")
+    (hub.folder / "train.txt").write_text("new")
+    assert [text_at(revision) for revision in ("v1", "1" * 40, None)] == ["old", "old", "new"]
+    with pytest.raises(UserError, match=r"data\.train: owner/tiny has no revision v9"):
+        text_at("v9")
+    for local in (hub.folder, hub.folder / "train.txt", hub.folder / "*.txt"):
+        with pytest.raises(UserError, match="revision is for a data set on the hub"):
+            find_files("data.train", Source(str(local), revision="v1"))
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert [text_at("v1"), text_at(None)] == ["old", "new"]

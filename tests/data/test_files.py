@@ -136,6 +136,27 @@ def test_a_tsv_whose_quotes_are_text(reader, capsys):
     assert "read as ordinary text" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("name", "delimiter"), [("a.tsv", "\t"), ("a.csv", ",")])
+def test_rows_that_stray_quotes_merge_are_named(reader, name, delimiter, capsys):
+    text = 'prompt→completion\nx→y\n"Open quote→a\nmiddle→b\nsize 5"→c\n'.replace("→", delimiter)
+    assert len(read(reader, name, text)) == 2
+    assert f"{name}:3-5: these lines are read as one row" in capsys.readouterr().err
+    read(reader, name, table(delimiter=delimiter))
+    assert "read as one row" not in capsys.readouterr().err
+
+
+def test_a_space_after_most_commas(reader, capsys):
+    text = "prompt, completion\na, b\nc,d\ne, f\n"
+    assert [text for text, _ in read(reader, "a.csv", text, chat_template="none")] == ["ab</s>", "cd</s>", "ef</s>"]
+    assert "a space after most delimiters" in capsys.readouterr().err
+
+    # With no space in the header they may be meant, and a run from an earlier release keeps them.
+    for contents, legacy in [(text.replace(", ", ",", 1), False), (text, True)]:
+        examples = read(reader, "a.csv", contents, chat_template="none", legacy=legacy)
+        assert [text for text, _ in examples] == ["a b</s>", "cd</s>", "e f</s>"]
+        assert "a.csv:4 (2 in all): a cell starts with a space, which is kept" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(("name", "write"), [("a.csv", table), ("a.json", json.dumps)])
 def test_very_long_cells(reader, name, write):
     rows = [{"prompt": "a", "completion": " one two" * 40_000}] * 2
@@ -191,6 +212,7 @@ def test_a_json_array_is_read_as_a_stream_with_true_line_numbers():
         ("a.json", '[\n{"text": "a"}\n{"text": "b"}]', "a.json:3: expected , or ], and found '{'"),
         ("a.json", '[{"text": "a"},\n', "a.json:2: expected { or ], and the file ends"),
         ("a.json", '["a", "b"]', "one whole JSON array of objects"),
+        ("a.json", '[["a", "b"]]', "a.json:1: this line is JSON, but not an object or a list of turns"),
         ("a.csv", 'text\nfine\n"open\nmore', "a.csv:3: a quote is not closed"),
         ("a.csv", "prompt,completion\na,b\nc,d,e\n", "a.csv:3: this row has 3 cells, and the header has 2"),
         ("a.csv", "prompt,completion\nc\n", "a.csv:2: this row has 1 cells"),

@@ -69,9 +69,24 @@ def test_numpy_tensors_and_dates_become_plain_values(tmp_path):
     assert path.read_text().splitlines() == [json.dumps({"x": plain}) for _, plain in cells]
 
 
+def test_the_empty_cells_of_pandas_are_null(tmp_path):
+    pd = pytest.importorskip("pandas")
+    frame = pd.DataFrame({"text": ["a", None], "n": pd.array([1, None]), "day": pd.to_datetime(["2024-01-02", None])})
+    rows = [*frame.to_dict("records"), {"nested": [pd.NA, np.float32("nan"), np.array([np.nan]), np.datetime64("NaT")]}]
+    assert rows_in(write_rows(rows, "data", tmp_path)) == [
+        {"text": "a", "n": 1, "day": "2024-01-02 00:00:00"},
+        {"text": None, "n": None, "day": None},
+        {"nested": [None, None, [None], None]},
+    ]
+
+
+def test_a_bare_list_of_turns_is_a_chat(tmp_path):
+    assert rows_in(write_rows([ROWS[0]["messages"]], "data", tmp_path)) == ROWS[:1]
+
+
 def test_nulls_that_a_schema_added_are_dropped_and_others_are_kept(tmp_path):
     class Dataset(list):
-        features = ("call", "input")
+        features = MappingProxyType({"call": None, "input": None})
 
     rows = [{"call": {"a": 1, "b": None}, "input": None}]
     assert rows_in(write_rows(Dataset(rows), "data", tmp_path)) == [{"call": {"a": 1}, "input": None}]
@@ -91,7 +106,7 @@ def test_nulls_that_a_schema_added_are_dropped_and_others_are_kept(tmp_path):
         ([*ROWS, "text"], "data:4: this row is of type str, not a dict"),
         ([*ROWS, {"text": "a", "image": b"\x89PNG"}], "data:4: `image` holds what JSON cannot (a value of type bytes)"),
         ([{"tags": [{1, 2}]}], "data:1: `tags` holds what JSON cannot (a value of type set)"),
-        ([{"input": float("nan")}], "data:1: `input` holds what JSON cannot"),
+        ([{"input": float("inf")}], "data:1: `input` holds what JSON cannot"),
         ([{"text": "\ud83d"}], "data:1: `text` holds what JSON cannot"),
     ],
     ids=lambda value: value[:40] if isinstance(value, str) else "",

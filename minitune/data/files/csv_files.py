@@ -5,11 +5,10 @@ first lines, split in every way, the header is the one with the most column name
 """
 
 import csv
-import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from minitune.data.files.record import Record, folded
 from minitune.data.files.text_files import MAX_RECORD, NOT_UTF8, TOO_BIG, has_undecoded_bytes, lines_of
@@ -18,6 +17,7 @@ from minitune.errors import UserError
 
 DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 HEADER_WITHIN = 30  # lines
+MAX_EMPTY_ROWS = 2**21  # twice the rows of a spreadsheet
 
 
 @dataclass(frozen=True)
@@ -30,19 +30,27 @@ class Dialect:
     quoting: Any = csv.QUOTE_MINIMAL
 
 
+class Row(NamedTuple):
+    """A row's cells, and the lines that they were parsed from."""
+
+    line: int  # where it starts
+    cells: list[str]
+    lines: list[str]
+
+
 def read_csv(
-    file: TextIO, name: str, usual_delimiter: str, usable_columns: Collection[str], notes: Notes
+    file: TextIO, name: str, usual_delimiter: str, usable_columns: Collection[str], notes: Notes, legacy: bool = False
 ) -> Iterator[Record]:
     """`usual_delimiter` is the one that the file's name implies."""
     csv.field_size_limit(MAX_RECORD)
-    dialect = _find_dialect(file, name, usual_delimiter, usable_columns, notes)
+    dialect = _find_dialect(file, name, usual_delimiter, usable_columns, notes, legacy)
     rows = _rows(file, name, dialect)
-    header_line, header = next(rows, (1, []))
+    header_line, header, _ = next(rows, Row(1, [], []))
     columns = _column_names(header, f"{name}:{header_line}")
+    usable = [i for i, column in enumerate(columns) if folded(column) in usable_columns]
 
-    for line, cells in rows:
-        if _is_blank(cells):
-            continue
+    for row in rows:
+        line, cells, _ = row
         if len(cells) < len(columns) or not _is_blank(cells[len(columns) :]):
             delimiters = DELIMITERS.get(dialect.delimiter, dialect.delimiter)
             problem = (
@@ -55,24 +63,57 @@ def read_csv(
         elif any(has_undecoded_bytes(cell) for cell in cells):
             yield Record(line, {}, NOT_UTF8)
         else:
+            _note_doubts(row, usable, len(header), dialect.delimiter, name, notes)
             yield Record(line, dict(zip(columns, cells, strict=False)))
 
 
-def _rows(file: TextIO, name: str, dialect: Dialect) -> Iterator[tuple[int, list[str]]]:
-    """The header and each row after it, with the line where it starts."""
+def _note_doubts(row: Row, usable: list[int], width: int, delimiter: str, name: str, notes: Notes) -> None:
+    """What is valid CSV, and yet may not be what was meant. `usable` are the positions of the cells that matter."""
+    # A stray quote at a cell's start, and another at the end of a later one, enclose all the rows between them.
+    if len(row.lines) > 1 and (width > 1 or delimiter == "\t"):
+        widths = {line.count(delimiter) + 1 for line in row.lines if line.strip()}
+        has_doubled_quote = any('"' in cell for cell in row.cells if "\n" in cell)  # so a CSV writer quoted it
+        if widths == {width} and not has_doubled_quote:
+            notes.add(
+                f"{name}:{row.line}-{row.line + len(row.lines) - 1}",
+                "these lines are read as one row, since quotes enclose the breaks, though each could be a row. "
+                'If they are, put quotes around the cells that have a ", and write it as "".',
+            )
+
+    spaced_cells = [row.cells[i] for i in usable if i > 0 and row.cells[i].startswith(" ")]
+    if any(delimiter + cell in "".join(row.lines) for cell in spaced_cells):  # so it is not in quotes
+        notes.add(f"{name}:{row.line}", "a cell starts with a space, which is kept. Remove it if it is not meant.")
+
+
+def _rows(file: TextIO, name: str, dialect: Dialect) -> Iterator[Row]:
+    """The header, and each row after it that is not empty."""
     file.seek(0)
+    lines: list[str] = []  # of the row that is being read
+
+    def remembered_lines() -> Iterator[str]:
+        for text in islice(lines_of(file, name), dialect.lines_above_header, None):
+            lines.append(text)
+            yield text
+
     reader = csv.reader(
-        islice(lines_of(file, name), dialect.lines_above_header, None),
+        remembered_lines(),
         delimiter=dialect.delimiter,
         quoting=dialect.quoting,
         skipinitialspace=dialect.space_after_delimiter,
         strict=True,
     )
     line = dialect.lines_above_header + 1
+    empty_rows = 0
     try:
         for cells in reader:
-            yield line, cells
-            line = dialect.lines_above_header + reader.line_num + 1
+            if _is_blank(cells):
+                empty_rows += 1
+            else:
+                yield Row(line, cells, lines.copy())
+            if empty_rows > MAX_EMPTY_ROWS + (line - empty_rows):  # some files have one after every row
+                raise UserError(f"{name}: it has over {MAX_EMPTY_ROWS:,} empty rows, which is the limit. Remove them.")
+            line += len(lines)
+            lines.clear()
     except csv.Error as error:
         if "limit" in str(error):
             raise UserError(f"{name}:{line}: {TOO_BIG}") from None
@@ -102,14 +143,19 @@ def _is_blank(cells: list[str]) -> bool:
 
 
 def _find_dialect(
-    file: TextIO, name: str, usual_delimiter: str, usable_columns: Collection[str], notes: Notes
+    file: TextIO, name: str, usual_delimiter: str, usable_columns: Collection[str], notes: Notes, legacy: bool
 ) -> Dialect:
     first_lines = list(islice(lines_of(file, name), HEADER_WITHIN))
     dialect = _find_header(first_lines, name, usual_delimiter, usable_columns, notes)
 
-    if _always_spaced(first_lines[dialect.lines_above_header :], dialect.delimiter):
+    table_lines = first_lines[dialect.lines_above_header :]
+    in_header = _share_spaced(table_lines[:1], dialect.delimiter)
+    in_all = _share_spaced(table_lines, dialect.delimiter)
+    is_mostly_spaced = in_header > 0 and in_all > 0.5 and not legacy
+    if is_mostly_spaced or (in_header > 0 and in_all == 1):
         dialect = replace(dialect, space_after_delimiter=True)
-        notes.add(name, "it has a space after each delimiter, which is taken for no part of the cell, a guess.")
+        which = "each delimiter" if in_all == 1 else "most delimiters"
+        notes.add(name, f"it has a space after {which}, which is taken for no part of the cell, a guess.")
 
     # Spreadsheets quote cells in a TSV, and most scripts do not. Only reading it all tells which wrote this one.
     if dialect.delimiter == "\t":
@@ -122,13 +168,11 @@ def _find_dialect(
     return dialect
 
 
-def _always_spaced(table_lines: list[str], delimiter: str) -> bool:
-    """Whether a space follows every delimiter that is outside quotes."""
-    if not table_lines or delimiter not in table_lines[0]:
-        return False
-    outside_quotes = "".join(table_lines).split('"')[0::2]
-    text = "x".join(outside_quotes)  # each x stands for a quoted cell
-    return re.search(f"{re.escape(delimiter)}[^ ]", text) is None
+def _share_spaced(lines: list[str], delimiter: str) -> float:
+    """Of the delimiters that are outside quotes, the share that a space follows."""
+    outside_quotes = "".join(lines).split('"')[0::2]
+    text = "x".join(outside_quotes).removesuffix(delimiter)  # each x stands for a quoted cell
+    return text.count(delimiter + " ") / max(1, text.count(delimiter))
 
 
 def _find_header(

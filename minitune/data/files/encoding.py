@@ -12,7 +12,8 @@ from pathlib import Path
 
 import charset_normalizer
 
-from minitune.data.files.text_files import UNDECODED, open_bytes, open_text
+from minitune.data.files.compression import open_bytes
+from minitune.data.files.text_files import UNDECODED, open_text
 from minitune.data.notes import Notes
 from minitune.errors import UserError
 
@@ -27,10 +28,6 @@ BINARY_FORMATS = {
     b"PK\x03\x04": "a zip archive, or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an old Office document",
     b"%PDF-": "a PDF",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd",
-    b"\xfd7zXZ": "compressed with xz",
-    b"BZh91AY": "compressed with bzip2",
-    b"\xff\xff\xff\xff": "an Arrow file",
 }
 CONTROL_CHARACTER = re.compile("[\x00-\x08\x0e-\x19]")
 DECODED = re.compile("[\x80-\ud7ff\ue000-\U0010ffff]")  # a character past ASCII that was valid UTF-8

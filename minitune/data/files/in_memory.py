@@ -10,14 +10,13 @@ import os
 import re
 import uuid
 from collections.abc import Iterable, Mapping
-from datetime import date, time, timedelta
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from minitune.data.files.parquet_files import without_nested_nulls
+from minitune.data.files.record import is_turn
+from minitune.data.files.values import WRITTEN_AS_TEXT, as_plain_text, without_added_nulls
 from minitune.errors import UserError, first_line
 from minitune.io.atomic import atomic_write
 
@@ -28,7 +27,7 @@ ROW_EXAMPLE = '{"prompt": "2+2=", "completion": "4"}'
 def write_rows(rows: Iterable[Mapping[str, Any]], label: str, folder: Path) -> Path:
     """`label` is the argument that the rows were given as, `data` or `eval_data`. Messages call row 3 `data:3`."""
     _check_is_rows(rows, label)
-    has_arrow_schema = getattr(rows, "features", None) is not None  # as a datasets.Dataset has
+    features = getattr(rows, "features", None)  # as a datasets.Dataset has
 
     # The name is known only after the last row. Until then the file has one that no other process can choose.
     folder.mkdir(parents=True, exist_ok=True)
@@ -36,8 +35,8 @@ def write_rows(rows: Iterable[Mapping[str, Any]], label: str, folder: Path) -> P
     digest = hashlib.sha256()
     with atomic_write(unnamed) as partial, partial.open("wb") as file:
         for number, row in enumerate(rows, start=1):
-            if has_arrow_schema and isinstance(row, Mapping):
-                row = without_nested_nulls(dict(row))
+            if isinstance(features, Mapping) and isinstance(row, Mapping):
+                row = {column: without_added_nulls(cell, features.get(column)) for column, cell in row.items()}
             line = _as_line(row, f"{label}:{number}")
             digest.update(line)
             file.write(line)
@@ -77,6 +76,8 @@ def _check_is_rows(rows: object, label: str) -> None:
 
 
 def _as_line(row: object, source: str) -> bytes:
+    if isinstance(row, list) and row and is_turn(row[0]):
+        row = {"messages": row}
     if not isinstance(row, Mapping):
         raise UserError(
             f"{source}: this row is of type {type(row).__name__}, not a dict. Make each row one, such as {ROW_EXAMPLE}."
@@ -94,19 +95,29 @@ def _as_line(row: object, source: str) -> bytes:
 
 
 def _as_json(value: object) -> bytes:
-    # NaN is refused, since it is what pandas puts in an empty cell, and would be trained on as the text "NaN".
-    return json.dumps(value, ensure_ascii=False, allow_nan=False, default=_plain).encode()
+    return json.dumps(_plain(value), ensure_ascii=False, allow_nan=False).encode()
 
 
 def _plain(value: Any) -> Any:
-    """What stands for a value that `json` does not know. `json` then goes on with the result."""
+    """The value that JSON would hold."""
+    if value is None or isinstance(value, str | int):
+        return value
     if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, date | time | timedelta | Decimal):
-        return str(value)
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+
+    # An empty cell of pandas is NA, or else NaN or NaT, which do not equal themselves.
+    if type(value).__name__ == "NAType" or (isinstance(value, (float, *WRITTEN_AS_TEXT)) and value != value):
+        return None
+    if isinstance(value, float):
+        return value
+    if isinstance(value, WRITTEN_AS_TEXT):
+        return as_plain_text(value)
+
     if isinstance(value, np.generic | np.ndarray) and value.dtype.name in ("datetime64[ns]", "timedelta64[ns]"):
         # Python's times end at microseconds, so `tolist` would give a bare count of nanoseconds.
         value = value.astype(value.dtype.name.replace("[ns]", "[us]"))
     if hasattr(value, "tolist"):  # NumPy's scalars and arrays, and tensors
-        return value.tolist()
+        return _plain(value.tolist())
     raise TypeError(f"a value of type {type(value).__name__}")

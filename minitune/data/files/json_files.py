@@ -1,5 +1,6 @@
 """JSON in any layout -> records: an object on each line, an array, or indented objects one after another.
 
+A row is an object, or a bare list of turns. A file that is one object may be a whole table (json_tables.py).
 The contents decide, not the file's name. All are read as a stream, and no schema is forced on the rows.
 """
 
@@ -9,7 +10,8 @@ from collections.abc import Collection, Iterator
 from itertools import chain, islice
 from typing import Any, TextIO
 
-from minitune.data.files.record import Record, folded
+from minitune.data.files.json_tables import find_table
+from minitune.data.files.record import Record, folded, is_turn
 from minitune.data.files.text_files import MAX_RECORD, NOT_UTF8, TOO_BIG, has_undecoded_bytes, lines_of
 from minitune.data.notes import Notes
 from minitune.errors import UserError
@@ -17,7 +19,10 @@ from minitune.errors import UserError
 BLOCK = 2**16  # characters
 MAX_DEPTH = 100  # a tool's schema has about 10
 TOO_DEEP = f"this record nests over {MAX_DEPTH} levels deep, which is the limit. Flatten it."
-WRAPPER_KEYS = ("data", "rows", "records", "examples", "instances", "items", "train")
+NOT_A_ROW = (
+    'this line is JSON, but not an object or a list of turns. Each row must be one, such as {"text": "..."}. '
+    'In pandas, use orient="records".'
+)
 SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 SURROGATE = re.compile("[\ud800-\udfff]")
 SPACE = re.compile(r"[\s\ufeff]+")  # files joined by `cat` have a byte-order mark at each seam
@@ -26,37 +31,62 @@ SPACE = re.compile(r"[\s\ufeff]+")  # files joined by `cat` have a byte-order ma
 def read_json_records(file: TextIO, name: str, usable_columns: Collection[str], notes: Notes) -> Iterator[Record]:
     start = file.read(BLOCK).lstrip()
     file.seek(0)
-    records = read_json_lines(file, name) if _has_a_row_on_each_line(start) else _read_stream(file, name)
+    if start.startswith("["):
+        records = _read_lists(file, name, usable_columns, notes)
+    elif _has_a_row_on_each_line(start):
+        records = read_json_lines(file, name)
+    else:
+        records = _read_stream(file, name)
 
-    # A file that is one object may be a wrapper around the rows, as in {"data": [...]}.
+    # A file that is one object may be a whole table. In an array, an object with a usable column is a row.
     head = list(islice(records, 2))
-    if len(head) == 1:
-        key = _wrapper_key(head[0].columns, usable_columns)
-        if key is not None:
-            notes.add(name, f"the rows are taken from its list `{key}`. Places are given by their number in it.")
-            return (Record(number, row) for number, row in enumerate(head[0].columns[key], start=1))
-    return chain(head, records)
+    if len(head) != 1:
+        return chain(head, records)
+    source = f"{name}:{head[0].line}"
+    could_be_row = _has_usable_column(head[0].columns, usable_columns)
+    table = None if could_be_row and start.startswith("[") else find_table(head[0].columns, usable_columns, source)
+    if table is None:
+        return iter(head)
+    notes.add(name, f"the rows are taken from {table.layout}. Places are given by their number.")
+    if could_be_row:
+        notes.misread(source)
+    return (_as_row(number, row) for number, row in enumerate(table.rows, start=1))
+
+
+def _has_usable_column(row: dict[str, Any], usable_columns: Collection[str]) -> bool:
+    return any(folded(column) in usable_columns for column in row)
+
+
+def _read_lists(file: TextIO, name: str, usable_columns: Collection[str], notes: Notes) -> Iterator[Record]:
+    """A file that starts with `[` has arrays of rows, or else lists of turns. Its first item tells which."""
+    scanner = Scanner(file, name)
+    scanner.peek()
+    scanner.advance_to(scanner.position + 1)
+    first = scanner.read_row().columns if scanner.peek() == "{" else {}
+    file.seek(0)
+    if not is_turn(first):
+        return _read_stream(file, name)
+
+    first_lines = list(islice(filter(str.strip, iter(lambda: file.readline(MAX_RECORD), "")), 2))
+    file.seek(0)
+    has_list_on_each_line = len(first_lines) == 2 and first_lines[1].lstrip("\ufeff ").startswith("[")
+    if _has_usable_column(first, usable_columns):
+        # Such as {"role": "user", "text": "Hi"}: a row in one long array, or where a mapping names its keys.
+        if not has_list_on_each_line or "messages" not in usable_columns or "role" not in first:
+            return _read_stream(file, name)
+        notes.misread(f"{name}:1")
+    if has_list_on_each_line:
+        return read_json_lines(file, name)
+    return _read_stream(file, name, lists_are_rows=True)
 
 
 def _has_a_row_on_each_line(start: str) -> bool:
-    if start.startswith("["):
-        return False
     lines = [line for line in start.split("\n") if line.strip()]
     if len(lines) < 2:
         return True
     first_is_left_open = lines[0].startswith("{") and not lines[0].rstrip().endswith("}")
     # If the next line starts another object, the first is a broken row, and no indented one.
     return not first_is_left_open or lines[1].startswith("{")
-
-
-def _wrapper_key(whole: dict[str, Any], usable_columns: Collection[str]) -> str | None:
-    """The key under which this object has a list of rows, unless it is a row itself."""
-    if any(folded(column) in usable_columns for column in whole):
-        return None
-    keys = [key for key in WRAPPER_KEYS if isinstance(whole.get(key), list)]
-    if len(keys) == 1 and all(isinstance(row, dict) for row in whole[keys[0]]):
-        return keys[0]
-    return None
 
 
 def read_json_lines(file: TextIO, name: str) -> Iterator[Record]:
@@ -75,8 +105,8 @@ def read_json_lines(file: TextIO, name: str) -> Iterator[Record]:
             yield Record(number, {}, "a number is endless. Quote it.")
 
 
-def _read_stream(file: TextIO, name: str) -> Iterator[Record]:
-    """Objects, alone or in arrays. Nothing says where the record after a fault starts, so a fault ends the file."""
+def _read_stream(file: TextIO, name: str, lists_are_rows: bool = False) -> Iterator[Record]:
+    """Rows, alone or in arrays. Nothing says where the record after a fault starts, so a fault ends the file."""
     scanner = Scanner(file, name)
     expected = ["{", "["]
     in_array = False
@@ -84,15 +114,16 @@ def _read_stream(file: TextIO, name: str) -> Iterator[Record]:
         character = scanner.peek()
         if not character and not in_array:
             return
-        if character not in expected:
+        is_list_of_turns = character == "[" and "{" in expected and (in_array or lists_are_rows)
+        if character not in expected and not is_list_of_turns:
             found = f"found {character!r}" if character else "the file ends"
             raise UserError(
                 f"{name}:{scanner.line}: expected {' or '.join(expected)}, and {found}. "
                 "Make it one whole JSON array of objects."
             )
 
-        if character == "{":
-            yield scanner.read_object()
+        if character == "{" or is_list_of_turns:
+            yield scanner.read_row()
             expected = [",", "]"] if in_array else ["{", "["]
         else:
             scanner.advance_to(scanner.position + 1)
@@ -126,7 +157,7 @@ class Scanner:
         self.line += self.text.count("\n", self.position, position)
         self.position = position
 
-    def read_object(self) -> Record:
+    def read_row(self) -> Record:
         while True:
             try:
                 value, end = self.decoder.raw_decode(self.text, self.position)
@@ -160,18 +191,28 @@ class Scanner:
 
 
 def _record(line: int, value: Any, text: str) -> Record:
-    """`text` is what `value` was parsed from. A glance at it spares most rows the slow checks."""
-    if not isinstance(value, dict):
-        problem = 'this line is JSON, but not an object. Each row must be an object, such as {"text": "..."}.'
-    elif has_undecoded_bytes(text):
-        problem = NOT_UTF8
-    elif text.count("{") + text.count("[") > MAX_DEPTH and too_deep(value):
-        problem = TOO_DEEP
-    elif SURROGATE_ESCAPE.search(text) and SURROGATE.search(json.dumps(value, ensure_ascii=False)):
-        problem = "a \\ud... escape is half of a character, as when an emoji is cut. Remove it."
-    else:
+    record = _as_row(line, value)
+    problem = record.problem or problem_in(value, text)
+    return Record(line, {}, problem) if problem else record
+
+
+def _as_row(line: int, value: Any) -> Record:
+    if isinstance(value, dict):
         return Record(line, value)
-    return Record(line, {}, problem)
+    if isinstance(value, list) and value and all(isinstance(turn, dict) for turn in value):
+        return Record(line, {"messages": value})
+    return Record(line, {}, NOT_A_ROW)
+
+
+def problem_in(value: dict[str, Any] | list[Any], text: str) -> str | None:
+    """`text` is what `value` was parsed from. A glance at it spares most rows the slow checks."""
+    if has_undecoded_bytes(text):
+        return NOT_UTF8
+    if text.count("{") + text.count("[") > MAX_DEPTH and too_deep(value):
+        return TOO_DEEP
+    if SURROGATE_ESCAPE.search(text) and SURROGATE.search(json.dumps(value, ensure_ascii=False)):
+        return "a \\ud... escape is half of a character, as when an emoji is cut. Remove it."
+    return None
 
 
 def too_deep(value: dict[str, Any] | list[Any]) -> bool:

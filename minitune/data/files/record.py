@@ -5,12 +5,14 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 FIRST_RECORDS = 1000  # a file's columns are those of this many rows
+SPEAKER_KEYS = ("role", "from", "speaker")
+CONTENT_KEYS = ("content", "value", "text", "parts", "tool_calls")
 
 
 class Record(NamedTuple):
     """One row of a data file, or the reason why it could not be read."""
 
-    line: int  # where it starts. In Parquet, the row's number.
+    line: int  # where it starts. In Parquet, Arrow or a table in JSON, the row's number.
     columns: dict[str, Any]
     problem: str | None = None  # why this record could not be read. The file goes on after it.
     # A text file is one row, which comes in parts so that it never has to fit in memory.
@@ -27,6 +29,14 @@ def folded(name: str) -> str:
     """A column's name, whatever its case and the spaces around it."""
     words = name.replace("\ufeff", "").split()
     return " ".join(words).casefold()
+
+
+def is_turn(value: Any) -> bool:
+    """Whether this looks like a message of a chat: it has a speaker, and something that is said."""
+    if not isinstance(value, dict):
+        return False
+    keys = {str(key).lower() for key in value}
+    return not keys.isdisjoint(SPEAKER_KEYS) and not keys.isdisjoint(CONTENT_KEYS)
 
 
 def column_spellings(records: Iterable[Record]) -> dict[str, str]:

@@ -4,21 +4,22 @@ import glob
 import hashlib
 import re
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from minitune.config import Source
+from minitune.data.files.cards import read_card, subsets_of
 from minitune.data.files.in_memory import label_of
-from minitune.data.files.splits import DATA_FILE, choose_files, natural_order
+from minitune.data.files.saved_datasets import saved_shards, saved_splits
+from minitune.data.files.splits import DATA_FILE, NEWER_FORMAT, choose_files, choose_files_by_words, natural_order
 from minitune.errors import UserError, first_line, notice
-from minitune.io.atomic import write_json
-from minitune.io.files import cache_folder, read_json, read_start
-from minitune.io.hub import explain
+from minitune.io.files import read_json, read_start
+from minitune.io.hub import explain, listing_path, remember, retried, why_cached
 
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")  # owner/name
+BESIDE_SHARDS = re.compile(r"state\.json|dataset_info\.json|cache-.*\.arrow")  # what `datasets` keeps for itself
 
 
 @dataclass(frozen=True)
@@ -28,16 +29,22 @@ class DataFile:
     name: str  # as messages show it
     version: str  # changes whenever the contents do
     fetch: Callable[[], Path]  # a file on the hub is downloaded only if it is reached
+    legacy: bool = False  # it is read for a run from before format 3
+    misread: bool = False  # that run took other files from this folder than its card or its layout names
 
 
-def find_files(key: str, source: Source) -> list[DataFile]:
-    """`key` is the setting that names the source."""
+def find_files(key: str, source: Source, legacy: bool = False) -> list[DataFile]:
+    """`key` is the setting that names the source, and `legacy` is `DataConfig.legacy`."""
+    return [replace(file, legacy=legacy) for file in _find_files(key, source, legacy)]
+
+
+def _find_files(key: str, source: Source, legacy: bool) -> list[DataFile]:
     path = Path(source.path).expanduser()
-    if path.is_dir():
-        names = [file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file()]
-        return [_local_file(path / name) for name in choose_files(key, source, names, configs=[])]
-
     files = _matching_files(path)
+    if files and source.revision is not None:
+        raise UserError(f"{key}: revision is for a data set on the hub, and {source.path} is local. Remove it.")
+    if path.is_dir():
+        return _folder_files(key, source, path, legacy)
     if files:
         if source.subset or source.split:
             raise UserError(
@@ -46,7 +53,7 @@ def find_files(key: str, source: Source) -> list[DataFile]:
         return [_local_file(file) for file in files]
 
     if HUB_NAME.fullmatch(source.path) and not DATA_FILE.search(source.path):
-        return _hub_files(key, source)
+        return _hub_files(key, source, legacy)
     raise UserError(
         f"{key}: there is no file {source.path}. Name a file, a folder, a glob, or a hub data set as owner/name. "
         f"Relative paths start at {Path.cwd()}."
@@ -58,7 +65,40 @@ def _matching_files(path: Path) -> list[Path]:
     if path.exists():
         return [path]
     names = natural_order(glob.glob(str(path), recursive=True))
-    return [Path(name) for name in names if not Path(name).is_dir()]
+    return [Path(name) for name in names if not Path(name).is_dir() and not _is_bookkeeping(Path(name))]
+
+
+def _is_bookkeeping(path: Path) -> bool:
+    if path.name == "dataset_dict.json":
+        return True
+    return BESIDE_SHARDS.fullmatch(path.name) is not None and path.with_name("dataset_info.json").exists()
+
+
+def _folder_files(key: str, source: Source, folder: Path, legacy: bool) -> list[DataFile]:
+    names = [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
+
+    def choose() -> list[str]:
+        return choose_files(key, source, saved_shards(folder, names), saved_splits(folder) or read_card(folder))
+
+    chosen, misread = _as_it_began(key, source, names, choose) if legacy else (choose(), False)
+    return [replace(_local_file(folder / name), misread=misread) for name in chosen]
+
+
+def _as_it_began(key: str, source: Source, names: list[str], choose: Callable[[], list[str]]) -> tuple[list[str], bool]:
+    """The files of a run from before format 3, which went by the words in their paths, and whether it misread them."""
+    try:
+        earlier = choose_files_by_words(key, source, names)
+    except UserError:  # so it is other data than the run began with
+        return choose(), False
+    try:
+        chosen = choose()
+    except UserError:  # it mixed several subsets, say. Its held-out rows must still be found.
+        return earlier, True
+    added = set(chosen).difference(earlier)
+    is_the_same = set(earlier) <= set(chosen) and all(NEWER_FORMAT.search(name) for name in added)
+    if is_the_same or all(NEWER_FORMAT.search(name) for name in chosen):
+        return earlier, False
+    return chosen, True
 
 
 def _local_file(path: Path) -> DataFile:
@@ -71,12 +111,18 @@ def _local_file(path: Path) -> DataFile:
     return DataFile(name, version, lambda: path)
 
 
-def _hub_files(key: str, source: Source) -> list[DataFile]:
+def _hub_files(key: str, source: Source, legacy: bool) -> list[DataFile]:
     listing = _hub_listing(key, source)
     commit = listing["commit"]
+    subsets = subsets_of(listing["configs"], f"{key}: {source.path}/README.md")
+    choose = partial(choose_files, key, source, listing["files"], subsets)
+    chosen, misread = (
+        _as_it_began(key, source, listing["files"], choose) if legacy and not subsets else (choose(), False)
+    )
     files = []
-    for name in choose_files(key, source, listing["files"], listing["configs"]):
-        files.append(DataFile(f"{source.path}/{name}", commit, partial(_download, key, source, name, commit)))
+    for name in chosen:
+        fetch = partial(_download, key, source, name, commit)
+        files.append(DataFile(f"{source.path}/{name}", commit, fetch, misread=misread))
     return files
 
 
@@ -85,20 +131,22 @@ def _hub_listing(key: str, source: Source) -> dict[str, Any]:
     from huggingface_hub import HfApi, errors
 
     # The listing is kept, because the hub's cache alone cannot tell a whole split from a part of one.
-    remembered = cache_folder() / "datasets" / f"{source.path.replace('/', '--')}.json"
+    remembered = listing_path("datasets", source.path, source.revision)
     try:
-        info = HfApi().dataset_info(source.path, timeout=20)
+        info = retried(lambda: HfApi().dataset_info(source.path, revision=source.revision, timeout=20))
+    except errors.RevisionNotFoundError:
+        raise UserError(
+            f"{key}: {source.path} has no revision {source.revision}. Name a branch, tag or commit."
+        ) from None
     except Exception as error:  # offline mode, or any of the HTTP client's errors
         if isinstance(error, errors.RepositoryNotFoundError) or not remembered.exists():
             raise _hub_error(key, source, error) from None
-        notice(f"The hub is out of reach, so {source.path} is read from the cache.")
+        notice(f"{why_cached(error)}, so {source.path} is read from the cache.")
         return read_json(remembered)
 
     configs = info.card_data.get("configs") if info.card_data else None
     listing = {"commit": info.sha, "files": [file.rfilename for file in info.siblings or []], "configs": configs or []}
-    with suppress(OSError):
-        remembered.parent.mkdir(parents=True, exist_ok=True)
-        write_json(remembered, listing)
+    remember(remembered, listing)
     return listing
 
 
@@ -106,7 +154,7 @@ def _download(key: str, source: Source, name: str, commit: str) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hub_download(source.path, name, repo_type="dataset", revision=commit))
+        return Path(retried(lambda: hf_hub_download(source.path, name, repo_type="dataset", revision=commit)))
     except Exception as error:
         raise _hub_error(key, source, error) from None
 

@@ -1,17 +1,24 @@
 """The names of a data set's files -> those of one subset and one split.
 
-A data set's card may list them. Otherwise a subset is a folder, and a split is a word such as `test` in a path.
+A data set's card may list them (cards.py). Otherwise a subset is a folder, and a split is a word such as `test` in a
+path.
 """
 
 import re
-from fnmatch import fnmatchcase
-from typing import Any
+from itertools import islice
 
 from minitune.config import Source
+from minitune.data.files.cards import Subset
+from minitune.data.files.compression import ENDINGS, without_compression
 from minitune.errors import UserError, notice, suggest
 
-DATA_FILE = re.compile(r"\.(jsonl|ndjson|json|csv|tsv|txt|parquet)(\.gz)?$", re.IGNORECASE)
-NOT_DATA = re.compile(r"(^|/)(\.|__MACOSX|(readme|license|dataset_infos?|dataset_dict|state)\.[a-z]+$)", re.IGNORECASE)
+DATA_FILE = re.compile(rf"\.(jsonl|ndjson|json|csv|tsv|txt|parquet|arrow)(\.({ENDINGS}))?$", re.IGNORECASE)
+NOT_DATA = re.compile(
+    r"(^|/)(\.|__MACOSX|(readme|license|dataset_infos?|dataset_dict|state)\.[a-z]+$|config\.json$|cache-[^/]*\.arrow$)",
+    re.IGNORECASE,
+)
+NEWER_FORMAT = re.compile(r"\.(arrow|zstd?|bz2|xz)$", re.IGNORECASE)  # runs from before format 3 left these out
+SHARD = re.compile(r"data/([^/]+)-[0-9]{5}-of-[0-9]{5}[^/]*")  # as `push_to_hub` names a split's files
 SPLIT_WORDS = {
     "train": "train|training",
     "validation": "validation|valid|val|dev",
@@ -19,44 +26,44 @@ SPLIT_WORDS = {
 }
 
 Splits = dict[str, list[str]]  # a split's name -> its files
-CardConfig = dict[str, Any]  # an entry of `configs` in a data set's card, which describes one subset
 
 
-def choose_files(key: str, source: Source, names: list[str], configs: list[CardConfig]) -> list[str]:
+def choose_files(key: str, source: Source, names: list[str], subsets: list[Subset]) -> list[str]:
     """`key` is the setting that names the source. For data.eval, the default split is not the train split."""
     where = f"{key}: {source.path}"
-    files = _data_files(where, names)
-
-    # The subset, and the splits that it has.
-    splits: Splits = {}
-    if configs:
-        config = _choose_config(where, source.subset, configs)
-        splits = _declared_splits(config, files)
-        files = [name for name in files if name.startswith(_data_folder(config))]
+    names = natural_order(names)
+    subset = _choose_subset(where, source.subset, subsets, names)
+    files = _data_files(where, names, subset)
+    if subset is not None and subset.patterns:
+        splits = subset.splits(files, [name for name in names if DATA_FILE.search(name)])
+    elif subset is not None:
+        inside = [name.removeprefix(subset.folder) for name in files if name.startswith(subset.folder)]
+        splits = _splits_by_layout(inside, source.split)
+        splits = {split: [subset.folder + name for name in members] for split, members in splits.items()}
     elif source.subset is not None:
-        files = _subset_by_name(where, source.subset, files)
-    if not splits:
-        if source.split is None and files and _in_no_split(files) == files:
-            return files
-        splits = _splits_by_name(files, source.split)
-    splits = {split: members for split, members in splits.items() if members}
-
-    # The split that was asked for, or else the usual one.
-    if source.split:
-        wanted = [source.split]
-    elif key == "data.eval":
-        wanted = ["validation", "test"]
+        splits = _splits_by_layout(_subset_by_name(where, source.subset, files), source.split)
     else:
-        wanted = ["train"]
-    found = [split for split in wanted if split in splits]
-    if not found:
-        raise UserError(
-            f"{where} has no split {wanted[0]}. Write {{path: {source.path}, split: ...}}. {suggest(wanted[0], splits)}"
-        )
-    chosen = splits[found[0]]
-    if source.split is None and len(chosen) < len(files):
-        notice(f"{where}: reading the {found[0]} split, which is {len(chosen):,} of its {len(files):,} files.")
+        splits = _splits_by_layout(files, source.split)
+
+    split = _choose_split(key, source, splits)
+    chosen = splits[split]
+    has_left_out = len(chosen) < len(files) and (subset is not None or source.subset is None or len(splits) > 1)
+    if split != source.split and has_left_out:
+        what = f"the {split} split" + (f" of the subset {subset.name}" if len(subsets) > 1 and subset else "")
+        notice(f"{where}: reading {what}, which is {len(chosen):,} of its {len(files):,} files.")
+    if subset is not None:
+        _say_what_is_not_followed(where, subset, subset.missing(split, chosen))
     return chosen
+
+
+def choose_files_by_words(key: str, source: Source, names: list[str]) -> list[str]:
+    """What runs from before format 3 took: they read no card in a folder."""
+    files = [name for name in natural_order(names) if DATA_FILE.search(name) and not NOT_DATA.search(name)]
+    files = [name for name in files if not NEWER_FORMAT.search(name)]
+    if source.subset is not None:
+        files = _subset_by_name(key, source.subset, files)
+    splits = _splits_by_words(files, source.split)
+    return splits[_choose_split(key, source, splits)]
 
 
 def natural_order(names: list[str]) -> list[str]:
@@ -69,68 +76,126 @@ def natural_order(names: list[str]) -> list[str]:
     return sorted(names, key=sort_key)
 
 
-def _data_files(where: str, names: list[str]) -> list[str]:
-    names = natural_order([name for name in names if not NOT_DATA.search(name)])
+def _data_files(where: str, names: list[str], subset: Subset | None) -> list[str]:
+    names = [name for name in names if not NOT_DATA.search(name)]
     files = [name for name in names if DATA_FILE.search(name)]
     if not files:
-        raise UserError(f"{where} has no JSONL, JSON, CSV, TSV, text or Parquet file. Export the data as one of those.")
+        raise UserError(
+            f"{where} has no JSONL, JSON, CSV, TSV, text, Parquet or Arrow file. Export the data as one of those."
+        )
     others = [name for name in names if not DATA_FILE.search(name)]
     if others:
         notice(f"{where}: {len(others):,} files are not of a data format and are left out, such as {others[0]}.")
-    return files
+    if subset is not None and subset.patterns:
+        return files
+
+    # zstd keeps the file that it packs, and Arrow files beside others are what `datasets` made of them.
+    unpacked = {name for name in files if name == without_compression(name)}
+    has_only_arrow = all(name.endswith(".arrow") for name in files)
+    copies = {name for name in files if name not in unpacked and without_compression(name) in unpacked}
+    copies |= {name for name in files if name.endswith(".arrow") and not has_only_arrow}
+    if copies:
+        notice(f"{where}: {len(copies):,} files are taken for copies of others and left out, such as {min(copies)}.")
+    return [name for name in files if name not in copies]
 
 
-def _choose_config(where: str, subset: str | None, configs: list[CardConfig]) -> CardConfig:
-    by_name = {str(config.get("config_name", "default")): config for config in configs}
-    if subset:
-        if subset not in by_name:
-            raise UserError(f"{where} has no subset {subset}. {suggest(subset, by_name)}")
-        return by_name[subset]
-    for name, config in by_name.items():
-        if config.get("default") or name == "default" or len(by_name) == 1:
-            return config
-    raise UserError(f"{where} has several subsets, and needs {{path: ..., subset: ...}}. {suggest('', by_name)}")
+def _choose_subset(where: str, wanted: str | None, subsets: list[Subset], names: list[str]) -> Subset | None:
+    """None if the card does not decide. A folder may hold only some of the subsets that its card lists."""
+    by_name = {subset.name: subset for subset in subsets}
+    if not subsets:
+        return None
+    if wanted in by_name:
+        if not by_name[wanted].is_among(names):
+            raise UserError(f"{where} has none of the files that its card lists for {wanted}. Download them.")
+        return by_name[wanted]
+    if wanted is not None:
+        if not _in_subset(wanted, names):
+            raise UserError(f"{where} has no subset {wanted}. {suggest(wanted, by_name)}")
+        return None
+
+    defaults = [subset for subset in subsets if subset.is_default]
+    if len(defaults) == 1 and defaults[0].is_among(names):
+        return defaults[0]
+    present = list(islice((subset for subset in subsets if subset.is_among(names)), 2))
+    if len(present) > 1:
+        raise UserError(f"{where} has several subsets, and needs {{path: ..., subset: ...}}. {suggest('', by_name)}")
+    if not present:
+        notice(f"{where} has none of the files that its card lists, so the card is passed over.")
+        return None
+    if len(subsets) > 1:
+        notice(f"{where}: of the subsets in its card, it has only the files of {present[0].name}.")
+    return present[0]
 
 
-def _data_folder(config: CardConfig) -> str:
-    """What the paths of a subset's files start with."""
-    if not config.get("data_dir"):
-        return ""
-    return config["data_dir"].strip("/") + "/"
+def _say_what_is_not_followed(where: str, subset: Subset, missing: list[str]) -> None:
+    if missing:
+        notice(f"{where}: its card lists data files that are not there, such as {missing[0]}. The others are read.")
+    if subset.options:
+        notice(f"{where}: its card sets {', '.join(subset.options)}, which only `datasets` follows. Check the preview.")
 
 
-def _declared_splits(config: CardConfig, files: list[str]) -> Splits:
-    """An entry of `data_files` is a split with its patterns, or a bare pattern of the train split."""
-    splits: Splits = {}
-    for entry in _as_list(config.get("data_files") or []):
-        if not isinstance(entry, dict):
-            entry = {"split": "train", "path": entry}
-        for pattern in _as_list(entry["path"]):
-            # To fnmatch, * alone crosses folders.
-            pattern = _data_folder(config) + pattern.removeprefix("./").replace("**/", "*")
-            members = splits.setdefault(entry["split"], [])
-            members.extend(name for name in files if fnmatchcase(name, pattern))
-    return splits
+def _choose_split(key: str, source: Source, splits: Splits) -> str:
+    """The split that was asked for, or else the usual one."""
+    names = [split for split, members in splits.items() if members]
+    if source.split:
+        wanted = [source.split]
+    elif names == ["train"] and _in_no_split(splits["train"]) == splits["train"]:
+        wanted = ["train"]  # the files are not divided into splits, so they serve data.eval too
+    elif key == "data.eval":
+        wanted = ["validation", "test"]
+    else:
+        wanted = ["train"]
+
+    for split in wanted:
+        if split in names:
+            return split
+    for split in wanted:  # `dev` serves as validation, and `train_sft` as train, unless there is `train_gen` too
+        alike = [name for name in names if _has_word(name, SPLIT_WORDS.get(split, re.escape(split)))]
+        if len(alike) == 1:
+            return alike[0]
+    raise UserError(
+        f"{key}: {source.path} has no split {wanted[0]}. Write {{path: {source.path}, split: ...}}. "
+        f"{suggest(wanted[0], names)}"
+    )
 
 
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+def _in_subset(subset: str, files: list[str]) -> list[str]:
+    """The files in a folder of that name, or the file of that name."""
+    return [name for name in files if subset in name.split("/")[:-1] or subset == DATA_FILE.sub("", name)]
 
 
 def _subset_by_name(where: str, subset: str, files: list[str]) -> list[str]:
-    """The files in a folder of that name, or the file of that name."""
-    inside = []
-    for name in files:
-        folders = name.split("/")[:-1]
-        if subset in folders or subset == DATA_FILE.sub("", name):
-            inside.append(name)
+    inside = _in_subset(subset, files)
     if not inside:
         subsets = [DATA_FILE.sub("", name.split("/")[0]) for name in files]
         raise UserError(f"{where} has no subset {subset}. {suggest(subset, subsets)}")
     return inside
 
 
-def _splits_by_name(files: list[str], asked_for: str | None) -> Splits:
+def _splits_by_layout(files: list[str], asked_for: str | None) -> Splits:
+    """As in `datasets`, the names of shards come first, then those of folders, and then those of files."""
+    shards: Splits = {}
+    for name in files:
+        match = SHARD.fullmatch(name)
+        if match:
+            shards.setdefault(match[1], []).append(name)
+    splits = _splits_by_words(files, asked_for)
+    if shards:
+        unsharded = {split: members for split, members in splits.items() if not any(map(SHARD.fullmatch, members))}
+        return unsharded | shards
+
+    # With both train/ and test/, the file train/test_cases.jsonl is not held out.
+    in_folders = {}
+    for split, words in SPLIT_WORDS.items():
+        in_folders[split] = {name for name in files if _has_word(name.rpartition("/")[0], words)}
+    if len([members for members in in_folders.values() if members]) > 1:
+        placed = set().union(*in_folders.values())
+        for split, members in in_folders.items():
+            splits[split] = [name for name in splits.get(split, []) if name in members or name not in placed]
+    return splits
+
+
+def _splits_by_words(files: list[str], asked_for: str | None) -> Splits:
     splits = {}
     for split, words in SPLIT_WORDS.items():
         splits[split] = [name for name in files if _has_word(name, words)]
@@ -138,7 +203,7 @@ def _splits_by_name(files: list[str], asked_for: str | None) -> Splits:
         splits["train"] = _in_no_split(files)
     if asked_for and asked_for not in SPLIT_WORDS:
         splits[asked_for] = [name for name in files if _has_word(name, re.escape(asked_for))]
-    return splits
+    return {split: members for split, members in splits.items() if members}
 
 
 def _in_no_split(files: list[str]) -> list[str]:

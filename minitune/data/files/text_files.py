@@ -1,32 +1,26 @@
-"""Opening a text file as it was really saved: perhaps gzipped, with any line ending, or with a damaged byte.
+"""Opening a text file as it was really saved: perhaps compressed, with any line ending, or with a damaged byte.
 
 A byte that cannot be decoded does not stop the reading. It becomes a mark in the text, so that the reader can name
 its row and go on to the next.
 """
 
-import gzip
 import io
 import re
 from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
-from typing import IO, TextIO
+from typing import TextIO
 
+from minitune.data.files.compression import open_bytes
 from minitune.errors import UserError
 
 MAX_RECORD = 32 * 2**20  # characters. A long novel has 3 million.
-TOO_BIG = f"this record has over {MAX_RECORD:,} characters, which is the limit. Split it, or close its open quote."
+TOO_BIG = (
+    f"this record has over {MAX_RECORD:,} characters, which is the limit. Split it, or close its open quote. "
+    "If it is a whole table, save it with a row on each line."
+)
 NOT_UTF8 = "this is not UTF-8, though other parts of the file are. Mend it, or save the file again as UTF-8."
 UNDECODED = re.compile("[\udc80-\udcff]")  # what `surrogateescape` makes of a byte that is not UTF-8
-GZIP_MAGIC = b"\x1f\x8b"
-
-
-def open_bytes(path: Path) -> IO[bytes]:
-    with path.open("rb") as file:
-        start = file.read(len(GZIP_MAGIC))
-    if start == GZIP_MAGIC:
-        return gzip.open(path)  # type: ignore[return-value]
-    return path.open("rb")
 
 
 def open_text(path: Path, encoding: str) -> TextIO:
