@@ -12,8 +12,7 @@ bash scripts/setup.sh
 import tomllib
 
 project = tomllib.load(open("pyproject.toml", "rb"))["project"]
-extras = project["optional-dependencies"]
-for requirement in project["dependencies"] + extras["parquet"] + extras["plot"]:
+for requirement in project["dependencies"] + project["optional-dependencies"]["plot"]:
     print(requirement.replace(">=", "=="))
 PYTHON
 "$VENV/bin/python" -m pip uninstall --quiet --yes transformers peft datasets pandas bitsandbytes wandb 2>/dev/null

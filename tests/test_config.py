@@ -192,13 +192,13 @@ def test_the_table_of_other_trainers_keys_is_in_the_docs_and_names_real_settings
 
 BOMB = "[&a0 [x, x], " + ", ".join(f"&a{i + 1} [*a{i}, *a{i}, *a{i}, *a{i}, *a{i}]" for i in range(25)) + "]"
 HOSTILE = {
-    "deep lists": ("data: " + "[" * 10**5 + "]" * 10**5, "job.yaml:1: it nests more than 32 levels deep"),
-    "deep blocks": ("".join(f"{' ' * i}a:\n" for i in range(2000)), "nests more than 32 levels"),
-    "deep by aliases": ("a: [&a0 [x], " + ", ".join(f"&a{i + 1} [*a{i}]" for i in range(5000)) + "]", "nests more"),
-    "its own alias": ("data:\n  template_vars: &a {a: *a}", "job.yaml:2: it nests more"),
-    "a bomb as a key": (f"? {BOMB}\n: 1", "with its aliases written out, it has more than 4,194,304 characters"),
+    "deep lists": ("data: " + "[" * 10**5 + "]" * 10**5, "job.yaml:1: it nests over 100 levels deep"),
+    "deep blocks": ("".join(f"{' ' * i}a:\n" for i in range(2000)), "nests over 100 levels"),
+    "deep by aliases": ("a: [&a0 [x], " + ", ".join(f"&a{i + 1} [*a{i}]" for i in range(5000)) + "]", "nests over"),
+    "its own alias": ("data:\n  template_vars: &a {a: *a}", "job.yaml:2: with its aliases"),
+    "a bomb as a key": (f"? {BOMB}\n: 1", "with its aliases written out, it has over 10,000,000 characters"),
     "a bomb as a value": (f"data:\n  template_vars: {{a: {BOMB}}}", "with its aliases written out"),
-    "a data file": ('{"text": "a"}\n' * 10**6, "it has more than 4,194,304 characters"),
+    "a data file": ('{"text": "a"}\n' * 10**6, "it has over 10,000,000 characters"),
 }
 
 
@@ -211,7 +211,7 @@ def test_yaml_past_the_limits_is_refused_quickly(name, tmp_path):
 
 
 def test_the_limits_hold_for_an_override_and_a_dict():
-    with pytest.raises(UserError, match=r"lora\.targets: it nests more than 32"):
+    with pytest.raises(UserError, match=r"lora\.targets: it nests over 100"):
         read_config(None, [*NEEDED, "lora.targets=" + "[" * 5000 + "]" * 5000])
     endless = {}
     endless["data"] = endless

@@ -12,7 +12,7 @@ import yaml
 
 from minitune.config.schema import SECTIONS, SOURCE_KEYS, VARIABLES_KEY, Raw, takes_list
 from minitune.errors import UserError, first_line
-from minitune.io.bounded_yaml import BoundedLoader, LimitError
+from minitune.io.bounded_yaml import LimitError, check_limits
 
 NULLS = ("", "~", "null", "Null", "NULL")
 JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?(e[-+]?[0-9]{1,2})?")
@@ -59,7 +59,7 @@ def parse_override(text: str) -> Setting:
         raise UserError(f"{text}: expected key=value, as in train.lr=1e-4. A config file follows --config.")
     if _is_yaml(key, value):
         try:
-            node = yaml.compose(value, Loader=BoundedLoader)
+            node = _compose(value)
         except LimitError as error:
             raise UserError(f"{key}: {error.problem}. No setting needs that.") from None
         except yaml.YAMLError:
@@ -88,9 +88,14 @@ def _is_enclosed(text: str, opening: str, closing: str) -> bool:
     return len(text) >= 2 and text.startswith(opening) and text.endswith(closing)
 
 
+def _compose(text: str) -> yaml.Node | None:
+    check_limits(text, yaml.SafeLoader)
+    return yaml.compose(text, Loader=yaml.SafeLoader)
+
+
 def _root_node(text: str, path: str) -> yaml.MappingNode:
     try:
-        root = yaml.compose(text, Loader=BoundedLoader)
+        root = _compose(text)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         line = mark.line + 1 if mark else 1
@@ -117,7 +122,7 @@ def _json_value(node: yaml.Node | None) -> Any:
     if isinstance(node, yaml.MappingNode):
         return {_name_of(key): _json_value(value) for key, value in node.value}
     text = _raw_value(node)
-    if node is None or not isinstance(text, str) or node.style is not None:
+    if not isinstance(node, yaml.ScalarNode) or not isinstance(text, str) or node.style is not None:
         return text
     if text.lower() in ("true", "false"):
         return text.lower() == "true"

@@ -122,7 +122,9 @@ def find_sources(key: str, config: DataConfig) -> list[SourceFiles]:
     found = []
     for source in as_sources(setting):
         borrowed = mapped if key == "data.eval" and not source.mapping else []
-        found.append(SourceFiles(find_files(key, source), source.limit, config.of_source(source), borrowed))
+        found.append(
+            SourceFiles(find_files(key, source, config.legacy), source.limit, config.of_source(source), borrowed)
+        )
     return found
 
 

@@ -1,56 +1,59 @@
-"""YAML, with limits. An alias repeats a whole value, so a few lines can stand for more text than any machine holds."""
+"""Limits on YAML. An alias repeats a whole value, so a few lines can stand for more text than any machine holds."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import yaml
 
-DEEPEST = 32  # levels of lists and mappings
-LARGEST = 2**22  # characters, with every alias written out
+DEEPEST = 100  # levels of lists and mappings
+LARGEST = 10_000_000  # characters, with each alias written out. A card with 2,000 subsets has about a million.
+VALUE_SIZE = 10  # what a value costs beside its text
+TOO_LARGE = f"with its aliases written out, it has over {LARGEST:,} characters"
 
 
 class LimitError(yaml.MarkedYAMLError):
-    """The YAML is valid, and too deep or too large."""
+    """The YAML is too deep or too large."""
 
 
-class BoundedLoader(yaml.SafeLoader):
-    """PyYAML's safe loader, which stops as soon as a limit is passed."""
+@dataclass
+class Extent:
+    """How much a value holds."""
 
-    def __init__(self, text: str) -> None:
-        if len(text) > LARGEST:
-            raise LimitError(problem=f"it has more than {LARGEST:,} characters")
-        super().__init__(text)
-        self.depth = 0  # of the node that is being read
-        self.size = 0  # of all that was read so far
-        self.extents: dict[yaml.Node, tuple[int, int]] = {}  # a finished node -> its size, and the levels within it
+    size: int = VALUE_SIZE
+    levels: int = 0
+    anchor: str | None = None
 
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
-        start = self.peek_event()
-        self._check(self.depth, start)
-        self.depth += 1
-        size_before = self.size
-        node = super().compose_node(parent, index)
-        self.depth -= 1
-        assert node is not None
 
-        if isinstance(start, yaml.AliasEvent):
-            size, levels = self.extents.get(node, (0, DEEPEST + 1))  # an alias within its own value has no end
-            self.size += size
+def check_limits(text: str, loader: Any) -> None:
+    """The parser's events tell how deep and how large the values would be, before any is built."""
+    if len(text) > LARGEST:
+        raise LimitError(problem=TOO_LARGE)
+    anchored: dict[str | None, Extent] = {}
+    enclosing = [Extent()]  # the document, and then each list or mapping that is open
+    total = 0
+    for event in yaml.parse(text, loader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            enclosing.append(Extent(anchor=event.anchor))
+            anchored[event.anchor] = Extent(size=LARGEST)  # an alias inside what it stands for has no end
+            value = Extent(size=0)
+        elif isinstance(event, yaml.CollectionEndEvent):
+            value = enclosing.pop()
+            value.levels += 1
+            anchored[value.anchor] = value
+            total += VALUE_SIZE
+        elif isinstance(event, yaml.ScalarEvent):
+            value = Extent(size=VALUE_SIZE + len(event.value))
+            anchored[event.anchor] = value
+            total += value.size
+        elif isinstance(event, yaml.AliasEvent):
+            value = anchored.get(event.anchor, Extent())
+            total += value.size
         else:
-            self.size += 1 + len(node.value)
-            levels = max((1 + self.extents[child][1] for child in _children(node)), default=0)
-            self.extents[node] = (self.size - size_before, levels)
-        self._check(self.depth + levels, start)
-        return node
+            continue
 
-    def _check(self, depth: int, event: yaml.Event) -> None:
-        if depth > DEEPEST:
-            raise LimitError(problem=f"it nests more than {DEEPEST} levels deep", problem_mark=event.start_mark)
-        if self.size > LARGEST:
-            problem = f"with its aliases written out, it has more than {LARGEST:,} characters"
-            raise LimitError(problem=problem, problem_mark=event.start_mark)
-
-
-def _children(node: yaml.Node) -> list[yaml.Node]:
-    if isinstance(node, yaml.MappingNode):
-        return [child for pair in node.value for child in pair]
-    return node.value if isinstance(node, yaml.SequenceNode) else []
+        enclosing[-1].size += value.size
+        enclosing[-1].levels = max(enclosing[-1].levels, value.levels)
+        if len(enclosing) - 1 + value.levels > DEEPEST:
+            raise LimitError(problem=f"it nests over {DEEPEST} levels deep", problem_mark=event.start_mark)
+        if total > LARGEST:
+            raise LimitError(problem=TOO_LARGE, problem_mark=event.start_mark)

@@ -150,7 +150,7 @@ def test_a_hostile_card_is_refused_quickly(tmp_path):
         "x" * 2**24,
     ]
     said = refusals_under_a_cap([write(tmp_path / str(i), card, "a") for i, card in enumerate(cards)])
-    assert len(said) == len(cards) and all("README.md: " in line and "which is the limit" in line for line in said)
+    assert len(said) == len(cards) and all("README.md: " in line and "past a limit" in line for line in said)
 
 
 def test_a_run_from_an_earlier_release_keeps_its_files_or_has_misread_them(tmp_path):

@@ -73,7 +73,7 @@ def test_parquets_decimals_are_read_as_numbers(reader):
         ({"weight": "nan"}, "`weight` is 'nan', and data.weight needs a number"),
         ({"weight": [1]}, "`weight` is [1], and data.weight needs a number"),
         ({"weight": "1,5"}, "`weight` is '1,5', and its comma could mark decimals or thousands"),
-        ({"weight": float("nan")}, "`weight` is NaN, which is not finite"),
+        ({"weight": float("nan")}, "`weight` is null"),
         ({"weight": float("inf")}, "`weight` is Infinity, which is not finite"),
         ({"weight": "1e39"}, "`weight` is '1e39', which is not finite in fp32"),
         ({"weight": 10**400}, "`weight` is 1000"),

@@ -14,7 +14,7 @@ from minitune.data.chats.prompt_rows import PromptReader
 from minitune.data.chats.shapes import Text
 from minitune.data.chats.tokenizer import Tokenizer
 from minitune.data.chats.typed_columns import TYPED, Columns, TypedColumns
-from minitune.data.files.readers import read_records
+from minitune.data.files.readers import extension_of, read_records
 from minitune.data.files.record import FIRST_RECORDS, Record, column_spellings, folded
 from minitune.data.files.sources import DataFile, find_files
 from minitune.data.notes import Notes
@@ -125,7 +125,7 @@ class Prompts:
         if not first:
             return
         records = chain(first, rest)
-        is_named_txt = file.name.lower().endswith((".txt", ".txt.gz"))
+        is_named_txt = extension_of(file.name) == "txt"
         if is_named_txt and list(first[0].columns) == ["text"] and first[0].line == 1:
             yield from self._read_lines(records, file.name, columns)
             return

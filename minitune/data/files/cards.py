@@ -18,12 +18,9 @@ from typing import Any
 import yaml
 
 from minitune.errors import UserError, first_line
+from minitune.io.bounded_yaml import LARGEST, LimitError, check_limits
 from minitune.io.files import encoding_of
 
-# The limits. A card with two thousand subsets has about a million characters.
-MAX_SIZE = 10_000_000  # characters, with each alias written out
-VALUE_SIZE = 10  # what a value costs beside its text
-MAX_DEPTH = 100
 MAX_PATTERN = 1000  # characters
 OPENING = re.compile(r"\s*---[ \t]*\n")
 CLOSING = re.compile(r"^---[ \t]*$", re.MULTILINE)
@@ -75,11 +72,13 @@ def read_card(folder: Path) -> list[Subset]:
     """The subsets of a folder's card, if it has any. `datasets` lets a file of YAML alone overrule README.md."""
     for path in (folder / ".huggingface.yaml", folder / "README.md"):
         text = _yaml_in(path) if path.is_file() else ""
-        if "configs" not in text:
+        if "configs" not in text and len(text) <= LARGEST:
             continue
         try:
-            _check_limits(text, path)
+            check_limits(text, CardLoader)
             card = yaml.load(text, CardLoader)
+        except LimitError as error:
+            raise UserError(f"{path}: its card is past a limit: {error.problem}. {OR_NAME_FILES}") from None
         except (yaml.YAMLError, RecursionError) as error:
             raise UserError(f"{path}: its card is not valid YAML ({first_line(error)}). {OR_NAME_FILES}") from None
         if isinstance(card, dict) and card.get("configs"):
@@ -89,7 +88,7 @@ def read_card(folder: Path) -> list[Subset]:
 
 def _yaml_in(path: Path) -> str:
     with path.open(encoding=encoding_of(path), errors="replace") as file:
-        text = file.read(MAX_SIZE + 1)
+        text = file.read(LARGEST + 1)
     if path.suffix == ".md":
         opening = OPENING.match(text)
         if not opening:
@@ -97,41 +96,9 @@ def _yaml_in(path: Path) -> str:
         closing = CLOSING.search(text, opening.end())
         if closing:
             return text[opening.end() : closing.start()]
-        if len(text) <= MAX_SIZE:
+        if len(text) <= LARGEST:
             return ""
-    if len(text) > MAX_SIZE:
-        raise _too_large(path)
     return text
-
-
-def _check_limits(text: str, path: Path) -> None:
-    """The parser's events tell how deep and how large the card would be, before anything is built."""
-    size = 0
-    anchors: dict[str | None, int] = {}  # the size of what each stands for
-    enclosing: list[tuple[str | None, int]] = []  # each open list or mapping: its anchor, and the size at its start
-    for event in yaml.parse(text, CardLoader):
-        if isinstance(event, yaml.CollectionStartEvent):
-            enclosing.append((event.anchor, size))
-            size += VALUE_SIZE
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, start = enclosing.pop()
-            anchors[anchor] = size - start
-        elif isinstance(event, yaml.ScalarEvent):
-            anchors[event.anchor] = VALUE_SIZE + len(event.value)
-            size += anchors[event.anchor]
-        elif isinstance(event, yaml.AliasEvent):
-            size += anchors.get(event.anchor, MAX_SIZE)  # one that is inside what it stands for has no end
-        if len(enclosing) > MAX_DEPTH:
-            raise UserError(f"{path}: its card nests over {MAX_DEPTH} levels deep, which is the limit. {OR_NAME_FILES}")
-        if size > MAX_SIZE:
-            raise _too_large(path)
-
-
-def _too_large(path: Path) -> UserError:
-    return UserError(
-        f"{path}: with its aliases written out, its card has over {MAX_SIZE:,} characters, which is the limit. "
-        f"{OR_NAME_FILES}"
-    )
 
 
 def subsets_of(configs: Any, where: str) -> list[Subset]:
