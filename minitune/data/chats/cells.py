@@ -1,10 +1,13 @@
 """A row's cells, found by a column's name whatever its case and the spaces around it."""
 
+import re
 from typing import Any
 
 from minitune.data.files.record import Record, folded
 from minitune.data.notes import Notes
 from minitune.errors import UserError
+
+IN_SPREADSHEET = re.compile(r"\.[ct]sv(\.\w+)?:[0-9]+$", re.IGNORECASE)
 
 
 class Cells:
@@ -17,6 +20,11 @@ class Cells:
         self.spellings = {folded(column): column for column in record.columns}
         self.taken: set[str] = set()  # as the row spells them
 
+    @property
+    def are_all_text(self) -> bool:
+        """Whether the file's format has only text, so that a list or an object has to be JSON in a cell."""
+        return IN_SPREADSHEET.search(self.source) is not None
+
     def has_column(self, name: str) -> bool:
         """Whether the row has this column, even with a null in it. `name` is folded."""
         return name in self.spellings
@@ -26,18 +34,27 @@ class Cells:
         return self.has_column(name) and self.record.columns[self.spellings[name]] is not None
 
     def take(self, name: str) -> Any:
-        """The cell, or None if the row lacks it. The exact spelling comes before any other."""
-        cells = self.record.columns
-        if name not in cells:
-            wanted = folded(name)
-            matches = [column for column in cells if folded(column) == wanted]
-            if len(matches) > 1:
-                raise self.error(f"two columns could be {name}, in different spellings. Rename one.")
-            if not matches:
-                return None
-            name = matches[0]
-        self.taken.add(name)
-        return cells[name]
+        """The cell, or None if the row lacks it."""
+        column = self._column(name)
+        if column is None:
+            return None
+        self.taken.add(column)
+        return self.record.columns[column]
+
+    def peek(self, name: str) -> Any:
+        """The same, but the cell still counts as unused."""
+        column = self._column(name)
+        return None if column is None else self.record.columns[column]
+
+    def _column(self, name: str) -> str | None:
+        """The exact spelling comes before any other."""
+        if name in self.record.columns:
+            return name
+        wanted = folded(name)
+        matches = [column for column in self.record.columns if folded(column) == wanted]
+        if len(matches) > 1:
+            raise self.error(f"two columns could be {name}, in different spellings. Rename one.")
+        return matches[0] if matches else None
 
     def unused(self) -> list[str]:
         """The columns that hold something, and were not taken."""

@@ -7,10 +7,17 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from minitune.config import DataConfig
+from minitune.data.chats.cell_values import TextCells, decoded, is_turns, read_text, read_turns
 from minitune.data.chats.cells import Cells
+from minitune.data.chats.fields import Place
 from minitune.data.chats.mapping import ColumnMapping
-from minitune.data.chats.messages import Chat, Message, as_text, read_messages, read_tools
+from minitune.data.chats.messages import Chat, Message, as_text, parse_if_text
+from minitune.data.chats.spellings import CHAT_COLUMNS, GEMINI_CHAT_COLUMN, SYSTEM_COLUMNS, TOOLS_COLUMNS
+from minitune.data.chats.tools import read_tools
 from minitune.data.files.record import folded
+
+Side = str | list[Message]  # a prompt or an answer, as text or as turns
 
 
 @dataclass(frozen=True)
@@ -31,74 +38,117 @@ class PairColumns(NamedTuple):
     extras: tuple[str, ...] = ()  # they add to the prompt: Alpaca's input, Dolly's context
 
 
-CHAT_COLUMNS = ("messages", "conversations", "conversation")
 PAIRS = (
     PairColumns("prompt", "completion"),
     PairColumns("prompt", "response"),
     PairColumns("instruction", "output", ("input", "context")),
     PairColumns("instruction", "response", ("input", "context")),
 )
-TURNS_AS_JSON = re.compile(r'\s*\[\s*\{\s*"(role|from|content)"\s*:')
+HISTORY_AS_TEXT = re.compile(r"\s*\[\s*[][{(]")
 
 
-def usable_columns(mapping: ColumnMapping) -> set[str]:
+def usable_columns(config: DataConfig, mapping: ColumnMapping) -> set[str]:
     """The folded names of the columns that a row can be made from."""
     names = set(mapping.placeholders)
     if "prompt" in mapping or "text" in mapping:
         return names
+    if config.messages is not None:
+        names.add(folded(messages_column(config.messages)))
     names.update(CHAT_COLUMNS, ["text", "system", "tools"])
     for pair in PAIRS:
         names.update([pair.prompt, pair.answer], pair.extras)
     return names
 
 
-def read_chat(cells: Cells) -> Chat | None:
-    """The row's list of turns, if it has one."""
-    for column in CHAT_COLUMNS:
-        if cells.has_value(column):
-            return Chat(read_messages(cells.take(column), cells.source, column, cells.note))
+def messages_column(setting: str) -> str:
+    """`data.messages` may be `chosen` or `{chosen}`."""
+    return setting.strip().removeprefix("{").removesuffix("}")
+
+
+def read_chat(row: Place, columns: tuple[str, ...] = CHAT_COLUMNS) -> Chat | None:
+    """The turns in the first of these columns that the row has."""
+    for column in columns:
+        if row.cells.has_value(folded(column)):
+            return Chat(read_turns(row.cells.take(column), row.at(f"`{column}`")))
     return None
 
 
-def is_turns(cell: Any) -> bool:
-    """Whether a prompt or an answer is a list of turns. In a CSV, that list is JSON in a cell."""
-    if isinstance(cell, str):
-        return TURNS_AS_JSON.match(cell) is not None
-    if not isinstance(cell, list) or not cell:
-        return False
-    return all(isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in cell)
+def read_gemini_chat(row: Place) -> Chat | None:
+    if not row.cells.has_value(GEMINI_CHAT_COLUMN):
+        return None
+    if not is_turns(decoded(row.cells.peek(GEMINI_CHAT_COLUMN), row.at(f"`{GEMINI_CHAT_COLUMN}`"))):
+        return None
+    return read_chat(row, (GEMINI_CHAT_COLUMN,))
 
 
-def read_turns(cells: Cells, column: str, role: str) -> list[Message]:
-    """A column's list of turns, or else its text as one turn of `role`."""
-    cell = cells.take(column)
-    if not is_turns(cell):
-        cell = [{"role": role, "content": as_text(cell)}]
-    return read_messages(cell, cells.source, column, cells.note)
+def take_side(row: Place, column: str) -> tuple[Any, Place]:
+    """The cell of a prompt or an answer, decoded, and its place."""
+    place = row.at(f"`{column}`")
+    return decoded(row.cells.take(column), place), place
 
 
-def read_prompt_turns(cells: Cells, pair: PairColumns) -> list[Message]:
-    """The assistant's turns in a prompt are context, and are not learned."""
-    messages = read_turns(cells, pair.prompt, "user")
-    for message in messages:
-        if message["role"] == "assistant":
-            message["weight"] = 0
-    return messages
-
-
-def read_prompt_text(cells: Cells, pair: PairColumns, has_template: bool) -> str:
-    parts = [as_text(cells.take(column)) for column in (pair.prompt, *pair.extras)]
+def read_prompt(row: Place, pair: PairColumns, has_template: bool) -> Side:
+    value, place = take_side(row, pair.prompt)
+    if is_turns(value):
+        return as_context(read_turns(value, place))
+    parts = [read_text(value, place)]
+    parts += [read_text(row.cells.take(column), row.at(f"`{column}`")) for column in pair.extras]
     prompt = "\n\n".join(part for part in parts if part.strip())
     if pair.extras and not has_template:  # nothing else would part an instruction from its answer
         prompt += "\n\n"
     return prompt
 
 
-def read_mapped_text(cells: Cells, mapping: ColumnMapping) -> Text:
+def read_mapped_prompt(row: Place, mapping: ColumnMapping) -> Side:
+    column = mapping.sole_column("prompt")
+    if column is not None:
+        value, place = take_side(row, column)
+        if is_turns(value):
+            return as_context(read_turns(value, place))
+    return fill("prompt", row, mapping)
+
+
+def fill(key: str, row: Place, mapping: ColumnMapping) -> str:
+    return mapping.fill(key, TextCells(row))
+
+
+def as_context(messages: list[Message]) -> list[Message]:
+    """The assistant's turns in a prompt are not learned."""
+    return [message | {"weight": 0} if message["role"] == "assistant" else message for message in messages]
+
+
+def as_turns(side: Side, role: str) -> list[Message]:
+    return [{"role": role, "content": side}] if isinstance(side, str) else side
+
+
+def read_history(row: Place) -> list[Message]:
+    """Alpaca's earlier turns, as [question, answer] pairs. A column of prose by this name is left unused."""
+    if not row.cells.has_value("history") or row.ignores("history"):
+        return []
+    history = row.cells.peek("history")
+    if isinstance(history, str) and history.strip() and not HISTORY_AS_TEXT.match(history):
+        return []
+    place = row.at("`history`")
+    history = parse_if_text(row.cells.take("history"), str(place)) or []
+    if not isinstance(history, list) or not all(isinstance(entry, dict) or _is_pair(entry) for entry in history):
+        raise place.error("is not a list of [question, answer] pairs. Make it one, or set data.ignore_keys=[history].")
+    turns = [
+        {"user": entry[0], "assistant": "" if entry[1] is None else entry[1]} if _is_pair(entry) else entry
+        for entry in history
+    ]
+    return read_turns(turns, place)
+
+
+def _is_pair(entry: Any) -> bool:
+    return isinstance(entry, list) and len(entry) == 2
+
+
+def read_mapped_text(row: Place, mapping: ColumnMapping) -> Text:
     """Plain text, as `data.text` writes it."""
+    cells = row.cells
     if not cells.record.is_whole and folded(mapping.settings["text"]) != "{text}":
         raise cells.error("data.text cannot be put around so long a text file. Remove data.text.")
-    return _plain_text(mapping.fill("text", cells), cells)
+    return plain_text(fill("text", row, mapping), cells)
 
 
 def read_text_column(cells: Cells) -> Text:
@@ -116,10 +166,10 @@ def read_text_column(cells: Cells) -> Text:
     text = cells.take("text")
     if not isinstance(text, str | None):
         raise cells.error(f"`text` is {as_text(text)[:40]}, not text. Make it a string.")
-    return _plain_text(text or "", cells)
+    return plain_text(text or "", cells)
 
 
-def _plain_text(text: str, cells: Cells) -> Text:
+def plain_text(text: str, cells: Cells) -> Text:
     record = cells.record
     if record.is_whole:
         require_text(text, "text to learn", cells)
@@ -139,9 +189,10 @@ def require_template(has_template: bool, cells: Cells) -> None:
         )
 
 
-def add_system_and_tools(row: Chat | Text, cells: Cells, mapping: ColumnMapping) -> None:
+def add_system_and_tools(example: Chat | Text, row: Place, mapping: ColumnMapping) -> None:
     """From `data.system`, or else from the row's own columns, unless `data.prompt` has said which of them count."""
-    if isinstance(row, Text):
+    cells = row.cells
+    if isinstance(example, Text):
         if "system" in mapping:
             raise cells.error(
                 "data.system is set, but this row goes through no chat template, so it has "
@@ -152,16 +203,36 @@ def add_system_and_tools(row: Chat | Text, cells: Cells, mapping: ColumnMapping)
     uses_own_columns = "prompt" not in mapping
     system = ""
     if "system" in mapping:
-        system = mapping.fill("system", cells)
-        other_turns = [message for message in row.messages if message["role"] != "system"]
-        if len(other_turns) < len(row.messages):
+        system = fill("system", row, mapping)
+        other_turns = [message for message in example.messages if message["role"] != "system"]
+        if len(other_turns) < len(example.messages):
             cells.note("data.system replaces the row's own system turn.")
-        row.messages = other_turns
-    elif uses_own_columns and cells.has_value("system") and row.messages[0]["role"] != "system":
-        system = as_text(cells.take("system"))
+        example.messages = other_turns
+    elif uses_own_columns and example.messages[0]["role"] != "system":
+        system = _read_system(row)
     if system.strip():
-        row.messages.insert(0, {"role": "system", "content": system})
+        example.messages.insert(0, {"role": "system", "content": system})
 
-    for column in ("tools", "functions"):
-        if uses_own_columns and cells.has_value(column) and row.tools is None:
-            row.tools = read_tools(cells.take(column), f"{cells.source}: `{column}`")
+    for column in TOOLS_COLUMNS:
+        if uses_own_columns and cells.has_value(column) and example.tools is None:
+            example.tools = read_tools(cells.take(column), row.at(f"`{column}`"))
+    example.variables = _read_variables(row)
+
+
+def _read_system(row: Place) -> str:
+    for column in SYSTEM_COLUMNS:
+        if row.cells.has_value(column):
+            place = row.at(f"`{column}`")
+            return read_text(decoded(row.cells.take(column), place, parts_too=True), place)
+    return ""
+
+
+def _read_variables(row: Place) -> dict[str, Any]:
+    """What the row itself sets for the template, such as `enable_thinking`."""
+    if row.config.legacy or not row.cells.has_value("chat_template_kwargs"):
+        return {}
+    place = row.at("`chat_template_kwargs`")
+    variables = parse_if_text(row.cells.take("chat_template_kwargs"), str(place))
+    if not isinstance(variables, dict | None):
+        raise place.error('is not an object. Write it as {"enable_thinking": false}.')
+    return variables or {}

@@ -1,0 +1,218 @@
+"""Rows for a run that was stored before format 3, which must go on as it began. Nothing else needs this file.
+
+Such a row is read twice: as it is for any run, and by the rules below, which are the first release's and must never
+change. If both find the same turns, the release's reading stands, with its weights and its list of tools. If they do
+not, the release misread the row: it gets the right reading, and is listed.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from minitune.data.chats import shapes
+from minitune.data.chats.cells import Cells
+from minitune.data.chats.fields import Place
+from minitune.data.chats.mapping import ColumnMapping
+from minitune.data.chats.messages import Chat, Message, as_text, parse_if_text, with_reasoning
+from minitune.data.chats.shapes import Text
+from minitune.data.files.record import folded
+from minitune.data.notes import Notes
+from minitune.errors import UserError
+
+ROLES = {
+    **dict.fromkeys(["system", "developer"], "system"),
+    **dict.fromkeys(["user", "human"], "user"),
+    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "function_call"], "assistant"),
+    **dict.fromkeys(["tool", "function", "observation", "ipython"], "tool"),
+}
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+TURNS_AS_JSON = re.compile(r'\s*\[\s*\{\s*"(role|from|content)"\s*:')
+# The release passed these over, and said so. That was a fair reading, so they are no ground for a difference.
+PASSED_OVER = ("reasoning_details", "thinking_blocks", "additional_kwargs", "function_calls", "refusal")
+
+
+def read_legacy_row(
+    row: Place, read: Callable[[Place], Chat | Text], mapping: ColumnMapping, has_template: bool, needs_answer: bool
+) -> Chat | Text:
+    cells = row.cells
+    trial = Cells(cells.record, cells.source, Notes())  # only the reading that stands may leave notes
+    try:
+        old = FirstRelease(trial, mapping, has_template, needs_answer).read()
+    except UserError:
+        if needs_answer and row.config.bad_rows == "skip":
+            read(row)  # its error says more, if it has one
+            raise cells.error("this row could not be read when the run began. Start a new run to use it.") from None
+        return read(row)
+
+    config = replace(row.config, ignore_keys=(*row.config.ignore_keys, *PASSED_OVER))
+    try:
+        was_misread = _turns_of(read(Place(trial, config))) != _turns_of(old)
+    except UserError as error:
+        was_misread = False  # there is no other reading
+        reason = str(error).removeprefix(f"{cells.source}: ")
+        cells.note(f"read as when the run began, though a new run would refuse it: {reason}")
+    if was_misread:
+        cells.notes.misread(cells.source)
+        return read(row)
+    return FirstRelease(cells, mapping, has_template, needs_answer).read()
+
+
+def _turns_of(example: Chat | Text) -> Any:
+    if isinstance(example, Text):
+        return example
+    return [
+        (message["role"], message["content"], [call["function"] for call in message.get("tool_calls", [])])
+        for message in example.messages
+    ]
+
+
+class FirstRelease:
+    """One row, as the first release read it. Its refusals are never shown, so they say nothing."""
+
+    def __init__(self, cells: Cells, mapping: ColumnMapping, has_template: bool, needs_answer: bool) -> None:
+        self.cells = cells
+        self.mapping = mapping
+        self.has_template = has_template
+        self.needs_answer = needs_answer
+
+    def read(self) -> Chat | Text:
+        example = self._shape()
+        if isinstance(example, Text):
+            _require("system" not in self.mapping)
+            return example
+        while not self.needs_answer and example.messages and example.messages[-1]["role"] == "assistant":
+            example.messages.pop()
+        _require(self.has_template and (example.answers if self.needs_answer else example.messages))
+        self._add_system_and_tools(example)
+        return example
+
+    def _shape(self) -> Chat | Text:
+        cells = self.cells
+        if "text" in self.mapping:
+            _require(cells.record.is_whole or folded(self.mapping.settings["text"]) == "{text}")
+            return shapes.plain_text(self.mapping.fill("text", cells), cells)
+        if "prompt" in self.mapping:
+            answer = self.mapping.fill("response", cells) if self.needs_answer else ""
+            return self._join(self.mapping.fill("prompt", cells), answer)
+        for column in ("messages", "conversations", "conversation"):
+            if cells.has_value(column):
+                return Chat(self._messages(cells.take(column)))
+        for pair in shapes.PAIRS[:4]:
+            if cells.has_value(pair.prompt) and (cells.has_column(pair.answer) or not self.needs_answer):
+                return self._pair(pair)
+        return shapes.read_text_column(cells)
+
+    def _pair(self, pair: shapes.PairColumns) -> Chat | Text:
+        prompt = self.cells.take(pair.prompt)
+        answer = self.cells.take(pair.answer) if self.needs_answer else None
+        if _is_turns(prompt) or _is_turns(answer):
+            messages = shapes.as_context(self._turns(prompt, "user"))
+            return Chat(messages + self._turns(answer, "assistant") if self.needs_answer else messages)
+        parts = [as_text(self.cells.take(column)) for column in (pair.prompt, *pair.extras)]
+        text = "\n\n".join(part for part in parts if part.strip())
+        return self._join(text + "\n\n" if pair.extras and not self.has_template else text, as_text(answer))
+
+    def _join(self, prompt: str, answer: str) -> Chat | Text:
+        _require(prompt.strip() and (answer.strip() or not self.needs_answer))
+        if "reasoning" in self.mapping and self.needs_answer:
+            answer = with_reasoning(self.mapping.fill("reasoning", self.cells), answer)
+        if not self.has_template:
+            return Text(prompt, answer)
+        return Chat([{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}])
+
+    def _add_system_and_tools(self, chat: Chat) -> None:
+        cells = self.cells
+        uses_own_columns = "prompt" not in self.mapping
+        system = ""
+        if "system" in self.mapping:
+            system = self.mapping.fill("system", cells)
+            if any(message["role"] == "system" for message in chat.messages):
+                cells.note("data.system replaces the row's own system turn.")
+            chat.messages = [message for message in chat.messages if message["role"] != "system"]
+        elif uses_own_columns and cells.has_value("system") and chat.messages[0]["role"] != "system":
+            system = as_text(cells.take("system"))
+        if system.strip():
+            chat.messages.insert(0, {"role": "system", "content": system})
+
+        for column in ("tools", "functions"):
+            if uses_own_columns and cells.has_value(column) and chat.tools is None:
+                tools = parse_if_text(cells.take(column), "") or []
+                _require(isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools))
+                chat.tools = [t if "function" in t else {"type": "function", "function": t} for t in tools] or None
+
+    def _turns(self, cell: Any, role: str) -> list[Message]:
+        return self._messages(cell if _is_turns(cell) else [{"role": role, "content": as_text(cell)}])
+
+    def _messages(self, cell: Any) -> list[Message]:
+        turns = parse_if_text(cell, "")
+        _require(isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns))
+        return [self._message(turn) for turn in turns]
+
+    def _message(self, turn: dict[str, Any]) -> Message:
+        fields = {folded(key): value for key, value in turn.items() if value is not None}
+        speaker = folded(str(fields.pop("role", None) or fields.pop("from", None)))
+        _require(speaker in ROLES)
+        body = fields.pop("content") if "content" in fields else fields.pop("value", None)
+        text, reasoning, calls = ("", "", parse_if_text(body, "")) if speaker == "function_call" else _content(body)
+
+        message: Message = {"role": ROLES[speaker], "content": text}
+        weight = fields.pop("weight", 1)
+        if message["role"] == "assistant":
+            reasoning += "".join(as_text(fields.pop(key, None)) for key in REASONING_KEYS)
+            calls = calls or parse_if_text(fields.pop("tool_calls", None) or fields.pop("function_call", None), "")
+            _require(weight in (0, 1) and (calls or weight == 0 or text.strip()))
+            message["content"] = with_reasoning(reasoning, text)
+            if calls:
+                message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+            if weight == 0:
+                message["weight"] = 0
+        else:
+            _require(body is not None and not (reasoning or calls or fields.get("tool_calls")))
+        message |= {key: fields.pop(key) for key in ("name", "tool_call_id") if key in fields}
+
+        unused = [key for key, value in fields.items() if value not in ("", [])]
+        if unused:
+            self.cells.note(f"keys of messages not used: {', '.join(unused)}.")
+        return message
+
+
+def _require(condition: Any) -> None:
+    if not condition:
+        raise UserError("refused")
+
+
+def _is_turns(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return TURNS_AS_JSON.match(cell) is not None
+    if not isinstance(cell, list) or not cell:
+        return False
+    return all(isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in cell)
+
+
+def _content(body: Any) -> tuple[str, str, Any]:
+    """Text, reasoning and calls."""
+    if not isinstance(body, list) or not all(isinstance(part, dict) and "type" in part for part in body):
+        return as_text(body), "", None
+    text = ""
+    reasoning = ""
+    calls = []
+    for part in body:
+        kind = str(part["type"])
+        value = next((part[key] for key in ("text", "value", "content", kind) if key in part), None)
+        _require(value is not None and kind in ("text", "input_text", "output_text", "tool_call", *REASONING_KEYS))
+        if kind == "tool_call":
+            calls.append(parse_if_text(value, ""))
+        elif kind in REASONING_KEYS:
+            reasoning += as_text(value)
+        else:
+            text += as_text(value)
+    return text, reasoning, calls
+
+
+def _call(call: Any) -> dict[str, Any]:
+    function: Any = call.get("function", call) if isinstance(call, dict) else None
+    _require(isinstance(function, dict) and isinstance(function.get("name"), str))
+    arguments = parse_if_text(function.get("arguments", function.get("parameters")), "")
+    standard = {"id": call["id"]} if "id" in call else {}
+    return standard | {"type": "function", "function": {"name": function["name"], "arguments": arguments or {}}}
