@@ -39,7 +39,7 @@ class SourceRows:
         self.encoder = encoder
         self.notes = notes
         self.numbers = NumberReader(numeric_columns, notes)
-        self.used_columns: set[str] = set()
+        self.readers: list[RowReader] = []
         self.rows_read = 0
         self.rows_skipped = 0
         self.first_reason: str | None = None  # why the first row or example that was left out was
@@ -51,7 +51,7 @@ class SourceRows:
             for record in records:
                 place = f"{file.name}:{record.line}"
                 try:
-                    yield self._render(reader, record, place, source.config)
+                    yield self._render(reader, record, place)
                 except UserError as error:
                     self._skip_or_stop(error, place, source.config)
                 if not record.ends:  # the parts of a text file count as one row
@@ -60,17 +60,23 @@ class SourceRows:
                 if rows_left is not None:
                     rows_left -= 1
                 if rows_left == 0:
-                    break
-            self.used_columns |= reader.used_columns
-            if rows_left == 0:
-                return
+                    return
+
+    @property
+    def used_columns(self) -> set[str]:
+        return {column for reader in self.readers for column in reader.used_columns}
 
     def left_out(self, reason: str) -> None:
         if self.first_reason is None:
             self.first_reason = reason
 
     def _reader(self, config: DataConfig) -> RowReader:
-        return RowReader(config, has_template=self.encoder.template is not None)
+        """Sources that have one mapping share a reader, which checks that it means the same in all their files."""
+        for reader in self.readers:
+            if reader.config == config:
+                return reader
+        self.readers.append(RowReader(config, self.encoder.template))
+        return self.readers[-1]
 
     def _open(self, file: DataFile, source: SourceFiles, limit: int | None) -> tuple[RowReader, Iterator[Record]]:
         """A file's records, once the first of them have shown which columns it has, and so which reader suits it."""
@@ -85,7 +91,7 @@ class SourceRows:
             return reader, records
 
         place = f"{file.name}:{first_records[0].line}"
-        fitting = [path for path, other in others.items() if _fits(other, place, first_records)]
+        fitting = [path for path, other in others.items() if self._fits(other.config, place, first_records)]
         if fitting:
             self.notes.add(file.name, f"it has no mapping of its own, and is read with that of {fitting[0]}.")
             reader = others[fitting[0]]
@@ -93,12 +99,20 @@ class SourceRows:
         self.numbers.begin_file(file.name, first_records)
         return reader, chain(first_records, records)
 
-    def _render(self, reader: RowReader, record: Record, place: str, config: DataConfig) -> Row:
+    def _fits(self, config: DataConfig, place: str, first_records: list[Record]) -> bool:
+        """Whether a file has all the columns that a mapping names."""
+        try:
+            RowReader(config, self.encoder.template).begin_file(place, first_records)
+        except UserError:
+            return False
+        return True
+
+    def _render(self, reader: RowReader, record: Record, place: str) -> Row:
         if record.problem:
             raise UserError(f"{place}: {record.problem}")
         cells = Cells(record, place, self.notes)
         if _has_only_tokens(cells, reader):
-            example = token_rows.read_tokens(cells, len(self.encoder.tokenizer.vocabulary), config.supervise)
+            example = token_rows.read_tokens(cells, len(self.encoder.tokenizer.vocabulary), reader.config.supervise)
             return replace(example, columns=self._read_rest(cells))
         row = reader.read(cells)
         numbers = self._read_rest(cells)
@@ -134,17 +148,10 @@ def _first_records(records: Iterator[Record], limit: int | None) -> list[Record]
     return first_records
 
 
-def _fits(reader: RowReader, place: str, first_records: list[Record]) -> bool:
-    """Whether a file has all the columns that the reader's mapping names."""
-    try:
-        reader.begin_file(place, first_records)
-    except UserError:
-        return False
-    return True
-
-
 def _has_only_tokens(cells: Cells, reader: RowReader) -> bool:
     """A row that has its text too is made from that, with the model's own tokenizer and template."""
     if not cells.has_value("input_ids") or reader.mapping.settings:
+        return False
+    if reader.config.legacy and reader.config.bad_rows == "skip":  # the run began by skipping such rows
         return False
     return not any(cells.has_value(column) for column in reader.usable_columns - {"system", "tools"})

@@ -10,7 +10,7 @@ import io
 import json
 from dataclasses import dataclass, field
 
-import pytest
+import pyarrow.parquet
 
 from minitune.data.files.in_memory import write_rows
 
@@ -328,7 +328,6 @@ def as_table(row, delimiter):
 
 def arrow_table(row):
     """A column whose values have no one type holds JSON text, as it does on the hub."""
-    pyarrow = pytest.importorskip("pyarrow")
     columns = {}
     for name, cell in row.items():
         try:
@@ -341,8 +340,20 @@ def arrow_table(row):
 
 def as_parquet(row):
     out = io.BytesIO()
-    pytest.importorskip("pyarrow.parquet").write_table(arrow_table(row), out)
+    pyarrow.parquet.write_table(arrow_table(row), out)
     return out.getvalue()
+
+
+def as_arrow(row):
+    out = io.BytesIO()
+    table = arrow_table(row)
+    with pyarrow.ipc.new_stream(out, table.schema) as writer:
+        writer.write_table(table)
+    return out.getvalue()
+
+
+def by_columns(row):
+    return json.dumps({name: {"0": cell} for name, cell in row.items()}).encode()
 
 
 def in_file(ending, to_bytes):
@@ -362,5 +373,8 @@ FORMATS = {
     "tsv": in_file(".tsv", lambda row: as_table(row, "\t")),
     "parquet": in_file(".parquet", as_parquet),
     "gzip": in_file(".jsonl.gz", lambda row: gzip.compress(as_jsonl(row))),
+    "arrow": in_file(".arrow", as_arrow),
+    "zstd": in_file(".jsonl.zst", lambda row: pyarrow.compress(as_jsonl(row), "zstd", asbytes=True)),
+    "pandas": in_file(".json", by_columns),
     "in memory": lambda row, folder: write_rows([row], "data", folder),
 }

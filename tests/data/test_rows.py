@@ -75,7 +75,7 @@ def test_a_bad_line_is_named(reader, line, message):
         (
             [{"a": "b"}] * 1000 + [{"a": "b", "c": "d"}],
             {"text": "{a}{c}"},
-            "1001: {c} in data.text is a column only from here",
+            "rows.jsonl:1: data.text has {c}, which is no column of this file's first rows",
         ),
         ([chat("a", "b")], {"chat_template": "none"}, "needs a chat template"),
         ([chat("a", "b")], {"chat_template": "chatml"}, "data.chat_template: there is no file chatml"),

@@ -19,10 +19,10 @@ from minitune.data.files.record import Record
 class PromptReader:
     """Reads the same shapes as `RowReader`, as far as the answer."""
 
-    def __init__(self, config: DataConfig, has_template: bool, template: ChatTemplate | None = None) -> None:
+    def __init__(self, config: DataConfig, template: ChatTemplate | None) -> None:
         self.config = config
         self.mapping = ColumnMapping(config)
-        self.has_template = has_template
+        self.has_template = template is not None
         self.turn_markers = TurnMarkers(template) if template else None
         self.usable_columns = shapes.usable_columns(config, self.mapping)
         self.chat_columns: tuple[str, ...] = CHAT_COLUMNS

@@ -89,7 +89,7 @@ class Prompts:
     def encode_messages(self, messages: list[dict[str, Any]], row: Columns) -> list[int]:
         """`row` fills data.system."""
         record = Record(1, {"messages": messages, "system": self.typed.system(row)})
-        reader = PromptReader(replace(self.without_mapping, system=None), self.has_template)
+        reader = PromptReader(replace(self.without_mapping, system=None), self.encoder.template)
         chat = reader.read(Cells(record, TYPED, Notes()))
         return self._tokens(chat, TYPED)
 
@@ -142,8 +142,8 @@ class Prompts:
 
     def _readers(self) -> tuple[PromptReader, PromptReader]:
         """With the run's mapping, and with only its system turn."""
-        mapped = PromptReader(self.config, self.has_template)
-        unmapped = PromptReader(self.without_mapping, self.has_template)
+        mapped = PromptReader(self.config, self.encoder.template)
+        unmapped = PromptReader(self.without_mapping, self.encoder.template)
         mapped.mapping.trained_columns = self.columns
         unmapped.mapping.trained_columns = self.columns
         return mapped, unmapped

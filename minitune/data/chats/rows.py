@@ -20,15 +20,12 @@ from minitune.errors import UserError
 
 
 class RowReader:
-    """Reads rows that have something to learn in them, by the config's mapping or else by their own shape.
+    """Reads rows that have something to learn in them, by the config's mapping or else by their own shape."""
 
-    Given the `template` itself, it refuses a row that has been through that template already.
-    """
-
-    def __init__(self, config: DataConfig, has_template: bool, template: ChatTemplate | None = None) -> None:
+    def __init__(self, config: DataConfig, template: ChatTemplate | None) -> None:
         self.config = config
         self.mapping = ColumnMapping(config)
-        self.has_template = has_template
+        self.has_template = template is not None
         self.turn_markers = TurnMarkers(template) if template else None
         self.messages_column = None if config.messages is None else shapes.messages_column(config.messages)
         self.usable_columns = shapes.usable_columns(config, self.mapping)
