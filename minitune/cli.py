@@ -2,15 +2,33 @@
 
 import argparse
 import io
-import os
 import sys
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from minitune import __version__
 from minitune.config.reader import read_config
-from minitune.errors import Interrupted, RunError, UserError
+from minitune.config.schema import KEYS, SECTIONS
+from minitune.errors import Interrupted, RunError, UserError, notice, printable
 from minitune.io.startup import paused_gc
+from minitune.io.terminal import flush_or_drop, outliving
+
+CLOSED_PIPE = 141  # as a shell reports a process that SIGPIPE ended
+TRAIN_EXAMPLES = """\
+examples:
+  minitune train --config quickstart
+  minitune train model.name=HuggingFaceTB/SmolLM2-135M-Instruct \\
+      data.train=chats.jsonl data.eval=0.05 model.quantize=nf4 output=runs/chats
+  minitune train --config my.yaml train.lr=1e-4 train.epochs=2
+
+Run the same command again to resume. A run's config.yaml has every key with
+its value, and a key that is given a wrong value says what it takes.
+docs/config.md, in minitune's source, explains each.
+
+keys:
+"""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -18,26 +36,34 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parse_arguments(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what this terminal cannot show
+    with outliving("stderr"):  # it has only notices, and no work should end for want of a reader of those
+        code = _run_command(args)
+    if sys.stdout is not None:
+        flush_or_drop(sys.stdout)
+    return code
+
+
+def _run_command(args: argparse.Namespace) -> int:
     try:
-        return int(args.action(args))
+        code = int(args.action(args))
+        print(end="", flush=True)  # so that output which cannot be written shows in the exit code
+        return code
     except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
+        notice(f"error: {error}")
         return 2
     except RunError as error:
-        print(f"error: {error}", file=sys.stderr)
+        notice(f"error: {error}")
         return 1
-    except BrokenPipeError:  # as in `minitune preview | head`
-        nowhere = os.open(os.devnull, os.O_WRONLY)
-        os.dup2(nowhere, sys.stdout.fileno())  # or Python's last flush of stdout would fail too
-        return 0
+    except BrokenPipeError:  # `preview | head` has shown all that was wanted. Any other command has left work undone.
+        return 0 if args.command == "preview" else CLOSED_PIPE
     except OSError as error:
-        print(f"error: {error}. If the disk is full, free some space and run the same command again.", file=sys.stderr)
+        notice(f"error: {error}. If the disk is full, free some space and run the same command again.")
         return 1
     except Interrupted as stop:
         signal_number = int(stop.args[0])
         return 128 + signal_number  # as a shell reports a process that a signal ended
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        notice("Interrupted.")
         return 130
 
 
@@ -52,8 +78,15 @@ def _parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     return args
 
 
+class _Parser(argparse.ArgumentParser):
+    """argparse's errors quote the arguments, and a file's name may hold anything."""
+
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
+
+
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="minitune", description="Fine-tune language models in pure PyTorch.")
+    parser = _Parser(prog="minitune", description="Fine-tune language models in pure PyTorch.")
     parser.add_argument("--version", action="version", version=f"minitune {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     _train_arguments(commands.add_parser("train", help="fine-tune a model"))
@@ -93,6 +126,16 @@ def _train_arguments(parser: argparse.ArgumentParser) -> None:
     _config_arguments(parser)
     parser.add_argument("--restart", action="store_true", help="replace the run that is in the output folder")
     parser.set_defaults(action=_train)
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.epilog = TRAIN_EXAMPLES + _list_of_keys()
+
+
+def _list_of_keys() -> str:
+    """A paragraph for each section."""
+    groups = [[key for key in KEYS if key.startswith(f"{section}.")] for section in SECTIONS]
+    groups.append([key for key in KEYS if "." not in key])
+    paragraphs = [textwrap.fill(", ".join(keys), width=76) for keys in groups]
+    return textwrap.indent("\n\n".join(paragraphs), "  ")
 
 
 def _train(args: argparse.Namespace) -> int:
@@ -125,7 +168,6 @@ def _preview(args: argparse.Namespace) -> int:
     data = load_dataset(config.data, source.tokenizer, vocab, config.train.seed)
     examples = data.eval if args.eval else data.train
     preview(examples, source.tokenizer, args.limit, args.json)
-    sys.stdout.flush()  # so that a closed pipe shows while `main` can still catch it
     return 0
 
 
@@ -207,9 +249,10 @@ def _export_arguments(parser: argparse.ArgumentParser) -> None:
 def _export(args: argparse.Namespace) -> int:
     from minitune.results.model import Model
 
-    model = Model(args.run, args.overrides)
-    folder = model.export(args.to, base=args.base, overwrite=args.overwrite)
-    print(f"Saved {folder}")
+    with outliving("stdout"):  # its result is the folder
+        model = Model(args.run, args.overrides)
+        folder = model.export(args.to, base=args.base, overwrite=args.overwrite)
+        print(printable(f"Saved {folder}"))
     return 0
 
 

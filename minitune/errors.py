@@ -14,9 +14,15 @@ UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 class UserError(Exception):
     """A fault in the input. The message says where (a key, or file:line), why, and what to do."""
 
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
 
 class RunError(Exception):
     """The input was fine, but the run cannot go on: the loss is not finite, say, or the disk is full."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class Interrupted(KeyboardInterrupt):

@@ -8,6 +8,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -58,7 +59,8 @@ def _under_torchrun(kind: str, work: Callable[[Ranks], T], on_message: Callable[
                 if done.wait(0.5):
                     return
         except dist.DistError:
-            os.write(2, f"error: rank {rank} lost touch with the first machine. Its log says why.\n".encode())
+            with suppress(OSError):  # the terminal may be gone
+                os.write(2, f"error: rank {rank} lost touch with the first machine. Its log says why.\n".encode())
         if not done.wait(2):  # time for the message, since torchrun kills every rank once one has left
             os._exit(1)
 

@@ -24,6 +24,7 @@ from minitune.distributed.group import join, only_main_prints
 from minitune.distributed.ranks import Ranks
 from minitune.errors import Interrupted, RunError, UserError, first_line
 from minitune.io.signals import Caught, catching_signals, left_to_the_parent
+from minitune.io.terminal import outliving
 
 T = TypeVar("T")
 START_METHOD = "spawn"  # CUDA does not survive a fork
@@ -166,12 +167,11 @@ def _be_a_rank(pickled_work: bytes, assignment: _Assignment, pipe: Connection) -
         ranks = join(assignment.kind, store, rank, assignment.world_size, rank)
         if ranks.is_main:
             ranks = replace(ranks, to_caller=lambda value: pipe.send(_Message(value)))
-        with only_main_prints(ranks):
+        with outliving("stdout", "stderr"), only_main_prints(ranks):
             outcome = pickle.loads(pickled_work)(ranks)
     except (UserError, RunError, Interrupted) as error:
         outcome = error
     except Exception as error:
         outcome = _Crash(f"rank {rank} failed: {type(error).__name__}: {error}\n\n{traceback.format_exc().rstrip()}")
-    sys.stdout.flush()
     pipe.send(outcome)
     leave_with_the_parent()  # leaving sooner would break the other ranks' last collective

@@ -1,6 +1,7 @@
-"""Ctrl-C and SIGTERM ask a run to stop once it can be saved. A second Ctrl-C does not wait."""
+"""Ctrl-C, SIGTERM and SIGHUP ask a run to stop once it can be saved. A second Ctrl-C does not wait."""
 
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -33,11 +34,20 @@ def catching_signals(at_first: Callable[[], object]) -> Iterator[Caught]:
 
     previous_handlers = {}
     if threading.current_thread() is threading.main_thread():  # no other thread may set a handler
-        for number in (signal.SIGINT, signal.SIGTERM):
-            if signal.getsignal(number) is not left_to_the_parent:
-                previous_handlers[number] = signal.signal(number, note)
+        for number in _signals_to_catch():
+            previous_handlers[number] = signal.signal(number, note)
     try:
         yield caught
     finally:
         for number, handler in previous_handlers.items():
             signal.signal(number, handler)
+
+
+def _signals_to_catch() -> list[signal.Signals]:
+    numbers = [signal.SIGTERM]
+    if signal.getsignal(signal.SIGINT) is not left_to_the_parent:
+        numbers.append(signal.SIGINT)
+    # SIGHUP says that the terminal has closed. Windows has none, and `nohup` has asked that it be ignored.
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    return numbers
