@@ -1,47 +1,31 @@
 """Checkpoints: all that a run needs to carry on exactly where it was, and nothing of the frozen base.
 
     checkpoints/step-000000120/
-        state.json           the format, and a `Progress`
+        state.json           the format, a `Progress`, and a checksum of each file
         model.safetensors    each trained parameter in fp32, and its optimizer state as `<name>:exp_avg` and so on
 
 No random state is needed, since a step's examples and dropout follow from the seed and its number. Tensors are
 stored whole and by name, so nothing in a checkpoint depends on how the run was laid out.
 """
 
+import re
 from collections.abc import Collection, Iterator
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, notice
-from minitune.io.atomic import atomic_folder, discard, write_json
-from minitune.io.files import read_json
+from minitune.io.atomic import atomic_folder, discard
 from minitune.io.hub import ModelFiles
+from minitune.runs.state_file import STATE, Damaged, Progress, read_state, write_state
 from minitune.weights.shards import Shards
 from minitune.weights.trained import TrainedTensors
 from minitune.weights.write import write_tensors
 
-FORMAT = 2
-READABLE_FORMATS = (1, 2)  # format 1 lacks `optimizer`
 KEPT = 2
-STATE = "state.json"
-
-
-@dataclass(frozen=True)
-class Progress:
-    """All of a checkpoint that is not a tensor."""
-
-    step: int
-    loss_scale: float | None  # only fp16 has one
-    calm_steps: int
-    metrics_bytes: int  # what came after is dropped on resuming, so that each step is logged once
-    data: dict[str, str]  # a hash of the train and of the eval examples
-    token_ids: dict[str, list[int]]  # whose rows `embedding_rows` and `head_rows` hold
-    optimizer: dict[str, Any] = field(default_factory=dict)  # see optimizer_state.py
+NAME = re.compile(r"step-[0-9]{9}")  # any other, such as a copy that the user has made, is left alone
 
 
 class Checkpoints:
@@ -50,42 +34,58 @@ class Checkpoints:
     def __init__(self, folder: Path, ranks: Ranks) -> None:
         self.folder = folder
         self.ranks = ranks
+        self.damaged: set[Path] = set()  # those that `latest` has passed over
 
     def all(self) -> list[Path]:
         """The newest first."""
-        whole = [path for path in self.folder.glob("step-*") if path.name.removeprefix("step-").isdecimal()]
-        return sorted(whole, key=_step_of, reverse=True)
+        return sorted((path for path in self.folder.glob("step-*") if NAME.fullmatch(path.name)), reverse=True)
 
     def latest(self) -> Progress | None:
-        """That of the newest checkpoint that is whole."""
-        for partial in self.folder.glob("*.partial"):
+        """That of the newest checkpoint that is whole. To know that, it reads all of it."""
+        for partial in self._unfinished():
             notice(f"{partial} is incomplete, and is not used.")
         for path in self.all():
             try:
-                state = read_json(path / STATE)
-                shards = _shards(path)
-                for name in shards.shard_of:
-                    shards.shape(name)
-            except UserError as error:
-                notice(f"{path} is damaged, and is not used ({error})")
-                continue
-            if state.pop("format", None) not in READABLE_FORMATS:
-                raise UserError(f"{path}: this checkpoint is in a later format. Upgrade minitune, or change output.")
-            return Progress(**state)
+                return self._checked(path)
+            except Damaged as damage:
+                notice(f"{path} is damaged, and is not used ({damage}).")
+                self.damaged.add(path)
         if self.all():
-            raise UserError(f"{self.folder}: no checkpoint can be read. Restore one, or pass --restart to start over.")
+            raise UserError(
+                f"{self.folder}: no checkpoint can be read. Restore one from a copy, or start over with "
+                "`minitune train --restart`. Nothing has been deleted."
+            )
         return None
 
+    def _checked(self, path: Path) -> Progress:
+        progress = read_state(path)
+        if path != self._path(progress.step):
+            raise Damaged(f"{STATE} is that of step {progress.step:,}")
+        try:  # with no checksums, only the headers can tell
+            shards = _shards(path)
+            for name in shards.shard_of:
+                shards.shape(name)
+        except UserError:
+            raise Damaged("a file of its tensors is missing, cut off or malformed") from None
+        return progress
+
     def save(self, progress: Progress, tensors: dict[str, Tensor]) -> None:
-        with atomic_folder(self._path(progress.step), self.ranks.is_main) as folder:
+        """Every rank must call this, to help gather the tensors."""
+        path = self._path(progress.step)
+        with atomic_folder(path, self.ranks.is_main) as folder:
             write_tensors(folder, tensors, torch.float32)
             if folder:
-                write_json(folder / STATE, {"format": FORMAT} | asdict(progress))
-        if self.ranks.is_main:  # the new one is whole. Any with a later step was found damaged, and is being redone.
-            kept = [path for path in self.all() if _step_of(path) <= progress.step][:KEPT]
-            for path in set(self.folder.glob("step-*")) - set(kept):
-                discard(path)
-        self.ranks.barrier()
+                write_state(folder, progress)
+        if not self.ranks.is_main:
+            return
+
+        # The new one is whole. A damaged one must not take the place of the one to fall back on.
+        earlier = [other for other in self.all() if other < path and other not in self.damaged]
+        kept = [path, *earlier][:KEPT]
+        for other in (*self._unfinished(), *self.all()):
+            if other not in kept:
+                discard(other)
+        self.damaged.clear()
 
     def read(self, step: int, shapes: dict[str, torch.Size], required: Collection[str]) -> Iterator[tuple[str, Tensor]]:
         """Every tensor, whole, on every rank, one at a time. `shapes` are those of the model's tensors."""
@@ -109,12 +109,11 @@ class Checkpoints:
         shards = _shards(self._path(progress.step))
         return TrainedTensors(shards, {key: key for key in shards.shard_of if ":" not in key}, progress.token_ids)
 
+    def _unfinished(self) -> list[Path]:
+        return [path for path in self.folder.glob("step-*.partial") if NAME.fullmatch(path.stem)]
+
     def _path(self, step: int) -> Path:
         return self.folder / f"step-{step:09}"
-
-
-def _step_of(path: Path) -> int:
-    return int(path.name.removeprefix("step-"))
 
 
 def _shards(folder: Path) -> Shards:

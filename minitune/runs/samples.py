@@ -5,7 +5,9 @@ from torch import Tensor
 from minitune.batch import Batch
 from minitune.data.example import Example
 from minitune.distributed.ranks import Ranks
+from minitune.errors import printable
 from minitune.runs.job import Job
+from minitune.runs.last_message import last_message, without_markers
 from minitune.sampling.kv_cache import KVCache
 from minitune.sampling.sampler import Sampling, generate
 
@@ -19,6 +21,7 @@ class Samples:
     def __init__(self, job: Job, ranks: Ranks) -> None:
         self.learner = job.learner
         self.tokenizer = job.source.tokenizer
+        self.template = job.data.template
         self.stop_tokens = job.stop_tokens
         self.ranks = ranks
         self.examples = job.data.eval[: job.config.train.samples]
@@ -26,17 +29,25 @@ class Samples:
 
     def show_before_and_after(self) -> None:
         for example, answer_before in zip(self.examples, self.answers_before, strict=True):
-            prompt_tokens, expected_tokens = _prompt_and_answer(example)
-            prompt = self.tokenizer.decode(prompt_tokens)
+            prompt, expected = self._texts(example)
             if len(prompt) > MAX_CHARACTERS:
                 prompt = "..." + prompt[-MAX_CHARACTERS:]
             answer_after = self._answer(example)
 
-            print(example.source)
+            print(printable(example.source))
             _print_line("prompt", prompt)
             _print_line("before", answer_before)
             _print_line("after", answer_after)
-            _print_line("expected", self.tokenizer.decode(expected_tokens)[:MAX_CHARACTERS])
+            _print_line("expected", expected[:MAX_CHARACTERS])
+
+    def _texts(self, example: Example) -> tuple[str, str]:
+        """The last message of the prompt, and the expected answer."""
+        prompt_tokens, expected_tokens = _prompt_and_answer(example)
+        expected = self.tokenizer.decode([token for token in expected_tokens if token not in self.stop_tokens])
+        if self.template is None:
+            return self.tokenizer.decode([token for token in prompt_tokens if token != self.tokenizer.bos]), expected
+        prompt = self.tokenizer.decode(prompt_tokens)
+        return last_message(prompt, self.template), without_markers(expected, self.template)
 
     def _answer(self, example: Example) -> str:
         """One that was cut short ends in dots."""
@@ -44,8 +55,9 @@ class Samples:
         prompt, _ = _prompt_and_answer(example)
         written = generate(self._next_logits, [prompt], self.stop_tokens, Sampling(MAX_TOKENS), self.ranks.device)
         tokens = [token for _, token in written]
-        text = self.tokenizer.decode(tokens)
-        return text if tokens[-1] in self.stop_tokens else text + "..."
+        if tokens[-1] in self.stop_tokens:
+            return self.tokenizer.decode(tokens[:-1])
+        return self.tokenizer.decode(tokens) + "..."
 
     def _next_logits(self, batch: Batch, kv_cache: KVCache) -> Tensor:
         """Every rank goes by rank 0's, to keep in step."""
@@ -53,7 +65,7 @@ class Samples:
 
 
 def _print_line(label: str, text: str) -> None:
-    one_line = text.replace("\n", "\\n")
+    one_line = printable(text).replace("\n", "\\n")
     print(f"  {label:<9}{one_line}")
 
 

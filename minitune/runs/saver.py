@@ -3,21 +3,24 @@
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 
 from minitune.checks.edits import edits_in_model
 from minitune.config.settings import seconds
 from minitune.distributed.ranks import shard_like
-from minitune.errors import Interrupted, UserError, notice
+from minitune.errors import Interrupted, RunError, UserError, first_line, notice
 from minitune.io.signals import Caught, catching_signals
 from minitune.layers.token_rows import TokenRows
-from minitune.runs.checkpoint import Progress
+from minitune.runs.finite import check_weights
 from minitune.runs.folder import RunFolder
 from minitune.runs.job import Job
 from minitune.runs.optimizer_state import OptimizerState
+from minitune.runs.result import is_written_alone, save_result
+from minitune.runs.state_file import Progress
 from minitune.training.optimizer import Optimizer
+from minitune.training.schedule import Step
 
 
 class Saver:
@@ -32,6 +35,7 @@ class Saver:
         self.optimizer_state = OptimizerState(optimizer)
         self.started = started
         self.last_saved = time.monotonic()
+        self.saved_step = 0  # that of the newest checkpoint
         self.caught = Caught()
         self.is_first_step = True
 
@@ -49,7 +53,13 @@ class Saver:
                 tensors[key].copy_(shard_like(tensors[key], value))
             else:
                 self.optimizer_state.restore_tensor(key, value)
-        self.optimizer_state.restore_values(progress.optimizer)
+        try:
+            self.optimizer_state.restore_values(progress.optimizer)
+        except (AttributeError, KeyError, TypeError, ValueError):
+            raise UserError(
+                f"{self.folder.files.checkpoints}: the optimizer's state after step {progress.step:,} is malformed, or "
+                "is another optimizer's. Move that checkpoint away to use the one before, or pass --restart."
+            ) from None
         if self.folder.manifest.has_one_lr:
             self.optimizer.lr_ratios = {}
 
@@ -58,25 +68,46 @@ class Saver:
             loss_scale.value = progress.loss_scale
         loss_scale.calm_steps = progress.calm_steps
         notice(f"Resuming after step {progress.step:,}.")
+        self.saved_step = progress.step
         return progress.step
 
-    def save_if_due(self, step: int, is_last: bool) -> bool:
+    def save_if_due(self, step: Step) -> bool:
         """Returns whether the run must stop here."""
         if self.is_first_step:
             self._check_first_step()
             self.is_first_step = False
+        if step.number == self.job.schedule.total:  # `finish` saves it, and nothing is gained by stopping short of that
+            return False
 
         # Clocks and signals differ between ranks, so any one may ask.
         limit = self.config.max_time
         is_late = limit is not None and time.monotonic() - self.started >= seconds(limit)
-        answers = self.folder.ranks.all_gather((self.caught.number, is_late, self._is_due(step, is_last)))
+        answers = self.folder.ranks.all_gather((self.caught.number, is_late, self._is_due(step.number)))
         signals, late, due = zip(*answers, strict=True)
         self.caught.number = self.caught.number or max(signals)
 
         must_stop = any(signals) or any(late)
         if must_stop or any(due):
-            self._save(step)
+            # One example for each rank shows a run that has diverged, at a small part of a step's cost.
+            check_weights(self.job, step.number, step.examples[: self.folder.ranks.world_size], self.folder.ranks)
+            self._save(step.number)
+            self.folder.ranks.barrier()
         return must_stop
+
+    def finish(self) -> None:
+        """After the last step: a checkpoint, so that the run can be extended, and then the result."""
+        total = self.job.schedule.total
+        (last_step,) = self.job.schedule.steps(after=total - 1)
+        check_weights(self.job, total, last_step.examples, self.folder.ranks)
+        if self.config.save_every is not None and self.saved_step < total:
+            try:
+                self._save(total)
+            except (RunError, OSError) as error:
+                if not is_written_alone(self.job, self.folder):
+                    raise
+                cause = first_line(error.__context__ or error)
+                notice(f"The last checkpoint cannot be written ({cause}). Only extending the run needs it.")
+        save_result(self.job, self.folder, has_checkpoint=self.saved_step == total)
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
@@ -90,12 +121,10 @@ class Saver:
         if self.caught.number:
             raise Interrupted(self.caught.number)
 
-    def _is_due(self, step: int, is_last: bool) -> bool:
+    def _is_due(self, step: int) -> bool:
         every = self.config.save_every
         if every is None:
             return False
-        if is_last:  # so that the run can be extended
-            return True
         if isinstance(every, int):
             return step % every == 0
         return time.monotonic() - self.last_saved >= seconds(every)
@@ -114,6 +143,7 @@ class Saver:
             optimizer=optimizer_values,
         )
         self.folder.checkpoints.save(progress, self._model_tensors() | optimizer_tensors)
+        self.saved_step = step
         self.last_saved = time.monotonic()
 
     def _model_tensors(self) -> dict[str, torch.Tensor]:
@@ -137,5 +167,8 @@ class Saver:
             self.folder.write_manifest()
 
     def _acknowledge_signal(self) -> None:
-        if self.folder.ranks.is_main:  # not `print`, which fails if the signal came in the middle of another
+        if not self.folder.ranks.is_main:
+            return
+        with suppress(OSError):  # the terminal may be gone
+            # Not `print`, which fails if the signal came in the middle of another.
             os.write(2, b"\nSaving after this step, then stopping. Ctrl-C again quits at once.\n")

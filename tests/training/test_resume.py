@@ -17,6 +17,7 @@ from minitune.cli import main
 from minitune.config.reader import read_config
 from minitune.config.settings import seconds
 from minitune.runs import folder as folder_module
+from minitune.runs import manifest
 from minitune.runs.folder import RunFolder
 from minitune.runs.fork import Fork
 from minitune.weights import write
@@ -131,7 +132,7 @@ def test_any_other_change_is_refused_by_name(job, stop_after, capsys):
     write_jsonl(job.data, [*ROWS[:-1], ROWS[-1] | {"answer": "edited"}])
     assert "data.train gives other tokens" in job.refusal(capsys)
     write_jsonl(job.data, ROWS)
-    edit_config(job.output / "checkpoints" / "step-000000001", "state.json", format=3)
+    edit_config(job.output / "checkpoints" / "step-000000001", "state.json", format=4)
     assert "later format" in job.refusal(capsys)
 
 
@@ -233,4 +234,4 @@ def test_sigkill_at_random_moments(job, kills):
         assert child.exitcode == -signal.SIGKILL
     found, found_lines = finish()
     assert_all_close(found, expected, 0)
-    assert found_lines == lines and json.loads((job.output / "run.json").read_text())["format"] == 2
+    assert found_lines == lines and json.loads((job.output / "run.json").read_text())["format"] == manifest.FORMAT

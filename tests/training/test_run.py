@@ -13,7 +13,7 @@ from minitune.checks.choose import choose_dtype
 from minitune.cli import main
 from minitune.config.reader import read_config
 from minitune.data.chats.tokenizer import Tokenizer
-from minitune.errors import UserError
+from minitune.errors import UserError, printable
 from minitune.hardware import Hardware
 from minitune.io.hub import ModelFiles
 from tests.support import A100, ROOT, T4, assert_all_close, reference
@@ -128,7 +128,8 @@ def test_samples_are_transformers_greedy_answers(job, tiny, capsys):
     for example, found in zip(examples, answers, strict=True):
         prompt = torch.from_numpy(example.tokens[: example.supervised.argmax()]).long()[None]
         ids = reference.load(tiny).generate(prompt, max_new_tokens=24, do_sample=False, eos_token_id=stops)
-        assert found.removesuffix("...") == tokenizer.decode(ids[0, prompt.shape[1] :].tolist()).replace("\n", "\\n")
+        written = [token for token in ids[0, prompt.shape[1] :].tolist() if token not in stops]
+        assert found.removesuffix("...") == printable(tokenizer.decode(written)).replace("\n", "\\n")
 
 
 def test_auto_dtype():

@@ -1,0 +1,76 @@
+"""What a finished run says last: how it went, where its result is, and what to type next."""
+
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from minitune.errors import counted
+from minitune.runs.folder import RunFolder
+
+
+def summary(lines: list[dict[str, Any]], total_steps: int, folder: RunFolder) -> str:
+    """`lines` are those of metrics.jsonl, which may have lost some."""
+    steps = [line for line in lines if "loss" in line]
+    evaluations = [line for line in lines if "eval_loss" in line]
+    said = []
+    if steps:
+        said.append(_speed(steps, total_steps))
+    if evaluations:
+        said.append(f"Eval loss {_course(evaluations, 'eval_loss', 0, total_steps)}.")
+    elif steps:
+        said.append(f"Training loss {_course(steps, 'loss', 1, total_steps)}.")
+
+    program = _program()
+    run = shlex.quote(str(folder.path))
+    merged = shlex.quote(f"{folder.path}/merged")
+    said += [
+        f"Saved {folder.result}\n",
+        "Next:",
+        f"  {program} generate {run}",
+        f"  {program} eval {run}",
+        f"  {program} export {run} --to {merged}",
+    ]
+    return "\n".join(said)
+
+
+def loss_text(loss: float) -> str:
+    """A run that diverges has losses of thirty digits."""
+    return f"{loss:.4f}" if abs(loss) < 1e5 else f"{loss:.3e}"
+
+
+def _speed(steps: list[dict[str, Any]], total_steps: int) -> str:
+    tokens = sum(line["tokens"] for line in steps)
+    seconds = sum(line["seconds"] for line in steps)
+    peak = max(line["peak_memory_bytes"] for line in steps) / 2**30
+    count = counted(total_steps, "step")
+    if len(steps) < total_steps:
+        count += f". The {len(steps):,} that metrics.jsonl holds ran"
+    return (
+        f"{count} in {tqdm.format_interval(seconds)}, at {tokens / seconds:,.0f} tokens/s and a peak of {peak:.2f} GiB."
+    )
+
+
+def _course(lines: list[dict[str, Any]], key: str, first_step: int, last_step: int) -> str:
+    """The steps are named unless they are the run's first and last."""
+    first, last = lines[0], lines[-1]
+    start, end = loss_text(first[key]), loss_text(last[key])
+    if first is last:
+        return f"was {end} at step {last['step']:,}"
+    if (first["step"], last["step"]) == (first_step, last_step):
+        return f"went from {start} to {end}"
+    return f"went from {start} at step {first['step']:,} to {end} at step {last['step']:,}"
+
+
+def _program() -> str:
+    """As it can be typed here, whether or not the environment is activated."""
+    python = Path(sys.executable)
+    on_path = shutil.which("minitune")
+    if on_path and Path(on_path).parent == python.parent:
+        return "minitune"
+    if python.is_relative_to(Path.cwd()):
+        python = python.relative_to(Path.cwd())
+    return f"{shlex.quote(str(python))} -m minitune"
