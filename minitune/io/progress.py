@@ -67,7 +67,7 @@ class ProgressBar:
         now = time.monotonic()
         line = tqdm.format_meter(
             self.done,
-            self.total,
+            self.total or 0,
             now - self.started,
             ncols=0,  # the numbers, with no bar
             prefix=self.desc,
