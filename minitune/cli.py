@@ -191,6 +191,9 @@ def _generate_arguments(parser: argparse.ArgumentParser) -> None:
     either = parser.add_mutually_exclusive_group()
     either.add_argument("--prompt", metavar="TEXT", help="with neither this nor --file, it is a chat")
     either.add_argument("--file", metavar="FILE", help="prompts, one a line in a .txt, or rows as in the training data")
+    column_help = "a column of data.prompt or data.system; may be repeated"
+    parser.add_argument("--column", action="append", default=[], metavar="NAME=TEXT", help=column_help)
+    parser.add_argument("--show-prompt", action="store_true", help="show all that the model is given")
     parser.add_argument("--compare", action="store_true", help="give the base model's answer too")
     parser.add_argument("--max-tokens", type=int, default=256, metavar="N", help="the longest answer (default: 256)")
     parser.add_argument("--temperature", type=float, default=0.0, metavar="T", help="above 0, it samples")
@@ -207,12 +210,8 @@ def _generate(args: argparse.Namespace) -> int:
 
     sampling = Sampling(args.max_tokens, args.temperature, args.top_k, args.top_p, args.seed)
     model = Model(args.run, args.overrides)
-    if args.file is not None:
-        commands.answer_file(model, args.file, sampling, args.compare)
-    elif args.prompt is not None:
-        commands.answer(model, model.prompts.encode(args.prompt), sampling, args.compare)
-    else:
-        commands.chat(model, sampling, args.compare)
+    options = commands.Options(sampling, args.compare, args.show_prompt)
+    commands.generate(model, args.prompt, args.file, args.column, options)
     return 0
 
 

@@ -172,8 +172,6 @@ class RunFolder:
             record_examples(data, self.files)
         elif self.result.exists():
             self._keep_earlier_result()
-        with self.files.metrics.open("ab") as file:
-            file.truncate(min(file.tell(), self.progress.metrics_bytes if self.progress else 0))
         self._write_settings(source.files.revision)
 
     # Writing.
