@@ -1,5 +1,6 @@
 """Files and folders that are whole or absent, whenever the process is killed: only a rename gives one its name."""
 
+import errno
 import json
 import os
 import shutil
@@ -9,6 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from minitune.errors import RunError, first_line
+
+# Whatever ends in this is ours to delete. A plain `.partial` may be the user's, or another program's.
+PARTIAL = ".minitune.partial"
 
 
 @contextmanager
@@ -40,9 +44,16 @@ def atomic_folder(path: Path, writes: bool = True) -> Iterator[Path | None]:
             yield partial
     except OSError as error:
         raise RunError(
-            f"{path} cannot be written ({first_line(error)}). Free some disk space, and run the same command "
+            f"{path} cannot be written ({first_line(error)}). {remedy(error)}, and run the same command "
             "again. A run carries on from its last whole checkpoint, if there is one."
         ) from None
+
+
+def remedy(error: OSError) -> str:
+    """What to do about a write that failed, as the start of a sentence."""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return "Free some disk space"
+    return "Make sure that it can be"
 
 
 def write_text(path: Path, text: str) -> None:
@@ -77,11 +88,11 @@ def flush(path: Path) -> None:
 
 
 def _partial(path: Path) -> Path:
-    return path.with_name(f"{path.name}.partial")
+    return path.with_name(path.name + PARTIAL)
 
 
 def _remove(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path, ignore_errors=True)
     else:
         with suppress(OSError):
