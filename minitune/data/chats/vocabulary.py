@@ -8,16 +8,17 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, Self
 
 import tokenizers
-from tokenizers import AddedToken
+from tokenizers import AddedToken, processors
 
 from minitune.errors import UserError, first_line
 from minitune.io.files import read_start, read_text
 
 Offsets = Sequence[tuple[int, int]]  # each token's first character, and the one after its last
 Encode = Callable[[str], tuple[list[int], Offsets]]
+SPACE = "▁"  # as SentencePiece writes one
 GUARD = "\ufdd0guard\ufdd0"  # U+FDD0 is set aside for a program's own use, and is in no real text
 
 
@@ -53,18 +54,27 @@ def any_of(texts: Iterable[str]) -> str:
 class JsonVocabulary:
     """A `tokenizer.json`, run by the tokenizers library."""
 
-    def __init__(self, path: Path) -> None:
-        text = read_text(path)
-        try:
-            self.backend = tokenizers.Tokenizer.from_str(text)
-        except Exception as error:  # the library raises nothing narrower
-            raise UserError(f"{path}: not a tokenizer ({first_line(error)}). Download the file again.") from None
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        self.backend = backend
+        self.is_changed = True  # no file has it as it is now
+        self.is_from_sentencepiece = bool(getattr(backend.model, "byte_fallback", False))
         self.defaults: dict[str, str] = {}
         self.backend.no_truncation()  # a file saved after training may still have these on
         self.backend.no_padding()
         # Besides adding BOS, a post-processor may trim spaces out of the offsets.
         self.processor = self.backend.post_processor
         self.backend.post_processor = None
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        text = read_text(path)
+        try:
+            backend = tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # the library raises nothing narrower
+            raise UserError(f"{path}: not a tokenizer ({first_line(error)}). Download the file again.") from None
+        vocabulary = cls(backend)
+        vocabulary.is_changed = False
+        return vocabulary
 
     def __len__(self) -> int:
         return int(max(self.backend.get_vocab().values())) + 1
@@ -88,12 +98,17 @@ class JsonVocabulary:
 
     def add(self, token: AddedToken) -> None:
         self.backend.add_tokens([token])
+        self.is_changed = True
 
     def adds_bos(self, bos: int) -> bool:
-        if self.processor is None:
-            return False
-        empty_text = self.processor.process(self.backend.encode(""))
-        return empty_text.ids[:1] == [bos]
+        return self._ids_around_a_text()[:1] == [bos]
+
+    def adds_only(self, bos: str | None) -> bool:
+        """Whether the file's post-processor puts this token before a text, and does nothing else."""
+        return self._ids_around_a_text() == ([self.token_to_id(bos)] if bos else [])
+
+    def _ids_around_a_text(self) -> list[int]:
+        return self.processor.process(self.backend.encode("")).ids if self.processor else []
 
     def guarded(self, tokens: Iterable[str]) -> Encode:
         # A copy of the tokenizer in which these tokens are respelt. It gives them new ids, which are mapped back.
@@ -111,10 +126,15 @@ class JsonVocabulary:
 
         return encode
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path, bos: str | None) -> None:
+        """With a post-processor that puts `bos` before a text, and nothing after it."""
         copy = tokenizers.Tokenizer.from_str(self.backend.to_str())
-        copy.post_processor = self.processor
-        copy.save(str(path))
+        if self.adds_only(bos):
+            copy.post_processor = self.processor
+        elif bos:
+            special = [(bos, self.token_to_id(bos))]
+            copy.post_processor = processors.TemplateProcessing([bos, "$A"], [bos, "$A", bos, "$B"], special)
+        path.write_text(copy.to_str(pretty=True), encoding="utf-8")
 
 
 class SentencePieceVocabulary:
@@ -123,8 +143,8 @@ class SentencePieceVocabulary:
     # Appended to a model file, these protobuf bytes set `normalizer_spec.add_dummy_prefix` to false.
     NO_LEADING_SPACE = b"\x1a\x02\x18\x00"
 
-    def __init__(self, path: Path, legacy: bool, leading_space: bool) -> None:
-        """SentencePiece puts a space before a text. If `legacy`, it also does so after each added token."""
+    def __init__(self, path: Path, space_after_token: bool, leading_space: bool, doubles_space: bool) -> None:
+        """SentencePiece puts a space before a text: if `doubles_space`, even before one that starts with a space."""
         from sentencepiece import SentencePieceProcessor
 
         read_start(path)  # refuses a file that cannot be read, and a Git LFS pointer
@@ -134,7 +154,8 @@ class SentencePieceVocabulary:
             self.at_start = SentencePieceProcessor(model_proto=model) if leading_space else self.plain
         except (RuntimeError, OSError, ValueError):
             raise UserError(f"{path}: not a SentencePiece model. Download it again, or add tokenizer.json.") from None
-        self.after_token = self.at_start if legacy else self.plain
+        self.after_token = self.at_start if space_after_token else self.plain
+        self.doubles_space = doubles_space
 
         named = {"bos_token": self.plain.bos_id(), "eos_token": self.plain.eos_id(), "unk_token": self.plain.unk_id()}
         self.defaults = {key: self.plain.id_to_piece(token_id) for key, token_id in named.items() if token_id >= 0}
@@ -175,6 +196,8 @@ class SentencePieceVocabulary:
                     body = body.rstrip()
 
                 processor = self.at_start if is_first else self.after_token
+                if body.startswith((" ", SPACE)) and not self.doubles_space:
+                    processor = self.plain
                 pieces = processor.encode(body, return_type="offset_mapping")
                 ids += pieces["ids"]
                 for start, end in pieces["offsets"]:
