@@ -18,8 +18,8 @@ def write_model_config(folder: Path, model: Decoder, base: ModelFiles, bos: int 
     config.pop("_name_or_path", None)
 
     vocab = len(model.head)
-    token_ids = _token_ids(bos, stops, config.get("pad_token_id"), vocab)
-    config.update(token_ids)
+    token_ids = {"bos_token_id": bos, "eos_token_id": stops[0] if len(stops) == 1 else stops or None}
+    config = _with_real_padding(config, vocab) | token_ids
 
     dtype = str(model.dtype).removeprefix("torch.")
     config["dtype"] = dtype
@@ -31,20 +31,15 @@ def write_model_config(folder: Path, model: Decoder, base: ModelFiles, bos: int 
 
     _copy_model_code(config, base, folder)
     write_json(folder / "config.json", config)
-    write_json(folder / "generation_config.json", _generation_config(base) | token_ids)
+    write_json(folder / "generation_config.json", _with_real_padding(_generation_config(base), vocab) | token_ids)
 
 
-def _token_ids(bos: int | None, stops: list[int], pad: Any, vocab: int) -> dict[str, Any]:
-    """The ids to overwrite. The base model's padding id is left alone, if it is a real token's."""
-    ids: dict[str, Any] = {"bos_token_id": bos}
-    if len(stops) == 1:
-        ids["eos_token_id"] = stops[0]
-    else:
-        ids["eos_token_id"] = stops or None
-    pad_is_a_token = isinstance(pad, int) and 0 <= pad < vocab
-    if not pad_is_a_token:
-        ids["pad_token_id"] = None
-    return ids
+def _with_real_padding(settings: dict[str, Any], vocab: int) -> dict[str, Any]:
+    """Each file keeps its own padding id, unless that is no token's, as the -1 of old configs is not."""
+    pad = settings.get("pad_token_id")
+    if pad is None or (isinstance(pad, int) and 0 <= pad < vocab):
+        return settings
+    return settings | {"pad_token_id": None}
 
 
 def _rope_settings(config: dict[str, Any], rotary: Rotary) -> dict[str, Any]:
@@ -59,16 +54,20 @@ def _rope_settings(config: dict[str, Any], rotary: Rotary) -> dict[str, Any]:
     }
 
 
+def code_files(config: dict[str, Any]) -> set[str]:
+    """The Python files that `auto_map` names, as in "modeling_x.Model"."""
+    classes = config.get("auto_map")
+    names = classes.values() if isinstance(classes, dict) else []
+    modules = {name.partition(".")[0] for name in names if isinstance(name, str)}
+    return {f"{module}.py" for module in modules if module.isidentifier()}  # not a path, or another repository's code
+
+
 def _copy_model_code(config: dict[str, Any], base: ModelFiles, folder: Path) -> None:
-    """The Python files that `auto_map` names, as in "modeling_x.Model". They are copied, and never run."""
-    classes = config.get("auto_map", {}).values()
-    modules = {name.partition(".")[0] for name in classes if isinstance(name, str)}
-    for module in modules:
-        if not module.isidentifier():  # a path, or another repository's code
-            continue
-        code = base.find(f"{module}.py")
+    """It is copied, and never run."""
+    for name in code_files(config):
+        code = base.find(name)
         if code is not None:
-            shutil.copyfile(code, folder / code.name)
+            shutil.copyfile(code, folder / name)
 
 
 def _generation_config(base: ModelFiles) -> dict[str, Any]:

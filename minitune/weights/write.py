@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from minitune.distributed.ranks import full_tensor
+from minitune.errors import RunError
 from minitune.io.atomic import write_json
 from minitune.weights.shards import INDEX, SINGLE
 
@@ -102,7 +103,11 @@ def _write_file(path: Path, slots: dict[str, Tensor], fetch: Callable[[str], Ten
         file.write(len(header).to_bytes(8, "little"))
         file.write(header)
         for key, slot in slots.items():
-            file.write(_bytes_of(fetch(key), slot))
+            tensor = fetch(key)
+            values = tensor.to("cpu", slot.dtype)
+            if slot.dtype == torch.float16 and tensor.dtype != slot.dtype and not values.isfinite().all():
+                raise RunError(f"{key} is not finite in fp16, so it is not saved. Lower train.lr, or use bf16 or fp32.")
+            file.write(_bytes_of(values, slot))
 
 
 def _header(slots: dict[str, Tensor]) -> bytes:
@@ -118,7 +123,7 @@ def _header(slots: dict[str, Tensor]) -> bytes:
 
 
 def _bytes_of(tensor: Tensor, slot: Tensor) -> memoryview:
-    values = tensor.to("cpu", slot.dtype).reshape(slot.numel())
+    values = tensor.reshape(slot.numel())
     if values.stride(0) != 1:  # `contiguous()` would pass a tensor of one value or none, whatever its stride
         values = values.clone(memory_format=torch.contiguous_format)
     return values.view(torch.uint8).numpy().data
