@@ -1,0 +1,157 @@
+"""`minitune.json`: the data settings that shaped a model's prompts, which stay with it when it leaves its run.
+
+`generate` and `eval` read the file, and training never does. It comes with downloaded models, so it is checked.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any, Self
+
+from minitune.config import DataConfig, as_sources
+from minitune.config.parsing import parse_override
+from minitune.config.schema import typed_value
+from minitune.config.settings import LegacyDataConfig, Sources
+from minitune.data.chats.prompts import PromptFormat
+from minitune.data.chats.rows import RowReader
+from minitune.data.files.readers import read_records
+from minitune.data.files.record import FIRST_RECORDS, column_spellings, folded
+from minitune.data.files.sources import find_files
+from minitune.data.notes import Notes
+from minitune.errors import UserError, notice
+from minitune.io.atomic import write_json
+from minitune.io.files import read_json
+from minitune.io.hub import ModelFiles
+
+FILE = "minitune.json"
+FORMAT = 1
+MOST_BYTES = 16 * 2**20
+# A row is read in one of these ways.
+MAPPINGS = (("prompt", "response", "reasoning"), ("text",), ("messages",))
+MAPPING_KEYS = tuple(key for mapping in MAPPINGS for key in mapping)
+# None of them is a path, so the file neither tells of this machine nor makes another read its own files.
+KEYS = (*MAPPING_KEYS, "system", "template_vars", "ignore_keys", "supervise", "max_length", "chat_template")
+
+
+def write_prompt_settings(
+    folder: Path, data: DataConfig, prompts: PromptFormat | None, card: str | None = None
+) -> None:
+    """Only the settings that are not the defaults. `card` is the hash of an export's README.md."""
+    defaults = DataConfig(train=())
+    values = {key: getattr(data, key) for key in KEYS if getattr(data, key) != getattr(defaults, key)}
+    if data.chat_template != "none":  # a template's file is saved with the tokenizer
+        values.pop("chat_template", None)
+    about = {"format": FORMAT, "data": values, "prompts": prompts, "legacy": data.legacy, "card": card}
+    write_json(folder / FILE, about)
+
+
+@dataclass(frozen=True)
+class PromptSettings:
+    """The data settings for using a model: those that it remembers, under those that the user gives."""
+
+    data: DataConfig
+    prompts: PromptFormat | None
+    remembered: tuple[str, ...]  # the keys that came from the file
+
+    @classmethod
+    def of(cls, model: ModelFiles, overrides: Sequence[str]) -> Self:
+        """`overrides` are the user's `data.key=value`."""
+        given = {}
+        for setting in map(parse_override, overrides):
+            given[setting.key.removeprefix("data.")] = typed_value(setting.key, setting.raw)
+        path = model.find(FILE)
+        stored, prompts, legacy = _read(path) if path else ({}, None, False)
+
+        unwanted = _unwanted(given)
+        kept = {key: value for key, value in stored.items() if key not in unwanted}
+        if kept:
+            keys = ", ".join(f"data.{key}" for key in kept)
+            notice(f"Using {keys} as in training, from {path}. Add data.KEY=... to change one.")
+        if any(given[key] != stored.get(key) for key in given.keys() & MAPPING_KEYS):
+            prompts = None  # those were another mapping's columns
+        values: dict[str, Any] = {"train": ()} | kept | given
+        return cls((LegacyDataConfig if legacy else DataConfig)(**values), prompts, tuple(kept))
+
+    def for_scoring(self, data: DataConfig) -> DataConfig:
+        """A file with none of training's columns is read by its own shape, as it would be for any other model."""
+        sources = data.eval if isinstance(data.eval, str | tuple) else data.train
+        is_users_mapping = any(getattr(data, key) is not None and key not in self.remembered for key in MAPPING_KEYS)
+        if not sources or self.prompts is None or not self.remembered or is_users_mapping:
+            return data
+        trained_on = set(self.prompts["columns"])
+        columns = _columns_of(sources, trained_on)
+        if not columns or columns & trained_on:
+            return data
+
+        unfit = [key for key in self.remembered if key in MAPPING_KEYS]
+        if "system" in self.remembered:
+            has_columns = any(f"{{{column}}}" in folded(data.system or "") for column in trained_on)
+            if has_columns or columns == {"text"}:  # plain text has no system turn
+                unfit.append("system")
+        if unfit:
+            keys = ", ".join(f"data.{key}" for key in unfit)
+            notice(f"The data has none of the columns that training used, so it is read without {keys}.")
+        cleared: dict[str, Any] = dict.fromkeys(unfit)
+        return replace(data, **cleared)
+
+
+def _unwanted(given: dict[str, Any]) -> set[str]:
+    """The keys that the user set, and those that cannot stand beside them."""
+    unwanted = set(given)
+    for mapping in MAPPINGS:
+        if any(given.get(key) is not None for key in mapping):
+            unwanted.update(key for key in MAPPING_KEYS if key not in mapping)
+    if any(key in given and given[key] is None for key in ("prompt", "response")):
+        unwanted.update(MAPPINGS[0])
+    return unwanted
+
+
+def _columns_of(sources: Sources, wanted: set[str]) -> set[str]:
+    """The folded names of the first file's columns."""
+    file = find_files("data.eval", as_sources(sources)[0])[0]
+    usable = RowReader(DataConfig(train=()), has_template=True).usable_columns
+    records = read_records(file, wanted | usable, Notes())
+    return set(column_spellings(islice(records, FIRST_RECORDS)))
+
+
+def _read(path: Path) -> tuple[dict[str, Any], PromptFormat | None, bool]:
+    """The settings, the prompts' format, and whether the run was stored before format 3."""
+    if path.stat().st_size > MOST_BYTES:
+        raise UserError(f"{path}: it is larger than {MOST_BYTES // 2**20} MiB. Delete the file.")
+    try:
+        about = read_json(path)
+        json.dumps(about, ensure_ascii=False).encode()  # refuses half a surrogate pair, as a tokenizer would
+    except (RecursionError, ValueError):
+        raise UserError(f"{path}: it is nested too deeply, or is not text. Mend the file, or delete it.") from None
+    if isinstance(about.get("format"), int) and about["format"] > FORMAT:
+        raise UserError(f"{path}: this file is in a later format. Upgrade minitune, or delete the file.")
+
+    stored = about.get("data")
+    prompts = about.get("prompts")
+    try:
+        if about.get("format") != FORMAT or not isinstance(stored, dict) or not _is_prompt_format(prompts):
+            raise UserError("format, data or prompts is missing or malformed.")
+        values = {key: _checked(key, value) for key, value in stored.items()}
+        DataConfig(train=(), **values)
+    except UserError as error:
+        raise UserError(f"{path}: {error} Mend the file, or delete it.") from None
+    return values, prompts, about.get("legacy") is True
+
+
+def _checked(key: str, value: Any) -> Any:
+    if key not in KEYS:
+        raise UserError(f"{key!r} is not a setting that a model may bring.")
+    if key == "chat_template" and value != "none":
+        raise UserError("chat_template can only be none here.")
+    is_number = isinstance(value, int | float)
+    return typed_value(f"data.{key}", str(value) if is_number else value)  # as if it were typed
+
+
+def _is_prompt_format(prompts: Any) -> bool:
+    if not isinstance(prompts, dict):
+        return prompts is None
+    columns = prompts.get("columns")
+    has_names = isinstance(columns, list) and all(isinstance(name, str) for name in columns)
+    return has_names and isinstance(prompts.get("keeps_space"), bool)
