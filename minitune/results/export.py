@@ -1,20 +1,26 @@
 """A run -> one ordinary Hugging Face checkpoint, with its tokenizer and a model card. merge.py makes the weights."""
 
+import os
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from minitune import __version__
 from minitune.data.chats.template import ChatTemplate
+from minitune.data.chats.tokenizer_files import hash_of
 from minitune.errors import UserError
 from minitune.hardware import DTYPES
-from minitune.io.atomic import atomic_folder, write_text
+from minitune.io.atomic import write_text
 from minitune.io.files import read_json
+from minitune.io.hub import ModelFiles
+from minitune.results.destination import CARD, Destination
 from minitune.results.merge import Merger
+from minitune.results.model_card import model_card
 from minitune.results.origin import Origin
 from minitune.runs.files import RunFiles
+from minitune.runs.prompt_settings import write_prompt_settings
 from minitune.weights.model_config import write_model_config
 from minitune.weights.source import ModelSource
 from minitune.weights.write import write_files
@@ -26,7 +32,8 @@ def export(
     source = origin.source
     if base not in ("trained", "original"):
         raise UserError(f"--base is {base}. Set it to trained or original.")
-    _check_destination(origin, to.resolve(), overwrite)
+    _check_apart(origin, _real(to))
+    destination = Destination(_real(to), overwrite)
     origin.check_base()
     merger = Merger(source, _dtype(source), rounds_as_trained=base == "trained")
     if base == "original" and source.checkpoint.storage.kind == "nf4":
@@ -34,6 +41,8 @@ def export(
             f"--base is original, and {source.files.name} is stored in 4 bits, so it no longer has the original "
             "weights. Add model.name=... with the model that it was made from."
         )
+    destination.check_room(sum(slot.nbytes for slot in merger.slots.values()))
+    _find_sentencepiece(origin)
 
     bar = tqdm(total=len(merger.slots), desc="merging", leave=False, disable=None)
 
@@ -41,12 +50,12 @@ def export(
         bar.update()
         return merger.merged(name)
 
-    with bar, atomic_folder(to.resolve()) as folder:
-        assert folder is not None
+    with bar, destination.writing() as folder:
         write_files(folder, merger.slots, fetch)
         write_model_config(folder, merger.model, source.files, source.tokenizer.bos, stops)
-        source.tokenizer.save(folder, template.source if template else None)
-        write_text(folder / "README.md", _model_card(origin, template, stops, base))
+        source.tokenizer.save(folder, template.source if template else None, template.stop_token if template else None)
+        write_text(folder / CARD, model_card(origin, template is not None, stops, base))
+        write_prompt_settings(folder, source.config.data, origin.prompts, hash_of(folder / CARD))
     merger.say_the_drift()
     return to
 
@@ -60,52 +69,31 @@ def _dtype(source: ModelSource) -> torch.dtype:
     return {"float32": torch.float32, "float16": torch.float16}.get(name, torch.bfloat16)
 
 
-def _check_destination(origin: Origin, to: Path, overwrite: bool) -> None:
+def _find_sentencepiece(origin: Origin) -> None:
+    """A result or an adapter may have been saved without its base's tokenizer.model."""
+    tokenizer = origin.source.tokenizer
+    if tokenizer.lacks_sentencepiece and origin.base:
+        with suppress(UserError):  # a full fine-tune does not need its base, and saving says what is missing
+            tokenizer.keep_sentencepiece_of(ModelFiles(origin.base.model.name, origin.base.model.revision))
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))  # `resolve` raises on a loop of links
+
+
+def _check_apart(origin: Origin, to: Path) -> None:
+    """An export never goes into or around what it is made from."""
     source = origin.source
     inputs = [source.files.folder]
     if source.adapter:
         inputs.append(source.adapter.files.folder)
-    if origin.base:
+    if origin.base and Path(origin.base.model.name).expanduser().is_dir():
         inputs.append(Path(origin.base.model.name).expanduser())
     if origin.run:
         files = RunFiles(origin.run)
         inputs += [files.checkpoints, *files.results, files.rows]
-    for folder in map(Path.resolve, inputs):
+    for folder in map(_real, inputs):
         if to.is_relative_to(folder) or folder.is_relative_to(to):
             raise UserError(
                 f"--to: {to} overlaps {folder}, which belongs to the run or its base. Choose another folder."
             )
-
-    if not to.exists() or (to.is_dir() and not any(to.iterdir())):
-        return
-    has_model = (to / "config.json").exists() and any(to.glob("*.safetensors"))
-    if not has_model or any(path.is_dir() for path in to.iterdir()):
-        raise UserError(f"--to: {to} exists, and is not just a model's folder. Choose another folder.")
-    if not overwrite:
-        raise UserError(f"--to: {to} holds a model already. Choose another folder, or pass --overwrite to replace it.")
-
-
-def _model_card(origin: Origin, template: ChatTemplate | None, stops: list[int], base: str) -> str:
-    """It may be published, so it names no path of this machine."""
-    source = origin.source
-    data = source.config.data
-    name = (origin.base or source.config).model.name
-    front = ["library_name: transformers", "pipeline_tag: text-generation"]
-    if Path(name).expanduser().is_dir() or Path(name).is_absolute():
-        name = Path(name).name
-    else:
-        front.append(f"base_model: {name}")
-
-    method = f", by {source.method}" if origin.base else ""
-    facts = [f"Made by minitune {__version__} from `{name}`{method}."]
-    if source.nf4:
-        facts.append(f"Merged into the {'dequantised 4-bit' if base == 'trained' else 'original'} base.")
-    facts.append("Use its chat template." if template else "It has no chat template: give it plain text.")
-    if data.system:
-        facts.append(f"Trained with the system prompt `{data.system!r}`.")
-    if data.prompt:
-        facts.append(f"Trained on prompts of the form `{data.prompt!r}`.")
-    stop_tokens = ", ".join(f"`{source.tokenizer.decode([i])}`" for i in stops)
-    facts.append(f"It stops at {stop_tokens or 'no token'}.")
-    facts.append("The licence of the base model applies.")
-    return "\n".join(["---", *front, "---", "", f"# A model from {name}", "", *(f"- {fact}" for fact in facts), ""])

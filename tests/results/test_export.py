@@ -6,16 +6,19 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file
+import yaml
+from safetensors.torch import load_file, save_file
 
 import minitune
+from minitune.errors import RunError
 from minitune.sampling.sampler import Sampling
 from minitune.weights import write
+from tests.data.test_tokenizer_files import write_llama_2, write_vocab_and_merges
 from tests.support import assert_all_close, distance, float64, real, reference, slow_but
 from tests.support.checkpoints import edit_config, save_in_4_bits
 from tests.support.families import FALCON, IN_TRANSFORMERS, VARIANTS
 from tests.support.jobs import ROWS
-from tests.support.tiny import LLAMA3_ROPE, all_logits, random_examples, write_model, write_tokenizer
+from tests.support.tiny import LLAMA3_ROPE, TEMPLATE, all_logits, random_examples, write_model, write_tokenizer
 
 QLORA = "model.quantize=nf4"
 NEW_TOKENS = f"model.add_tokens=[follows, {', '.join(f'<{i}>' for i in range(30))}]"  # more than the padding holds
@@ -222,3 +225,68 @@ def test_a_merged_qlora_run_of_smollm2_scores_as_it_did_in_training(job, smol, t
         loss = reference.mean_loss(merged, job.examples(job.output / "config.yaml", "eval")).item()
     before, after = job.metrics("eval_loss")
     assert abs(loss - after) < 0.01 and before - after > 0.1
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_a_llama_2_with_its_own_end_of_turn_is_served_as_it_was_trained(job, method, tmp_path):
+    base = write_model(tmp_path / "base", vocab_size=500)
+    shutil.copytree(write_llama_2(tmp_path / "llama-2"), base, dirs_exist_ok=True, ignore=lambda *_: ["config.json"])
+    template = "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}<stop>{% endfor %}"
+    (base / "chat_template.jinja").write_text(template + "{% if add_generation_prompt %}[assistant]{% endif %}")
+    job.train(f"model.name={base}", "model.add_tokens=<stop>", f"train.method={method}")
+    (result,) = (folder for folder in (job.output / "adapter", job.output / "model") if folder.exists())
+    (result / "tokenizer.model").unlink()  # the base still has it
+    merged = minitune.load(job.output).export(tmp_path / "merged")
+    assert (merged / "tokenizer.model").read_bytes() == (base / "tokenizer.model").read_bytes()
+
+    chat = [{"role": "user", "content": ROWS[0]["question"]}, {"role": "assistant", "content": ROWS[0]["answer"]}]
+    for folder in (result, merged):
+        tokenizer = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(folder)
+        trained_on = job.examples(job.output / "config.yaml")[0].tokens.tolist()
+        assert tokenizer.apply_chat_template(chat, return_dict=False) == trained_on and tokenizer.eos_token == "<stop>"
+    assert read(merged, "generation_config.json")["eos_token_id"] == [500, 2]
+
+
+def test_a_model_with_vocab_and_merges_alone_trains_and_exports(job, tmp_path):
+    base = write_model(tmp_path / "base", VARIANTS["qwen3"])
+    (base / "tokenizer.json").unlink()
+    write_vocab_and_merges(base, chat_template=TEMPLATE, additional_special_tokens=["<|turn|>", "<|end|>"])
+    job.train(f"model.name={base}")
+    assert_is_what_was_trained(job, tmp_path / "merged")
+
+
+@pytest.mark.parametrize(("in_config", "expected"), [({}, "absent"), ({"pad_token_id": 3}, 3)])
+def test_each_config_keeps_its_padding_id(in_config, expected, tmp_path):
+    base = write_model(tmp_path / "base", **in_config)
+    (base / "generation_config.json").write_text('{"pad_token_id": 7}')
+    merged = minitune.load(base).export(tmp_path / "merged")
+    assert read(merged, "generation_config.json")["pad_token_id"] == 7
+    assert read(merged).get("pad_token_id", "absent") == expected
+
+
+@pytest.mark.parametrize(("value", "dtype"), [(float("nan"), "fp32"), (1e5, "fp16")])
+def test_weights_that_are_not_finite_are_refused(value, dtype, tmp_path, command):
+    path = write_model(tmp_path / "base") / "model.safetensors"
+    save_file(load_file(path) | {"model.norm.weight": torch.full([48], value)}, path)
+    said = command("export", path.parent, "--to", tmp_path / "merged", f"model.dtype={dtype}", code=2).err
+    assert "model.norm.weight is not finite" in said and not [*tmp_path.glob("merged*")]
+
+
+def test_a_full_fine_tune_is_not_saved_where_fp16_overflows(tmp_path):
+    with pytest.raises(RunError, match="a is not finite in fp16"):
+        write.write_tensors(tmp_path, {"a": torch.tensor([1e5], requires_grad=True)}, torch.float16)
+
+
+@pytest.mark.parametrize("text", ["`a` <script>b</script> ``` *c*", "`\n---\nlicense: mit\n\n# <img src=x> \x1b[0m`"])
+def test_what_users_wrote_stays_text_in_the_card(text, tmp_path):
+    markdown = pytest.importorskip("markdown_it").MarkdownIt()
+    base = write_tokenizer(write_model(tmp_path / text.replace("/", "")), eos_token=text)
+    settings = [f"data.{key}={json.dumps(text)}" for key in ("system", "prompt", "response")]
+    card = (minitune.load(base, *settings).export(tmp_path / "merged") / "README.md").read_text()
+    _, front, body = card.split("---\n", 2)
+    assert yaml.safe_load(front).keys() == {"library_name", "pipeline_tag"} and "\x1b" not in card
+
+    parts = [part for block in markdown.parse(body) for part in block.children or []]
+    spans = [part.content for part in parts if part.type == "code_inline"]
+    assert {part.type for part in parts} == {"text", "code_inline"}
+    assert spans == [repr(base.name)[1:-1]] * 2 + [repr(text)] * 2 + [spans[-2], repr(text)[1:-1]]
