@@ -59,7 +59,7 @@ def test_rows_of_another_shape_are_scored_without_the_mapping(run, tmp_path, cap
     assert model.evaluate(chats).loss == pytest.approx(run.metrics("eval_loss")[-1], rel=1e-5)
     assert "it is read without data.prompt, data.response." in capsys.readouterr().err
     assert model.evaluate([{"text": "Paris is"}]).tokens > 0
-    with pytest.raises(UserError, match="question"):  # a mapping that the user gives is never set aside
+    with pytest.raises(UserError, match=r"data\.prompt"):  # a mapping that the user gives is never set aside
         minitune.load(run.merged, SETTINGS[1]).evaluate(chats)
     with pytest.raises(UserError, match=r"data\.response"):  # it has some of the columns, so one is missing
         model.evaluate(write_jsonl(tmp_path / "half.jsonl", [{"question": "Why?", "text": "So."}]))
