@@ -23,7 +23,7 @@ from minitune.config.settings import Config
 from minitune.errors import UserError
 from minitune.io.files import read_text
 
-__all__ = ["KEYS", "config_as_yaml", "read_config"]
+__all__ = ["KEYS", "config_as_yaml", "read_config", "set_value"]
 
 REQUIRED = {"model.name": "a hub id or a folder", "data.train": "a file, a folder or a hub data set"}
 MOST_PROBLEMS = 50
@@ -48,7 +48,7 @@ def read_config(
     problems = []  # a config from another trainer has many, and one run should show them all
     for key, setting in settings.items():
         try:
-            _set_value(values, key, setting.raw)
+            set_value(values, key, setting.raw)
         except UserError as error:
             problems.append(f"{setting.where}{error}")
         if len(problems) == MOST_PROBLEMS:
@@ -62,7 +62,7 @@ def read_config(
     return _build_config(values)
 
 
-def _set_value(values: dict[str, Any], key: str, raw: Raw) -> None:
+def set_value(values: dict[str, Any], key: str, raw: Raw) -> None:
     if key.startswith(f"{VARIABLES_KEY}."):  # one variable, beside any that are set already
         name = key.removeprefix(f"{VARIABLES_KEY}.")
         values[VARIABLES_KEY] = values.get(VARIABLES_KEY, {}) | {name: raw}

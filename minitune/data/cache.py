@@ -186,7 +186,8 @@ def _only_writer(folder: Path) -> Iterator[None]:
 def _remove_abandoned(parent: Path) -> None:
     """A half-written folder whose lock is free was left by a process that was killed."""
     for partial in parent.glob("*.partial"):
-        with suppress(Timeout, OSError), _lock(partial.with_suffix("")).acquire(blocking=False):
+        entry = parent / partial.name.partition(".")[0]
+        with suppress(Timeout, OSError), _lock(entry).acquire(blocking=False):
             discard(partial)
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from minitune.data.chats.template import ChatTemplate
 from minitune.data.chats.tokenizer_files import hash_of
@@ -15,6 +14,7 @@ from minitune.hardware import DTYPES
 from minitune.io.atomic import write_text
 from minitune.io.files import read_json
 from minitune.io.hub import ModelFiles
+from minitune.io.progress import ProgressBar
 from minitune.results.destination import CARD, Destination
 from minitune.results.merge import Merger
 from minitune.results.model_card import model_card
@@ -44,7 +44,7 @@ def export(
     destination.check_room(sum(slot.nbytes for slot in merger.slots.values()))
     _find_sentencepiece(origin)
 
-    bar = tqdm(total=len(merger.slots), desc="merging", leave=False, disable=None)
+    bar = ProgressBar("merging", len(merger.slots), unit="tensor")
 
     def fetch(name: str) -> Tensor:
         bar.update()

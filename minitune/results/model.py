@@ -45,12 +45,11 @@ class Model:
         """No weight is read until one is needed."""
         self.origin = find_origin(str(name), overrides)
         source = self.origin.source
-        manifest = self.origin.manifest
         self.config = source.config
         self.tokenizer = source.tokenizer
         template = choose_template(self.config.data, self.tokenizer, self.origin.now)
         self.encoder = Encoder(self.tokenizer, template, self.config.data)
-        self.prompts = Prompts(self.config.data, self.encoder, manifest.prompts if manifest else None)
+        self.prompts = Prompts(self.config.data, self.encoder, self.origin.prompts)
         self.stops = stop_ids(self.tokenizer, template.stop_token if template else None, source.files)
 
     def generate(self, prompt: Prompt, *, columns: Columns | None = None, base: bool = False, **sampling: Any) -> str:
@@ -98,6 +97,8 @@ class Model:
                 settings = replace(settings, eval=(Source(str(data)),))
             elif settings.legacy:
                 settings = ScoredAsTrained(**vars(settings))
+            if self.origin.settings:
+                settings = self.origin.settings.for_scoring(settings)
             return load_held_out(settings, self.encoder, self.origin.source.vocab, self.config.train.seed, columns)
 
     def score(self, examples: Sequence[Example], stage: Stage) -> Scores:

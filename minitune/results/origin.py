@@ -13,8 +13,10 @@ from typing import Any
 import torch
 
 from minitune.checks.edits import require_edits
-from minitune.config import Config, LoraConfig, as_sources
+from minitune.config import Config, DataConfig, LoraConfig, as_sources
 from minitune.config.reader import read_config
+from minitune.config.settings import SHAPE_KEYS
+from minitune.data.chats.prompts import PromptFormat
 from minitune.data.files.in_memory import is_written_rows
 from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, notice
@@ -22,6 +24,7 @@ from minitune.io.files import read_json
 from minitune.runs.checkpoint import Checkpoints
 from minitune.runs.files import RunFiles
 from minitune.runs.manifest import Manifest
+from minitune.runs.prompt_settings import PromptSettings
 from minitune.weights.source import ModelSource
 
 # What may differ from training, besides all of `data`. Any other setting says what was learned.
@@ -56,6 +59,12 @@ class Origin:
     run: Path | None = None
     manifest: Manifest | None = None  # the run's
     checks_base: bool = False  # against the manifest's hash
+    settings: PromptSettings | None = None  # of a model or an adapter that is used without its run
+
+    @property
+    def prompts(self) -> PromptFormat | None:
+        known = self.manifest or self.settings
+        return known.prompts if known else None
 
     @property
     def now(self) -> datetime:
@@ -89,6 +98,16 @@ def find_origin(name: str, overrides: Sequence[str]) -> Origin:
     if RunFiles(path).manifest.exists():
         return _of_run(RunFiles(path), overrides)
 
+    of_data = [setting for setting in overrides if setting.startswith("data.")]
+    origin = _of_model(name, [setting for setting in overrides if setting not in of_data])
+    source = origin.source
+    settings = PromptSettings.of(source.adapter.files if source.adapter else source.files, of_data)
+    source.config = replace(source.config, data=settings.data)
+    return replace(origin, settings=settings)
+
+
+def _of_model(name: str, overrides: Sequence[str]) -> Origin:
+    path = Path(name).expanduser()
     if (path / "adapter_config.json").exists() and not (path / "config.json").exists():
         base = {}
         if not any(setting.startswith("model.name=") for setting in overrides):
@@ -119,6 +138,7 @@ def _of_run(files: RunFiles, overrides: Sequence[str]) -> Origin:
     unpinned = ["model.revision=null"] if "model.name" in keys else []
     config = read_config(files.settings, [*FOR_USE, *unpinned, *overrides])
     config = manifest.with_its_rules(_with_paths_from(Path(manifest.directory), config, files, keys))
+    config = replace(config, data=_with_sources_mapping(config.data, keys))
     is_lora = config.train.method == "lora"
     result = files.result(config.train.method)
     if result.exists():
@@ -141,6 +161,18 @@ def _of_run(files: RunFiles, overrides: Sequence[str]) -> Origin:
         manifest=manifest,
         checks_base=reads_base and "model.name" not in keys and "model.revision" not in keys,
     )
+
+
+def _with_sources_mapping(data: DataConfig, given_keys: list[str]) -> DataConfig:
+    """A mapping that every source had is the run's, and so a prompt's too, unless another was just given."""
+    shared = data.shared_mapping()
+    if shared is None:
+        return data
+    given = {key.removeprefix("data.") for key in given_keys}
+    kept = {"system"} & given
+    if given.intersection(SHAPE_KEYS):
+        kept.update(SHAPE_KEYS)
+    return replace(shared, **{key: getattr(data, key) for key in kept})
 
 
 def _finished_source(config: Config, result: Path, given_keys: list[str]) -> ModelSource:

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from minitune.batch import Batch
 from minitune.data.example import Example
 from minitune.data.packing import Packing, pack
+from minitune.io.progress import progress
 from minitune.models.decoder import Decoder
 from minitune.ops.fused.loss import CHUNK_ROWS
 
@@ -36,7 +36,7 @@ def score(model: Decoder, examples: Sequence[Example], micro_tokens: int | str) 
     losses = torch.zeros(len(examples), dtype=torch.float64)  # each example's sum
     counts = torch.zeros(len(examples), dtype=torch.float64)
     n_right = 0
-    for start in tqdm(range(0, len(examples), GROUP), desc="scoring", leave=False, disable=None):
+    for start in progress(range(0, len(examples), GROUP), "scoring"):
         for batch in pack(examples[start : start + GROUP], packing):
             token_losses, is_right = _score_tokens(model, batch.to(model.head.device))
             owners = start + batch.owners

@@ -110,7 +110,7 @@ class Checkpoints:
         return TrainedTensors(shards, {key: key for key in shards.shard_of if ":" not in key}, progress.token_ids)
 
     def _unfinished(self) -> list[Path]:
-        return [path for path in self.folder.glob("step-*.partial") if NAME.fullmatch(path.stem)]
+        return [path for path in self.folder.glob("step-*.partial") if NAME.fullmatch(path.name.partition(".")[0])]
 
     def _path(self, step: int) -> Path:
         return self.folder / f"step-{step:09}"

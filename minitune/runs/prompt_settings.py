@@ -12,8 +12,9 @@ from typing import Any, Self
 
 from minitune.config import DataConfig, as_sources
 from minitune.config.parsing import parse_override
-from minitune.config.schema import typed_value
-from minitune.config.settings import LegacyDataConfig, Sources
+from minitune.config.reader import set_value
+from minitune.config.schema import VARIABLES_KEY, typed_value
+from minitune.config.settings import SHAPE_KEYS, LegacyDataConfig, Sources
 from minitune.data.chats.prompts import PromptFormat
 from minitune.data.chats.rows import RowReader
 from minitune.data.files.readers import read_records
@@ -30,9 +31,8 @@ FORMAT = 1
 MOST_BYTES = 16 * 2**20
 # A row is read in one of these ways.
 MAPPINGS = (("prompt", "response", "reasoning"), ("text",), ("messages",))
-MAPPING_KEYS = tuple(key for mapping in MAPPINGS for key in mapping)
 # None of them is a path, so the file neither tells of this machine nor makes another read its own files.
-KEYS = (*MAPPING_KEYS, "system", "template_vars", "ignore_keys", "supervise", "max_length", "chat_template")
+KEYS = (*SHAPE_KEYS, "system", "template_vars", "ignore_keys", "supervise", "max_length", "chat_template")
 
 
 def write_prompt_settings(
@@ -58,18 +58,21 @@ class PromptSettings:
     @classmethod
     def of(cls, model: ModelFiles, overrides: Sequence[str]) -> Self:
         """`overrides` are the user's `data.key=value`."""
-        given = {}
-        for setting in map(parse_override, overrides):
-            given[setting.key.removeprefix("data.")] = typed_value(setting.key, setting.raw)
         path = model.find(FILE)
         stored, prompts, legacy = _read(path) if path else ({}, None, False)
+        typed = {VARIABLES_KEY: stored["template_vars"]} if "template_vars" in stored else {}  # one may be set alone
+        for setting in map(parse_override, overrides):
+            set_value(typed, setting.key, setting.raw)
+        given = {key.removeprefix("data."): value for key, value in typed.items()}
+        if given.get("template_vars") == stored.get("template_vars"):
+            given.pop("template_vars", None)
 
         unwanted = _unwanted(given)
         kept = {key: value for key, value in stored.items() if key not in unwanted}
         if kept:
             keys = ", ".join(f"data.{key}" for key in kept)
             notice(f"Using {keys} as in training, from {path}. Add data.KEY=... to change one.")
-        if any(given[key] != stored.get(key) for key in given.keys() & MAPPING_KEYS):
+        if any(given[key] != stored.get(key) for key in given.keys() & SHAPE_KEYS):
             prompts = None  # those were another mapping's columns
         values: dict[str, Any] = {"train": ()} | kept | given
         return cls((LegacyDataConfig if legacy else DataConfig)(**values), prompts, tuple(kept))
@@ -77,7 +80,7 @@ class PromptSettings:
     def for_scoring(self, data: DataConfig) -> DataConfig:
         """A file with none of training's columns is read by its own shape, as it would be for any other model."""
         sources = data.eval if isinstance(data.eval, str | tuple) else data.train
-        is_users_mapping = any(getattr(data, key) is not None and key not in self.remembered for key in MAPPING_KEYS)
+        is_users_mapping = any(getattr(data, key) is not None and key not in self.remembered for key in SHAPE_KEYS)
         if not sources or self.prompts is None or not self.remembered or is_users_mapping:
             return data
         trained_on = set(self.prompts["columns"])
@@ -85,7 +88,7 @@ class PromptSettings:
         if not columns or columns & trained_on:
             return data
 
-        unfit = [key for key in self.remembered if key in MAPPING_KEYS]
+        unfit = [key for key in self.remembered if key in SHAPE_KEYS]
         if "system" in self.remembered:
             has_columns = any(f"{{{column}}}" in folded(data.system or "") for column in trained_on)
             if has_columns or columns == {"text"}:  # plain text has no system turn
@@ -102,7 +105,7 @@ def _unwanted(given: dict[str, Any]) -> set[str]:
     unwanted = set(given)
     for mapping in MAPPINGS:
         if any(given.get(key) is not None for key in mapping):
-            unwanted.update(key for key in MAPPING_KEYS if key not in mapping)
+            unwanted.update(key for key in SHAPE_KEYS if key not in mapping)
     if any(key in given and given[key] is None for key in ("prompt", "response")):
         unwanted.update(MAPPINGS[0])
     return unwanted
@@ -111,7 +114,7 @@ def _unwanted(given: dict[str, Any]) -> set[str]:
 def _columns_of(sources: Sources, wanted: set[str]) -> set[str]:
     """The folded names of the first file's columns."""
     file = find_files("data.eval", as_sources(sources)[0])[0]
-    usable = RowReader(DataConfig(train=()), has_template=True).usable_columns
+    usable = RowReader(DataConfig(train=()), template=None).usable_columns
     records = read_records(file, wanted | usable, Notes())
     return set(column_spellings(islice(records, FIRST_RECORDS)))
 

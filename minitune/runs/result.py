@@ -9,6 +9,7 @@ from minitune.io.atomic import atomic_folder, atomic_write
 from minitune.planner.plan import GIB
 from minitune.runs.folder import RunFolder
 from minitune.runs.job import Job
+from minitune.runs.prompt_settings import write_prompt_settings
 from minitune.weights.save import save_adapter, save_model
 
 
@@ -30,11 +31,11 @@ def save_result(job: Job, folder: RunFolder, has_checkpoint: bool) -> None:
     """Without a checkpoint of the last step, the weights are only in memory, so another disk is tried if need be."""
     try:
         with atomic_folder(folder.result, folder.ranks.is_main) as result:  # other ranks get None, and help to gather
-            _write(job, result)
+            _write(job, folder, result)
     except RunError as error:
         if has_checkpoint or not is_written_alone(job, folder):
             raise
-        elsewhere = _save_elsewhere(job, folder.result.name)
+        elsewhere = _save_elsewhere(job, folder)
         if elsewhere is None:
             raise
         raise RunError(
@@ -49,22 +50,22 @@ def is_written_alone(job: Job, folder: RunFolder) -> bool:
     return folder.ranks.world_size == 1 or not job.plan.layout.shard
 
 
-def _save_elsewhere(job: Job, name: str) -> Path | None:
+def _save_elsewhere(job: Job, folder: RunFolder) -> Path | None:
     try:
-        path = Path(tempfile.mkdtemp(prefix="minitune-result-")) / name
+        path = Path(tempfile.mkdtemp(prefix="minitune-result-")) / folder.result.name
     except OSError:
         return None
     try:
         with atomic_write(path) as partial:
             partial.mkdir()
-            _write(job, partial)
+            _write(job, folder, partial)
     except OSError:
         path.parent.rmdir()
         return None
     return path
 
 
-def _write(job: Job, result: Path | None) -> None:
+def _write(job: Job, folder: RunFolder, result: Path | None) -> None:
     source = job.source
     if job.config.train.method == "lora":
         save_adapter(job.model, source.files, result)
@@ -72,4 +73,7 @@ def _write(job: Job, result: Path | None) -> None:
         save_model(job.model, source.files, result, source.tokenizer.bos, job.stop_tokens)
     if result:
         template = job.data.template
-        source.tokenizer.save(result, template.source if template else None)
+        end_of_turn = template.stop_token if template else None
+        source.tokenizer.save(result, template.source if template else None, end_of_turn)
+        data = job.config.data
+        write_prompt_settings(result, data.shared_mapping() or data, folder.manifest.prompts)

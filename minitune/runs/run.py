@@ -18,7 +18,7 @@ from minitune.runs.callback import OnStep, saving_if_it_raises
 from minitune.runs.finite import check_eval_loss
 from minitune.runs.folder import RunFolder
 from minitune.runs.fork import Fork
-from minitune.runs.job import Job, explaining_out_of_memory, load_job, prepare
+from minitune.runs.job import Job, check_finished, explaining_out_of_memory, load_job, prepare
 from minitune.runs.metrics import MetricsLog
 from minitune.runs.result import say_if_there_is_no_room
 from minitune.runs.samples import Samples
@@ -39,6 +39,7 @@ def run_rank(config: Config, restart: bool, fork: Fork, ranks: Ranks) -> None:
     fork.install(ranks)
     with closing(RunFolder(config, restart, ranks, fork)) as folder:
         if folder.finished:
+            check_finished(folder, fork)
             result = printable(str(folder.result))
             print(f"This run has already finished: its result is {result}. Pass --restart to train it again.")
             return

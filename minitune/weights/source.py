@@ -86,7 +86,7 @@ class ModelSource:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.tokenizer_files, self.config.model.add_tokens)
+        return Tokenizer(self.tokenizer_files, self.config.model.add_tokens, self.config.data.legacy)
 
     @cached_property
     def new_tokens(self) -> list[str]:

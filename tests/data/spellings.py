@@ -9,6 +9,7 @@ import gzip
 import io
 import json
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import pyarrow.parquet
 
@@ -364,6 +365,8 @@ def in_file(ending, to_bytes):
 
     return store
 
+
+UNMARKED = SimpleNamespace(markers=set(), sample="")  # all that a reader of rows asks of a template
 
 # name: what stores a row in a folder, and returns the path
 FORMATS = {

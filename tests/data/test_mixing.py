@@ -104,3 +104,14 @@ def test_a_mixed_run_resumes_and_is_scored_and_prompted_as_it_was_trained(load, 
     assert "user\nQ: Hi<|end|>" in model.tokenizer.decode(model.prompts.encode("Hi"))
     with pytest.raises(UserError, match=r"another data\.train"):
         minitune.train({"output": "run"}, *settings, f"data.train=[{MAPPED}, repeat: 3}}]")
+    exported = minitune.load(model.export("merged"))
+    assert exported.prompts.encode("Hi") == model.prompts.encode("Hi")
+
+
+def test_after_different_mappings_a_row_gets_the_one_that_fits_and_a_typed_prompt_none(load, tiny, capsys):
+    run = minitune.train({"output": "run"}, f"model.name={tiny}", f"data.train=[b.jsonl, {MAPPED}}}]", "train.steps=1")
+    model = minitune.load(run)
+    assert "user\nQ: Hi<|end|>" in model.full_prompt({"q": "Hi"})
+    assert "user\nQ: q0<|end|>" in model.tokenizer.decode(next(model.prompts.of_file("a.csv"))[2])
+    assert "user\nHi<|end|>" in model.full_prompt("Hi") and "different mappings" in capsys.readouterr().err
+    assert "user\nA: Hi<|end|>" in minitune.load(run, "data.prompt=A: {q}", "data.response={a}").full_prompt("Hi")

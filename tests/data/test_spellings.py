@@ -15,7 +15,7 @@ from minitune.data.files.record import Record
 from minitune.data.notes import Notes
 from minitune.errors import UserError
 from tests.data.helpers import reader_for
-from tests.data.spellings import FORMATS, SPELLINGS, TOOL, Answer, Call, Talk, dumped, thought
+from tests.data.spellings import FORMATS, SPELLINGS, TOOL, UNMARKED, Answer, Call, Talk, dumped, thought
 
 TEMPLATE = (
     "{% if tools %}<|turn|>tools\n{{ tools | tojson(sort_keys=True) }}<|end|>\n{% endif %}"
@@ -140,7 +140,7 @@ def with_one_more_key(row, value):
 @example(WITHOUT_CALLS, ["Tin."])
 def test_an_unknown_key_that_holds_content_is_an_error(talk, value):
     for _, row, options in rows_of(talk):
-        rows = RowReader(DataConfig("", **options), has_template=True)
+        rows = RowReader(DataConfig("", **options), UNMARKED)
         rows.begin_file("rows.jsonl:1", [Record(1, row)])
         for changed in with_one_more_key(row, value):
             with pytest.raises(UserError, match=r"rows.jsonl:1: .*the key `aside`.*data.ignore_keys"):

@@ -17,6 +17,7 @@ from minitune.data.files.record import Record
 from minitune.data.notes import Notes
 from minitune.errors import UserError
 from tests.data.helpers import ANSWERS, Reader, chat, with_stock
+from tests.data.spellings import UNMARKED
 from tests.support import real
 
 U = {"role": "user", "content": "Metal?"}
@@ -30,7 +31,7 @@ MAPPED = {"prompt": "{q}", "response": "{chosen}"}
 
 
 def read(row, legacy=False, kind=RowReader, has_template=True, notes=None, **settings):
-    reader = kind((LegacyDataConfig if legacy else DataConfig)("", **settings), has_template)
+    reader = kind((LegacyDataConfig if legacy else DataConfig)("", **settings), UNMARKED if has_template else None)
     record = Record(1, json.loads(json.dumps(row)))
     reader.begin_file("rows.jsonl:1", [record])
     return reader.read(Cells(record, "rows.jsonl:1", notes or Notes()))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, TypedDict
 
-from minitune.config import DataConfig, Source
+from minitune.config import DataConfig, Source, as_sources
 from minitune.data.cache import Examples
 from minitune.data.chats.cells import Cells
 from minitune.data.chats.encoder import Encoder
@@ -54,6 +54,10 @@ class Prompts:
         self.is_chat = self.has_template and not self.is_plain
         self.typed = TypedColumns(config, self.columns)
         self.without_mapping = replace(config, prompt=None, response=None, reasoning=None, text=None, messages=None)
+        # Where a run's sources had different mappings, a row gets the one whose columns it has.
+        has_own = self.without_mapping != config
+        self.other_mappings = [config.of_source(one) for one in as_sources(config.train) if one.mapping and not has_own]
+        self._must_say_unmapped = bool(self.other_mappings) and config.shared_mapping() is None
 
     def encode(self, prompt: Prompt, columns: Columns | None = None, strict: bool = False) -> list[int]:
         """A text is wrapped, and a row is read as a file's is. Messages are taken as they are, but for the system turn.
@@ -78,6 +82,12 @@ class Prompts:
         """The text inside data.prompt, and the row that was made to fill it."""
         if not text.strip():
             raise UserError("the prompt is empty. Type some text.")
+        if self._must_say_unmapped:
+            notice(
+                "This run's sources had different mappings, so a typed prompt is sent as it is. "
+                "To wrap it as one of them did, add its data.prompt, data.response and data.system."
+            )
+            self._must_say_unmapped = False
         row = self.typed.row(text, columns, strict)
         filled = self.typed.prompt(row)
         if filled is not None:
@@ -119,8 +129,8 @@ class Prompts:
             notice(line)
 
     def _read_file(self, file: DataFile, columns: Columns, notes: Notes) -> Iterator[tuple[str, str, list[int]]]:
-        mapped, unmapped = self._readers()
-        rest = read_records(file, mapped.usable_columns | unmapped.usable_columns, notes)
+        readers = [self._reader(config) for config in (self.config, self.without_mapping, *self.other_mappings)]
+        rest = read_records(file, {column for reader in readers for column in reader.usable_columns}, notes)
         first = list(islice(rest, FIRST_RECORDS))
         if not first:
             return
@@ -140,18 +150,21 @@ class Prompts:
             row = reader.read(Cells(_with_columns(record, columns), source, notes))
             yield source, _last_text(row), self._tokens(row, source)
 
-    def _readers(self) -> tuple[PromptReader, PromptReader]:
-        """With the run's mapping, and with only its system turn."""
-        mapped = PromptReader(self.config, self.encoder.template)
-        unmapped = PromptReader(self.without_mapping, self.encoder.template)
-        mapped.mapping.trained_columns = self.columns
-        unmapped.mapping.trained_columns = self.columns
-        return mapped, unmapped
+    def _reader(self, config: DataConfig) -> PromptReader:
+        reader = PromptReader(config, self.encoder.template)
+        reader.mapping.trained_columns = self.columns
+        return reader
 
     def _reader_for(self, records: list[Record]) -> PromptReader:
         """Rows may have the training data's columns, or else a shape that needs no mapping."""
-        mapped, unmapped = self._readers()
         columns = column_spellings(records).keys()
+        for reader in map(self._reader, self.other_mappings):
+            needed = {braces.column for key in ("prompt", "text") for braces in reader.mapping.needed(key)}
+            if needed and needed <= columns:
+                return reader
+
+        mapped = self._reader(self.config)
+        unmapped = self._reader(self.without_mapping)
         mapped_columns = mapped.mapping.placeholders - unmapped.mapping.placeholders
         mapped_columns |= mapped.usable_columns - unmapped.usable_columns
         has_known_shape = bool(columns & (unmapped.usable_columns - unmapped.mapping.placeholders))
