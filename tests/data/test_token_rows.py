@@ -48,7 +48,7 @@ def test_from_parquet(reader):
         ({"labels": 1}, "`labels` is not a list of whole numbers"),
         ({"labels": [-100] * 5}, "nothing to learn"),
         ({"input_ids": [1, 2**40]}, "this model's tokenizer has the ids 0 to"),
-        ({"input_ids": [[1, 2]]}, "not a list of whole numbers"),
+        ({"input_ids": [1, 2.5]}, "not a list of whole numbers"),
         ({"input_ids": []}, "nothing to learn"),
         ({"position_ids": [0, 1, 0, 1, 2]}, "packed together"),
         ({"attention_mask": [1, 1, 2, 2, 2]}, "other values than 0 and 1"),
