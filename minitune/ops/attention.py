@@ -1,7 +1,7 @@
 """Causal attention over packed examples: softmax(q k^T scale) v, inside each segment.
 
-No [tokens, tokens] mask is ever built. The plain code gives PyTorch's attention one segment at a time. Flash
-attention takes the segments' offsets, and does them all in one launch.
+No [tokens, tokens] mask is ever built. The plain code gives PyTorch's attention one segment at a time, and a long
+segment in chunks. Flash attention takes the segments' offsets, and does them all in one launch.
 """
 
 import torch
@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from minitune.batch import Segments
 from minitune.ops.backend import FLASH, TILED, Backend
+from minitune.ops.fused.chunked_attention import attend_in_chunks, is_long
 from minitune.ops.fused.flash_attention import flash_attention
 from minitune.ops.fused.tiled_attention import TiledAttention
 
@@ -50,6 +51,8 @@ def attention(
         v = F.pad(v, (0, k.shape[2] - value_width))
     if FLASH in backend.fast and slopes is None:  # a faster form, for GPUs
         out = flash_attention(q, k, v, segments, scale, window)
+    elif is_long(segments) and "attention" not in backend.edited:  # the plain code, on a few queries at a time
+        out = attend_in_chunks(_attend_in_each_segment, q, k, v, segments, scale, window, slopes)
     else:
         out = _attend_in_each_segment(q, k, v, segments, scale, window, slopes)
     return out if value_width == out.shape[2] else out[..., :value_width]
@@ -98,7 +101,7 @@ def _mask(queries: Tensor, n_keys: int, window: int | None, slopes: Tensor | Non
     visible = (distance >= 0) & (distance < window)
     if slopes is None:
         return visible
-    bias = -slopes[None, :, None, None] * distance
+    bias = -slopes[None, :, None, None] * distance.to(slopes.dtype)
     return bias.masked_fill_(~visible, -torch.inf).to(queries.dtype)
 
 

@@ -41,6 +41,11 @@ class Backend:
     def fuses(self, op: str) -> bool:
         return not self.plain and op not in self.edited
 
+    @property
+    def builds_masks(self) -> bool:
+        """Attention runs its plain code, which needs a mask for a window, for ALiBi and for fewer queries than keys."""
+        return not self.fast & {FLASH, TILED}
+
     def pick(self, kernel: str, twin: Function) -> Function:
         """`twin`, or if `kernel` is on, the function of the same name in kernels/<kernel>.py."""
         if kernel in self.compiled:
