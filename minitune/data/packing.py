@@ -54,11 +54,13 @@ def collate(examples: dict[int, Example], packing: Packing) -> Batch:
     sequences = [_input_tokens(example, packing) for example in examples.values()]
     token_rows: list[NDArray[np.int64]] = []  # for each sequence, the row of each of its tokens
     own_lengths: list[int] = []  # and how many of those rows are not borrowed
+    n_rows = 0
     for i, sequence in enumerate(sequences):
         n_shared = shared_prefix(sequence, sequences[i - 1]) if packing.share and i > 0 else 0
-        own_rows = sum(own_lengths) + np.arange(len(sequence) - n_shared)
+        own_rows = n_rows + np.arange(len(sequence) - n_shared)
         token_rows.append(np.concatenate([token_rows[-1][:n_shared], own_rows]) if n_shared else own_rows)
         own_lengths.append(len(own_rows))
+        n_rows += len(own_rows)
 
     # Token t predicts token t + 1 of the same example.
     rows, targets, owners = [], [], []
@@ -70,14 +72,14 @@ def collate(examples: dict[int, Example], packing: Packing) -> Batch:
 
     # Pad to a multiple of 16 rows, where matmuls are fastest. Padding is a segment of its own, and is not supervised.
     # So any id will do, and nothing is ever masked by id: a model whose pad token is its EOS still learns to stop.
-    padding = (-sum(own_lengths)) % ALIGN if examples else ALIGN
+    padding = (-n_rows) % ALIGN if examples else ALIGN
     if padding:
         sequences.append(np.zeros(padding, dtype=np.int32))
-        token_rows.append(sum(own_lengths) + np.arange(padding))
+        token_rows.append(n_rows + np.arange(padding))
         own_lengths.append(padding)
 
-    tokens = np.empty(sum(own_lengths), dtype=np.int64)
-    positions = np.empty(sum(own_lengths), dtype=np.int64)
+    tokens = np.empty(n_rows + padding, dtype=np.int64)
+    positions = np.empty(n_rows + padding, dtype=np.int64)
     for sequence, sequence_rows in zip(sequences, token_rows, strict=True):
         tokens[sequence_rows] = sequence
         positions[sequence_rows] = np.arange(len(sequence))
