@@ -70,8 +70,8 @@ class Planner:
         self.layers = len(model.blocks)
         self.budget = self._budget()
         share = model.has_shortcuts and config.train.share_prefix
-        self.workloads = Workloads(sample, share, model.has_shortcuts, ranks.world_size)
-        self.trace = cache(self._trace)
+        self.workloads = Workloads(sample, share, model.has_shortcuts, model.backend, ranks.world_size)
+        self.traces = cache(self._traces)
 
     @paused_gc()  # the first trace imports much of torch
     def plan(self) -> Plan:
@@ -87,7 +87,7 @@ class Planner:
                 _say_untraceable("objective", error, "The layout is planned for the usual one")
                 self.objective = Objective()
                 self.keeps_start = True
-                self.trace.cache_clear()
+                self.traces.cache_clear()
         try:
             return self._first_that_fits()
         except Exception as error:
@@ -160,19 +160,22 @@ class Planner:
         weights = sum(x.nbytes for block in model.blocks for x in (*block.parameters(), *block.buffers()))
         needed = weights / (self.ranks.world_size if layout.shard else 1)
         if layout.offload == "none":
-            rows = len(self.workloads.heaviest(layout.micro_tokens).batch.tokens)
+            rows = len(self.workloads.heaviest(layout.micro_tokens)[0].batch.tokens)
             needed += self.layers * rows * model.spec.hidden * model.dtype.itemsize
         return needed > self.budget
 
-    def _trace(self, layout: Layout) -> Trace:
-        workload = self.workloads.heaviest(layout.micro_tokens)
-        return trace(self.model, self.objective, self.config, layout, workload, self.ranks, self.keeps_start)
+    def _traces(self, layout: Layout) -> list[Trace]:
+        return [
+            trace(self.model, self.objective, self.config, layout, workload, self.ranks, self.keeps_start)
+            for workload in self.workloads.heaviest(layout.micro_tokens)
+        ]
 
     def _judge(self, layout: Layout) -> Plan:
-        found = self.trace(layout)
+        traces = self.traces(layout)
         if layout.recomputed and layout.offload == "none" and self.config.recompute == "auto":
-            found, layout = self._recomputing_least(found, layout)
+            traces, layout = self._recomputing_least(traces, layout)
 
+        found = replace(max(traces, key=self._peak), host_bytes=max(one.host_bytes for one in traces))
         peak = self._peak(found)
         problem = None
         if peak > self.budget:
@@ -182,25 +185,28 @@ class Planner:
         elif found.host_bytes > 0.9 * (self.hardware.host_memory or math.inf):
             problem = f"offloading needs {found.host_bytes / GIB:.1f} GiB of RAM a device, which is more than there is"
 
-        segments = self.workloads.heaviest(layout.micro_tokens).batch.segments
-        flops = found.flops + self._attention_flops(segments.query_lengths, segments.key_lengths, layout)
+        segments = self.workloads.heaviest(layout.micro_tokens)[0].batch.segments
+        flops = traces[0].flops + self._attention_flops(segments.query_lengths, segments.key_lengths, layout)
         flops_per_token = flops // sum(segments.key_lengths)
         packing = self.workloads.packing(layout.micro_tokens)
         keeps_start = self.keeps_start or found.uses_start
         return Plan(layout, packing, found, peak, self.budget, problem, flops_per_token, keeps_start)
 
-    def _recomputing_least(self, found: Trace, layout: Layout) -> tuple[Trace, Layout]:
+    def _recomputing_least(self, traces: list[Trace], layout: Layout) -> tuple[list[Trace], Layout]:
         """From the peak with none recomputed, each block that is takes off what it would have kept."""
-        if self._peak(found) > self.budget:
-            return found, layout
-        all_kept = self.trace(replace(layout, recomputed=0))
-        saving = max(1, all_kept.kept_by_block - found.kept_by_block)
-        count = math.ceil((self._peak(all_kept) - self.budget) / saving)
+        if max(map(self._peak, traces)) > self.budget:
+            return traces, layout
+        pairs = list(zip(traces, self.traces(replace(layout, recomputed=0)), strict=True))
+        count = max(math.ceil((self._peak(kept) - self.budget) / _saving(found, kept)) for found, kept in pairs)
         if not 0 < count < self.layers:
-            return found, layout
-        lower_peak = all_kept.at_peak - Counter(activations=count * saving)
-        flops = all_kept.flops + (found.flops - all_kept.flops) * count // self.layers
-        return replace(found, peaks=(*found.peaks, lower_peak), flops=flops), replace(layout, recomputed=count)
+            return traces, layout
+
+        between = []
+        for found, kept in pairs:
+            lower_peak = kept.at_peak - Counter(activations=count * _saving(found, kept))
+            flops = kept.flops + (found.flops - kept.flops) * count // self.layers
+            between.append(replace(found, peaks=(*found.peaks, lower_peak), flops=flops))
+        return between, replace(layout, recomputed=count)
 
     def _peak(self, found: Trace) -> int:
         if self.hardware.kind == "cuda":
@@ -214,6 +220,11 @@ class Planner:
             pairs += queries * (2 * keys - queries + 1) // 2
         products = 6 * self.layers + 2 * layout.recomputed
         return 2 * pairs * self.model.spec.heads * self.model.spec.head_dim * products
+
+
+def _saving(all_recomputed: Trace, all_kept: Trace) -> int:
+    """The bytes that recomputing one block saves."""
+    return max(1, all_kept.kept_by_block - all_recomputed.kept_by_block)
 
 
 def _say_untraceable(what: str, error: Exception, consequence: str) -> None:

@@ -3,13 +3,11 @@
 import json
 from dataclasses import replace
 
-import numpy as np
 import torch
 
 from minitune.checks.choose import check_device
 from minitune.config import Config
 from minitune.data.dataset import load_dataset
-from minitune.data.example import Example
 from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, suggest
 from minitune.hardware import DTYPE_NAMES, Hardware, detect
@@ -74,16 +72,19 @@ def show_plan(config: Config, gpu: str | None, as_json: bool) -> None:
         return
     print(f"{source.method} of {config.model.name} on {devices} x {hardware.name}, in {dtype}")
     if not config.data.train:
-        print(f"With no data, each example is taken to be {config.data.max_length:,} tokens, all supervised.")
+        print(f"With no data, this is the worst case for examples of up to {config.data.max_length:,} tokens.")
     print(f"{'The leanest layout' if plan.problem else 'Fits'}: {plan.layout.describe(source.spec.layers)}\n")
     totals = {
         "peak on each device": plan.peak_bytes,
         "train.memory": plan.budget,
         "offloaded to RAM": plan.trace.host_bytes,
     }
-    for name, size in (_parts(plan) | totals).items():
-        print(f"  {name:<22}{size / GIB:8.2f} GiB")
-    print(f"  {'work':<22}{plan.flops_per_token / 1e9:8.2f} GFLOP a token\n")
+    rows = [(name, f"{size / GIB:,.2f}", "GiB") for name, size in (_parts(plan) | totals).items()]
+    rows.append(("work", f"{plan.flops_per_token / 1e9:,.2f}", "GFLOP a token"))
+    width = max(8, *(len(number) for _, number, _ in rows))
+    for name, number, unit in rows:
+        print(f"  {name:<22}{number:>{width}} {unit}")
+    print()
     print(f"It does not fit: {plan.problem}. {advice}" if plan.problem else "These are traced, not measured.")
 
 
@@ -92,13 +93,7 @@ def _sample(source: ModelSource) -> DataSample:
     if config.data.train:
         data = load_dataset(config.data, source.tokenizer, source.vocab, config.train.seed)
         return DataSample.of(Schedule(config.train, data.train), data)
-    supervised = np.arange(config.data.max_length) > 0
-    columns = {} if config.data.weight is None else {config.data.weight: 1.0}
-    examples = []
-    for i in range(config.train.batch_size):
-        tokens = np.full(config.data.max_length, i, np.int32)  # no two begin alike, so nothing is shared
-        examples.append(Example(tokens, supervised, columns=columns))
-    return DataSample([examples], examples[0])
+    return DataSample.assumed(config)
 
 
 def _parts(plan: Plan) -> dict[str, int]:

@@ -23,6 +23,7 @@ from minitune.config import TrainConfig
 from minitune.distributed.ranks import Ranks, is_sharded, local_shard
 from minitune.models.decoder import Decoder
 from minitune.ops.backend import Backend, Function
+from minitune.ops.fused.loss import TWIN_ROWS, cross_entropy
 from minitune.planner.layout import Layout, OnLoaded, place
 from minitune.planner.memory_tracker import HOST, MemoryTracker
 from minitune.planner.rehearsal import InventedValues
@@ -207,7 +208,16 @@ class _TracedBackend(Backend):
             return cast(Function, lambda *parts: None)
         if kernel in self.fast | self.compiled:
             return cast(Function, self.tracker.as_one_op(twin))
+        if kernel == "cross_entropy":
+            return cast(Function, _cross_entropy_of_first_rows)
         return twin
+
+
+def _cross_entropy_of_first_rows(logits: Tensor, targets: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The twin takes a few rows at a time. All cost alike, and tracing them all would be most of a long trace."""
+    losses = logits.new_empty(len(logits), dtype=torch.float32)
+    cross_entropy(logits[:TWIN_ROWS], targets[:TWIN_ROWS], None if scales is None else scales[:TWIN_ROWS])
+    return losses, logits
 
 
 def _likeness(block: nn.Module) -> list[object]:

@@ -1,5 +1,6 @@
-"""From the data to what the planner traces: a micro-batch size worth trying, and the heaviest batch of that size."""
+"""From the data to what the planner traces: a micro-batch size worth trying, and its heaviest batches."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -7,11 +8,15 @@ from itertools import islice
 from typing import Self
 
 from minitune.batch import Batch
+from minitune.config import Config
 from minitune.data.bins import ALIGN
 from minitune.data.cache import Examples
 from minitune.data.dataset import Dataset
 from minitune.data.example import Example
 from minitune.data.packing import Packing, pack
+from minitune.ops.backend import Backend
+from minitune.ops.fused.chunked_attention import LONG, is_long
+from minitune.planner.worst_cases import stand_in, worst_cases
 from minitune.training.schedule import Schedule
 
 SAMPLED = 256  # examples
@@ -28,6 +33,7 @@ class DataSample:
     steps: Sequence[Sequence[Example]]
     longest: Example
     held_out: Sequence[Example] = ()
+    is_assumed: bool = False  # there is no data, so the plan must hold for any
 
     @classmethod
     def of(cls, schedule: Schedule, data: Dataset) -> Self:
@@ -37,10 +43,17 @@ class DataSample:
         held_out = [_longest(data.eval), *data.eval[:SAMPLED]] if isinstance(data.eval, Examples) else []
         return cls(steps, _longest(data.train), held_out)
 
+    @classmethod
+    def assumed(cls, config: Config) -> Self:
+        """One step of examples that are as long as any may be."""
+        columns = {} if config.data.weight is None else {config.data.weight: 1.0}
+        examples = [stand_in(config.data.max_length, i, columns) for i in range(config.train.batch_size)]
+        return cls([examples], examples[0], is_assumed=True)
+
 
 @dataclass(frozen=True)
 class Workload:
-    """The heaviest that a run has to do."""
+    """A micro-batch that may be the heaviest of a run."""
 
     batch: Batch
     accumulates: bool  # a step has more passes than one, so gradients are there before a pass begins
@@ -50,10 +63,11 @@ class Workload:
 class Workloads:
     """The sample, packed at each micro-batch size that is asked for."""
 
-    def __init__(self, sample: DataSample, share: bool, skip: bool, world_size: int) -> None:
+    def __init__(self, sample: DataSample, share: bool, skip: bool, backend: Backend, world_size: int) -> None:
         self.sample = sample
         self.share = share
         self.skip = skip
+        self.backend = backend
         self.world_size = world_size
         self.batches = cache(self._batches)
         self.heaviest = cache(self._heaviest)
@@ -78,19 +92,39 @@ class Workloads:
         """Rank 0's, for each step."""
         return [pack(step, self.packing(micro_tokens), 0, self.world_size) for step in self.sample.steps]
 
-    def _heaviest(self, micro_tokens: int) -> Workload:
+    def _heaviest(self, micro_tokens: int) -> list[Workload]:
+        """Those that must be traced to find the peak. The first is the one whose work is reported."""
         steps = self.batches(micro_tokens)
         packing = self.packing(micro_tokens)
+        accumulates = any(len(step) > 1 for step in steps)
+        if self.sample.is_assumed:
+            n_examples = math.ceil(len(self.sample.steps[0]) / self.world_size)
+            batches = worst_cases(self.sample.longest, n_examples, packing, self.backend)
+            return [Workload(batch, accumulates, None) for batch in batches]
+
         candidates = pack([self.sample.longest], packing) + [batch for step in steps for batch in step]
         heaviest = max(candidates, key=_weight)
         held_out = max(pack(self.sample.held_out, packing), key=_weight) if self.sample.held_out else None
         if held_out is not None and _weight(held_out) <= _weight(heaviest):  # and it keeps no activations
             held_out = None
-        return Workload(heaviest, any(len(step) > 1 for step in steps), held_out)
+        workloads = [Workload(heaviest, accumulates, held_out)]
+
+        # Long segments keep no masks, so a batch of shorter ones can need more memory with fewer rows.
+        if self.backend.builds_masks and is_long(heaviest.segments):
+            most_masked = max(candidates, key=_mask_entries)
+            if _mask_entries(most_masked) > _mask_entries(heaviest):
+                workloads.append(Workload(most_masked, accumulates, None))
+        return workloads
 
 
 def _weight(batch: Batch) -> float:
     return len(batch.tokens) + sum(batch.segments.key_lengths) / 8  # a key is far narrower than a row
+
+
+def _mask_entries(batch: Batch) -> int:
+    """The most that a block may keep for backward."""
+    lengths = zip(batch.segments.query_lengths, batch.segments.key_lengths, strict=True)
+    return sum(queries * keys for queries, keys in lengths if keys <= LONG)
 
 
 def _longest(examples: Examples) -> Example:
