@@ -14,6 +14,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from minitune.errors import notice
 from minitune.models.fields import Fields
 
 
@@ -63,6 +64,11 @@ class Rotary:
             return 1 + 0.1 * strength * math.log(max(self.factor, 1))
 
         rope.require("truncate", True)
+        if rope.values.get("attn_factor") not in (None, 1):
+            notice(
+                f"{rope.where}: attn_factor is not applied. minitune follows transformers, which ignores it. vLLM "
+                "scales attention by it, so there this model and its exports give other logits unless it is removed."
+            )
         mscale = rope.get("mscale", float, 0.0)
         mscale_all_dim = rope.get("mscale_all_dim", float, 0.0)
         usual = gain(mscale) / gain(mscale_all_dim) if mscale and mscale_all_dim else gain(1)
