@@ -16,12 +16,15 @@ from torch import Tensor, nn
 from minitune.batch import Segments
 from minitune.checks.patches import find_patches
 from minitune.errors import UserError
+from minitune.layers.dora import DoRA
 from minitune.layers.fused_linear import fused_linears
 from minitune.layers.linear import Linear
 from minitune.layers.lora import LoRA
 from minitune.layers.nf4 import NF4Weight
 from minitune.layers.norm import RMSNorm
+from minitune.layers.token_lora import HeadLoRA, TokenLoRA
 from minitune.models import adapt
+from minitune.models.decoder import Decoder
 from minitune.ops.attention import attention
 from minitune.ops.backend import TILED, Backend
 from minitune.ops.fused.rmsnorm import FusedRMSNorm
@@ -83,6 +86,22 @@ def require_edits(trained_with: Sequence[str], where: object) -> None:
         raise UserError(
             f"{where} was trained with an edited {' and '.join(missing)}, and this process has the usual code. "
             "Use it from the script or the checkout that has the edit."
+        )
+
+
+def refuse_unseen_edits(model: Decoder) -> None:
+    """DoRA, and adapters on the embedding or the head, have code of their own, which an edit to these would miss."""
+    loras = model.loras().values()
+    bypassed = set()
+    if any(isinstance(lora, DoRA | TokenLoRA) for lora in loras):
+        bypassed.add("lora")
+    if any(isinstance(lora, HeadLoRA) for lora in loras):
+        bypassed.add("cross_entropy")
+    unseen = sorted(bypassed & find_edits().ops) if bypassed else []
+    if unseen:
+        raise UserError(
+            f"the plain code of {' and '.join(unseen)} has been edited, which has no effect on DoRA, or on an adapter "
+            "of the embedding or the head. Undo the edit, or use plain LoRA."
         )
 
 

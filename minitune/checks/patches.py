@@ -14,6 +14,7 @@ from typing import Any
 from torch import nn
 
 from minitune.errors import UserError
+from minitune.models.outside import is_ours
 
 PATCHABLE = ("minitune.ops.", "minitune.layers.", "minitune.models.")
 OURS = {"minitune", "torch", *sys.stdlib_module_names}  # all that those modules import
@@ -99,7 +100,7 @@ def _is_added_to_a_layer(owner: type, attribute: str, member: object) -> bool:
 
 def _under_its_own_name(value: Any) -> Any:
     """`functools.wraps` gives a patch our function's name, and pickle would send a rank that name alone."""
-    if not inspect.isfunction(value) or not value.__module__.startswith("minitune."):
+    if not inspect.isfunction(value) or not is_ours(value):
         return value
     copy = FunctionType(value.__code__, value.__globals__, None, value.__defaults__, value.__closure__)
     copy.__kwdefaults__ = value.__kwdefaults__

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from minitune.layers.dora import DoRA
 from minitune.layers.fused_linear import fused_linears
 from minitune.layers.linear import Linear
 from minitune.layers.lora import LoRA
@@ -23,7 +24,13 @@ def project(x: Tensor, linears: Sequence[Linear]) -> Sequence[Tensor]:
 
     if can_fuse_linears and can_fuse_adapters:
         return fused_linears(x, linears, adapters)
-    if can_fuse_linears or linears[0].fp8:  # an edited adapter still leaves the 4-bit weights 4-bit
+    if can_fuse_linears or linears[0].fp8:  # DoRA or an edited adapter still leaves the 4-bit weights 4-bit
         outputs = fused_linears(x, linears, [None] * len(linears))
-        return [y if lora is None else y + lora(x) for y, lora in zip(outputs, adapters, strict=True)]
+        return [_adapted(y, x, lora) for y, lora in zip(outputs, adapters, strict=True)]
     return [linear(x) for linear in linears]
+
+
+def _adapted(y: Tensor, x: Tensor, lora: LoRA | None) -> Tensor:
+    if isinstance(lora, DoRA):  # it rescales y, which it would otherwise find a second time
+        return y + lora(x, y)
+    return y if lora is None else y + lora(x)

@@ -4,30 +4,64 @@
 Nothing here needs the weights, so a misspelt target is an error before anything is downloaded.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from torch import nn
 
 from minitune.errors import UserError, notice, suggest
+from minitune.layers.dora import DoRA
+from minitune.layers.linear import Linear
 from minitune.layers.lora import LoRA
 from minitune.layers.nf4 import NF4Weight
+from minitune.layers.token_lora import EmbeddingLoRA, HeadLoRA
 from minitune.models.decoder import Decoder
 
 
+class AdapterSize(NamedTuple):
+    """Of one layer's adapter."""
+
+    rank: int
+    alpha: float
+
+
 def add_lora(
-    model: Decoder, rank: int, alpha: float, dropout: float, targets: str | Sequence[str], also_train: Sequence[str]
+    model: Decoder,
+    rank: int,
+    alpha: float,
+    dropout: float,
+    targets: str | Sequence[str],
+    also_train: Sequence[str],
+    rslora: bool = False,
+    dora: bool = False,
+    sizes: Mapping[str, AdapterSize] | None = None,
 ) -> None:
-    """Freeze the model but for the modules in `also_train`, and give adapters to the `targets`."""
+    """Freeze the model but for the modules in `also_train`, and give adapters to the `targets`.
+
+    A stored adapter brings `sizes` instead: each layer's own, and the embedding and the head may be among them.
+    """
     model.requires_grad_(False)
     _unfreeze(model, also_train)
-    linears = model.linears()
-    frozen = [name for name, linear in linears.items() if not any(p.requires_grad for p in linear.parameters())]
-    chosen = frozen if targets == "all" else _check_targets(model, targets, frozen)
-    if not chosen:
-        raise UserError("lora.targets: no layer is left for an adapter. Name some, or set train.method=full.")
-    for name in chosen:
-        linear = linears[name]
-        linear.lora = LoRA(linear.inputs, linear.outputs, rank, alpha, dropout)
+    if sizes is None:
+        sizes = dict.fromkeys(_choose_layers(model, targets), AdapterSize(rank, alpha))
+    _check_layers(model, list(sizes))
+
+    model.rslora = rslora
+    for name, size in sizes.items():
+        module = model.get_submodule(name)
+        lora = _make_adapter(module, size, dropout, dora)
+        if rslora:  # alpha / sqrt(rank), with which a higher rank does not learn more slowly (Kalajdzievski, 2023)
+            lora.scale *= size.rank**0.5
+        module.lora = lora
+
+
+def _make_adapter(module: nn.Module, size: AdapterSize, dropout: float, dora: bool) -> LoRA:
+    if isinstance(module, nn.Embedding):
+        return EmbeddingLoRA(module.num_embeddings, module.embedding_dim, *size, dropout, dora)
+    if isinstance(module, nn.Linear):
+        return HeadLoRA(module.in_features, module.out_features, *size, dropout, dora)
+    assert isinstance(module, Linear)
+    return DoRA(module, *size, dropout) if dora else LoRA(module.inputs, module.outputs, *size, dropout)
 
 
 def set_storage(model: Decoder, nf4: bool, fp8: bool = False) -> None:
@@ -43,16 +77,29 @@ def set_storage(model: Decoder, nf4: bool, fp8: bool = False) -> None:
             linear.weight = NF4Weight.placeholder(shape)
 
 
-def _check_targets(model: Decoder, targets: Sequence[str], frozen: list[str]) -> list[str]:
+def _choose_layers(model: Decoder, targets: str | Sequence[str]) -> list[str]:
     """The names of the layers that `lora.targets` means."""
+    if targets == "all":
+        return [name for name, linear in model.linears().items() if not _is_trained(linear)]
     for target in targets:
         if target in ("lm_head", model.names.embedding):
             raise UserError(f"lora.targets: {target} takes no adapter. To train it, move it to lora.also_train.")
-    chosen = _matching("lora.targets", targets, model.linears())
-    trained_in_full = [name for name in chosen if name not in frozen]
-    if trained_in_full:
-        raise UserError(f"lora.targets: {trained_in_full[0]} is in lora.also_train too. Take it out of one of them.")
-    return chosen
+    return _matching("lora.targets", targets, model.linears())
+
+
+def _check_layers(model: Decoder, names: list[str]) -> None:
+    if not names:
+        raise UserError("lora.targets: no layer is left for an adapter. Name some, or set train.method=full.")
+    adaptable = {*model.linears(), *model.token_matrices()}
+    for name in names:
+        if name not in adaptable:
+            raise UserError(f"lora.targets: {name} matches nothing in this model that takes an adapter.")
+        if _is_trained(model.get_submodule(name)):
+            raise UserError(f"lora.targets: {name} is in lora.also_train too. Take it out of one of them.")
+
+
+def _is_trained(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
 
 
 def _unfreeze(model: Decoder, patterns: Sequence[str]) -> None:

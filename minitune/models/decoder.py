@@ -20,6 +20,7 @@ from minitune.errors import UserError
 from minitune.hardware import to_device
 from minitune.layers.linear import Linear
 from minitune.layers.lora import LoRA
+from minitune.layers.token_lora import TokenLoRA, chunked_losses
 from minitune.layers.token_rows import TokenRows
 from minitune.models.context import Cache, Context
 from minitune.models.outside import BUILD_RULE, FORWARD_RULE, explaining_slips, is_ours
@@ -53,6 +54,7 @@ class Decoder(nn.Module):
             self.lm_head = None if spec.tied else nn.Linear(spec.hidden, vocab, bias=False)
         self.embedding_rows: TokenRows | None = None  # trained embeddings for new tokens, if there are any
         self.head_rows: TokenRows | None = None  # a tied model has only the embedding's
+        self.rslora = False  # the adapters' scale is alpha / sqrt(rank)
 
         # Ways to save memory, which the planner turns on as far as they are needed.
         self.recomputed = 0  # this many blocks, from the first, keep only their input and run again in backward
@@ -71,7 +73,8 @@ class Decoder(nn.Module):
             x = self.embedding(tokens).to(self.dtype)
         if self.embedding_rows and self.embedding_rows.enabled:
             x = self.embedding_rows(x, tokens)
-        return x
+        lora = _adapter_on(self.embedding)
+        return x if lora is None else lora.adapt(x, tokens, self.embedding.weight)
 
     def hidden_states(self, x: Tensor, batch: Batch, kv_cache: Cache | None = None) -> Tensor:
         """Runs the blocks on embeddings `x`, and returns the final states of `batch.rows`."""
@@ -98,13 +101,17 @@ class Decoder(nn.Module):
         return self.final_norm(x.index_select(0, rows))
 
     def token_losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        if _adapter_on(self.lm_head):
+            return chunked_losses(self.logits, hidden, targets)
         new_ids, new_weights = self._new_token_weights()
         return token_losses(hidden, self.head, targets, self.backend, new_ids=new_ids, new_weights=new_weights)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """For generating and for study. Training never calls this."""
+        """For generating and for study. Training calls this only if the head has an adapter."""
         new_ids, new_weights = self._new_token_weights()
-        return head_logits(hidden, self.head, new_ids, new_weights)
+        logits = head_logits(hidden, self.head, new_ids, new_weights)
+        lora = _adapter_on(self.lm_head)
+        return logits if lora is None else lora.adapt(logits, hidden, self.head)
 
     def next_logits(self, batch: Batch, kv_cache: Cache) -> Tensor:
         hidden = self.hidden_states(self.embed(batch.tokens), batch, kv_cache)
@@ -131,6 +138,10 @@ class Decoder(nn.Module):
     def linears(self) -> dict[str, Linear]:
         """The blocks' linear layers: what NF4 and LoRA apply to."""
         return {name: module for name, module in self.named_modules() if isinstance(module, Linear)}
+
+    def loras(self) -> dict[str, LoRA]:
+        """Every adapter, by the name of the module that it is on."""
+        return {name.removesuffix(".lora"): lora for name, lora in self.named_modules() if isinstance(lora, LoRA)}
 
     def token_matrices(self) -> dict[str, tuple[Tensor, TokenRows | None]]:
         """The embedding and an untied head, by their modules' names, each with its separately trained rows."""
@@ -218,6 +229,12 @@ class Decoder(nn.Module):
         if balance_loss is not None and self._balance_losses is not None:
             self._balance_losses.append(balance_loss)
         return x
+
+
+def _adapter_on(module: nn.Module | None) -> TokenLoRA | None:
+    """That of the embedding or the head, which usually have none."""
+    lora: TokenLoRA | None = getattr(module, "lora", None)
+    return lora if lora is not None and lora.enabled else None
 
 
 def _has_backward(block: nn.Module, x: Tensor) -> bool:

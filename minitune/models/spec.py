@@ -45,7 +45,8 @@ class Spec(ABC):
     tied: bool  # the head is the embedding's matrix
     max_positions: int
     rotary: Rotary | None  # None where positions come from ALiBi
-    extra_tokens: int = 0  # rows that the embedding and the head have beyond the checkpoint's `vocab`
+    extra_tokens: int = 0  # rows that the embedding and the head have beyond the checkpoint's `vocab`, or lack
+    untied: bool = False  # the checkpoint has one matrix for both, and an adapter makes two of it
 
     @classmethod
     @abstractmethod

@@ -2,6 +2,8 @@
 
     W' = W + scale B A        added in fp32, rounded once, and never quantised again
 
+After DoRA, each row of W' is then brought to its trained length.
+
 A QLoRA adapter learned beside the 4-bit W, and has partly learned to make up for its rounding. So by default that
 is the W here too: the export is the very model that was evaluated, and not merely one like it.
 """
@@ -19,8 +21,10 @@ from minitune.errors import UserError, notice
 from minitune.hardware import DTYPE_NAMES
 from minitune.layers.lora import LoRA
 from minitune.layers.nf4 import NF4Weight
+from minitune.models.outside import is_ours
 from minitune.ops.backend import Backend
-from minitune.weights.load import HEAD, base_weights, check_checkpoint, dense
+from minitune.weights.load import HEAD, base_weights, check_checkpoint, dense, stored_name
+from minitune.weights.new_tokens import start_rows
 from minitune.weights.source import ModelSource
 
 CPU = torch.device("cpu")
@@ -39,12 +43,12 @@ class Merger:
             )
         self.lora_is_edited = "lora" in edits.ops
         self.rounds_as_trained = rounds_as_trained
-        self.trained = source.trained
+        self.source = source
         self.checkpoint = source.checkpoint
         self.model = source.build(dtype, Backend())  # it stays empty, and only says what goes where
         check_checkpoint(self.model, self.checkpoint)
         self.weights = base_weights(self.model)
-        self.linears = self.model.linears()
+        self.loras = self.model.loras()
 
         buffers = dict(self.model.named_buffers())  # V3's selection bias stays fp32
         self.slots = {}
@@ -54,22 +58,24 @@ class Merger:
         self.squared_norms = defaultdict[str, float](float)
 
     def merged(self, name: str) -> Tensor:
-        trained = self.trained
+        trained = self.source.trained
         slot = self.slots[name]
-        weight = trained.read(name).float() if trained and name in trained.keys else self._base(name)
-
-        layer = name.removesuffix(".weight")
-        lora = self.linears[layer].lora if layer in self.linears else None
-        if lora is not None:
-            change = self._change(layer, lora)
-            weight = weight + change
-            self._count(change=change, weight=weight, rounding=weight - weight.to(slot.dtype))
+        weight = self._stored(name)
 
         token_rows = {self.model.names.embedding_weight: "embedding_rows", HEAD: "head_rows"}.get(name)
         if token_rows:
-            weight = torch.cat([weight, weight.new_zeros(len(slot) - len(weight), weight.shape[1])])
+            weight = self._resized(weight, len(slot))
         if trained and token_rows in trained.token_ids:
             weight[trained.token_ids[token_rows]] = trained.read(f"{token_rows}.rows").float()
+
+        layer = name.removesuffix(".weight")
+        if layer in self.loras:
+            # The embedding's inputs are its rows, and a linear layer's are its columns.
+            adapted = (
+                self._adapted(layer, weight.T).T if token_rows == "embedding_rows" else self._adapted(layer, weight)
+            )
+            self._count(change=adapted - weight, weight=adapted, rounding=adapted - adapted.to(slot.dtype))
+            weight = adapted.contiguous()
 
         weight = weight.to(slot.dtype)
         if not weight.isfinite().all():
@@ -96,22 +102,39 @@ class Merger:
             )
         notice(f"The 4-bit base is {share['quantising']} from the original. {meaning}")
 
-    def _base(self, name: str) -> Tensor:
-        original = dense(self.checkpoint.read(name, CPU)).float()
+    def _stored(self, name: str) -> Tensor:
+        """In fp32: from the run or its adapter if they hold it, and else from the base."""
+        for tensors in (self.source.trained, self.source.replaced):
+            if tensors and name in tensors.keys:
+                return tensors.read(name).float()
+
+        original = dense(self.checkpoint.read(stored_name(name, self.model, self.checkpoint), CPU)).float()
         if not isinstance(self.weights[name], NF4Weight) or self.checkpoint.storage.kind == "nf4":
             return original
         rounded = dense(NF4Weight.quantize(original))
         self._count(quantising=rounded - original)
         return rounded if self.rounds_as_trained else original
 
-    def _change(self, layer: str, lora: LoRA) -> Tensor:
-        assert self.trained is not None
-        tensors = {key: self.trained.read(f"{layer}.lora.{key}").float() for key in lora.state_dict()}
-        if type(lora) is LoRA and not self.lora_is_edited:
-            return lora.scale * (tensors["B"] @ tensors["A"])
-        lora = copy.deepcopy(lora).eval()
-        lora.load_state_dict(tensors, assign=True)
-        return _matrix_of(lora, self.linears[layer].inputs, layer)
+    def _resized(self, matrix: Tensor, n_rows: int) -> Tensor:
+        """A copy of the embedding or the head, in which new rows start as they do in the unmerged model."""
+        resized = F.pad(matrix, (0, 0, 0, n_rows - len(matrix)))
+        start_rows(resized, set(range(len(matrix), n_rows)), self.source.tokenizer, len(matrix))
+        return resized
+
+    def _adapted(self, layer: str, weight: Tensor) -> Tensor:
+        """weight: [outputs, inputs]"""
+        assert self.source.trained is not None
+        lora = self.loras[layer]
+        tensors = {key: self.source.trained.read(f"{layer}.lora.{key}").float() for key in lora.state_dict()}
+        if self.lora_is_edited or not is_ours(type(lora)):
+            lora = copy.deepcopy(lora).eval()
+            lora.load_state_dict(tensors, assign=True)
+            return weight + _matrix_of(lora, weight.shape[1], layer)
+
+        adapted = weight + lora.scale * (tensors["B"] @ tensors["A"])
+        if "magnitude_vector" in tensors:  # DoRA
+            return tensors["magnitude_vector"][:, None] * F.normalize(adapted, dim=1)
+        return adapted
 
     def _count(self, **tensors: Tensor) -> None:
         for name, tensor in tensors.items():

@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-import re
+import math
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 
@@ -12,91 +13,155 @@ from minitune.config import LoraConfig
 from minitune.errors import UserError
 from minitune.io.files import read_json
 from minitune.io.hub import ModelFiles
-from minitune.models.adapt import matches
+from minitune.models.adapt import AdapterSize, matches
 from minitune.models.decoder import Decoder
 from minitune.models.fields import Fields
 from minitune.models.spec import Spec
 from minitune.weights.load import HEAD
-from minitune.weights.save import EDITED, PEFT_PREFIX, TOKEN_ROWS, adapter_tensors
+from minitune.weights.peft_format import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILES,
+    EDITED,
+    TOKEN_ROWS,
+    LayerPatterns,
+    keys_by_our_name,
+    our_name,
+)
+from minitune.weights.save import adapter_tensors
 from minitune.weights.shards import Shards
 from minitune.weights.trained import TrainedTensors
 
 # Options that are read below, or that say nothing which the saved tensors do not. Any other must be off.
 UNDERSTOOD = {
-    *("r", "lora_alpha", "lora_dropout", "use_rslora", "trainable_token_indices", "ensure_weight_tying"),
+    *("r", "lora_alpha", "lora_dropout", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern"),
+    *("trainable_token_indices", "ensure_weight_tying", "modules_to_tie", "target_modules_to_tie"),
     *("peft_type", "task_type", "bias", "init_lora_weights", "target_modules", "exclude_modules", "modules_to_save"),
     *("layers_to_transform", "layers_pattern", "base_model_name_or_path", "revision", "inference_mode"),
     *("auto_mapping", "peft_version", "megatron_core", "qalora_group_size", "eva_config", "runtime_config"),
     EDITED,
 }
-LORA_MATRIX = re.compile(r"(.*)\.lora_([AB])\.weight")
 
 
 class Adapter:
     """An adapter's folder: its settings, checked, and its tensors."""
 
     def __init__(self, name: str) -> None:
-        self.files = ModelFiles(name, key="model.adapter", config="adapter_config.json")
+        self.files = ModelFiles(name, key="model.adapter", config=ADAPTER_CONFIG)
         fields = Fields(read_json(self.files.config), str(self.files.config))
         self.fields = fields
-        fields.require("peft_type", "LORA")
-        fields.require("task_type", "CAUSAL_LM")
-        fields.require("bias", "none")
-        # The other ways to start an adapter (PiSSA, OLoRA, LoftQ, ...) change the base's weights too.
-        fields.require("init_lora_weights", True, False, "gaussian", "eva", "orthogonal")
-        for option, value in fields.values.items():
-            if value and option not in UNDERSTOOD:
-                raise UserError(
-                    f"{fields.where}: {option} is {json.dumps(value)}, which minitune does not implement. "
-                    "Merge this adapter with PEFT, and name the merged model in model.name."
-                )
+        _refuse_what_is_not_implemented(fields)
         require_edits(fields.get(EDITED, list, []), name)
-        self.shards = Shards(self.files, ("adapter_model.safetensors", "adapter_model.bin"))
-        # PEFT calls a weight `base_layer.weight` when it saves one that an adapter wraps.
-        self.stored = {key.removeprefix(PEFT_PREFIX).replace(".base_layer", ""): key for key in self.shards.shard_of}
+        self.shards = Shards(self.files, ADAPTER_FILES)
+        self.stored = keys_by_our_name(self.shards.shard_of)
+        self.base_fingerprint: str | None = None  # of the model that it was trained on, which only a run knows
+
+    # What the model must be like to take it.
+
+    @cached_property
+    def sizes(self) -> dict[str, AdapterSize]:
+        """Of each layer that has an adapter."""
+        ranks = LayerPatterns(self.fields, "rank_pattern")
+        alphas = LayerPatterns(self.fields, "alpha_pattern")
+        sizes = {}
+        for layer in (name.rpartition(".lora.")[0] for name in self.stored if name.endswith((".lora.A", ".lora.B"))):
+            rank, alpha = self._usual_size()
+            rank_pattern = ranks.first_match(layer)
+            if rank_pattern is not None:
+                rank = ranks.fields.size(rank_pattern)
+            alpha_pattern = alphas.first_match(layer)
+            if alpha_pattern is not None:
+                alpha = alphas.fields.positive(alpha_pattern)
+            sizes[layer] = AdapterSize(rank, alpha)
+        return sizes
 
     def settings(self, asked: LoraConfig) -> LoraConfig:
-        """`asked`, with the adapter's rank, alpha and targets. Whatever it holds in full is trained in full."""
-        rank = self.fields.size("r")
-        alpha = self.fields.positive("lora_alpha", 8.0)
-        if self.fields.get("use_rslora", bool, False):
-            alpha *= rank**0.5  # it scales by alpha / sqrt(rank)
-        matrices = [LORA_MATRIX.fullmatch(name) for name in self.stored]
-        targets = tuple(dict.fromkeys(match[1] for match in matrices if match))
-        whole = {name.rpartition(".")[0] for name in self.stored if not (".lora_" in name or TOKEN_ROWS in name)}
+        """`asked`, with the adapter's sizes, kind and targets. A module that it holds whole is trained in full."""
+        rank, alpha = self._usual_size()
+        whole = {name.rpartition(".")[0] for name in self.stored if not (".lora." in name or TOKEN_ROWS in name)}
+        return replace(
+            asked,
+            rank=rank,
+            alpha=alpha,
+            targets=tuple(self.sizes),
+            also_train=(*asked.also_train, *sorted(whole - self.sizes.keys())),
+            rslora=self.fields.get("use_rslora", bool, False),
+            dora=self.fields.get("use_dora", bool, False),
+        )
 
+    def overrules(self, asked: LoraConfig) -> list[str]:
+        """The keys that are set in `asked`, and that the adapter has otherwise."""
+        own = self.settings(asked)
         patterns = () if asked.targets == "all" else asked.targets
-        all_are_asked_for = all(matches(target, *patterns) for target in targets)
-        all_are_there = all(any(matches(target, pattern) for target in targets) for pattern in patterns)
+        all_are_asked_for = all(matches(target, *patterns) for target in own.targets)
+        all_are_there = all(any(matches(target, pattern) for target in own.targets) for pattern in patterns)
+        root = math.sqrt(own.rank)
+        same_scale = math.isclose(asked.alpha * root**asked.rslora, own.alpha * root**own.rslora)
         agrees = {
-            "rank": asked.rank == rank,
-            "alpha": asked.alpha == alpha,
+            "rank": asked.rank in (own.rank, *(size.rank for size in self.sizes.values())),
+            "alpha": asked.alpha in (own.alpha, *(size.alpha for size in self.sizes.values())) or same_scale,
             "targets": all_are_asked_for and all_are_there,
+            "rslora": own.rslora or same_scale,
+            "dora": own.dora,
         }
-        for key, same in agrees.items():
-            if not same and getattr(asked, key) != getattr(LoraConfig(), key):
-                raise UserError(f"lora.{key} differs from that of model.adapter, which decides it. Remove lora.{key}.")
-        return replace(asked, rank=rank, alpha=alpha, targets=targets, also_train=(*asked.also_train, *sorted(whole)))
+        return [key for key, same in agrees.items() if not same and getattr(asked, key) != getattr(LoraConfig(), key)]
+
+    def vocab(self, spec: Spec) -> int | None:
+        """The rows that the embedding had in training, if a tensor shows it. It may have been grown or cut."""
+        embedding = spec.names.embedding_module
+        axes = {f"{embedding}.weight": 0, HEAD: 0, f"{embedding}.lora.A": 1, "lm_head.lora.B": 0}
+        for name, axis in axes.items():
+            shape = self.shards.shape(self.stored[name]) if name in self.stored else ()
+            if len(shape) == 2:
+                return shape[axis]
+        return None
+
+    def unties(self, spec: Spec) -> bool:
+        """Whether it makes two matrices of a tied model's one. PEFT adapts or copies each of the two on its own."""
+        if not spec.tied:
+            return False
+        embedding = spec.names.embedding_module
+        if embedding in self.sizes or "lm_head" in self.sizes:
+            return True
+        if self.token_ids("lm_head") not in ([], self.token_ids(embedding)):
+            return True
+
+        whole = [name for name in (f"{embedding}.weight", HEAD) if name in self.stored]
+        if len(whole) == 2:
+            return not torch.equal(*(self.shards.read(self.stored[name]) for name in whole))
+        copied = self.fields.get("modules_to_save", list, [])
+        is_copy = any(matches(name.removesuffix(".weight"), *copied) for name in whole)
+        return is_copy and not self.fields.values.get("ensure_weight_tying")
+
+    def _usual_size(self) -> AdapterSize:
+        return AdapterSize(self.fields.size("r"), self.fields.positive("lora_alpha", 8.0))
+
+    # Its tensors.
 
     def tensors(self, spec: Spec) -> TrainedTensors:
-        """From PEFT's names to ours."""
+        """Those that go on training."""
+        frozen = self.frozen_tensors(spec).keys
         keys = {}
         token_ids = {}
         for name, key in self.stored.items():
             if name.endswith(TOKEN_ROWS):
                 module = name.removesuffix(TOKEN_ROWS)
-                is_head = module == "lm_head"
-                if is_head and spec.tied and f"{spec.names.embedding_module}{TOKEN_ROWS}" in self.stored:
-                    continue
-                attribute = "head_rows" if is_head and not spec.tied else "embedding_rows"
+                attribute = "head_rows" if module == "lm_head" and not spec.tied else "embedding_rows"
                 keys[f"{attribute}.rows"] = key
                 token_ids[attribute] = self.token_ids(module)
             elif name == HEAD and spec.tied:  # it is the embedding, under a second name
                 keys[spec.names.embedding_weight] = key
-            else:
-                name = LORA_MATRIX.sub(r"\1.lora_\2", name)
-                keys[name.replace(".lora_", ".lora.", 1)] = key
+            elif name not in frozen:
+                keys[name] = key
         return TrainedTensors(self.shards, keys, token_ids)
+
+    def frozen_tensors(self, spec: Spec) -> TrainedTensors:
+        """PEFT stores an embedding or a head that has a LoRA, as it may be resized. It replaces the base's."""
+        matrices = (spec.names.embedding_weight, HEAD)
+        stored = [name for name in matrices if name in self.stored]
+        keys = {name: self.stored[name] for name in stored if name.removesuffix(".weight") in self.sizes}
+        if spec.untied and len(keys) == len(stored) == 1:  # it is the base's one matrix
+            keys = dict.fromkeys(matrices, self.stored[stored[0]])
+        return TrainedTensors(self.shards, keys, {})
 
     def fingerprint(self) -> str:
         with self.shards.origin.open("rb") as file:
@@ -108,42 +173,58 @@ class Adapter:
             return []
         indices = self.fields.values.get("trainable_token_indices")
         if isinstance(indices, dict):
-            indices = next((ids for name, ids in indices.items() if matches(module, name)), None)
+            named = [ids for name, ids in indices.items() if matches(module, name)]
+            indices = next(iter(named or indices.values()), None)  # a tied head has the rows of its embedding
         if not isinstance(indices, list) or not all(type(index) is int for index in indices):
             raise self.fields.refuse("trainable_token_indices", f"a list of ids for {module}")
         return indices
 
     def check(self, model: Decoder) -> None:
         """That every tensor has a place of its shape. The model may still be on the meta device."""
-        places = {name: tuple(tensor.shape) for name, tensor in adapter_tensors(model).items()}
+        tensors = adapter_tensors(model)
+        places = {our_name(key): tuple(tensor.shape) for key, tensor in tensors.items()}
         for module in (model.names.embedding_module, "lm_head"):
             ids = self.token_ids(module)
             if not all(0 <= index < len(model.head) for index in ids):
                 raise self._fault(
                     f"it trains tokens past the model's {len(model.head):,}, and has no tokenizer with them"
                 )
+            sharing_it = model.token_matrices() if model.spec.untied else [module]
+            if ids and any(name in self.sizes for name in sharing_it):
+                raise UserError(
+                    f"{self.shards.origin}: it has both trained token rows and a LoRA for the matrix of {module}, "
+                    "which minitune does not implement. Merge it with PEFT, and name the merged model in model.name."
+                )
             places[f"{module}{TOKEN_ROWS}"] = (len(ids), model.spec.hidden)
+            if f"{module}.weight" in places:  # model.add_tokens may add rows after those that are stored
+                places[f"{module}.weight"] = (self.vocab(model.spec) or 0, model.spec.hidden)
         for name, key in self.stored.items():
             if self.shards.shape(key) != places.get(name):
                 found = list(self.shards.shape(key))
                 expected = list(places.get(name, [])) or "none"
                 raise self._fault(f"{key} has the shape {found}, and the model takes {expected}")
-        missing = [name for name in places if LORA_MATRIX.fullmatch(name) and name not in self.stored]
+
+        needed = (".lora.A", ".lora.B", ".lora.magnitude_vector")
+        missing = [key for key in tensors if our_name(key).endswith(needed) and our_name(key) not in self.stored]
         if missing:
             raise self._fault(f"{missing[0]} is missing")
-        if model.spec.tied and not self._keeps_head_tied(model.names.embedding_weight):
-            raise self._fault(
-                "modules_to_save parts the head from the embedding, and in this model they are one matrix"
-            )
-
-    def _keeps_head_tied(self, embedding: str) -> bool:
-        stored = [self.shards.read(self.stored[name]) for name in (embedding, HEAD) if name in self.stored]
-        if len(stored) == 2:
-            return torch.equal(*stored)
-        return not stored or bool(self.fields.values.get("ensure_weight_tying"))
 
     def _fault(self, problem: str) -> UserError:
         base = self.fields.values.get("base_model_name_or_path") or "another model"
         return UserError(
             f"{self.shards.origin}: {problem}. It was made for {base}: check model.name and model.adapter."
         )
+
+
+def _refuse_what_is_not_implemented(fields: Fields) -> None:
+    fields.require("peft_type", "LORA")
+    fields.require("task_type", "CAUSAL_LM")
+    fields.require("bias", "none")
+    # The other ways to start an adapter (PiSSA, OLoRA, LoftQ, ...) change the base's weights too.
+    fields.require("init_lora_weights", True, False, "gaussian", "eva", "orthogonal")
+    for option, value in fields.values.items():
+        if value and option not in UNDERSTOOD:
+            raise UserError(
+                f"{fields.where}: {option} is {json.dumps(value)}, which minitune does not implement. "
+                "Merge this adapter with PEFT, and name the merged model in model.name."
+            )

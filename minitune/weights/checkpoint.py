@@ -10,9 +10,8 @@ import hashlib
 import json
 import math
 import re
-from dataclasses import dataclass
-from pathlib import Path
-from typing import NamedTuple, Self
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,9 +20,9 @@ from minitune.errors import UserError
 from minitune.io.files import read_json
 from minitune.io.hub import ModelFiles
 from minitune.layers.nf4 import NF4Weight
-from minitune.models.spec import Fields
 from minitune.ops.nf4 import BLOCK, NF4Parts
 from minitune.weights.shards import Shards
+from minitune.weights.storage import Storage
 
 NF4_STATE = ".quant_state.bitsandbytes__nf4"
 FP8_SCALES = "_scale_inv"
@@ -31,48 +30,6 @@ FP8_SCALES = "_scale_inv"
 SIDE_TENSOR = re.compile(
     r"(?P<weight>.*\.weight)(?P<suffix>\.(nested_)?(absmax|quant_map)|\.quant_state\.bitsandbytes__nf4|_scale_inv)"
 )
-UNQUANTISED = "Name the original model and set model.quantize=nf4, or one stored in bitsandbytes' NF4."
-
-
-@dataclass(frozen=True)
-class Storage:
-    """What `config.json` says about the weights' format. It is read before any of them is fetched."""
-
-    kind: str = "dense"  # or nf4, or fp8
-    fp8_block: tuple[int, ...] = ()
-
-    @classmethod
-    def read(cls, path: Path) -> Self:
-        model = Fields(read_json(path), str(path))
-        if model.values.get("quantization"):
-            raise UserError(f"{path}: the weights are quantised for MLX, which minitune does not read. {UNQUANTISED}")
-        fields = Fields(model.get("quantization_config", dict, {}), f"{path}: quantization_config")
-        if not fields.values:
-            return cls()
-        method = fields.get("quant_method", str, "bitsandbytes")
-        if method == "fp8":
-            return cls("fp8", _fp8_block(fields))
-        if method == "bitsandbytes":
-            method = _bitsandbytes_method(fields)
-        if method != "nf4":
-            raise UserError(
-                f"{path}: the weights are quantised with {method}, which minitune does not read. {UNQUANTISED}"
-            )
-        return cls("nf4")
-
-
-def _fp8_block(fields: Fields) -> tuple[int, ...]:
-    block = fields.get("weight_block_size", list, [])
-    if len(block) != 2 or not all(type(size) is int and size > 0 for size in block):
-        raise fields.refuse("weight_block_size", "two sizes, such as [128, 128]")
-    fields.require("fmt", "e4m3")
-    return tuple(block)
-
-
-def _bitsandbytes_method(fields: Fields) -> str:
-    if fields.values.get("load_in_4bit") or fields.values.get("_load_in_4bit"):
-        return str(fields.get("bnb_4bit_quant_type", str, "fp4"))
-    return "bitsandbytes' int8"
 
 
 class QuantState(NamedTuple):
@@ -83,11 +40,11 @@ class QuantState(NamedTuple):
 
 
 class Checkpoint:
-    """A model's stored weights, by name. Each is checked against what `config.json` says of its format."""
+    """A model's stored weights, by name. Each is checked against the checkpoint's format."""
 
     def __init__(self, files: ModelFiles) -> None:
         self.shards = Shards(files)
-        self.storage = Storage.read(files.config)
+        self.storage = Storage.read(files.config, self.shards.shard_of)
         self.names = [name for name in self.shards.shard_of if not self._is_side_tensor(name)]
 
     def shape(self, name: str) -> tuple[int, ...]:
@@ -111,6 +68,10 @@ class Checkpoint:
 
     def fingerprint(self) -> str:
         """Of config.json and the first bytes of up to 64 tensors: enough to tell a model from another tuning of it."""
+        return self._fingerprint
+
+    @cached_property
+    def _fingerprint(self) -> str:
         settings = json.dumps(read_json(self.shards.files.config), sort_keys=True)
         digest = hashlib.sha256(settings.encode())
         stride = math.ceil(len(self.names) / 64)

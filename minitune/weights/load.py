@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from minitune.errors import UserError
 from minitune.hardware import DTYPE_NAMES
+from minitune.layers.dora import DoRA
 from minitune.layers.lora import LoRA
 from minitune.layers.nf4 import NF4Weight
 from minitune.layers.token_rows import TokenRows
@@ -50,13 +51,19 @@ def load_weights(
     slots = base_weights(model)
     check_checkpoint(model, checkpoint)
     for name, slot in tqdm(slots.items(), desc="loading", unit="tensor", leave=False, disable=None):
-        loaded = _convert(checkpoint.read(name, device), slot, model, checkpoint)
-        _check_finite(loaded, name, model, checkpoint)
+        stored = stored_name(name, model, checkpoint)
+        loaded = _convert(checkpoint.read(stored, device), slot, model, checkpoint)
+        _check_finite(loaded, stored, model, checkpoint)
         owner, _, attribute = name.rpartition(".")
+        module = model.get_submodule(owner)
         if isinstance(slot, NF4Weight):
-            delattr(model.get_submodule(owner), attribute)
-        setattr(model.get_submodule(owner), attribute, loaded)
+            delattr(module, attribute)
+        setattr(module, attribute, loaded)
         del loaded
+
+        lora = getattr(module, "lora", None)
+        if isinstance(lora, DoRA) and attribute == "weight":  # before `on_loaded` shards it
+            lora.start_magnitudes(model.dtype)
         if on_loaded:
             on_loaded(name)
 
@@ -66,6 +73,15 @@ def load_weights(
         for module in model.modules():
             if isinstance(module, LoRA):
                 module.initialize(generator, device)
+
+
+def stored_name(name: str, model: Decoder, checkpoint: Checkpoint) -> str:
+    """A tied model's one matrix may be stored as the embedding, as the head, or as both."""
+    other_name = {model.names.embedding_weight: HEAD, HEAD: model.names.embedding_weight}.get(name, name)
+    is_one_matrix = model.spec.tied or model.spec.untied
+    if is_one_matrix and name not in checkpoint.shards and other_name in checkpoint.shards:
+        return other_name
+    return name
 
 
 @contextmanager
@@ -85,7 +101,7 @@ def _convert(stored: Weight, slot: Weight, model: Decoder, checkpoint: Checkpoin
             return nn.Parameter(stored.to(model.dtype, copy=True), requires_grad=False)
         return NF4Weight.quantize(stored)
     tensor = dense(stored).to(slot.dtype, copy=_is_mapped(stored), memory_format=torch.contiguous_format)
-    if tensor.shape != slot.shape:  # the embedding or the head, with room for new tokens
+    if tensor.shape != slot.shape:  # the embedding or the head, with room for new tokens, or cut to an adapter's
         tensor = F.pad(tensor, (0, 0, 0, len(slot) - len(tensor)))
     return nn.Parameter(tensor, slot.requires_grad) if isinstance(slot, nn.Parameter) else tensor
 
@@ -111,6 +127,7 @@ def check_names(model: Decoder, names: list[str]) -> tuple[list[str], list[str]]
 def check_checkpoint(model: Decoder, checkpoint: Checkpoint) -> None:
     """Nothing missing or left over, which an index shows before any weight is fetched, and nothing misshapen."""
     missing, extra = check_names(model, checkpoint.names)
+    missing = [name for name in missing if stored_name(name, model, checkpoint) == name]
     if (missing or extra) and not is_ours(type(model.spec)):
         raise UserError(
             f"{type(model.spec).__name__} does not fit {checkpoint.shards.origin}. Only in the model: "
@@ -125,10 +142,11 @@ def check_checkpoint(model: Decoder, checkpoint: Checkpoint) -> None:
     embedding = model.names.embedding_weight
     for name, slot in base_weights(model).items():
         expected = (model.spec.vocab, model.spec.hidden) if name in (embedding, HEAD) else tuple(slot.shape)
-        shape = checkpoint.shape(name)
+        stored = stored_name(name, model, checkpoint)
+        shape = checkpoint.shape(stored)
         if shape != expected:
-            raise checkpoint.fault(name, f"has the shape {list(shape)}, and config.json implies {list(expected)}")
-    if model.spec.tied and HEAD in checkpoint.names:
+            raise checkpoint.fault(stored, f"has the shape {list(shape)}, and config.json implies {list(expected)}")
+    if (model.spec.tied or model.spec.untied) and HEAD in checkpoint.shards and embedding in checkpoint.shards:
         head, matrix = (dense(checkpoint.read(name, torch.device("cpu"))) for name in (HEAD, embedding))
         if not torch.equal(head, matrix):
             raise UserError(

@@ -43,16 +43,23 @@ def prepare_token_rows(
         attribute = "head_rows" if name == "lm_head" else "embedding_rows"
         stored = set(trained.token_ids.get(attribute, [])) if trained else set()
         is_stored_whole = trained is not None and f"{name}.weight" in trained.keys
+        takes_rows = examples is not None and takes_new_rows(model, name)
 
         untrained = set()
-        if examples is not None and not is_stored_whole:
+        if examples is not None and takes_rows and not is_stored_whole:
             candidates = (_used_tokens(model, name, examples) | requested) - new - stored
             untrained = _find_untrained(name, matrix[: model.spec.vocab], candidates, tokenizer)
-        _start_rows(matrix, new | untrained, tokenizer, model.spec.vocab)
+        start_rows(matrix, new | untrained, tokenizer, model.spec.vocab)
 
-        apart = stored if examples is None else stored | new | untrained | requested
+        apart = stored | new | untrained | requested if takes_rows else stored
         if apart and not matrix.requires_grad:
             setattr(model, attribute, TokenRows(list(apart), matrix))
+
+
+def takes_new_rows(model: Decoder, name: str) -> bool:
+    """PEFT has no place for trained rows beside a LoRA, or in just one of a tied model's two matrices."""
+    matrix, _ = model.token_matrices()[name]
+    return matrix.requires_grad or not (name in model.loras() or model.spec.untied)
 
 
 def _used_tokens(model: Decoder, name: str, examples: Examples) -> set[int]:
@@ -88,7 +95,7 @@ def _find_untrained(name: str, matrix: Tensor, candidates: set[int], tokenizer: 
     return set(untrained)
 
 
-def _start_rows(matrix: Tensor, ids: set[int], tokenizer: Tokenizer, stored_rows: int) -> None:
+def start_rows(matrix: Tensor, ids: set[int], tokenizer: Tokenizer, stored_rows: int) -> None:
     if not ids:
         return
     texts = {i: text for text, i in tokenizer.added.items()}

@@ -1,5 +1,6 @@
 """A trained model -> a folder that PEFT or transformers loads. Ranks with no folder only help to gather."""
 
+import statistics
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -12,82 +13,133 @@ from minitune.errors import notice
 from minitune.io.atomic import write_json
 from minitune.io.files import read_json
 from minitune.io.hub import ModelFiles
+from minitune.layers.dora import DoRA
+from minitune.layers.token_lora import TokenLoRA
 from minitune.models.decoder import Decoder
 from minitune.weights.load import HEAD, base_weights
 from minitune.weights.model_config import write_model_config
+from minitune.weights.peft_format import ADAPTER_CONFIG, ADAPTER_FILES, EDITED, PEFT_PREFIX, TOKEN_ROWS, peft_name
 from minitune.weights.write import write_tensors
-
-PEFT_PREFIX = "base_model.model."
-TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # despite its name, PEFT keeps the rows themselves here
-EDITED = "minitune_edited"  # in adapter_config.json: the ops whose plain code was changed for training, if any
 
 
 def adapter_tensors(model: Decoder) -> dict[str, Tensor]:
     """Everything that a LoRA run trains, under PEFT's names."""
     dense = {name: weight for name, weight in base_weights(model).items() if isinstance(weight, Tensor)}
-    trained = {name.rpartition(".")[0] for name, weight in dense.items() if weight.requires_grad}
+    trained = _trained_in_full(model)
     tensors = {name: weight for name, weight in dense.items() if name.rpartition(".")[0] in trained}  # buffers too
     if model.spec.tied and model.head.requires_grad:
         tensors[HEAD] = model.head  # PEFT replaces each of the two modules on its own
-    for name, linear in model.linears().items():
-        lora_tensors = linear.lora.state_dict(keep_vars=True) if linear.lora is not None else {}
-        for key, tensor in lora_tensors.items():  # an edited LoRA may have more than A and B
-            tensors[f"{name}.lora_{key}.weight" if key in ("A", "B") else f"{name}.lora_{key}"] = tensor
-    for name, (_, token_rows) in model.token_matrices().items():
+    loras = model.loras()
+    for layer, lora in loras.items():
+        for part, tensor in lora.state_dict(keep_vars=True).items():
+            tensors[peft_name(layer, part, is_embedding=layer == model.names.embedding_module)] = tensor
+    for name, (matrix, token_rows) in model.token_matrices().items():
         if token_rows:
             tensors[name + TOKEN_ROWS] = token_rows.rows
+        if name in loras:  # it is frozen, but may have other rows than the base's
+            tensors[f"{name}.base_layer.weight"] = matrix
     return tensors
 
 
+def _trained_in_full(model: Decoder) -> set[str]:
+    """The modules' names."""
+    weights = base_weights(model)
+    return {name.rpartition(".")[0] for name, x in weights.items() if isinstance(x, Tensor) and x.requires_grad}
+
+
 def save_adapter(model: Decoder, base: ModelFiles, folder: Path | None) -> None:
-    tensors = adapter_tensors(model)
-    adapters = {name: linear.lora for name, linear in model.linears().items() if linear.lora is not None}
-    whole = {name.rpartition(".")[0] for name in tensors if ".lora_" not in name and not name.endswith(TOKEN_ROWS)}
-    token_ids = {name: rows.ids.tolist() for name, (_, rows) in model.token_matrices().items() if rows}
-    prefixed = {PEFT_PREFIX + name: tensor for name, tensor in tensors.items()}
-    write_tensors(folder, prefixed, torch.float32, "adapter_model.safetensors")
+    write_adapter(model, base, folder)
+    if folder is not None:
+        _say_who_cannot_load_it(model, read_json(folder / ADAPTER_CONFIG), read_json(base.config)["model_type"])
+
+
+def write_adapter(model: Decoder, base: ModelFiles, folder: Path | None) -> None:
+    """What has not been loaded is left out."""
+    tensors = {PEFT_PREFIX + name: tensor for name, tensor in adapter_tensors(model).items() if not tensor.is_meta}
+    write_tensors(folder, tensors, torch.float32, ADAPTER_FILES[0])
     if folder is None:
         return
 
-    lora = next(iter(adapters.values()))
+    loras = model.loras()
+    whole = _trained_in_full(model)
+    if model.spec.tied and model.head.requires_grad:
+        whole.add("lm_head")
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base.name if base.on_hub else str(base.folder.resolve()),
         "revision": base.revision,
-        "r": len(lora.A),
-        "lora_alpha": lora.alpha,
-        "lora_dropout": lora.dropout,
+        **_sizes(model),
+        "lora_dropout": next(iter(loras.values())).dropout,
         "bias": "none",
-        "target_modules": _short_names(adapters, model.linears()),
+        "target_modules": _short_names(loras, [*model.linears(), *model.token_matrices()]),
         "modules_to_save": sorted(whole) or None,
         "inference_mode": True,
     }
+    if any(isinstance(lora, DoRA | TokenLoRA) and lora.magnitude_vector is not None for lora in loras.values()):
+        config["use_dora"] = True
+    token_ids = {name: rows.ids.tolist() for name, (_, rows) in model.token_matrices().items() if rows}
     if token_ids:
         config["trainable_token_indices"] = token_ids
     edited = edits_in_model(model.backend)
     if edited:
         config[EDITED] = edited
-        notice(f"This adapter was trained with an edited {' and '.join(edited)}. PEFT would compute something else.")
-    write_json(folder / "adapter_config.json", config)
-    _say_what_peft_cannot_load(config, read_json(base.config)["model_type"])
-    if whole or token_ids or any(name.endswith("kv_b_proj") for name in adapters):
+    write_json(folder / ADAPTER_CONFIG, config)
+
+
+def _sizes(model: Decoder) -> dict[str, Any]:
+    """The commonest rank and alpha, and the layers that have others."""
+    ranks = {layer: len(lora.A) for layer, lora in model.loras().items()}
+    alphas = {layer: lora.alpha for layer, lora in model.loras().items()}
+    options: dict[str, Any] = {}
+    if model.rslora and _has_adapted_experts(model):
+        # PEFT joins an expert's gate and up, and doubles rank and alpha. That would change rsLoRA's scale.
+        alphas = {layer: alpha * ranks[layer] ** 0.5 for layer, alpha in alphas.items()}
+    elif model.rslora:
+        options["use_rslora"] = True
+
+    sizes: dict[str, Any] = {}
+    for key, pattern_key, values in (("r", "rank_pattern", ranks), ("lora_alpha", "alpha_pattern", alphas)):
+        sizes[key] = statistics.mode(values.values())
+        others = {layer: value for layer, value in values.items() if value != sizes[key]}
+        if others:
+            options[pattern_key] = others
+    return sizes | options
+
+
+def _has_adapted_experts(model: Decoder) -> bool:
+    return any(".experts." in layer for layer in model.loras())
+
+
+def _say_who_cannot_load_it(model: Decoder, config: dict[str, Any], model_type: str) -> None:
+    if EDITED in config:
+        edited = " and ".join(config[EDITED])
+        notice(f"This adapter was trained with an edited {edited}. PEFT would compute something else.")
+    is_variant = any(key in config for key in ("use_dora", "rank_pattern", "alpha_pattern"))
+    _say_what_peft_cannot_load(config, model_type, is_variant and _has_adapted_experts(model))
+
+    has_whole_weights = config["modules_to_save"] or "trainable_token_indices" in config
+    if has_whole_weights or any(layer.endswith("kv_b_proj") for layer in model.loras()):
         notice(
             "vLLM refuses an adapter that has weights trained in full or new token rows, and ignores one on kv_b_proj. "
             "To serve this one there, merge it with `minitune export`."
         )
+    elif is_variant:
+        notice(
+            "Servers may not read DoRA, rank_pattern or alpha_pattern. To serve this adapter, use `minitune export`."
+        )
 
 
-def _say_what_peft_cannot_load(config: dict[str, Any], model_type: str) -> None:
+def _say_what_peft_cannot_load(config: dict[str, Any], model_type: str, has_variant_on_experts: bool) -> None:
     # transformers stacks a layer's routed experts, and PEFT converts their adapters rightly only if all are there.
     targets = config["target_modules"]
     mlp_targets = {"gate_proj", "up_proj", "down_proj"} & set(targets)
     has_some_projections = model_type.startswith("deepseek_") and 0 < len(mlp_targets) < 3
     names_experts = any(".experts." in name for name in (*targets, *(config["modules_to_save"] or [])))
-    if has_some_projections or names_experts:
+    if has_some_projections or names_experts or has_variant_on_experts:
         notice(
-            "PEFT loads adapters on routed experts only if every one has gate_proj, up_proj and down_proj, and "
-            "none is trained in full. Outside minitune, this adapter must be merged into the base: "
+            "PEFT loads adapters on routed experts only if every one has gate_proj, up_proj and down_proj, all of one "
+            "size, and none is a DoRA or trained in full. Outside minitune, this adapter must be merged into the base: "
             "see `minitune export`."
         )
     elif model_type == "deepseek":

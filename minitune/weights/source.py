@@ -10,7 +10,8 @@ from functools import cached_property
 import torch
 
 from minitune.checks.choose import checked_backend, choose_dtype
-from minitune.config import Config
+from minitune.checks.edits import refuse_unseen_edits
+from minitune.config import Config, LoraConfig
 from minitune.data.cache import Examples
 from minitune.data.chats.tokenizer import Tokenizer, find_vocabulary
 from minitune.distributed.ranks import Ranks
@@ -22,30 +23,43 @@ from minitune.models.decoder import Decoder
 from minitune.models.families import read_spec
 from minitune.ops.backend import Backend
 from minitune.weights.adapter import Adapter
-from minitune.weights.checkpoint import Checkpoint, Storage
+from minitune.weights.bundled import say_which_is_used, starting_adapter
+from minitune.weights.checkpoint import Checkpoint
 from minitune.weights.load import load_weights, seeded
-from minitune.weights.new_tokens import prepare_token_rows
+from minitune.weights.new_tokens import prepare_token_rows, takes_new_rows
+from minitune.weights.storage import Storage
 from minitune.weights.trained import TrainedTensors
 
 
 class ModelSource:
     """The `model` section of a config: a base model's files, its tokenizer, and perhaps an adapter to start from."""
 
-    def __init__(self, config: Config, frozen: bool = False) -> None:
-        """A `frozen` model is only to be used as it is, so it gets no adapters and no fp32 weights."""
+    def __init__(self, config: Config, frozen: bool = False, adapter: Adapter | None = None) -> None:
+        """A `frozen` model is only to be used as it is, so it gets no adapters and no fp32 weights.
+
+        `adapter` is `model.adapter`, opened, if that names a run. See minitune/runs/earlier.py.
+        """
         self.config = config
         self.frozen = frozen
         self.files = ModelFiles(config.model.name, config.model.revision)
         self.spec = read_spec(self.files.config)
+        self.storage = Storage.of(self.files)
         self.nf4 = self._is_quantized()
-        self.adapter = Adapter(config.model.adapter) if config.model.adapter else None
+
+        adapter_name = config.model.adapter if frozen else starting_adapter(config)
+        say_which_is_used(self.files, adapter_name, is_for_training=not frozen)
+        self.adapter = adapter or (Adapter(adapter_name) if adapter_name else None)
+        if self.adapter and self.adapter.unties(self.spec):
+            notice(f"{adapter_name} changes the embedding and the head apart, so they are two matrices, and not one.")
+            self.spec = replace(self.spec, tied=False, untied=True)
         self.trained: TrainedTensors | None = self.adapter.tensors(self.spec) if self.adapter else None
+        self.replaced = self.adapter.frozen_tensors(self.spec) if self.adapter else None  # of the base's weights
 
         # An adapter that comes with a tokenizer was trained with it, and may have tokens or a template of its own.
         self.tokenizer_files = self.files
         if self.adapter and find_vocabulary(self.adapter.files):
             self.tokenizer_files = self.adapter.files
-        self.spec = replace(self.spec, extra_tokens=self._count_extra_tokens())
+        self.spec = replace(self.spec, extra_tokens=self._count_rows() - self.spec.vocab)
 
     def set_up(self, hardware: Hardware, ranks: Ranks | None) -> Decoder:
         """`build`, with the number type and the backend that suit this hardware."""
@@ -76,13 +90,23 @@ class ModelSource:
         """Fills the model. `examples` are those it will be trained on, which show the special tokens that it needs."""
         load_weights(model, self.checkpoint, device, self.config.train.seed, on_loaded)
         prepare_token_rows(model, self.tokenizer, self.new_tokens, self.trained, examples)
-        if self.trained:
-            self.trained.load_into(model)
+        for tensors in (self.replaced, self.trained):
+            if tensors:
+                tensors.load_into(model)
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
         """The base model's stored weights. The first use of this starts their download."""
-        return Checkpoint(self.files)
+        checkpoint = Checkpoint(self.files)
+        if checkpoint.storage != self.storage and self.config.model.quantize == "auto":
+            raise UserError(
+                f"model.name: config.json says that {self.files.name} is quantised, and its weights, which could not "
+                "be looked at before the download, are dense. Run the same command again."
+            )
+        trained_on = self.adapter.base_fingerprint if self.adapter else None
+        if trained_on and trained_on != checkpoint.fingerprint():
+            notice(f"model.adapter was trained on other weights, or another config.json, than {self.files.name} has.")
+        return checkpoint
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -105,31 +129,59 @@ class ModelSource:
         return "QLoRA" if self.nf4 else "LoRA"
 
     def _add_lora(self, model: Decoder) -> None:
-        lora = self.adapter.settings(self.config.lora) if self.adapter else self.config.lora
+        lora = self._lora_settings()
+        sizes = self.adapter.sizes if self.adapter else None
         try:
-            add_lora(model, lora.rank, lora.alpha, lora.dropout, lora.targets, lora.also_train)
+            add_lora(
+                model, lora.rank, lora.alpha, lora.dropout, lora.targets, lora.also_train, lora.rslora, lora.dora, sizes
+            )
         except UserError as error:
             if self.adapter is None:
                 raise
             raise UserError(f"model.adapter: its layers do not fit {self.files.name}. Taken as {error}") from None
+        refuse_unseen_edits(model)
+        if self.config.model.add_tokens and not all(takes_new_rows(model, name) for name in model.token_matrices()):
+            raise UserError(
+                "model.add_tokens: the adapter changes the embedding or the head in a way that leaves no place for "
+                "new rows. Merge it with `minitune export`, and name the result in model.name."
+            )
+
+    def _lora_settings(self) -> LoraConfig:
+        asked = self.config.lora
+        if self.adapter is None:
+            return asked
+        for key in self.adapter.overrules(asked):
+            if self.config.model.adapter:
+                raise UserError(f"lora.{key} differs from that of model.adapter, which decides it. Remove lora.{key}.")
+            notice(f"lora.{key} does not apply: the adapter in {self.files.name} decides it.")
+        return self.adapter.settings(asked)
 
     def _is_quantized(self) -> bool:
         asked = self.config.model
-        stored = Storage.read(self.files.config).kind
-        nf4 = asked.quantize == "nf4" or (asked.quantize == "auto" and stored == "nf4")
+        stored = self.storage
+        nf4 = asked.quantize == "nf4" or (asked.quantize == "auto" and stored.kind == "nf4")
+        if stored.stale == "nf4" and self.config.data.legacy:  # earlier releases quantised nothing of such a model
+            nf4 = False
         if nf4 and self.config.train.method == "full":
             raise UserError(
                 f"train.method is full, and {asked.name} is stored in 4 bits, which cannot be trained. "
                 "Name the original model, or set model.quantize=none to start from the dequantised weights."
             )
-        if stored == "fp8":
+        if stored.stale:
+            fate = "are quantised to NF4 as they load" if nf4 else "stay so"
+            notice(f"{asked.name}: config.json says {stored.stale}, but the weights are dense. They {fate}.")
+        if stored.kind == "fp8":
             notice(f"{asked.name} is stored in FP8. It is converted to {'NF4' if nf4 else 'model.dtype'} as it loads.")
         return nf4
 
-    def _count_extra_tokens(self) -> int:
+    def _count_rows(self) -> int:
+        """Of the embedding and the head: as many as the adapter had, or else the base, and more if tokens need them."""
+        rows = (self.adapter and self.adapter.vocab(self.spec)) or self.spec.vocab
+        if rows != self.spec.vocab:
+            notice(f"The adapter was trained with {rows:,} token rows, where the base has {self.spec.vocab:,}.")
         added = len(self.config.model.add_tokens)
         may_have_more = added or self.tokenizer_files is not self.files
         if not may_have_more or not find_vocabulary(self.tokenizer_files):  # a plan may have config.json alone
-            return added
+            return rows + added
         # Many embeddings are padded past their tokenizer's size. New tokens use that room first.
-        return max(0, len(self.tokenizer.vocabulary) - self.spec.vocab)
+        return max(rows, len(self.tokenizer.vocabulary))

@@ -34,7 +34,10 @@ class TrainedTensors:
         tensors = model.state_dict(keep_vars=True)
         for name in self.keys:
             if name.removesuffix(".rows") not in self.token_ids:
-                tensors[name].copy_(self.read(name))
+                stored = self.read(name)
+                is_token_matrix = name in (model.names.embedding_weight, "lm_head.weight")  # new tokens may follow
+                place = tensors[name][: len(stored)] if is_token_matrix else tensors[name]
+                place.copy_(stored)
 
         for attribute, token_ids in self.token_ids.items():
             matrix = model.head if attribute == "head_rows" else model.embedding.weight

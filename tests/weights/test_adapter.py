@@ -61,9 +61,6 @@ def test_our_own_adapter_comes_back_whole(settings, tied, job, tiny, tmp_path, c
 @pytest.mark.parametrize(
     "option",
     [
-        {"use_dora": True},
-        {"rank_pattern": {"q_proj": 2}},
-        {"alpha_pattern": {"q_proj": 2}},
         {"bias": "all"},
         {"lora_bias": True},
         {"init_lora_weights": "pissa"},
@@ -92,6 +89,8 @@ def test_an_option_that_is_not_implemented_is_refused_by_name(option, job, tiny,
         (lambda t: t[A].fill_(torch.nan), [], "holds NaN"),
         (lambda t: None, ["lora.rank=8"], "lora.rank differs from that of model.adapter"),
         (lambda t: None, ["lora.targets=q_proj"], "lora.targets differs"),
+        (lambda t: None, ["lora.dora=true"], "lora.dora differs"),
+        (lambda t: None, ["lora.rslora=true"], "lora.rslora differs"),
         (lambda t: None, ["train.method=full"], "trains no adapter"),
     ],
 )
@@ -101,9 +100,24 @@ def test_an_adapter_that_does_not_fit(change, overrides, message, job, tiny, tmp
     assert message in job.refusal(capsys, f"model.adapter={tmp_path / 'start'}", *overrides)
 
 
-@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
-def test_an_adapter_that_unties_a_tied_head_is_refused(job, tmp_path, capsys):
-    base = write_model(tmp_path / "base", tie_word_embeddings=True)
-    peft_adapter(base, tmp_path / "start", modules_to_save=["lm_head"])
-    assert "they are one matrix" in job.refusal(capsys, f"model.name={base}", f"model.adapter={tmp_path / 'start'}")
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ({"use_dora": True}, "lora_magnitude_vector is missing"),
+        ({"rank_pattern": {"q_proj": 2}}, "has the shape [4, 48], and the model takes [2, 48]"),
+        ({"alpha_pattern": {"q_proj": "high"}}, 'alpha_pattern: q_proj is "high"'),
+        ({"alpha_pattern": {"q_proj(": 2}}, "is not a regular expression"),
+        ({"alpha_pattern": {"(.*)*x": 2}}, "repeats a group"),
+        ({"alpha_pattern": {"(.|.)" * 40 + "x": 2}}, "more than 4 repeats and choices"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_settings_that_do_not_fit_the_tensors(option, message, job, tiny, tmp_path, capsys):
+    peft_adapter(tiny, tmp_path / "start")
+    edit_config(tmp_path / "start", "adapter_config.json", **option)
+    assert message in job.refusal(capsys, f"model.adapter={tmp_path / 'start'}")
+
+
+def test_an_adapter_is_no_model(job, tiny, tmp_path, capsys):
+    peft_adapter(tiny, tmp_path / "start")
     assert "Put it in model.adapter" in job.refusal(capsys, f"model.name={tmp_path / 'start'}")
