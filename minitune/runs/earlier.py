@@ -16,7 +16,6 @@ import torch
 from minitune.checks.edits import require_edits
 from minitune.config import Config
 from minitune.config.reader import read_config
-from minitune.config.settings import LegacyDataConfig
 from minitune.data.chats.template import choose_template
 from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, notice
@@ -39,18 +38,19 @@ from minitune.weights.trained import TrainedTensors
 def with_base(config: Config) -> Config:
     """If `model.name` is left out, it is the base that `model.adapter` was trained on."""
     model = config.model
-    if model.name or model.adapter is None:
+    adapter = model.adapter
+    if model.name or adapter is None:
         return config
 
-    folder = Path(model.adapter).expanduser()
+    folder = Path(adapter).expanduser()
     if RunFiles(folder).manifest.exists():
         base = EarlierRun(folder).config.model
         quantize = base.quantize if model.quantize == "auto" else model.quantize
         model = replace(model, name=base.name, revision=model.revision or base.revision, quantize=quantize)
     elif holds_both(folder):
-        model = replace(model, name=model.adapter)
+        model = replace(model, name=adapter)
     else:
-        path = ModelFiles(model.adapter, key="model.adapter", config=ADAPTER_CONFIG).config
+        path = ModelFiles(adapter, key="model.adapter", config=ADAPTER_CONFIG).config
         about = Fields(read_json(path), str(path))
         name = about.get("base_model_name_or_path", str, "")
         if not name:
@@ -96,9 +96,7 @@ class EarlierRun:
         data = config.data
         if data.chat_template not in ("auto", "none"):
             data = replace(data, chat_template=self._found(data.chat_template))
-        if self.manifest.format < 3:
-            data = LegacyDataConfig(**vars(data))
-        self.config = replace(config, model=model, data=data)
+        self.config = self.manifest.with_its_rules(replace(config, model=model, data=data))
 
     def latest_adapter(self, asked: Config, later_runs: tuple[Path, ...]) -> Adapter:
         """What the run would have saved, had it ended at its last checkpoint. That goes in a temporary folder."""

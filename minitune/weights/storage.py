@@ -84,7 +84,10 @@ def _peek_at_names(files: ModelFiles) -> list[str] | None:
     for filename in MODEL_FILES:
         is_on_hub = filename in (files.listing or ())
         if (files.folder / filename).exists() or (is_on_hub and filename.endswith(".json")):
-            return list(Shards(files, (filename,)).shard_of)
+            try:
+                return list(Shards(files, (filename,)).shard_of)
+            except UserError:  # such as a Git LFS pointer. A plan needs no weights, and loading will name the fault.
+                return None
         if is_on_hub:
             return _names_in_header(files) if filename == SINGLE else None
     return None

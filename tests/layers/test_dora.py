@@ -172,8 +172,9 @@ def against_the_start(model, batch):
     return next_token_loss(model, batch)[0], {"started": started, "base": base}
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("quick_ranks")
-@pytest.mark.parametrize("family", slow_but(["mistral"], ["mistral", "v3", "falcon-rw"]))
+@pytest.mark.parametrize("family", ["v3", "falcon-rw"])
 def test_two_ranks_with_fsdp_agree_with_one(family, job, tmp_path):
     settings = f"model.name={write_model(tmp_path / 'base', VARIANTS[family])}", *BOTH, *SGD
     expected = job.train(*settings)

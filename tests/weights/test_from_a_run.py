@@ -9,7 +9,7 @@ import yaml
 
 import minitune
 from minitune.cli import main
-from tests.support import ROOT, assert_all_close
+from tests.support import ROOT, assert_all_close, slow_but
 from tests.support.checkpoints import edit
 from tests.support.tiny import write_model
 from tests.weights.test_adapter import peft_adapter
@@ -27,7 +27,7 @@ def forget_model_and_lora(job):
     job.config.write_text(json.dumps(settings))
 
 
-@pytest.mark.parametrize("state", ["finished", "stopped"])
+@pytest.mark.parametrize("state", slow_but(["stopped"], ["finished", "stopped"]))
 def test_training_goes_on_from_where_the_run_was(state, job, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     (tmp_path / "mine.jinja").write_text("{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}")
