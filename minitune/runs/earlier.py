@@ -27,6 +27,7 @@ from minitune.ops.backend import Backend
 from minitune.runs.checkpoint import Checkpoints
 from minitune.runs.files import RunFiles
 from minitune.runs.manifest import Manifest
+from minitune.runs.prompt_settings import write_prompt_settings
 from minitune.weights.adapter import Adapter
 from minitune.weights.bundled import holds_both
 from minitune.weights.peft_format import ADAPTER_CONFIG
@@ -148,7 +149,10 @@ class EarlierRun:
         write_adapter(model, source.files, folder)
 
         template = choose_template(self.config.data, source.tokenizer, datetime.fromisoformat(self.manifest.started))
-        source.tokenizer.save(folder, template.source if template else None)
+        end_of_turn = template.stop_token if template else None
+        source.tokenizer.save(folder, template.source if template else None, end_of_turn)
+        data = self.config.data
+        write_prompt_settings(folder, data.shared_mapping() or data, self.manifest.prompts)
 
     def _found(self, name: str) -> str:
         """The run's relative paths began at the directory that it was started in."""

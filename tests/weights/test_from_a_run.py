@@ -28,7 +28,7 @@ def forget_model_and_lora(job):
 
 
 @pytest.mark.parametrize("state", slow_but(["stopped"], ["finished", "stopped"]))
-def test_training_goes_on_from_where_the_run_was(state, job, tmp_path, capsys, monkeypatch):
+def test_training_goes_on_from_where_the_run_was(state, job, tiny, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     (tmp_path / "mine.jinja").write_text("{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}")
     earlier = tmp_path / "earlier"
@@ -38,6 +38,10 @@ def test_training_goes_on_from_where_the_run_was(state, job, tmp_path, capsys, m
     loss = job.metrics("eval_loss")[-1]
     before = contents(job.output.rename(earlier))
     forget_model_and_lora(job)
+
+    used = minitune.load(tiny, f"model.adapter={earlier}", "model.quantize=nf4", "model.dtype=fp32")
+    assert used.evaluate(job.data).loss == pytest.approx(loss, rel=1e-6)
+    del used
 
     capsys.readouterr()
     expected = job.train(f"model.adapter={earlier}")
