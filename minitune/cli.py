@@ -161,9 +161,9 @@ def _preview(args: argparse.Namespace) -> int:
         raise UserError("--eval needs held-out data. Set data.eval.")
     from minitune.data.dataset import load_dataset
     from minitune.data.preview import preview
-    from minitune.weights.source import ModelSource
+    from minitune.runs.earlier import open_source, with_base
 
-    source = ModelSource(config)
+    source = open_source(with_base(config))
     vocab = source.vocab
     data = load_dataset(config.data, source.tokenizer, vocab, config.train.seed)
     examples = data.eval if args.eval else data.train
@@ -181,8 +181,10 @@ def _plan_arguments(parser: argparse.ArgumentParser) -> None:
 def _plan(args: argparse.Namespace) -> int:
     config = read_config(args.config, args.overrides, needs_data=False)
     from minitune.planner.report import show_plan
+    from minitune.runs.earlier import adapter_of_run, with_base
 
-    show_plan(config, args.gpu, args.json)
+    config = with_base(config)
+    show_plan(config, args.gpu, args.json, adapter_of_run(config))
     return 0
 
 

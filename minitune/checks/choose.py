@@ -10,6 +10,7 @@ from minitune.errors import UserError, notice
 from minitune.hardware import DTYPES, Hardware
 from minitune.models.spec import Spec
 from minitune.ops.backend import FP8_CAPABILITY, Backend, choose_backend
+from minitune.ops.fused.chunked_attention import LONG
 
 
 def check_device(config: Config, hardware: Hardware) -> None:
@@ -41,7 +42,9 @@ def checked_backend(config: Config, hardware: Hardware, ranks: Ranks | None, dty
     With no `ranks`, the hardware is only a description, and its kernels are taken on trust.
     """
     if config.train.debug:
-        return Backend(plain=True)
+        backend = Backend(plain=True)
+        may_be_chunked = config.data.max_length > LONG  # which an edited attention must not be
+        return _give_way_to_edits(backend, config) if may_be_chunked else backend
     backend = choose_backend(config.train.kernels, hardware, dtype, spec.head_dim, config.train.compile)
     backend = backend.without(spec.unused_paths)
     if not config.model.fp8:

@@ -56,6 +56,8 @@ def read_config(
     if problems:
         raise UserError("\n".join(problems))
 
+    if values.get("model.adapter"):  # its base is filled in by minitune/runs/earlier.py
+        values.setdefault("model.name", "")
     for key, example in REQUIRED.items():
         if key not in values:
             raise UserError(f"{key} is not set. Set it to {example}, in the config or as {key}=...")

@@ -31,6 +31,7 @@ def check_limits(text: str, loader: Any) -> None:
     anchored: dict[str | None, Extent] = {}
     enclosing = [Extent()]  # the document, and then each list or mapping that is open
     total = 0
+    event: Any
     for event in yaml.parse(text, loader):
         if isinstance(event, yaml.CollectionStartEvent):
             enclosing.append(Extent(anchor=event.anchor))

@@ -16,6 +16,7 @@ from minitune.planner.advice import what_to_lower
 from minitune.planner.plan import GIB, Plan, Planner
 from minitune.planner.workload import DataSample
 from minitune.training.schedule import Schedule
+from minitune.weights.adapter import Adapter
 from minitune.weights.source import ModelSource
 
 # The GiB that the driver reports, which is less than the name says, and the compute capability.
@@ -45,7 +46,7 @@ def named_card(name: str) -> Hardware:
     return Hardware("cuda", key.upper(), int(memory * GIB), capability >= (8, 0), capability)
 
 
-def show_plan(config: Config, gpu: str | None, as_json: bool) -> None:
+def show_plan(config: Config, gpu: str | None, as_json: bool, adapter: Adapter | None = None) -> None:
     if config.train.debug:  # such a run is not traced, but what it would need is the plain code's memory
         config = replace(config, train=replace(config.train, debug=False, kernels="plain"))
     hardware = named_card(gpu) if gpu else detect(config.train.device)
@@ -57,7 +58,7 @@ def show_plan(config: Config, gpu: str | None, as_json: bool) -> None:
     hardware = hardware.shared_by(devices)
     check_device(config, hardware)
 
-    source = ModelSource(config)
+    source = ModelSource(config, adapter=adapter)
     model = source.set_up(hardware, None)
     ranks = Ranks(torch.device("cpu"), world_size=devices)
     plan = Planner(config, model, _sample(source), hardware, ranks, choose_objective(config, None)).plan()

@@ -20,11 +20,13 @@ from minitune.data.chats.prompts import PromptFormat
 from minitune.data.files.in_memory import is_written_rows
 from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, notice
-from minitune.io.files import read_json
 from minitune.runs.checkpoint import Checkpoints
+from minitune.runs.earlier import open_source, with_base
 from minitune.runs.files import RunFiles
 from minitune.runs.manifest import Manifest
 from minitune.runs.prompt_settings import PromptSettings
+from minitune.weights.bundled import starting_adapter
+from minitune.weights.peft_format import ADAPTER_CONFIG, ADAPTER_FILES
 from minitune.weights.source import ModelSource
 
 # What may differ from training, besides all of `data`. Any other setting says what was learned.
@@ -87,7 +89,7 @@ class Origin:
 
     def start_source(self) -> ModelSource:
         assert self.start is not None and self.manifest is not None
-        source = ModelSource(self.start)
+        source = open_source(self.start)
         if source.adapter and self.manifest.adapter not in (None, source.adapter.fingerprint()):
             raise UserError(f"{self.start.model.adapter} is no longer the adapter that {self.run} began with.")
         return source
@@ -108,13 +110,10 @@ def find_origin(name: str, overrides: Sequence[str]) -> Origin:
 
 def _of_model(name: str, overrides: Sequence[str]) -> Origin:
     path = Path(name).expanduser()
-    if (path / "adapter_config.json").exists() and not (path / "config.json").exists():
-        base = {}
-        if not any(setting.startswith("model.name=") for setting in overrides):
-            about = read_json(path / "adapter_config.json")
-            base = {"name": about.get("base_model_name_or_path"), "revision": about.get("revision")}
-        model = {key: value for key, value in base.items() if value}
-        return _with_adapter(read_config({"model": model}, overrides, needs_data=False), path)
+    has_own_config = (path / "config.json").exists()
+    if (path / ADAPTER_CONFIG).exists() and (not has_own_config or any((path / x).exists() for x in ADAPTER_FILES)):
+        config = with_base(read_config({"model": {"adapter": str(path)}}, overrides, needs_data=False))
+        return _with_adapter(config, config.model.adapter or path)
 
     config = read_config({"model": {"name": name}}, overrides, needs_data=False)
     if config.model.adapter:
@@ -144,7 +143,7 @@ def _of_run(files: RunFiles, overrides: Sequence[str]) -> Origin:
     if result.exists():
         source = _finished_source(config, result, keys)
     else:
-        source = ModelSource(config, frozen=not is_lora)
+        source = open_source(config, frozen=not is_lora)
         checkpoints = Checkpoints(files.checkpoints, Ranks(torch.device("cpu")))
         progress = checkpoints.latest()
         if progress is None:
@@ -156,7 +155,7 @@ def _of_run(files: RunFiles, overrides: Sequence[str]) -> Origin:
     return Origin(
         source,
         base=_without_adapter(config),
-        start=config if config.model.adapter else None,
+        start=config if starting_adapter(config) else None,
         run=files.path,
         manifest=manifest,
         checks_base=reads_base and "model.name" not in keys and "model.revision" not in keys,
@@ -190,10 +189,10 @@ def _without_adapter(config: Config) -> Config:
 
 def _with_adapter(config: Config, folder: Path | str) -> Origin:
     model = replace(config.model, adapter=str(folder), add_tokens=())  # the adapter's tokenizer has them
-    source = ModelSource(replace(config, model=model, lora=LoraConfig()))
+    source = open_source(replace(config, model=model, lora=LoraConfig()))
     base = _without_adapter(config)
     if config.model.add_tokens:  # they start as they did in training, so that the base scores what it did at step 0
-        new_tokens = ModelSource(base).tokenizer.new
+        new_tokens = ModelSource(base, frozen=True).tokenizer.new
         source.new_tokens = [token for token in new_tokens if token in source.tokenizer.added]
     return Origin(source, base)
 

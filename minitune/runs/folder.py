@@ -42,7 +42,9 @@ class RunFolder:
         self.finished = False
         self.progress: Progress | None = None  # where to resume from
         now = datetime.now().isoformat()
-        self.manifest = Manifest(now, str(Path.cwd()), replaced=fork.replaced, columns=fork.columns)
+        self.manifest = Manifest(
+            now, str(Path.cwd()), replaced=fork.replaced, columns=fork.columns, revision=config.model.revision
+        )
         self._lock: FileLock | None = None
         try:
             if ranks.is_main:
@@ -97,6 +99,8 @@ class RunFolder:
 
         stored = read_config(self.files.settings)
         changed = changed_keys(stored, self.config)
+        if manifest.revision == self.config.model.revision:  # a branch's name, where `stored` has its commit
+            changed = [key for key in changed if key != "model.revision"]
         changed += sorted({part for part, _ in manifest.replaced.items() ^ self.manifest.replaced.items()})
         if manifest.columns != self.manifest.columns:
             changed.append("list of columns")

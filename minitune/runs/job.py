@@ -22,6 +22,7 @@ from minitune.planner.plan import GIB, Plan, Planner
 from minitune.planner.workload import DataSample
 from minitune.runs import trackers
 from minitune.runs.changed_data import check_same_data, how_to_start_anew, misread_rows
+from minitune.runs.earlier import open_source
 from minitune.runs.folder import RunFolder
 from minitune.runs.fork import Fork
 from minitune.training.objective import Learner
@@ -64,7 +65,7 @@ def prepare(folder: RunFolder, fork: Fork, ranks: Ranks) -> Job:
 
     # The small files: config.json, the tokenizer and the data.
     with ranks.main_first():
-        source = ModelSource(config)
+        source = open_source(config)
         data = _load_data(folder, source, fork)
     _check_same_on_every_rank(ranks, "data", data.hashes)
     schedule = Schedule(config.train, data.train)
@@ -95,7 +96,7 @@ def check_finished(folder: RunFolder, fork: Fork) -> None:
     files_are_there = False
     try:
         hashes = folder.data_hashes()
-        source = ModelSource(config)
+        source = open_source(config)
         for key in ("data.train", "data.eval"):
             find_sources(key, config.data)
         files_are_there = True

@@ -13,7 +13,7 @@ from minitune.io.atomic import write_json
 from minitune.io.files import read_json
 
 FORMAT = 3
-READABLE_FORMATS = (1, 2, 3)  # format 1 lacks the fields from `columns` on, and format 2 lacks `data`
+READABLE_FORMATS = (1, 2, 3)  # format 1 lacks the fields from `columns` on, and format 2 those from `data` on
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Manifest:
     adapter: str | None = None  # a hash of model.adapter
     edited: list[str] | None = None  # the ops whose plain code was changed, or None if that is not known
     data: dict[str, str] | None = None  # a hash of the train and of the eval examples
+    revision: str | None = None  # model.revision as it was asked for. config.yaml has the commit that it led to.
     minitune: str = __version__
     format: int = FORMAT
 

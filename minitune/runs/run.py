@@ -15,6 +15,7 @@ from minitune.distributed.ranks import Ranks
 from minitune.errors import printable
 from minitune.io.terminal import outliving
 from minitune.runs.callback import OnStep, saving_if_it_raises
+from minitune.runs.earlier import with_base
 from minitune.runs.finite import check_eval_loss
 from minitune.runs.folder import RunFolder
 from minitune.runs.fork import Fork
@@ -31,6 +32,7 @@ from minitune.training.optimizer import Optimizer
 def run(config: Config, restart: bool = False, fork: Fork | None = None, on_step: OnStep | None = None) -> None:
     """Trains, or carries on from the last checkpoint. A `fork` brings its own objective or optimizer."""
     with outliving("stdout", "stderr"), saving_if_it_raises(on_step) as on_step:
+        config = with_base(config)
         on_every_rank(config.train, partial(run_rank, config, restart, fork or Fork()), on_step)
 
 

@@ -10,10 +10,10 @@ from contextlib import contextmanager
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from minitune.errors import UserError
 from minitune.hardware import DTYPE_NAMES
+from minitune.io.progress import progress
 from minitune.layers.dora import DoRA
 from minitune.layers.lora import LoRA
 from minitune.layers.nf4 import NF4Weight
@@ -50,7 +50,7 @@ def load_weights(
     """`on_loaded` is told of each weight once it is in place. Rows for `spec.extra_tokens` are left at zero."""
     slots = base_weights(model)
     check_checkpoint(model, checkpoint)
-    for name, slot in tqdm(slots.items(), desc="loading", unit="tensor", leave=False, disable=None):
+    for name, slot in progress(slots.items(), "loading", unit="tensor"):
         stored = stored_name(name, model, checkpoint)
         loaded = _convert(checkpoint.read(stored, device), slot, model, checkpoint)
         _check_finite(loaded, stored, model, checkpoint)

@@ -159,6 +159,12 @@ def test_evaluating_and_reading_a_prompt_hold_memory_that_is_linear(name, tmp_pa
         assert bytes_held(partial(task, 2000)) < 11 * bytes_held(partial(task, 200))
 
 
+def test_under_debug_an_edit_is_found_if_examples_may_be_long(tiny, monkeypatch):
+    monkeypatch.setattr("minitune.ops.attention._mask", lambda *_: None)
+    config = read_config(None, [f"model.name={tiny}", "train.debug=true", "data.max_length=4096"], needs_data=False)
+    assert "attention" in ModelSource(config).set_up(CPU, None).backend.edited
+
+
 def test_huge_figures_stay_in_their_column(tiny, capsys):
     assert main(["plan", f"model.name={tiny}", "data.max_length=64", "train.memory=123456789GiB"]) == 0
     table = [line for line in capsys.readouterr().out.splitlines() if line.startswith("  ")]

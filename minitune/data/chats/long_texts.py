@@ -24,7 +24,7 @@ class Tokens(NamedTuple):
 
 def encode_in_parts(encode: Encode, text: str, enough: int | None = None) -> Tokens:
     """It may stop once it has more than `enough` tokens."""
-    settled = []
+    settled: list[NDArray[np.int64]] = []
     count = 0
     start = 0  # of the text that `part` was made from
     end = PART
