@@ -105,7 +105,8 @@ def test_reasoning_that_the_template_deletes_is_supervised(opens, tmp_path):
     prompt, answer = ("<think>\n", "abc</think>4") if opens else ("", "<think>abc</think>4")
     assert reader.text(example) == f"<s><｜User｜>2+2?<｜Assistant｜>{prompt}{answer}<｜end▁of▁sentence｜>"
     assert reader.spans(example) == [f"{answer}<｜end▁of▁sentence｜>"]
-    assert reader.spans(reader.one(chat("2+2?", "<b>4</b>"))) == ["<b>4</b><｜end▁of▁sentence｜>"]
+    closing = "</think>\n\n" if opens else ""
+    assert reader.spans(reader.one(chat("2+2?", "<b>4</b>"))) == [f"{closing}<b>4</b><｜end▁of▁sentence｜>"]
 
 
 def test_reasoning_lost_from_earlier_turns_is_said(tmp_path, capsys):

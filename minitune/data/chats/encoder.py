@@ -2,29 +2,25 @@
 
 The whole text is tokenised at once, as it will be when served, and a token is supervised if any of its
 characters is in an answer. So in `Answer: ` + `Paris`, the token ` Paris` counts.
-
-A message may quote a turn marker such as `<|im_end|>`, which must then stay ordinary text. Such markers are flagged
-as QUOTED before rendering. After it, all the others, which the template wrote, get a GUARD, and only they become
-their tokens.
 """
 
-import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from operator import itemgetter
-from typing import Any
 
 import numpy as np
 
 from minitune.config import DataConfig
-from minitune.data.chats.answers import AnswerFinder, Span
+from minitune.data.chats.answers import AnswerFinder
+from minitune.data.chats.marks import QUOTED
 from minitune.data.chats.messages import Chat
+from minitune.data.chats.quotes import Quotes
 from minitune.data.chats.shapes import Text
-from minitune.data.chats.template import QUOTED, ChatTemplate
+from minitune.data.chats.spans import Span
+from minitune.data.chats.template import ChatTemplate
 from minitune.data.chats.tokenizer import Tokenizer
-from minitune.data.chats.vocabulary import GUARD, Encode, Offsets, any_of
+from minitune.data.chats.vocabulary import Offsets
 from minitune.data.example import Example
 from minitune.data.notes import Notes
 from minitune.errors import UserError
@@ -38,7 +34,7 @@ class Rendered:
     answers: list[Span]  # in characters
     source: str
     plain: Text | None = None  # set if no template placed BOS and EOS
-    guarded: bool = False  # a message quotes a turn marker
+    guarded: Quotes | None = None  # set if a message quotes a turn marker
     columns: dict[str, float] = field(default_factory=dict)  # for `Example.columns`
 
 
@@ -49,9 +45,8 @@ class Encoder:
         self.tokenizer = tokenizer
         self.template = template
         self.supervise = config.supervise
-        self.answer_finder = AnswerFinder(template) if template else None
-        self.markers = template.markers if template else set()
-        self.any_marker = re.compile(any_of(self.markers))
+        self.legacy = config.legacy
+        self._by_template: dict[ChatTemplate, tuple[AnswerFinder, Quotes]] = {}
 
     def render(self, row: Chat | Text, source: str, notes: Notes) -> Rendered:
         if isinstance(row, Text):
@@ -71,20 +66,31 @@ class Encoder:
         return Rendered(text, [(len(row.prompt), len(text))], source, plain=row)
 
     def _render_chat(self, chat: Chat, source: str, notes: Notes) -> Rendered:
-        assert self.answer_finder is not None
-        text, answers = self.answer_finder.find(self._flag_quotes(chat), source, notes)
+        if self.legacy and chat.variables:
+            chat = replace(chat, variables={})
+        finder, quotes = self._for_chat(chat, source)
+        for name in chat.variables:
+            if name not in finder.template.program.names:
+                notes.add(source, f"chat_template_kwargs: {finder.template.unread(name)}")
+
+        text, answers = finder.find(quotes.flag(chat), source, notes)
         if self.supervise == "last_answer":
             answers = answers[-1:]
         if QUOTED not in text:
             return Rendered(text, answers, source)
-
         notes.add(source, "a message quotes one of the template's markers, which stays ordinary text.")
-        moved_answers = []
-        for start, end in answers:  # guards change the text's length
-            moved_start = len(self._guard(text[:start]))
-            moved_end = len(self._guard(text[:end]))
-            moved_answers.append((moved_start, moved_end))
-        return Rendered(self._guard(text), moved_answers, source, guarded=True)
+        text, answers = quotes.guard(text, answers)
+        return Rendered(text, answers, source, guarded=quotes)
+
+    def _for_chat(self, chat: Chat, source: str) -> tuple[AnswerFinder, Quotes]:
+        """A model may have a second template, for the chats that have tools."""
+        assert self.template is not None
+        template = self.template.for_tools if chat.tools else self.template
+        template.check_variables(chat.variables, f"{source}: chat_template_kwargs")
+        if template not in self._by_template:
+            quotes = Quotes(template.markers, self.tokenizer.vocabulary)
+            self._by_template[template] = (AnswerFinder(template, self.legacy), quotes)
+        return self._by_template[template]
 
     def encode(self, rows: Sequence[Rendered]) -> Iterator[Example]:
         """The tokenizer's work is done in this call, and the rest as the examples are taken."""
@@ -95,7 +101,7 @@ class Encoder:
     def _examples(self, rows: Sequence[Rendered], encodings: Iterable[tuple[list[int], Offsets]]) -> Iterator[Example]:
         for row, (ids, offsets) in zip(rows, encodings, strict=True):
             if row.guarded:
-                ids, offsets = self._encode_guarded(row.text)
+                ids, offsets = row.guarded.encode_guarded(row.text)
             yield self._example(row, ids, offsets)
 
     def _example(self, row: Rendered, ids: list[int], offsets: Offsets) -> Example:
@@ -126,10 +132,11 @@ class Encoder:
             ids, _ = self.tokenizer.encode(row.prompt or row.answer)
             return self._missing_bos(ids) + ids
 
-        assert self.template is not None
-        text = self.template.render(self._flag_quotes(row), source, prompt=True)
+        finder, quotes = self._for_chat(row, source)
+        text = finder.prompt(quotes.flag(row), source)
         if QUOTED in text:
-            ids, _ = self._encode_guarded(self._guard(text))
+            text, _ = quotes.guard(text, [])
+            ids, _ = quotes.encode_guarded(text)
         else:
             ids, _ = self.tokenizer.encode(text)
         return ids
@@ -140,30 +147,3 @@ class Encoder:
         if bos is not None and self.tokenizer.adds_bos and ids[:1] != [bos]:
             return [bos]
         return []
-
-    def _flag_quotes(self, chat: Chat) -> Chat:
-        """Flags every turn marker in the user's text, in tools and their arguments too."""
-        if not chat.tools and all(self._has_nothing_to_flag(message) for message in chat.messages):
-            return chat  # as most are, and they are spared the copy
-        return replace(chat, messages=self._flag(chat.messages), tools=self._flag(chat.tools))
-
-    def _has_nothing_to_flag(self, message: dict[str, Any]) -> bool:
-        return message.keys() == {"role", "content"} and not self.any_marker.search(message["content"])
-
-    def _flag(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self.any_marker.sub(QUOTED + r"\g<0>", value)
-        if isinstance(value, dict):
-            return {self._flag(key): self._flag(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._flag(item) for item in value]
-        return value
-
-    def _guard(self, text: str) -> str:
-        """Puts GUARD before each marker that is not QUOTED, and takes those flags out."""
-        all_guarded = self.any_marker.sub(GUARD + r"\g<0>", text)
-        return all_guarded.replace(QUOTED + GUARD, "")
-
-    @cached_property
-    def _encode_guarded(self) -> Encode:
-        return self.tokenizer.vocabulary.guarded(self.markers)

@@ -1,46 +1,85 @@
 """A model's stock chat template: a Jinja program that writes a chat as text.
 
 A template declares nothing about itself. So we render a sample chat, with a mark at the end of each message, and
-read off which tokens give a chat its structure and which one ends an answer. `answers.py` uses the same marks.
+read off which tokens give a chat its structure, what opens an answer, and which token ends one.
 """
 
-import json
 import re
+from collections.abc import Mapping
+from dataclasses import replace
 from datetime import datetime
+from functools import cached_property
+from os.path import commonprefix
 from pathlib import Path
-from typing import Any, NoReturn
-
-import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import Any
 
 from minitune.config import DataConfig
+from minitune.data.chats.marks import END_MARK, MarkedChat
 from minitune.data.chats.messages import END_THINK, THINK, Chat
+from minitune.data.chats.sandbox.budget import OverBudget
+from minitune.data.chats.sandbox.program import Program
 from minitune.data.chats.tokenizer import Tokenizer
 from minitune.data.chats.vocabulary import any_of
-from minitune.errors import UserError, first_line
+from minitune.errors import UserError, closest, first_line, notice
 from minitune.io.files import read_text
 
-# U+FDD0 is set aside for a program's own use, and is in no real text.
-END_MARK = re.compile("\ufdd0end([0-9]+)\ufdd0")  # with the index of the message that ends there
-QUOTED = "\ufdd0quoted\ufdd0"  # comes before a turn marker that is a message's own text
+SETTING = "data.chat_template"
+SAMPLE_CHAT = Chat([{"role": "user", "content": "x"}, {"role": "assistant", "content": "x"}])
+SAMPLE_PARAMETERS = {"type": "object", "properties": {}}
+SAMPLE_TOOLS = [{"type": "function", "function": {"name": "x", "description": "x", "parameters": SAMPLE_PARAMETERS}}]
+LONGEST_HEADER = 100  # characters
+RESERVED = ("messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now", "namespace", "range")
+
+
+class Refusal(UserError):
+    """A template failed on a chat, which it may take in another form."""
+
+
+class TemplateLimitError(UserError):
+    """A template passed a limit. That is no fault of one row, so `data.bad_rows=skip` does not go on to the next."""
 
 
 class ChatTemplate:
     """A compiled template, and the tokens that it puts around messages."""
 
-    def __init__(self, source: str, name: str, tokenizer: Tokenizer, now: datetime) -> None:
+    def __init__(
+        self,
+        source: str,
+        name: str,
+        tokenizer: Tokenizer,
+        now: datetime,
+        variables: Mapping[str, Any] | None = None,
+        tool_use: tuple[str, str] | None = None,
+    ) -> None:
+        """`tool_use` is the source and the name of another template, for the chats that have tools."""
         self.source = source
         self.name = name
-        self.special_tokens = tokenizer.named  # templates read bos_token and its like
-        self.compiled = _compile(source, name, now)
+        self.tokenizer = tokenizer
+        self.now = now
+        self.tool_use = tool_use
+        self.variables = dict(variables or {})
+        self.check_variables(self.variables, "data.template_vars")
+        self.program = Program(source, name, now)
+        # What it may look for in a message, such as `</tool_response>`.
+        self.keywords = tuple(string.strip() for string in self.program.strings if len(string.strip()) > 2)
 
-        sample_chat = Chat([{"role": "user", "content": "x"}, {"role": "assistant", "content": "x"}])
-        self.sample = self.render(with_end_marks(sample_chat), "data.chat_template")
+        self.sample_chat, self.sample = self._render_sample()
         self.markers = {token for token in tokenizer.added if self._is_marker(token, tokenizer)}
 
-        self.after_answer = END_MARK.split(self.sample)[-1].strip()  # `<|im_end|>`, say, or nothing at all
-        first_marker = re.search(any_of(self.markers), self.after_answer)
+        self.after_answer = END_MARK.split(self.sample)[-1]  # `<|im_end|>\n`, say, or nothing at all
+        first_marker = re.search(any_of(self.markers), self.after_answer.strip())
         self.stop_token = first_marker[0] if first_marker else None
+
+    def _render_sample(self) -> tuple[Chat, str]:
+        chat = MarkedChat(SAMPLE_CHAT).chat
+        try:
+            return chat, self.render(chat, SETTING)
+        except Refusal as refusal:
+            chat = replace(chat, tools=SAMPLE_TOOLS)  # a template for tool use may not run without any
+            try:
+                return chat, self.render(chat, SETTING)
+            except Refusal:
+                raise refusal from None
 
     def _is_marker(self, token: str, tokenizer: Tokenizer) -> bool:
         """Whether a token gives a chat its structure, so that a message may quote it and must not forge it."""
@@ -51,87 +90,91 @@ class ChatTemplate:
         text = token.strip()
         if len(text) < 2 or text[0].isalnum():  # added whitespace, letters and words
             return False
-        if token in self.sample:
-            return True
-        # The sample has no system turn and no tools. Their markers are in the source, beside tags like <tool_call>.
         is_tag = re.fullmatch("</?[a-z_]+>", token) is not None
+        if token in self.sample:
+            return not (is_tag and self.sample_chat.tools)
+        # The sample has no system turn and no tools. Their markers are in the source, beside tags like <tool_call>.
         return token in self.source and not is_tag and token not in tokenizer.requested
+
+    @cached_property
+    def header(self) -> str:
+        """What opens an answer, such as `<|im_start|>assistant\\n`: the generation prompt, less any `<think>`."""
+        try:
+            question = self.render(self.sample_chat, SETTING, turns=1)
+            prompt = self.render(self.sample_chat, SETTING, turns=1, prompt=True)
+        except Refusal:
+            return ""
+        header = prompt[len(commonprefix([prompt, question])) :][:LONGEST_HEADER]
+        while header not in self.sample:
+            header = header[:-1]
+        return re.sub(r"</?think>.*|<[^>]*\Z", "", header, flags=re.DOTALL)
+
+    @cached_property
+    def for_tools(self) -> "ChatTemplate":
+        """The template for a chat that has tools. It is compiled only if there is one."""
+        if self.tool_use is None:
+            return self
+        return ChatTemplate(*self.tool_use, self.tokenizer, self.now, self.variables)
 
     def render(self, chat: Chat, source: str, turns: int | None = None, prompt: bool = False) -> str:
         """The first `turns` messages, and then if `prompt`, the generation prompt, which makes the model answer."""
-        variables = {"messages": chat.messages[:turns], "tools": chat.tools, "documents": None} | self.special_tokens
+        given = {"messages": chat.messages[:turns], "tools": chat.tools, "add_generation_prompt": prompt}
+        variables = {"documents": None, **self.tokenizer.named, **self.variables, **chat.variables, **given}
         try:
-            return self.compiled.render(variables, add_generation_prompt=prompt)
+            return self.program.run(variables)
+        except OverBudget as error:
+            problem = f"{error} to write one chat, which is past the limit. Mend the template"
+            raise TemplateLimitError(self._message(source, problem)) from None
         except Exception as error:  # a template is a program, and can fail in any way
-            raise self.error(source, f"refuses this chat: {first_line(error)}. Change the turns to suit it") from None
+            raise Refusal(
+                self._message(source, f"refuses this chat: {first_line(error)[:500]}. Change the turns to suit it")
+            ) from None
+
+    def check_variables(self, variables: Mapping[str, Any], where: str) -> None:
+        for name in variables:
+            if name in RESERVED or name in self.tokenizer.named:
+                raise UserError(f"{where}: `{name}` is given to the template by minitune itself. Remove it.")
+
+    def unread(self, name: str) -> str:
+        """What to say of a variable that the template has no use for."""
+        match = closest(name, self.program.names - set(RESERVED))
+        hint = f" Did you mean {match}?" if match else ""
+        return f"the template in {self.name} never reads `{name}`, so it changes nothing.{hint}"
 
     def error(self, source: str, problem: str) -> UserError:
-        return UserError(f"{source}: the chat template in {self.name} {problem}, or set data.chat_template.")
+        return UserError(self._message(source, problem))
+
+    def _message(self, source: str, problem: str) -> str:
+        return f"{source}: the chat template in {self.name} {problem}, or set data.chat_template."
 
 
 def choose_template(config: DataConfig, tokenizer: Tokenizer, now: datetime) -> ChatTemplate | None:
     """The template that `data.chat_template` names."""
+    template = _read_template(config, tokenizer, now)
+    for name in config.template_vars:
+        if template is None:
+            notice(f"data.template_vars: there is no chat template, so `{name}` changes nothing.")
+        elif name not in template.program.names and name not in template.for_tools.program.names:
+            notice(f"data.template_vars: {template.unread(name)}")
+    return template
+
+
+def _read_template(config: DataConfig, tokenizer: Tokenizer, now: datetime) -> ChatTemplate | None:
     setting = config.chat_template
     if setting == "none":
         return None
-    if setting == "auto":
-        own = tokenizer.chat_templates().get("default")
-        if own is None:
-            return None
-        source, path = own
-        return ChatTemplate(source, f"the model's {path.name}", tokenizer, now)
-    path = Path(setting).expanduser()
-    if not path.is_file():
-        raise UserError(f"data.chat_template: there is no file {setting}. Set it to auto, none or a .jinja file.")
-    return ChatTemplate(read_text(path), setting, tokenizer, now)
+    if setting != "auto":
+        path = Path(setting).expanduser()
+        if not path.is_file():
+            raise UserError(f"data.chat_template: there is no file {setting}. Set it to auto, none or a .jinja file.")
+        return ChatTemplate(read_text(path), setting, tokenizer, now, config.template_vars)
 
-
-def with_end_marks(chat: Chat) -> Chat:
-    """Marks the end of each message that has text and no tool calls."""
-    messages = []
-    for index, message in enumerate(chat.messages):
-        if "tool_calls" not in message and message["content"].strip():
-            # The mark goes before any trailing whitespace, so that a template can still trim it.
-            body = message["content"].rstrip()
-            whitespace = message["content"][len(body) :]
-            message = message | {"content": f"{body}\ufdd0end{index}\ufdd0{whitespace}"}
-        messages.append(message)
-    return Chat(messages, chat.tools)
-
-
-def remove_end_marks(marked_text: str) -> tuple[str, dict[int, int]]:
-    """The text without marks, and for each message's index, where it ends in that text."""
-    text, *rest = END_MARK.split(marked_text)  # text, index, text, index, ..., text
-    ends = {}
-    for index, following in zip(rest[0::2], rest[1::2], strict=True):
-        ends[int(index)] = len(text)
-        text += following
-    return text, ends
-
-
-def _compile(source: str, name: str, now: datetime) -> jinja2.Template:
-    """In a sandbox, since templates are downloaded, and with the settings and helpers that they are written for."""
-
-    def fail(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
-
-    def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-        return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    sandbox.filters["tojson"] = to_json
-    sandbox.globals.update(raise_exception=fail, strftime_now=now.strftime)
-
-    # Some templates wrap answers in {% generation %}, for trainers that need it. It writes nothing.
-    source = re.sub(r"(\{%[-+]?\s*)generation(\s*[-+]?%\})", r"\1if true\2", source)
-    source = re.sub(r"(\{%[-+]?\s*)endgeneration(\s*[-+]?%\})", r"\1endif\2", source)
-    try:
-        compiled = sandbox.from_string(source)
-    except jinja2.TemplateSyntaxError as error:
-        raise UserError(
-            f"{name}:{error.lineno}: the chat template is not valid Jinja ({error.message}). Mend it."
-        ) from None
-    compiled.globals = dict(compiled.globals)  # Jinja copies them for each render, slowly from a ChainMap
-    return compiled
+    own = tokenizer.chat_templates()
+    if "default" not in own:
+        return None
+    tool_use = None
+    if "tool_use" in own and not config.legacy:
+        source, path = own["tool_use"]
+        tool_use = (source, f"the model's {path.name} (tool_use)")
+    source, path = own["default"]
+    return ChatTemplate(source, f"the model's {path.name}", tokenizer, now, config.template_vars, tool_use)

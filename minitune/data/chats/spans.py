@@ -1,0 +1,165 @@
+"""Where the answers are in a chat's text.
+
+A template does not say where its answers are, so we ask it. Each message has a mark at its end, and:
+
+    an answer starts where the template's generation prompt ends: what a served model would write next
+    an answer ends after its mark, and the end-of-turn token that follows
+
+A turn with tool calls has no one end to mark, so it ends at the stop token, or where the chat up to it ends.
+"""
+
+import re
+from dataclasses import replace
+from itertools import islice
+from os.path import commonprefix
+
+from minitune.data.chats.chat_text import ChatText, text_of
+from minitune.data.chats.marks import QUOTED
+from minitune.data.chats.messages import Chat
+from minitune.data.chats.template import ChatTemplate, Refusal
+from minitune.data.chats.vocabulary import any_of
+
+Span = tuple[int, int]  # the first character, and the one after the last
+Prompt = tuple[int, str]  # a place in the text, and what a server would send from there on
+MOST_CACHED_PROMPTS = 100
+SHORT_CHAT = 12  # in messages. Past it, an excerpt stands in for the chat so far.
+
+
+class SpanFinder:
+    """Finds the characters that the assistant writes, under one template."""
+
+    def __init__(self, template: ChatTemplate, legacy: bool) -> None:
+        self.template = template
+        self.legacy = legacy
+        self._generation_prompts: dict[tuple[str, str, str], str] = {}
+
+        # `stop` finds the template's own stop token, and `closing` matches all that ends an answer's turn.
+        stop_token = template.stop_token
+        after_answer = template.after_answer.strip()
+        self.stop: re.Pattern[str] | None = None
+        closings = [after_answer]
+        if stop_token is not None:
+            self.stop = re.compile(f"(?<!{QUOTED}){re.escape(stop_token)}")
+            before_stop = after_answer.partition(stop_token)[0]
+            closings = [before_stop + stop_token, *template.markers]
+        self.closing = re.compile(rf"\s*(?:{any_of(closings)})" if after_answer else "")
+
+    def span(self, found: ChatText, i: int, prompt: Prompt, previous_end: int) -> Span:
+        """Of answer i. `previous_end` is that of the answer before it."""
+        message = found.marked.plain.messages[i]
+        start, unmatched = self.follow(found, prompt)
+        start = max(previous_end, start)
+        if message.get("tool_calls"):
+            return start, self._end_of_calls(found, i, start)
+
+        content = text_of(message)
+        if found.text.endswith(content, 0, found.ends[i]):
+            content_start = found.ends[i] - len(content)
+            if not prompt[1]:
+                start = content_start
+            elif unmatched or self.legacy:  # an answer may by chance begin as the prompt ends
+                start = min(start, content_start)
+        closing = self.closing.match(found.text, found.ends[i])
+        return start, closing.end() if closing else found.ends[i]
+
+    def follow(self, found: ChatText, prompt: Prompt) -> tuple[int, str]:
+        """Where the text parts from a generation prompt, and the rest of that prompt, which the text lacks."""
+        position, expected = prompt
+        length = _common_length(expected, found.text, position)
+        if length == len(expected) or self.legacy:
+            return position + length, expected[length:]
+
+        # A template may close the previous message in another way when it is the last. The header comes after both.
+        header = self.template.header
+        in_prompt = expected.rfind(header)
+        if header and length < in_prompt:
+            headers = re.compile(re.escape(header)).finditer(found.text, position, found.next_mark(position))
+            in_text = next(islice(headers, expected.count(header) - 1, None), None)  # past any turns of calls
+            if in_text is not None:
+                position = in_text.start()
+                expected = expected[in_prompt:]
+                length = _common_length(expected, found.text, position)
+        length = _before_broken_tag(expected, length)
+        return position + length, expected[length:]
+
+    def generation_prompt(self, found: ChatText, i: int) -> Prompt:
+        """That of answer i, from the last mark before it."""
+        ends = found.ends
+        chat = found.marked.plain
+        content = text_of(chat.messages[i])
+        if i - 1 not in ends or i not in ends or not found.text.endswith(content, 0, ends[i]):
+            return self._render_up_to(found, i, prompt=True)
+
+        # Rendering is slow. What lies between two messages recurs, and so does the prompt that goes with it.
+        between = found.text[ends[i - 1] : ends[i] - len(content)]
+        key = (chat.messages[i - 1]["role"], between, repr(chat.variables))
+        if key not in self._generation_prompts:
+            start, prompt = self._render_up_to(found, i, prompt=True)
+            if start != ends[i - 1] or len(self._generation_prompts) > MOST_CACHED_PROMPTS:
+                return start, prompt
+            self._generation_prompts[key] = prompt
+        return ends[i - 1], self._generation_prompts[key]
+
+    def _end_of_calls(self, found: ChatText, i: int, start: int) -> int:
+        """At the stop token, which must come before the next message's end. Or else where the turn's text ends."""
+        stop = self.stop and self.stop.search(found.text, start, found.next_mark(start))
+        if stop:
+            return stop.end()
+        turn_start, turn = self._render_up_to(found, i + 1, prompt=False)
+        length = _common_length(turn.rstrip(), found.text, turn_start)
+        return turn_start + (length if self.legacy else _before_broken_tag(turn.rstrip(), length))
+
+    def _render_up_to(self, found: ChatText, turns: int, prompt: bool) -> Prompt:
+        """How a rendering of the first `turns` messages ends: its last mark's place in the text, and what follows.
+
+        To render them all for each answer would cost the square of the turns. So a long chat gives an excerpt, which
+        is trusted if it differs from the text in the same way as one that proved right before.
+        """
+        if turns == 0:
+            return 0, ""
+        guess = self._render_excerpt(found, turns, prompt) if turns > SHORT_CHAT and not self.legacy else None
+        if guess is None:
+            return self._render_ending(found, found.marked.chat, turns, prompt)
+
+        position, ending = guess
+        difference = (prompt, ending[_common_length(ending, found.text, position) :])
+        if difference in found.trusted:
+            return guess
+        exact = self._render_ending(found, found.marked.chat, turns, prompt)
+        if exact == guess:
+            found.trusted.add(difference)
+        return exact
+
+    def _render_excerpt(self, found: ChatText, turns: int, prompt: bool) -> Prompt | None:
+        """The chat's opening, and then its messages from the last answer that has a mark in it or after it."""
+        messages = found.marked.chat.messages
+        first = turns - 1
+        while first > 0 and first not in found.ends:
+            first -= 1
+        while first > 0 and messages[first]["role"] != "assistant":
+            first -= 1
+        if first < len(found.opening.messages):
+            return None
+        excerpt = replace(found.opening, messages=found.opening.messages + messages[first:turns])
+        try:
+            return self._render_ending(found, excerpt, turns, prompt, is_excerpt=True)
+        except Refusal:
+            return None
+
+    def _render_ending(self, found: ChatText, chat: Chat, turns: int, prompt: bool, is_excerpt: bool = False) -> Prompt:
+        text = self.template.render(chat, found.source, None if is_excerpt else turns, prompt)
+        last_marked, ending = found.marked.split_last(text, turns)
+        return (0 if last_marked is None else found.ends.get(last_marked, 0)), ending
+
+
+def _common_length(expected: str, text: str, position: int) -> int:
+    """How much of the start of `expected` the text has at `position`."""
+    if text.startswith(expected, position):
+        return len(expected)
+    return len(commonprefix([expected, text[position : position + len(expected)]]))
+
+
+def _before_broken_tag(text: str, length: int) -> int:
+    """`<think>` and `<tool_call>` begin alike, but have nothing in common."""
+    tag_start = text.rfind("<", 0, length)
+    return tag_start if length < len(text) and tag_start > text.rfind(">", 0, length) else length
