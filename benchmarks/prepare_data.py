@@ -55,7 +55,7 @@ def as_prompts_and_completions(chats: Path) -> Path:
 
 def ready_minitune(path: Path) -> Callable[[], int]:
     from minitune.config import DataConfig
-    from minitune.data.chats.tokenizer import Tokenizer
+    from minitune.data.chats.tokens.tokenizer import Tokenizer
     from minitune.data.dataset import load_dataset
     from minitune.io.hub import ModelFiles
 

@@ -137,3 +137,10 @@ def test_a_data_sets_revision(hub, monkeypatch):
 
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert [text_at("v1"), text_at(None)] == ["old", "new"]
+
+
+def test_the_same_command_resumes_a_run_on_a_named_branch(hub, job, capsys):
+    settings = ["model.name=owner/tiny", "model.revision=main"]
+    assert job.exit_code(*settings, "train.max_time=0.001s") == 0
+    assert "another model.revision" in job.refusal(capsys, *settings, "model.revision=v2")
+    assert job.exit_code(*settings) == 0 and len(job.metrics("loss")) == 3

@@ -9,8 +9,8 @@ import pytest
 from minitune.cli import main
 from minitune.config.reader import KEYS, read_config
 from minitune.data.chats.messages import Chat
-from minitune.data.chats.template import ChatTemplate
-from minitune.data.chats.tokenizer import Tokenizer
+from minitune.data.chats.templates.template import ChatTemplate
+from minitune.data.chats.tokens.tokenizer import Tokenizer
 from minitune.errors import UserError, counted, printable
 from minitune.io import progress
 from minitune.io.hub import ModelFiles

@@ -14,8 +14,8 @@ from minitune.config import DataConfig, as_sources
 from minitune.config.settings import SHAPE_KEYS
 from minitune.data.cache import Examples, entry_folder, open_cache, write_cache
 from minitune.data.chats.encoder import Encoder
-from minitune.data.chats.template import ChatTemplate, choose_template
-from minitune.data.chats.tokenizer import Tokenizer
+from minitune.data.chats.templates.template import ChatTemplate, choose_template
+from minitune.data.chats.tokens.tokenizer import Tokenizer
 from minitune.data.example import Example
 from minitune.data.files.sources import find_files
 from minitune.data.mixing import repeated, split
@@ -185,6 +185,8 @@ def _fingerprint(sources: list[SourceFiles], encoder: Encoder, numbers: NumericC
     if template is not None:
         facts.append(template.source)
         facts.append(template.sample)  # it has the date, if the template writes it
+        if template.tool_use is not None and "strftime_now" in template.tool_use[0]:
+            facts.append(template.now.date())
     facts.append(metadata.version("tokenizers"))
     facts.append(metadata.version("jinja2"))
 

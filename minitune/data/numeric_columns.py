@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from minitune.data.chats.cells import Cells
 from minitune.data.chats.messages import as_text
+from minitune.data.chats.rows.cells import Cells
 from minitune.data.files.record import Record, column_spellings, folded
 from minitune.data.notes import Notes
 from minitune.errors import UserError, closest, suggest

@@ -68,12 +68,13 @@ class Preparer:
         """The example as it is, or what `data.too_long` makes of it."""
         limit = self.config.max_length
         action = self.config.too_long
+        is_cut = row is not None and row.is_cut
         text = row.plain if row else None
         is_part_of_file = text is not None and not (text.starts and text.ends)
         if len(example) <= limit and not is_part_of_file:
             yield example
         elif action == "error":
-            raise UserError(_too_long(example, limit))
+            raise UserError(_too_long(example, limit, is_cut))
         elif action == "truncate" and text is not None and not text.prompt:
             yield from self._windows(example, text.starts)
         elif action == "truncate" and example.supervised[:limit].any():
@@ -81,7 +82,7 @@ class Preparer:
             self.notes.add(example.source, f"cut to data.max_length ({limit:,}). The rest is not learned.")
             yield replace(example, tokens=example.tokens[:limit], supervised=example.supervised[:limit])
         else:
-            self.rows.left_out(_too_long(example, limit))
+            self.rows.left_out(_too_long(example, limit, is_cut))
             why = "it is longer than" if action == "drop" else "the answer starts past"
             self.notes.add(example.source, f"dropped, because {why} data.max_length ({limit:,}).")
 
@@ -122,14 +123,16 @@ def _batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
     yield batch
 
 
-def _too_long(example: Example, limit: int) -> str:
-    answer_start = int(example.supervised.argmax())
-    if answer_start >= limit:
+def _too_long(example: Example, limit: int, is_cut: bool) -> str:
+    """Of a row that `is_cut`, the true length is not known."""
+    if not example.supervised[:limit].any():
+        at = "" if is_cut else f"at token {int(example.supervised.argmax()) + 1:,}, "
         return (
-            f"{example.source}: the answer starts at token {answer_start + 1:,}, past data.max_length ({limit:,}), so "
+            f"{example.source}: the answer starts {at}past data.max_length ({limit:,}), so "
             "nothing would be learned from it. Raise data.max_length, or shorten the prompt."
         )
+    length = "more tokens" if is_cut else f"{len(example):,} tokens, more"
     return (
-        f"{example.source}: this example has {len(example):,} tokens, more than data.max_length ({limit:,}). "
+        f"{example.source}: this example has {length} than data.max_length ({limit:,}). "
         "Raise data.max_length, or set data.too_long=truncate."
     )

@@ -6,10 +6,11 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from minitune.config import DataConfig
-from minitune.data.chats import token_rows
-from minitune.data.chats.cells import Cells
 from minitune.data.chats.encoder import Encoder, Rendered
-from minitune.data.chats.rows import RowReader
+from minitune.data.chats.rows import token_rows
+from minitune.data.chats.rows.cells import Cells
+from minitune.data.chats.rows.reader import RowReader
+from minitune.data.chats.templates.template import TemplateLimitError
 from minitune.data.example import Example
 from minitune.data.files.readers import read_records
 from minitune.data.files.record import FIRST_RECORDS, Record
@@ -52,6 +53,8 @@ class SourceRows:
                 place = f"{file.name}:{record.line}"
                 try:
                     yield self._render(reader, record, place)
+                except TemplateLimitError:
+                    raise
                 except UserError as error:
                     self._skip_or_stop(error, place, source.config)
                 if not record.ends:  # the parts of a text file count as one row

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from minitune.data.chats.tokenizer_files import (
+from minitune.data.chats.tokens.tokenizer_files import (
     JSON,
     MERGES,
     NAMED_TEMPLATES,

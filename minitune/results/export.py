@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from minitune.data.chats.template import ChatTemplate
-from minitune.data.chats.tokenizer_files import hash_of
+from minitune.data.chats.templates.template import ChatTemplate, save_tokenizer
+from minitune.data.chats.tokens.tokenizer_files import hash_of
 from minitune.errors import UserError
 from minitune.hardware import DTYPES
 from minitune.io.atomic import write_text
@@ -53,7 +53,7 @@ def export(
     with bar, destination.writing() as folder:
         write_files(folder, merger.slots, fetch)
         write_model_config(folder, merger.model, source.files, source.tokenizer.bos, stops)
-        source.tokenizer.save(folder, template.source if template else None, template.stop_token if template else None)
+        save_tokenizer(folder, source.tokenizer, template)
         write_text(folder / CARD, model_card(origin, template is not None, stops, base))
         write_prompt_settings(folder, source.config.data, origin.prompts, hash_of(folder / CARD))
     merger.say_the_drift()

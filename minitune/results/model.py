@@ -14,10 +14,10 @@ import torch
 from minitune.batch import Batch
 from minitune.config import Source
 from minitune.data.chats.encoder import Encoder
-from minitune.data.chats.mapping import ScoredAsTrained
 from minitune.data.chats.prompts import Prompt, Prompts
-from minitune.data.chats.template import choose_template
-from minitune.data.chats.tokenizer import stop_ids
+from minitune.data.chats.rows.mapping import ScoredAsTrained
+from minitune.data.chats.templates.template import choose_template
+from minitune.data.chats.tokens.tokenizer import stop_ids
 from minitune.data.chats.typed_columns import Columns
 from minitune.data.dataset import load_held_out
 from minitune.data.example import Example

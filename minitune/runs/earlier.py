@@ -16,7 +16,7 @@ import torch
 from minitune.checks.edits import require_edits
 from minitune.config import Config
 from minitune.config.reader import read_config
-from minitune.data.chats.template import choose_template
+from minitune.data.chats.templates.template import choose_template, save_tokenizer
 from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, notice
 from minitune.io.files import read_json
@@ -149,8 +149,7 @@ class EarlierRun:
         write_adapter(model, source.files, folder)
 
         template = choose_template(self.config.data, source.tokenizer, datetime.fromisoformat(self.manifest.started))
-        end_of_turn = template.stop_token if template else None
-        source.tokenizer.save(folder, template.source if template else None, end_of_turn)
+        save_tokenizer(folder, source.tokenizer, template)
         data = self.config.data
         write_prompt_settings(folder, data.shared_mapping() or data, self.manifest.prompts)
 

@@ -9,7 +9,7 @@ from typing import Any
 from minitune.checks.choose import check_device
 from minitune.checks.edits import edits_in_model
 from minitune.config import Config
-from minitune.data.chats.tokenizer import stop_ids
+from minitune.data.chats.tokens.tokenizer import stop_ids
 from minitune.data.dataset import Dataset, find_sources, load_dataset
 from minitune.distributed.ranks import Ranks
 from minitune.errors import RunError, UserError, counted, first_line, notice

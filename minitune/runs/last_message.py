@@ -4,8 +4,8 @@ import os
 import re
 
 from minitune.data.chats.messages import Chat
-from minitune.data.chats.template import ChatTemplate
-from minitune.data.chats.vocabulary import any_of
+from minitune.data.chats.templates.template import ChatTemplate
+from minitune.data.chats.tokens.vocabulary import any_of
 from minitune.errors import UserError
 
 MARK = "\ufdd0"  # is in no real text

@@ -16,7 +16,7 @@ from minitune.config.reader import set_value
 from minitune.config.schema import VARIABLES_KEY, typed_value
 from minitune.config.settings import SHAPE_KEYS, LegacyDataConfig, Sources
 from minitune.data.chats.prompts import PromptFormat
-from minitune.data.chats.rows import RowReader
+from minitune.data.chats.rows.reader import RowReader
 from minitune.data.files.readers import read_records
 from minitune.data.files.record import FIRST_RECORDS, column_spellings, folded
 from minitune.data.files.sources import find_files

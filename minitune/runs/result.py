@@ -4,6 +4,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from minitune.data.chats.templates.template import save_tokenizer
 from minitune.errors import RunError, first_line, notice
 from minitune.io.atomic import atomic_folder, atomic_write
 from minitune.planner.plan import GIB
@@ -72,8 +73,6 @@ def _write(job: Job, folder: RunFolder, result: Path | None) -> None:
     else:
         save_model(job.model, source.files, result, source.tokenizer.bos, job.stop_tokens)
     if result:
-        template = job.data.template
-        end_of_turn = template.stop_token if template else None
-        source.tokenizer.save(result, template.source if template else None, end_of_turn)
+        save_tokenizer(result, source.tokenizer, job.data.template)
         data = job.config.data
         write_prompt_settings(result, data.shared_mapping() or data, folder.manifest.prompts)

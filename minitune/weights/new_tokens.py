@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from minitune.data.cache import Examples
-from minitune.data.chats.tokenizer import Tokenizer
+from minitune.data.chats.tokens.tokenizer import Tokenizer
 from minitune.errors import notice
 from minitune.layers.token_rows import TokenRows
 from minitune.models.decoder import Decoder

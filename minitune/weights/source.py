@@ -13,7 +13,7 @@ from minitune.checks.choose import checked_backend, choose_dtype
 from minitune.checks.edits import refuse_unseen_edits
 from minitune.config import Config, LoraConfig
 from minitune.data.cache import Examples
-from minitune.data.chats.tokenizer import Tokenizer, find_vocabulary
+from minitune.data.chats.tokens.tokenizer import Tokenizer, find_vocabulary
 from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, notice
 from minitune.hardware import Hardware

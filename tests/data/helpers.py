@@ -2,7 +2,7 @@ from itertools import groupby
 
 from minitune.config import DataConfig
 from minitune.config.settings import LegacyDataConfig
-from minitune.data.chats.tokenizer import Tokenizer
+from minitune.data.chats.tokens.tokenizer import Tokenizer
 from minitune.data.dataset import load_dataset
 from minitune.io.hub import ModelFiles
 from tests.support import real

@@ -7,7 +7,7 @@ from minitune.config import DataConfig
 from minitune.config.settings import LegacyDataConfig
 from minitune.data.chats.encoder import Encoder
 from minitune.data.chats.messages import Chat
-from minitune.data.chats.template import choose_template
+from minitune.data.chats.templates.template import choose_template
 from minitune.data.notes import Notes
 from tests.data.helpers import ANSWERS, reader_for
 from tests.support import real

@@ -15,7 +15,7 @@ import pytest
 from minitune.cli import main
 from minitune.config import DataConfig, Source
 from minitune.data import cache, prepare
-from minitune.data.chats.tokenizer import Tokenizer
+from minitune.data.chats.tokens.tokenizer import Tokenizer
 from minitune.data.dataset import load_dataset
 from minitune.errors import RunError, UserError
 from minitune.io.hub import ModelFiles

@@ -7,10 +7,10 @@ import tracemalloc
 
 import pytest
 
-from minitune.data.chats import spans
 from minitune.data.chats.messages import Chat
-from minitune.data.chats.sandbox import budget
-from minitune.data.chats.template import ChatTemplate
+from minitune.data.chats.templates import spans
+from minitune.data.chats.templates.sandbox import budget
+from minitune.data.chats.templates.template import ChatTemplate
 from tests.data.templates import SMALL, STOCK, SYSTEM, TOOLS, Writer, answer, call, reply, source_of, user
 from tests.support import slow_but
 

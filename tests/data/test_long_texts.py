@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from minitune.data.chats import long_texts
-from minitune.data.chats.tokenizer import Tokenizer
+from minitune.data.chats.tokens import long_texts
+from minitune.data.chats.tokens.tokenizer import Tokenizer
 from minitune.errors import UserError
 from minitune.io.hub import ModelFiles
 from tests.data.helpers import chat
@@ -62,7 +62,7 @@ def test_ten_million_characters_of_which_few_are_kept(tiny, tmp_path, text):
     (tmp_path / "rows.jsonl").write_text(json.dumps(chat("Hi", text * (10**7 // len(text)))))
     code = (
         "from minitune.config import DataConfig\n"
-        "from minitune.data.chats.tokenizer import Tokenizer\n"
+        "from minitune.data.chats.tokens.tokenizer import Tokenizer\n"
         "from minitune.data.dataset import load_dataset\n"
         "from minitune.io.hub import ModelFiles\n"
         "load_dataset(DataConfig(sys.argv[1]), Tokenizer(ModelFiles(sys.argv[2])), 10**6, 0)"

@@ -8,8 +8,8 @@ import pytest
 
 from minitune.config import DataConfig
 from minitune.config.settings import LegacyDataConfig
-from minitune.data.chats.cells import Cells
-from minitune.data.chats.mapping import ColumnMapping
+from minitune.data.chats.rows.cells import Cells
+from minitune.data.chats.rows.mapping import ColumnMapping
 from minitune.data.files.record import Record
 from minitune.data.notes import Notes
 from minitune.errors import UserError

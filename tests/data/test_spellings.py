@@ -9,8 +9,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from minitune.config import DataConfig
-from minitune.data.chats.cells import Cells
-from minitune.data.chats.rows import RowReader
+from minitune.data.chats.rows.cells import Cells
+from minitune.data.chats.rows.reader import RowReader
 from minitune.data.files.record import Record
 from minitune.data.notes import Notes
 from minitune.errors import UserError

@@ -9,10 +9,10 @@ import pytest
 
 from minitune.config import DataConfig
 from minitune.config.settings import LegacyDataConfig
-from minitune.data.chats.cells import Cells
-from minitune.data.chats.prompt_rows import PromptReader
-from minitune.data.chats.rows import RowReader
-from minitune.data.chats.template import choose_template
+from minitune.data.chats.rows.cells import Cells
+from minitune.data.chats.rows.prompt_rows import PromptReader
+from minitune.data.chats.rows.reader import RowReader
+from minitune.data.chats.templates.template import choose_template
 from minitune.data.files.record import Record
 from minitune.data.notes import Notes
 from minitune.errors import UserError

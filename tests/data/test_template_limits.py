@@ -7,8 +7,8 @@ from datetime import datetime
 
 import pytest
 
-from minitune.data.chats.sandbox import budget
-from minitune.data.chats.sandbox.program import Program
+from minitune.data.chats.templates.sandbox import budget
+from minitune.data.chats.templates.sandbox.program import Program
 from minitune.errors import UserError
 from tests.data.helpers import chat, reader_for
 from tests.data.templates import Writer, small
@@ -74,8 +74,8 @@ UNDER_A_CAP = """
 import json, resource, sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
-from minitune.data.chats.template import ChatTemplate
-from minitune.data.chats.tokenizer import Tokenizer
+from minitune.data.chats.templates.template import ChatTemplate
+from minitune.data.chats.tokens.tokenizer import Tokenizer
 from minitune.errors import UserError
 from minitune.io.hub import ModelFiles
 

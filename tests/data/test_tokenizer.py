@@ -9,7 +9,7 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minitune.data.chats.tokenizer import Tokenizer
+from minitune.data.chats.tokens.tokenizer import Tokenizer
 from minitune.errors import UserError
 from minitune.io.hub import ModelFiles
 from tests.data.helpers import Reader, chat

@@ -8,7 +8,7 @@ import sentencepiece
 import tokenizers
 from hypothesis import given, settings
 
-from minitune.data.chats.tokenizer import Tokenizer
+from minitune.data.chats.tokens.tokenizer import Tokenizer
 from minitune.errors import UserError
 from minitune.io.hub import ModelFiles
 from tests.data.test_tokenizer import DECLARED, copy_of, load, texts

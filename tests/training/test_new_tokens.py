@@ -3,7 +3,7 @@ import torch
 from safetensors.torch import load_file
 
 from minitune.config.reader import read_config
-from minitune.data.chats.tokenizer import Tokenizer
+from minitune.data.chats.tokens.tokenizer import Tokenizer
 from minitune.data.dataset import load_dataset
 from minitune.io.hub import ModelFiles
 from minitune.layers.token_rows import TokenRows

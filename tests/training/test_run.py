@@ -12,7 +12,7 @@ import torch
 from minitune.checks.choose import choose_dtype
 from minitune.cli import main
 from minitune.config.reader import read_config
-from minitune.data.chats.tokenizer import Tokenizer
+from minitune.data.chats.tokens.tokenizer import Tokenizer
 from minitune.errors import UserError, printable
 from minitune.hardware import Hardware
 from minitune.io.hub import ModelFiles

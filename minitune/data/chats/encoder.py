@@ -8,19 +8,21 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from operator import itemgetter
+from typing import cast
 
 import numpy as np
 
 from minitune.config import DataConfig
-from minitune.data.chats.answers import AnswerFinder
-from minitune.data.chats.marks import QUOTED
 from minitune.data.chats.messages import Chat
-from minitune.data.chats.quotes import Quotes
-from minitune.data.chats.shapes import Text
-from minitune.data.chats.spans import Span
-from minitune.data.chats.template import ChatTemplate
-from minitune.data.chats.tokenizer import Tokenizer
-from minitune.data.chats.vocabulary import Offsets
+from minitune.data.chats.rows.shapes import Text
+from minitune.data.chats.templates.answers import AnswerFinder
+from minitune.data.chats.templates.marks import QUOTED
+from minitune.data.chats.templates.quotes import Quotes
+from minitune.data.chats.templates.spans import Span
+from minitune.data.chats.templates.template import ChatTemplate
+from minitune.data.chats.tokens import long_texts
+from minitune.data.chats.tokens.tokenizer import Tokenizer
+from minitune.data.chats.tokens.vocabulary import Offsets
 from minitune.data.example import Example
 from minitune.data.notes import Notes
 from minitune.errors import UserError
@@ -36,6 +38,7 @@ class Rendered:
     plain: Text | None = None  # set if no template placed BOS and EOS
     guarded: Quotes | None = None  # set if a message quotes a turn marker
     columns: dict[str, float] = field(default_factory=dict)  # for `Example.columns`
+    is_cut: bool = False  # it is so far past data.max_length that its end was never tokenised
 
 
 class Encoder:
@@ -45,6 +48,7 @@ class Encoder:
         self.tokenizer = tokenizer
         self.template = template
         self.supervise = config.supervise
+        self.max_length = config.max_length
         self.legacy = config.legacy
         self._by_template: dict[ChatTemplate, tuple[AnswerFinder, Quotes]] = {}
 
@@ -94,15 +98,24 @@ class Encoder:
 
     def encode(self, rows: Sequence[Rendered]) -> Iterator[Example]:
         """The tokenizer's work is done in this call, and the rest as the examples are taken."""
-        texts = ["" if row.guarded else row.text for row in rows]  # a guarded row needs a tokenizer of its own
+        texts = ["" if _goes_alone(row) else row.text for row in rows]
         encodings = self.tokenizer.vocabulary.encode_many(texts)
         return self._examples(rows, encodings)
 
     def _examples(self, rows: Sequence[Rendered], encodings: Iterable[tuple[list[int], Offsets]]) -> Iterator[Example]:
         for row, (ids, offsets) in zip(rows, encodings, strict=True):
-            if row.guarded:
-                ids, offsets = row.guarded.encode_guarded(row.text)
+            if _goes_alone(row):
+                ids, offsets = self._encode_alone(row)
             yield self._example(row, ids, offsets)
+
+    def _encode_alone(self, row: Rendered) -> tuple[list[int], Offsets]:
+        encode = row.guarded.encode_guarded if row.guarded else self.tokenizer.encode
+        if not long_texts.is_long(row.text):
+            return encode(row.text)
+        is_kept_whole = row.plain is not None and not row.plain.prompt  # it is split into windows
+        tokens = long_texts.encode_in_parts(encode, row.text, None if is_kept_whole else self.max_length)
+        row.is_cut = not tokens.is_whole
+        return tokens.table[:, 0].tolist(), cast(Offsets, tokens.table[:, 1:])
 
     def _example(self, row: Rendered, ids: list[int], offsets: Offsets) -> Example:
         # A template writes its own BOS and EOS. Other text gets them here, unless it has them.
@@ -110,7 +123,7 @@ class Encoder:
         eos = []
         if row.plain is not None and row.plain.starts:
             bos = self._missing_bos(ids)
-        if row.plain is not None and row.plain.ends:
+        if row.plain is not None and row.plain.ends and not row.is_cut:
             has_eos = ids[-1:] == [self.tokenizer.eos]
             if not has_eos or len(bos) + len(ids) < 2:  # a lone token has nothing to be predicted from
                 eos = [self.tokenizer.id_of(self.tokenizer.named["eos_token"])]
@@ -147,3 +160,8 @@ class Encoder:
         if bos is not None and self.tokenizer.adds_bos and ids[:1] != [bos]:
             return [bos]
         return []
+
+
+def _goes_alone(row: Rendered) -> bool:
+    """A guarded row needs a tokenizer of its own, and a very long one is tokenised in parts."""
+    return row.guarded is not None or long_texts.is_long(row.text)

@@ -7,12 +7,12 @@ from typing import Any, TypedDict
 
 from minitune.config import DataConfig, Source, as_sources
 from minitune.data.cache import Examples
-from minitune.data.chats.cells import Cells
 from minitune.data.chats.encoder import Encoder
 from minitune.data.chats.messages import Chat
-from minitune.data.chats.prompt_rows import PromptReader
-from minitune.data.chats.shapes import Text
-from minitune.data.chats.tokenizer import Tokenizer
+from minitune.data.chats.rows.cells import Cells
+from minitune.data.chats.rows.prompt_rows import PromptReader
+from minitune.data.chats.rows.shapes import Text
+from minitune.data.chats.tokens.tokenizer import Tokenizer
 from minitune.data.chats.typed_columns import TYPED, Columns, TypedColumns
 from minitune.data.files.readers import extension_of, read_records
 from minitune.data.files.record import FIRST_RECORDS, Record, column_spellings, folded

@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from minitune.config import DataConfig
-from minitune.data.chats.cells import Cells
-from minitune.data.chats.mapping import ColumnMapping
+from minitune.data.chats.rows.cells import Cells
+from minitune.data.chats.rows.mapping import ColumnMapping
 from minitune.data.files.record import Record, folded
 from minitune.data.notes import Notes
 from minitune.errors import UserError, notice, suggest

@@ -3,16 +3,16 @@
 from collections.abc import Iterable
 
 from minitune.config import DataConfig
-from minitune.data.chats import shapes
-from minitune.data.chats.cells import Cells
-from minitune.data.chats.fields import Place
-from minitune.data.chats.legacy_rows import read_legacy_row
-from minitune.data.chats.mapping import ColumnMapping
 from minitune.data.chats.messages import Chat, Message
-from minitune.data.chats.shapes import Side, Text
-from minitune.data.chats.spellings import CHAT_COLUMNS
-from minitune.data.chats.template import ChatTemplate
-from minitune.data.chats.turn_markers import TurnMarkers
+from minitune.data.chats.rows import shapes
+from minitune.data.chats.rows.cells import Cells
+from minitune.data.chats.rows.fields import Place
+from minitune.data.chats.rows.legacy_rows import read_legacy_row
+from minitune.data.chats.rows.mapping import ColumnMapping
+from minitune.data.chats.rows.shapes import Side, Text
+from minitune.data.chats.rows.spellings import CHAT_COLUMNS
+from minitune.data.chats.rows.turn_markers import TurnMarkers
+from minitune.data.chats.templates.template import ChatTemplate
 from minitune.data.files.record import Record
 
 

@@ -14,8 +14,8 @@ from typing import Any
 from jinja2 import nodes
 from jinja2.visitor import NodeTransformer
 
-from minitune.data.chats.sandbox.budget import BUDGET, ITEM_SIZE
-from minitune.data.chats.sandbox.estimates import Estimate
+from minitune.data.chats.templates.sandbox.budget import BUDGET, ITEM_SIZE
+from minitune.data.chats.templates.sandbox.estimates import Estimate
 
 
 class AddHooks(NodeTransformer):

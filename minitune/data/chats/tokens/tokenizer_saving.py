@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from minitune.data.chats.tokenizer_files import (
+from minitune.data.chats.tokens.tokenizer_files import (
     ADDED_TOKENS,
     CONFIG,
     CONVERTED,
@@ -23,8 +23,8 @@ from minitune.data.chats.tokenizer_files import (
     hash_of,
     text_of,
 )
-from minitune.data.chats.vocabulary import JsonVocabulary, SentencePieceVocabulary, Vocabulary
-from minitune.data.chats.vocabulary_formats import from_sentencepiece
+from minitune.data.chats.tokens.vocabulary import JsonVocabulary, SentencePieceVocabulary, Vocabulary
+from minitune.data.chats.tokens.vocabulary_formats import from_sentencepiece
 from minitune.errors import notice
 from minitune.io.atomic import write_json
 

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from minitune.data.chats import spellings
-from minitune.data.chats.assistant_turns import AssistantTurn, take_assistant_turn, take_names, take_weight
-from minitune.data.chats.fields import Fields, Place, by_normalised_key
 from minitune.data.chats.messages import Message
-from minitune.data.chats.parts import Content, read_content, take_content, take_reply
-from minitune.data.chats.spellings import ROLES, normalised
+from minitune.data.chats.rows import spellings
+from minitune.data.chats.rows.assistant_turns import AssistantTurn, take_assistant_turn, take_names, take_weight
+from minitune.data.chats.rows.fields import Fields, Place, by_normalised_key
+from minitune.data.chats.rows.parts import Content, read_content, take_content, take_reply
+from minitune.data.chats.rows.spellings import ROLES, normalised
 
 
 def read_messages(turns: list[Any], place: Place) -> list[Message]:

@@ -12,10 +12,10 @@ from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedFormatter
 from jinja2.utils import Namespace
 
-from minitune.data.chats.marks import MarkedDict, MarkedList
-from minitune.data.chats.sandbox.budget import BUDGET, Budget
-from minitune.data.chats.sandbox.estimates import FILTERS, METHODS, OPERATORS, TESTS, width_in
-from minitune.data.chats.sandbox.hooks import AS_FILTERS, AddHooks, join_output, listed, made, with_charge
+from minitune.data.chats.templates.marks import MarkedDict, MarkedList
+from minitune.data.chats.templates.sandbox.budget import BUDGET, Budget
+from minitune.data.chats.templates.sandbox.estimates import FILTERS, METHODS, OPERATORS, TESTS, width_in
+from minitune.data.chats.templates.sandbox.hooks import AS_FILTERS, AddHooks, join_output, listed, made, with_charge
 from minitune.errors import UserError, first_line
 
 MOST_SOURCE = 200_000  # characters

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from minitune.data.chats import spellings
-from minitune.data.chats.fields import Fields, Place, by_normalised_key
 from minitune.data.chats.messages import parse_if_text
-from minitune.data.chats.spellings import normalised
+from minitune.data.chats.rows import spellings
+from minitune.data.chats.rows.fields import Fields, Place, by_normalised_key
+from minitune.data.chats.rows.spellings import normalised
 
 Call = dict[str, Any]
 NO_NAME = 'has a tool call with no name. Write it as {"name": "...", "arguments": {...}}.'

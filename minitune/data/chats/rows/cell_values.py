@@ -7,14 +7,14 @@ learned as JSON. So a cell counts as turns only if it has a known speaker, and s
 import re
 from typing import Any
 
-from minitune.data.chats import spellings
-from minitune.data.chats.assistant_turns import with_reasoning_once
-from minitune.data.chats.cells import Cells
-from minitune.data.chats.fields import Fields, Place, by_normalised_key, unwrapped
 from minitune.data.chats.messages import Message, as_text, parse_if_text
-from minitune.data.chats.parts import ANSWER_AS_JSON, is_parts, read_parts, read_plain_text
-from minitune.data.chats.spellings import ROLES, normalised
-from minitune.data.chats.turns import read_messages
+from minitune.data.chats.rows import spellings
+from minitune.data.chats.rows.assistant_turns import with_reasoning_once
+from minitune.data.chats.rows.cells import Cells
+from minitune.data.chats.rows.fields import Fields, Place, by_normalised_key, unwrapped
+from minitune.data.chats.rows.parts import ANSWER_AS_JSON, is_parts, read_parts, read_plain_text
+from minitune.data.chats.rows.spellings import ROLES, normalised
+from minitune.data.chats.rows.turns import read_messages
 from minitune.errors import UserError
 
 SAYING_KEYS = {*spellings.CONTENT_KEYS, *spellings.CALLS_KEYS, *spellings.REASONING_KEYS}

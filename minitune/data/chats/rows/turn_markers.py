@@ -2,9 +2,10 @@
 
 import re
 
-from minitune.data.chats.cells import Cells
 from minitune.data.chats.messages import END_THINK, THINK, without_spaces
-from minitune.data.chats.template import END_MARK, ChatTemplate
+from minitune.data.chats.rows.cells import Cells
+from minitune.data.chats.templates.marks import END_MARK
+from minitune.data.chats.templates.template import ChatTemplate
 
 MARKER_AS_TEXT = re.compile(r"<\|[^|<>]+\|>|\[/?[A-Z_]+\]")  # Llama 2's [INST] is no token of its own
 

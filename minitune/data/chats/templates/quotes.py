@@ -9,10 +9,10 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from minitune.data.chats.marks import QUOTED
 from minitune.data.chats.messages import Chat
-from minitune.data.chats.spans import Span
-from minitune.data.chats.vocabulary import GUARD, Encode, Vocabulary, any_of
+from minitune.data.chats.templates.marks import QUOTED
+from minitune.data.chats.templates.spans import Span
+from minitune.data.chats.tokens.vocabulary import GUARD, Encode, Vocabulary, any_of
 
 
 class Quotes:

@@ -10,12 +10,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from minitune.data.chats import shapes
-from minitune.data.chats.cells import Cells
-from minitune.data.chats.fields import Place
-from minitune.data.chats.mapping import ColumnMapping
 from minitune.data.chats.messages import Chat, Message, as_text, parse_if_text, with_reasoning
-from minitune.data.chats.shapes import Text
+from minitune.data.chats.rows import shapes
+from minitune.data.chats.rows.cells import Cells
+from minitune.data.chats.rows.fields import Place
+from minitune.data.chats.rows.mapping import ColumnMapping
+from minitune.data.chats.rows.shapes import Text
 from minitune.data.files.record import folded
 from minitune.data.notes import Notes
 from minitune.errors import UserError

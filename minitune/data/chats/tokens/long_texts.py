@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from minitune.data.chats.vocabulary import Encode
+from minitune.data.chats.tokens.vocabulary import Encode
 
 PART = 2**18  # characters
 OVERLAP = 2**13
@@ -20,6 +20,10 @@ class Tokens(NamedTuple):
 
     table: NDArray[np.int64]  # [tokens, 3]: each one's id, its first character, and the one after its last
     is_whole: bool
+
+
+def is_long(text: str) -> bool:
+    return len(text) > PART
 
 
 def encode_in_parts(encode: Encode, text: str, enough: int | None = None) -> Tokens:

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from minitune.data.chats import spellings
-from minitune.data.chats.fields import Fields, Place
 from minitune.data.chats.messages import END_THINK, THINK, Message, with_reasoning, without_spaces, without_think_tags
-from minitune.data.chats.parts import Content, read_reasoning, take_content
-from minitune.data.chats.tools import Call, read_calls, take_call
+from minitune.data.chats.rows import spellings
+from minitune.data.chats.rows.fields import Fields, Place
+from minitune.data.chats.rows.parts import Content, read_reasoning, take_content
+from minitune.data.chats.rows.tools import Call, read_calls, take_call
 
 WEIGHTS = {"1": 1, "1.0": 1, "true": 1, "0": 0, "0.0": 0, "false": 0}
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import NDArray
 
-from minitune.data.chats.cells import Cells
+from minitune.data.chats.rows.cells import Cells
 from minitune.data.example import Example
 
 IGNORED = -100  # the label of a token that is not a target

@@ -3,18 +3,18 @@
 from collections.abc import Iterable
 
 from minitune.config import DataConfig
-from minitune.data.chats import shapes
-from minitune.data.chats.assistant_turns import with_reasoning_once
-from minitune.data.chats.cell_values import is_turns, read_answer
-from minitune.data.chats.cells import Cells
-from minitune.data.chats.fields import Place
-from minitune.data.chats.legacy_rows import read_legacy_row
-from minitune.data.chats.mapping import KEYS, ColumnMapping
 from minitune.data.chats.messages import Chat, Message
-from minitune.data.chats.parts import is_parts
-from minitune.data.chats.shapes import Side, Text
-from minitune.data.chats.template import ChatTemplate
-from minitune.data.chats.turn_markers import TurnMarkers
+from minitune.data.chats.rows import shapes
+from minitune.data.chats.rows.assistant_turns import with_reasoning_once
+from minitune.data.chats.rows.cell_values import is_turns, read_answer
+from minitune.data.chats.rows.cells import Cells
+from minitune.data.chats.rows.fields import Place
+from minitune.data.chats.rows.legacy_rows import read_legacy_row
+from minitune.data.chats.rows.mapping import KEYS, ColumnMapping
+from minitune.data.chats.rows.parts import is_parts
+from minitune.data.chats.rows.shapes import Side, Text
+from minitune.data.chats.rows.turn_markers import TurnMarkers
+from minitune.data.chats.templates.template import ChatTemplate
 from minitune.data.files.record import Record, column_spellings, folded
 from minitune.errors import UserError
 

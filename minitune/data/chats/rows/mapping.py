@@ -9,10 +9,10 @@ from dataclasses import dataclass, field, replace
 
 from minitune.config import DataConfig
 from minitune.config.settings import LegacyDataConfig
-from minitune.data.chats.braces import LITERAL_MARK, Braces, find_braces
-from minitune.data.chats.cells import Cells
-from minitune.data.chats.json_cells import Place, find_places, write_cell
 from minitune.data.chats.messages import as_text
+from minitune.data.chats.rows.braces import LITERAL_MARK, Braces, find_braces
+from minitune.data.chats.rows.cells import Cells
+from minitune.data.chats.rows.json_cells import Place, find_places, write_cell
 from minitune.data.files.record import Record, column_spellings
 from minitune.errors import UserError, closest
 

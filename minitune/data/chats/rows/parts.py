@@ -7,11 +7,11 @@ answer or a tool's reply. Anywhere else, it is likelier to be a format that is n
 from dataclasses import dataclass, field
 from typing import Any
 
-from minitune.data.chats import spellings
-from minitune.data.chats.fields import Fields, Place, by_normalised_key, is_empty
 from minitune.data.chats.messages import Message, as_text, parse_if_text
-from minitune.data.chats.spellings import PART_KINDS, PART_VALUE_KEYS, normalised
-from minitune.data.chats.tools import Call, read_calls, take_call
+from minitune.data.chats.rows import spellings
+from minitune.data.chats.rows.fields import Fields, Place, by_normalised_key, is_empty
+from minitune.data.chats.rows.spellings import PART_KINDS, PART_VALUE_KEYS, normalised
+from minitune.data.chats.rows.tools import Call, read_calls, take_call
 
 ANSWER_AS_JSON = "an answer is a list or an object, and is learned as JSON."
 

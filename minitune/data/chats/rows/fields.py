@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from minitune.config import DataConfig
-from minitune.data.chats.cells import Cells
-from minitune.data.chats.spellings import HARMLESS_ENDINGS, HARMLESS_KEYS, normalised
+from minitune.data.chats.rows.cells import Cells
+from minitune.data.chats.rows.spellings import HARMLESS_ENDINGS, HARMLESS_KEYS, normalised
 from minitune.errors import UserError
 
 

@@ -13,11 +13,11 @@ from dataclasses import replace
 from itertools import islice
 from os.path import commonprefix
 
-from minitune.data.chats.chat_text import ChatText, text_of
-from minitune.data.chats.marks import QUOTED
 from minitune.data.chats.messages import Chat
-from minitune.data.chats.template import ChatTemplate, Refusal
-from minitune.data.chats.vocabulary import any_of
+from minitune.data.chats.templates.chat_text import ChatText, text_of
+from minitune.data.chats.templates.marks import QUOTED
+from minitune.data.chats.templates.template import ChatTemplate, Refusal
+from minitune.data.chats.tokens.vocabulary import any_of
 
 Span = tuple[int, int]  # the first character, and the one after the last
 Prompt = tuple[int, str]  # a place in the text, and what a server would send from there on

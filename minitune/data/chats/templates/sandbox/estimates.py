@@ -10,7 +10,7 @@ from collections.abc import Callable
 from operator import length_hint
 from typing import Any
 
-from minitune.data.chats.sandbox.budget import ITEM_SIZE, measure, size_of_number
+from minitune.data.chats.templates.sandbox.budget import ITEM_SIZE, measure, size_of_number
 
 
 def _size(value: Any) -> int:

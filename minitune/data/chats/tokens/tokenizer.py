@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tokenizers import AddedToken
 
-from minitune.data.chats.tokenizer_files import (
+from minitune.data.chats.tokens.tokenizer_files import (
     ADDED_TOKENS,
     CLASS_TOKENS,
     CONFIG,
@@ -19,9 +19,9 @@ from minitune.data.chats.tokenizer_files import (
     TokenizerFiles,
     find_vocabulary,
 )
-from minitune.data.chats.tokenizer_saving import SavedTokenizer
-from minitune.data.chats.vocabulary import JsonVocabulary, Offsets, SentencePieceVocabulary, Vocabulary
-from minitune.data.chats.vocabulary_formats import from_vocab_and_merges
+from minitune.data.chats.tokens.tokenizer_saving import SavedTokenizer
+from minitune.data.chats.tokens.vocabulary import JsonVocabulary, Offsets, SentencePieceVocabulary, Vocabulary
+from minitune.data.chats.tokens.vocabulary_formats import from_vocab_and_merges
 from minitune.errors import UserError, notice
 from minitune.io.files import read_json
 from minitune.io.hub import ModelFiles

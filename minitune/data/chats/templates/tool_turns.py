@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from minitune.data.chats.messages import Chat, Message
-from minitune.data.chats.template import SAMPLE_TOOLS, SETTING, ChatTemplate, Refusal, TemplateLimitError
+from minitune.data.chats.templates.template import SAMPLE_TOOLS, SETTING, ChatTemplate, Refusal, TemplateLimitError
 from minitune.errors import UserError
 
 T = TypeVar("T")

@@ -4,10 +4,10 @@ import json
 from collections import Counter
 from dataclasses import replace
 
-from minitune.data.chats.chat_text import ChatText, text_of
 from minitune.data.chats.messages import END_THINK, Chat
-from minitune.data.chats.reasoning import after_reasoning
-from minitune.data.chats.template import ChatTemplate, Refusal
+from minitune.data.chats.templates.chat_text import ChatText, text_of
+from minitune.data.chats.templates.reasoning import after_reasoning
+from minitune.data.chats.templates.template import ChatTemplate, Refusal
 
 
 def check_tools(template: ChatTemplate, chat: Chat, source: str, text: str) -> None:

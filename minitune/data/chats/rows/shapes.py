@@ -1,6 +1,6 @@
 """The shapes that a row comes in, and how each part is read from it: turns, a prompt, plain text, a system turn.
 
-`rows.py` puts these parts together for training, and `prompt_rows.py` for generating.
+`reader.py` puts these parts together for training, and `prompt_rows.py` for generating.
 """
 
 import re
@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from minitune.config import DataConfig
-from minitune.data.chats.cell_values import TextCells, decoded, is_turns, read_text, read_turns
-from minitune.data.chats.cells import Cells
-from minitune.data.chats.fields import Place
-from minitune.data.chats.mapping import ColumnMapping
 from minitune.data.chats.messages import Chat, Message, as_text, parse_if_text
-from minitune.data.chats.spellings import CHAT_COLUMNS, GEMINI_CHAT_COLUMN, SYSTEM_COLUMNS, TOOLS_COLUMNS
-from minitune.data.chats.tools import read_tools
+from minitune.data.chats.rows.cell_values import TextCells, decoded, is_turns, read_text, read_turns
+from minitune.data.chats.rows.cells import Cells
+from minitune.data.chats.rows.fields import Place
+from minitune.data.chats.rows.mapping import ColumnMapping
+from minitune.data.chats.rows.spellings import CHAT_COLUMNS, GEMINI_CHAT_COLUMN, SYSTEM_COLUMNS, TOOLS_COLUMNS
+from minitune.data.chats.rows.tools import read_tools
 from minitune.data.files.record import folded
 
 Side = str | list[Message]  # a prompt or an answer, as text or as turns

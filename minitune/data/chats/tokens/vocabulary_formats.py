@@ -3,8 +3,8 @@
 import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
-from minitune.data.chats.tokenizer_files import CONFIG, MERGES, VOCAB, TokenizerFiles
-from minitune.data.chats.vocabulary import SPACE, JsonVocabulary, SentencePieceVocabulary
+from minitune.data.chats.tokens.tokenizer_files import CONFIG, MERGES, VOCAB, TokenizerFiles
+from minitune.data.chats.tokens.vocabulary import SPACE, JsonVocabulary, SentencePieceVocabulary
 from minitune.errors import UserError, first_line
 from minitune.io.files import read_start
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import takewhile
 
-from minitune.data.chats.marks import MarkedChat
 from minitune.data.chats.messages import Chat, Message
-from minitune.data.chats.reasoning import after_reasoning
-from minitune.data.chats.template import ChatTemplate
+from minitune.data.chats.templates.marks import MarkedChat
+from minitune.data.chats.templates.reasoning import after_reasoning
+from minitune.data.chats.templates.template import ChatTemplate
 from minitune.errors import UserError
 
 OPENING_CHARACTERS = 1000  # of each message

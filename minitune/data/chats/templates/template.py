@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from minitune.config import DataConfig
-from minitune.data.chats.marks import END_MARK, MarkedChat
 from minitune.data.chats.messages import END_THINK, THINK, Chat
-from minitune.data.chats.sandbox.budget import OverBudget
-from minitune.data.chats.sandbox.program import Program
-from minitune.data.chats.tokenizer import Tokenizer
-from minitune.data.chats.vocabulary import any_of
+from minitune.data.chats.templates.marks import END_MARK, MarkedChat
+from minitune.data.chats.templates.sandbox.budget import OverBudget
+from minitune.data.chats.templates.sandbox.program import Program
+from minitune.data.chats.tokens.tokenizer import Tokenizer
+from minitune.data.chats.tokens.vocabulary import any_of
 from minitune.errors import UserError, closest, first_line, notice
 from minitune.io.files import read_text
 
@@ -146,6 +146,14 @@ class ChatTemplate:
 
     def _message(self, source: str, problem: str) -> str:
         return f"{source}: the chat template in {self.name} {problem}, or set data.chat_template."
+
+
+def save_tokenizer(folder: Path, tokenizer: Tokenizer, template: ChatTemplate | None) -> None:
+    """With the template that training used, and the token with which that ends an answer."""
+    if template is None:
+        tokenizer.save(folder, None)
+    else:
+        tokenizer.save(folder, template.source, template.stop_token)
 
 
 def choose_template(config: DataConfig, tokenizer: Tokenizer, now: datetime) -> ChatTemplate | None:

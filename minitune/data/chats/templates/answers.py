@@ -9,14 +9,20 @@ Marks (`marks.py`) show where each message is, and the text must be the same wit
 import re
 from dataclasses import dataclass, field, replace
 
-from minitune.data.chats import reasoning
-from minitune.data.chats.chat_text import ChatText, MarksChangeText, mark_served_and_whole, mark_whole, text_of
-from minitune.data.chats.marks import MarkedChat
 from minitune.data.chats.messages import END_THINK, THINK, Chat
-from minitune.data.chats.omissions import check_calls, check_tools, is_changed
-from minitune.data.chats.spans import Prompt, Span, SpanFinder
-from minitune.data.chats.template import ChatTemplate
-from minitune.data.chats.tool_turns import ToolTurns
+from minitune.data.chats.templates import reasoning
+from minitune.data.chats.templates.chat_text import (
+    ChatText,
+    MarksChangeText,
+    mark_served_and_whole,
+    mark_whole,
+    text_of,
+)
+from minitune.data.chats.templates.marks import MarkedChat
+from minitune.data.chats.templates.omissions import check_calls, check_tools, is_changed
+from minitune.data.chats.templates.spans import Prompt, Span, SpanFinder
+from minitune.data.chats.templates.template import ChatTemplate
+from minitune.data.chats.templates.tool_turns import ToolTurns
 from minitune.data.notes import Notes
 
 DROPS_REASONING = "drops the reasoning of an earlier turn"
