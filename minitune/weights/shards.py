@@ -81,6 +81,11 @@ class Shards:
             # A pickle is a program. `weights_only` refuses to run any but the parts that build tensors.
             tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
         except Exception as error:  # what a damaged pickle raises depends on where it breaks
+            if "not in the zipfile format" in str(error):
+                raise UserError(
+                    f"{path}: this file is damaged, or is from before torch 1.6, which torch {torch.__version__} "
+                    "cannot read safely. Choose a model in safetensors, or install torch 2.13."
+                ) from None
             problem = "cut off or damaged"
             if "GLOBAL" in str(error):
                 problem = "holds more than tensors, and is not safe to load"

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 
 import pytest
 
@@ -12,6 +13,7 @@ from minitune.io.hub import ModelFiles
 from tests.data.helpers import chat
 from tests.support import real
 from tests.support.capped import run_capped
+from tests.support.tiny import LLAMA, write_config
 
 WORDS = ["the ", "number", " ", "   ", "\n\n", "1234567", "日本語", "🙂", "é", "</s>", "it's ", "=" * 40, "\t"]
 TEXTS = {
@@ -29,10 +31,10 @@ def small_parts(monkeypatch):
 
 
 @pytest.mark.parametrize("name", [None, "deepseek-coder", "falcon-7b", "mistral-v1"])
-def test_the_parts_join_into_the_whole_texts_tokens(name, tiny, small_parts):
-    folder = real(f"tokenizers/{name}") if name else tiny
-    config = "tokenizer.model" if name == "mistral-v1" else "tokenizer.json"
-    encode = Tokenizer(ModelFiles(str(folder), config=config)).encode
+def test_the_parts_join_into_the_whole_texts_tokens(name, tiny, small_parts, tmp_path):
+    folder = shutil.copytree(real(f"tokenizers/{name}") if name else tiny, tmp_path / "model")
+    write_config(folder, LLAMA)
+    encode = Tokenizer(ModelFiles(str(folder))).encode
     for text in TEXTS.values():
         ids, offsets = encode(text)
         expected = [[token, *span] for token, span in zip(ids, offsets, strict=True)]

@@ -152,7 +152,7 @@ def test_no_room_for_the_last_checkpoint_does_not_cost_the_result(job, fill, cap
 
 def test_no_room_for_the_result_leaves_a_checkpoint_or_the_result_elsewhere(job, fill, capsys, monkeypatch):
     expected = job.train()
-    fill(job.output / "adapter.partial")
+    fill(job.output / "adapter.minitune.partial")
     assert "Free some disk space" in job.refusal(capsys, "--restart", code=1) and checkpoints(job) == [3]
     fill()
     assert job.exit_code() == 0

@@ -32,6 +32,7 @@ def test_the_folder_the_metrics_and_the_two_streams(job, tiny, capsys):
         "adapter",
         "checkpoints",
         "config.yaml",
+        "examples.npy",
         "metrics.jsonl",
         "run.json",
     }

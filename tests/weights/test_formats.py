@@ -1,6 +1,7 @@
 """Checkpoints as people have them: in 4 bits, in FP8, and in pickles."""
 
 import json
+import pickle
 import shutil
 
 import pytest
@@ -189,6 +190,12 @@ def test_old_llama_files(pickled, tiny, shards, zipped):
     if shards > 1:
         (pickled / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": shard_of}))
     edit_config(pickled, pad_token_id=-1, bos_token_id=0, eos_token_id=1)
+    try:
+        torch.load(pickled / names[0], weights_only=True)
+    except pickle.UnpicklingError:  # the newest torch has no safe reader for the oldest files
+        with pytest.raises(UserError, match=r"from before torch 1\.6"):
+            load_model(pickled)
+        return
     assert distance(*(all_logits(load_model(folder), random_examples()) for folder in (pickled, tiny))) == 0
 
 
