@@ -80,4 +80,4 @@ def test_evaluation_finds_no_gradient():
     h, head = torch.randn(10, 8, requires_grad=True), torch.randn(20, 8)
     with torch.no_grad(), Watch() as watch:
         token_losses(h, head, torch.randint(20, (10,)), TWINS)
-    assert watch.ops["aten::mm"] == 1
+    assert watch.ops["aten::mm"] + watch.ops["aten::mm.out"] == 1

@@ -9,6 +9,7 @@ logits are at hand, and backward just multiplies it by whatever weight the objec
 head's own gradient mixes rows and needs their weights first, so a trained head computes its logits twice.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from torch import Tensor
 from minitune.ops.backend import Backend
 
 CHUNK_ROWS = 256
-TWIN_ROWS = 32  # the twin makes an fp32 copy of its logits, and so few rows of it stay in a CPU's cache
+TWIN_ROWS = 32  # the twin makes several passes in fp32, and so few rows stay in a CPU's cache between them
 # Most probabilities are too small for fp16, and forward does not know the loss scale yet. So it finds
 # gradients that are this many times too large. It is a power of two, which costs no rounding.
 GRADIENT_SCALE = 1024.0
@@ -48,8 +49,9 @@ class ChunkedLoss(torch.autograd.Function):
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)
         d_hidden = torch.empty_like(hidden) if has_backward else None
         d_new_logits = None if new_ids is None else hidden.new_empty(len(hidden), len(new_ids))
+        buffer = hidden.new_empty(min(len(hidden), chunk_rows), len(head))  # each chunk's logits in turn
         for chunk in ctx.chunks:
-            logits = hidden[chunk] @ weight.T
+            logits = torch.mm(hidden[chunk], weight.T, out=buffer[: len(hidden[chunk])])
             if new_ids is not None and new_weights is not None:
                 logits.index_copy_(1, new_ids, hidden[chunk] @ new_weights.to(hidden.dtype).T)
 
@@ -61,8 +63,7 @@ class ChunkedLoss(torch.autograd.Function):
                 d_logits.index_fill_(1, new_ids, 0)
                 d_hidden[chunk] = d_logits @ weight + d_new_logits[chunk] @ new_weights.to(hidden.dtype)
             elif d_hidden is not None:
-                d_hidden[chunk] = d_logits @ weight
-            del logits, d_logits  # or they would live on beside the next chunk's
+                torch.mm(d_logits, weight, out=d_hidden[chunk])
 
         _, train_head, train_new = ctx.needs_input_grad[:3]
         ctx.save_for_backward(d_hidden, d_new_logits, hidden if train_head or train_new else None, head, targets)
@@ -89,7 +90,7 @@ class ChunkedLoss(torch.autograd.Function):
 
 def cross_entropy(logits: Tensor, targets: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor]:
     """Each row's loss and, given `scales`, its d_logits times its scale, written over `logits`."""
-    shifted = logits.to(torch.float32, copy=True)
+    shifted = logits.to(torch.float32, copy=scales is None)
     shifted -= shifted.amax(dim=1, keepdim=True)
     at_target = shifted.gather(1, targets[:, None])
     total = shifted.exp_().sum(dim=1, keepdim=True)
@@ -112,4 +113,6 @@ def _cross_entropy_in_cache(logits: Tensor, targets: Tensor, scales: Tensor | No
 
 
 def _chunks(n_rows: int, size: int) -> list[slice]:
-    return [slice(start, start + size) for start in range(0, n_rows, size)]
+    """As few as have at most `size` rows, and about equal: a matmul over a short remainder would still read the head."""
+    n_chunks = math.ceil(n_rows / size)
+    return [slice(i * n_rows // n_chunks, (i + 1) * n_rows // n_chunks) for i in range(n_chunks)]

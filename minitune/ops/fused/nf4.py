@@ -1,7 +1,6 @@
 """Dequantising straight into a buffer of any type, with one look-up for each byte and a few MB of scratch."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from minitune.ops.nf4 import BLOCK, CHUNK, NF4Parts, block_scales
@@ -22,7 +21,15 @@ def dequantize(
     pairs = torch.cartesian_prod(levels, levels).view(torch.int64).flatten()
     chunks = zip(packed.split(CHUNK // 2), scales.split(CHUNK // BLOCK), out.split(CHUNK), strict=True)
     for chunk, chunk_scales, chunk_out in chunks:
-        chunk = F.pad(chunk, (0, -len(chunk) % (BLOCK // 2)))
-        blocks = pairs.index_select(0, chunk.int()).view(torch.float32).view(-1, BLOCK)
-        blocks.mul_(chunk_scales[:, None])
-        chunk_out.copy_(blocks.flatten()[: len(chunk_out)])
+        blocks = chunk_out
+        if not _can_hold_blocks(chunk_out):
+            blocks = chunk_scales.new_empty(len(chunk_scales) * BLOCK)
+        torch.index_select(pairs, 0, chunk.int(), out=blocks.view(torch.int64)[: len(chunk)])
+        blocks.view(-1, BLOCK).mul_(chunk_scales[:, None])
+        if blocks is not chunk_out:
+            chunk_out.copy_(blocks[: len(chunk_out)])
+
+
+def _can_hold_blocks(out: Tensor) -> bool:
+    """The work can be done in `out` itself: it is whole blocks of fp32, and can be viewed as pairs."""
+    return out.dtype == torch.float32 and len(out) % BLOCK == 0 and out.storage_offset() % 2 == 0
