@@ -1,4 +1,4 @@
-"""RMSNorm, reading each row once. The maths and the twins are in minitune/ops/rmsnorm.py."""
+"""RMSNorm, reading each row once. The maths and the twins are in minitune/ops/fused/rmsnorm.py."""
 
 import torch
 import triton
@@ -11,9 +11,12 @@ from .tiles import adjacent_columns, tile_rows, tile_shape, warps_for
 @triton.jit
 def _forward(
     x_ptr: tl.tensor,
+    update_ptr: tl.tensor,
     weight_ptr: tl.tensor,
+    total_ptr: tl.tensor,
     y_ptr: tl.tensor,
     x_stride: tl.tensor,
+    update_stride: tl.tensor,
     n_rows: tl.tensor,
     eps: tl.tensor,
     WIDTH: tl.constexpr,
@@ -24,6 +27,11 @@ def _forward(
     cols = tl.arange(0, BLOCK)[None, :]
     inside = (rows < n_rows) & (cols < WIDTH)
     x = tl.load(x_ptr + rows * x_stride + cols, mask=inside, other=0.0).to(tl.float32)
+    if update_ptr is not None:
+        x += tl.load(update_ptr + rows * update_stride + cols, mask=inside, other=0.0).to(tl.float32)
+        total = x.to(total_ptr.dtype.element_ty)
+        tl.store(total_ptr + rows * WIDTH + cols, total, mask=inside)
+        x = total.to(tl.float32)  # as rounded, which is what backward will read
     weight = tl.load(weight_ptr + cols, mask=cols < WIDTH, other=0.0).to(tl.float32)
     inverse_rms = tl.rsqrt(tl.sum(x * x, axis=1)[:, None] / WIDTH + eps)
     tl.store(y_ptr + rows * WIDTH + cols, x * inverse_rms * weight, mask=inside)
@@ -32,11 +40,13 @@ def _forward(
 @triton.jit
 def _backward(
     dy_ptr: tl.tensor,
+    d_residual_ptr: tl.tensor,
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     dx_ptr: tl.tensor,
     partial_ptr: tl.tensor,
     dy_stride: tl.tensor,
+    d_residual_stride: tl.tensor,
     x_stride: tl.tensor,
     n_rows: tl.tensor,
     eps: tl.tensor,
@@ -58,6 +68,8 @@ def _backward(
         unit = x * inverse_rms
         d_unit = dy * weight
         dx = inverse_rms * (d_unit - unit * (tl.sum(d_unit * unit, axis=1)[:, None] / WIDTH))
+        if d_residual_ptr is not None:
+            dx += tl.load(d_residual_ptr + rows * d_residual_stride + cols, mask=inside, other=0.0).to(tl.float32)
         tl.store(dx_ptr + rows * WIDTH + cols, dx, mask=inside)
         d_weight += dy * unit
     if partial_ptr is not None:
@@ -65,6 +77,15 @@ def _backward(
 
 
 def rmsnorm_forward(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _run_forward(x, None, None, weight, eps)
+
+
+def add_rmsnorm_forward(x: Tensor, update: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    total = x.new_empty(x.shape)
+    return total, _run_forward(x, adjacent_columns(update), total, weight, eps)
+
+
+def _run_forward(x: Tensor, update: Tensor | None, total: Tensor | None, weight: Tensor, eps: float) -> Tensor:
     x = adjacent_columns(x)
     n_rows, width = x.shape
     rows, block = tile_shape(width)
@@ -72,9 +93,12 @@ def rmsnorm_forward(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     grid = (triton.cdiv(n_rows, rows),)
     _forward[grid](
         x,
+        update,
         weight.contiguous(),
+        total,
         y,
         x.stride(0),
+        0 if update is None else update.stride(0),
         n_rows,
         eps,
         WIDTH=width,
@@ -86,9 +110,10 @@ def rmsnorm_forward(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def rmsnorm_backward(
-    dy: Tensor, x: Tensor, weight: Tensor, eps: float, train_weight: bool
+    dy: Tensor, x: Tensor, weight: Tensor, eps: float, train_weight: bool, d_residual: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
     dy = adjacent_columns(dy)
+    d_residual = None if d_residual is None else adjacent_columns(d_residual)
     x = adjacent_columns(x)
     n_rows, width = x.shape
     rows, block = tile_shape(width)
@@ -100,11 +125,13 @@ def rmsnorm_backward(
     dx = x.new_empty(x.shape)
     _backward[(programs,)](
         dy,
+        d_residual,
         x,
         weight.contiguous(),
         dx,
         partial,
         dy.stride(0),
+        0 if d_residual is None else d_residual.stride(0),
         x.stride(0),
         n_rows,
         eps,

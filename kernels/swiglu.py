@@ -1,4 +1,4 @@
-"""SwiGLU, with no intermediate tensor. The maths and the twins are in minitune/ops/swiglu.py."""
+"""SwiGLU, with no intermediate tensor. The maths and the twins are in minitune/ops/fused/swiglu.py."""
 
 import triton
 import triton.language as tl
@@ -49,8 +49,8 @@ def _backward(
     gate = tl.load(gate_ptr + rows * gate_stride + cols, mask=inside, other=0.0).to(tl.float32)
     up = tl.load(up_ptr + rows * up_stride + cols, mask=inside, other=0.0).to(tl.float32)
     sigmoid = tl.sigmoid(gate)
-    tl.store(d_gate_ptr + rows * WIDTH + cols, dy * up * sigmoid * (1 + gate * (1 - sigmoid)), mask=inside)
-    tl.store(d_up_ptr + rows * WIDTH + cols, dy * gate * sigmoid, mask=inside)
+    tl.store(d_gate_ptr + rows * 2 * WIDTH + cols, dy * up * sigmoid * (1 + gate * (1 - sigmoid)), mask=inside)
+    tl.store(d_up_ptr + rows * 2 * WIDTH + cols, dy * gate * sigmoid, mask=inside)
 
 
 def swiglu_forward(gate: Tensor, up: Tensor) -> Tensor:
@@ -64,8 +64,7 @@ def swiglu_forward(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def swiglu_backward(dy: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    d_gate = gate.new_empty(gate.shape)
-    d_up = up.new_empty(up.shape)
+    d_gate, d_up = gate.new_empty(len(gate), 2, gate.shape[1]).unbind(1)  # side by side, as in the twin
     dy = adjacent_columns(dy)
     gate = adjacent_columns(gate)
     up = adjacent_columns(up)

@@ -37,7 +37,7 @@ MAGNITUDES = (1e-3, 1.0, 300.0)  # of the inputs, so that a changed epsilon or a
 ALPHA = 12.0
 PLAIN = Backend(plain=True)
 FUSED = Backend(fast=frozenset([TILED]))
-OP_OF_CLASS = {"Linear": "linear", "LoRA": "lora", "NF4Weight": "nf4"}
+OP_OF_PATCHED = {"Linear": "linear", "LoRA": "lora", "NF4Weight": "nf4", "RMSNorm": "rmsnorm", "rmsnorm": "rmsnorm"}
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class _Trial:
 def find_edits() -> Edits:
     # A patch may act on what no trial has, such as one layer's width or a count of steps. So it always gives way.
     patched = {patch.owner or patch.attribute for patch in find_patches()}
-    ops = {op for name, op in OP_OF_CLASS.items() if name in patched}
+    ops = {op for name, op in OP_OF_PATCHED.items() if name in patched}
     in_model = set()
     with _exact_on_cpu():
         for op, trials in TRIALS.items():

@@ -10,7 +10,7 @@ Every attribute has the name that it has in Hugging Face checkpoints.
 from torch import Tensor, nn
 
 from minitune.layers.linear import Linear
-from minitune.layers.norm import RMSNorm
+from minitune.layers.norm import RMSNorm, add_and_norm
 from minitune.layers.project import project
 from minitune.models.context import Context
 from minitune.models.spec import Spec
@@ -31,12 +31,12 @@ class Block(nn.Module):
         self.mlp = mlp
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        # In the last block, attention may give fewer rows than it takes. `query_rows` picks the same ones from x.
-        x = context.query_rows(x) + self.self_attn(self.input_layernorm(x), context)
-        return x + context.chunked(self.feed_forward, x)
-
-    def feed_forward(self, x: Tensor) -> Tensor:
-        return self.mlp(self.post_attention_layernorm(x))
+        x, normed = add_and_norm(x, None, self.input_layernorm)  # x, and input_layernorm(x)
+        update = self.self_attn(normed, context)
+        x = context.query_rows(x)  # in the last block, attention may give fewer rows than it takes
+        x, normed = add_and_norm(x, update, self.post_attention_layernorm)  # x + update, and its norm
+        del update  # or a long example's would stay in memory while the MLP runs
+        return x + context.chunked(self.mlp, normed)
 
 
 class Attention(nn.Module):

@@ -21,6 +21,7 @@ class Parameters(list[nn.Parameter]):
     """The trained parameters, as a list. `named` has the same by name, such as `model.layers.0.mlp.up_proj.lora.A`."""
 
     def __init__(self, model: nn.Module) -> None:
+        self.backend = model.backend if isinstance(model, Decoder) else None
         self.named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         super().__init__(self.named.values())
 
@@ -37,7 +38,7 @@ def make_optimizer(parameters: Parameters, config: TrainConfig) -> torch.optim.O
     if config.optimizer == "sgd":
         return torch.optim.SGD(groups)
     if config.optimizer == "adamw8bit":
-        return AdamW8bit(groups)
+        return AdamW8bit(groups, parameters.backend)
     return torch.optim.AdamW(groups, fused=parameters[0].device.type in ("cuda", "cpu"))
 
 

@@ -3,7 +3,7 @@
     r = 1 / sqrt(mean(x^2) + eps)     u = x r     y = u w
     g = dy w      dx = r (g - u mean(g u))      dw = the sum over rows of dy u
 
-The twins work in place, since on a CPU a fresh tensor costs more than the arithmetic that fills it.
+The twins make few passes and few tensors, since on a CPU those cost more than the arithmetic.
 """
 
 from typing import Any
@@ -34,26 +34,56 @@ class FusedRMSNorm(torch.autograd.Function):
         return dx, d_weight, None, None
 
 
+class FusedAddRMSNorm(torch.autograd.Function):
+    """x + update, and the RMSNorm of that, as one node. `update` may be None."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, update: Tensor | None, weight: Tensor, eps: float, backend: Backend
+    ) -> tuple[Tensor, Tensor]:
+        if update is None:
+            y = backend.pick("rmsnorm", rmsnorm_forward)(x, weight, eps)
+        else:
+            x, y = backend.pick("rmsnorm", add_rmsnorm_forward)(x, update, weight, eps)
+        ctx.save_for_backward(x, weight)
+        ctx.eps = eps
+        ctx.backend = backend
+        return x, y
+
+    @staticmethod
+    def backward(ctx: Any, d_residual: Tensor, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        _, needs_d_update, train_weight, _, _ = ctx.needs_input_grad
+        kernel = ctx.backend.pick("rmsnorm", rmsnorm_backward)
+        dx, d_weight = kernel(dy, x, weight, ctx.eps, train_weight, d_residual)
+        return dx, dx if needs_d_update else None, d_weight, None, None
+
+
 def rmsnorm_forward(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    u, _ = _normalize(x, eps)
+    u = x * _inverse_rms(x, eps)  # in fp32
     return u.mul_(weight.float()).to(x.dtype)
 
 
+def add_rmsnorm_forward(x: Tensor, update: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    total = x + update
+    return total, rmsnorm_forward(total, weight, eps)
+
+
 def rmsnorm_backward(
-    dy: Tensor, x: Tensor, weight: Tensor, eps: float, train_weight: bool
+    dy: Tensor, x: Tensor, weight: Tensor, eps: float, train_weight: bool, d_residual: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
-    u, r = _normalize(x, eps)
-    g = dy.to(torch.float32, copy=True)
-    d_weight = (g * u).sum(0) if train_weight else None
-    g *= weight.float()
-    mean = (g * u).mean(-1, keepdim=True)
-    dx = g.addcmul_(u, mean, value=-1).mul_(r)
+    """`d_residual` is added to dx. u is never made: its r is put into the numbers that there are one of for a row."""
+    wide = x.float()
+    r = _inverse_rms(wide, eps)
+    d_weight = (dy * wide).mul_(r).sum(0) if train_weight else None
+    g = dy * weight.float()
+    mean = (g * wide).mean(-1, keepdim=True) * r  # of g u
+    g.addcmul_(wide, mean * r, value=-1)
+    dx = g.mul_(r) if d_residual is None else torch.addcmul(d_residual, g, r)
     return dx.to(x.dtype), d_weight
 
 
-def _normalize(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """u and r, in fp32."""
-    wide = x.to(torch.float32, copy=True)
-    mean_square = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square() / x.shape[-1]
-    r = torch.rsqrt(mean_square + eps)
-    return wide.mul_(r), r
+def _inverse_rms(x: Tensor, eps: float) -> Tensor:
+    """r: [rows, 1], in fp32."""
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+    return torch.rsqrt(length.square() / x.shape[-1] + eps)
