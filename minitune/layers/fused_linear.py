@@ -27,6 +27,7 @@ from minitune.layers.nf4 import NF4Weight
 from minitune.ops.fused.tensors import side_by_side
 
 MOST_JOINED_WEIGHTS = 2**27  # larger matrices keep a GPU busy one at a time, so joining them only costs memory
+MOST_JOINED_IN_BACKWARD = 2**26  # which is when memory is fullest
 
 
 def fused_linears(x: Tensor, linears: Sequence[Linear], adapters: Sequence[LoRA | None]) -> Sequence[Tensor]:
@@ -84,7 +85,7 @@ class FusedLinears(torch.autograd.Function):
         gradients = []
 
         # Through the base layers. On a GPU, one matmul for them all is worth putting the dys side by side.
-        if needs_dx and "nf4" in ctx.linears[0].backend.fast and _can_join(ctx.linears):
+        if needs_dx and "nf4" in ctx.linears[0].backend.fast and _can_join(ctx.linears, MOST_JOINED_IN_BACKWARD):
             joined_dy = side_by_side(dys)
             dys = joined_dy.split(_widths(ctx.linears), dim=1)
             dx = joined_dy @ _joined_matrix(ctx.linears, joined_dy)
@@ -106,7 +107,7 @@ def _add_base_outputs(outputs: Tensor, x: Tensor, linears: Sequence[Linear]) -> 
     ys = outputs.split(_widths(linears), dim=1)
     if linears[0].fp8:
         fp8_linear.add_outputs(ys, x, linears)
-    elif _can_join(linears):
+    elif _can_join(linears, MOST_JOINED_WEIGHTS):
         outputs.addmm_(x, _joined_matrix(linears, x).T)
     else:
         for linear, y in zip(linears, ys, strict=True):
@@ -122,10 +123,10 @@ def _base_gradients(
     return dx, None if x is None else dy.T @ x
 
 
-def _can_join(linears: Sequence[Linear]) -> bool:
+def _can_join(linears: Sequence[Linear], most_weights: int) -> bool:
     """NF4 weights have to be written out anyway, so they may as well share one buffer and one matmul."""
     all_packed = all(isinstance(linear.weight, NF4Weight) and not linear.fp8 for linear in linears)
-    return all_packed and sum(_widths(linears)) * linears[0].inputs <= MOST_JOINED_WEIGHTS
+    return all_packed and sum(_widths(linears)) * linears[0].inputs <= most_weights
 
 
 def _joined_matrix(linears: Sequence[Linear], like: Tensor) -> Tensor:

@@ -40,6 +40,7 @@ EDITS = {
     "linear, its adapter": (linear.Linear.forward, "y + self", "y + 2 * self", "linear", True),
     "nf4": (nf4.dequantize, "* scales", "* scales * 1.01", "nf4", True),
     "rmsnorm": (rmsnorm.rmsnorm, "+ eps", "+ 3000 * eps", "rmsnorm", True),
+    "rmsnorm, its layer": (norm.RMSNorm.forward, "self.weight,", "1 + self.weight,", "rmsnorm", True),
     "rope": (rope.rope, "a * cos - b * sin", "a * cos + b * sin", "rope", True),
     "swiglu": (swiglu.swiglu, "F.silu", "F.gelu", "swiglu", True),
     "attention": (attention._attend_in_each_segment, "scale=scale", "scale=1.01 * scale", "attention", True),
@@ -120,6 +121,13 @@ def test_a_patch_that_no_trial_would_show_runs_all_the_same(job, monkeypatch):
     monkeypatch.setattr(lora.LoRA, "forward", lambda self, x: original(self, x) * (len(self.B) != 88))
     moved = {name.split(".")[-3] for name, x in job.train().items() if "lora_B" in name and x.any()}
     assert moved == {"q_proj", "k_proj", "v_proj", "o_proj", "down_proj"}
+
+
+def test_so_does_a_patch_to_the_norm(job, monkeypatch):
+    original, callers = norm.RMSNorm.forward, set()
+    monkeypatch.setattr(norm.RMSNorm, "forward", lambda self, x: callers.add(self) or original(self, x))
+    job.train("train.steps=1")
+    assert len([caller for caller in callers if len(caller.weight) == 48]) == 2 * 2 + 1
 
 
 def with_gain(self, x, power):

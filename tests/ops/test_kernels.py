@@ -5,10 +5,12 @@ import torch
 
 from minitune.ops import nf4
 from minitune.ops.fused.loss import cross_entropy
+from minitune.ops.fused.lora import join_adapters, store_gradients
 from minitune.ops.fused.nf4 import dequantize
-from minitune.ops.fused.rmsnorm import rmsnorm_backward, rmsnorm_forward
+from minitune.ops.fused.rmsnorm import FusedAddRMSNorm, add_rmsnorm_forward, rmsnorm_backward, rmsnorm_forward
 from minitune.ops.fused.rope import rotate
 from minitune.ops.fused.swiglu import swiglu_backward, swiglu_forward
+from minitune.ops.fused.tensors import side_by_side
 from minitune.ops.rmsnorm import rmsnorm
 from minitune.ops.rope import rope
 from minitune.ops.swiglu import swiglu
@@ -49,6 +51,23 @@ def test_rmsnorm(backend, device, dtype, shape):
     compare(lambda x, w: rmsnorm(x, w, 1e-5, backend), exact_rmsnorm, inputs, dtype)
 
 
+@EACH_FUSED_PATH
+@DTYPES
+@pytest.mark.parametrize("shape", [(1, 8), (37, 576)])
+@pytest.mark.parametrize("adds", [False, True])
+def test_rmsnorm_with_the_residual(backend, device, dtype, shape, adds):
+    skip_without(dtype, device)
+
+    def ours(weight, x, update=None):
+        return torch.cat(FusedAddRMSNorm.apply(x, update, weight, 1e-5, backend))
+
+    def exact(weight, x, update=0):
+        return torch.cat([x + update, exact_rmsnorm(x + update, weight)])
+
+    inputs = [torch.randn(shape).to(device, dtype) for _ in range(1 + adds)]
+    compare(ours, exact, [torch.randn(shape[1]).to(device), *inputs], dtype)
+
+
 @EACH_PATH
 def test_rmsnorm_takes_fp16_activations_whose_squares_overflow(backend, device):
     x, weight = (300 + 30 * torch.randn(5, 64)).to(device).half(), torch.ones(64, device=device).half()
@@ -73,6 +92,14 @@ def test_swiglu(backend, device, dtype, shape):
     skip_without(dtype, device)
     inputs = [(3 * torch.randn(shape)).to(device, dtype) for _ in range(2)]
     compare(lambda gate, up: swiglu(gate, up, backend), exact_swiglu, inputs, dtype)
+
+
+@EACH_FUSED_PATH
+def test_swiglus_gradients_are_put_side_by_side_with_no_copy(backend, device):
+    d_gate, d_up = backend.pick("swiglu", swiglu_backward)(*torch.randn(3, 5, 12, device=device))
+    assert side_by_side([d_gate, d_up]).data_ptr() == d_gate.data_ptr()
+    for parts in ([d_gate, d_up], [d_up, d_gate], [d_gate, d_gate], [d_gate[:, :5], d_up], [d_gate, d_up.clone()]):
+        assert torch.equal(side_by_side(parts), torch.cat(parts, dim=1))
 
 
 @EACH_FUSED_PATH
@@ -103,6 +130,8 @@ def calls(new, n=6):
     return {
         "rmsnorm_forward": ("rmsnorm", rmsnorm_forward, (new(n, 16), new(16), 1e-5)),
         "rmsnorm_backward": ("rmsnorm", rmsnorm_backward, (new(n, 16), new(n, 16), new(16), 1e-5, True)),
+        "add_rmsnorm_forward": ("rmsnorm", add_rmsnorm_forward, (new(n, 16), new(n, 16), new(16), 1e-5)),
+        "with_residual": ("rmsnorm", rmsnorm_backward, (new(n, 16), new(n, 16), new(16), 1e-5, True, new(n, 16))),
         "rotate": ("rope", rotate, (new(n, 2, 8), new(n, 4), new(n, 4), 1)),
         "swiglu_forward": ("swiglu", swiglu_forward, (new(n, 16), new(n, 16))),
         "swiglu_backward": ("swiglu", swiglu_backward, (new(n, 16), new(n, 16), new(n, 16))),
@@ -135,6 +164,31 @@ def test_kernels_do_not_assume_dense_memory(backend, device, name, layout):
     expected = results(twin, copies(arguments))
     for found, right in zip(results(backend.pick(kernel, twin), arguments), expected, strict=True):
         assert distance(found, right) < 2e-6
+
+
+@EACH_FUSED_PATH
+@DTYPES
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_joined_adapters_compute_what_each_does_alone(backend, device, dtype, layout):
+    skip_without(dtype, device)
+    with torch.device(device):
+        all_a = [LAYOUTS[layout](rank, 300) for rank in (5, 1, 16)]
+        all_b = [LAYOUTS[layout](outputs, len(a)) for outputs, a in zip((70, 200, 3), all_a, strict=True)]
+    scales = (2, 0.3, 1.0)
+    a, b = backend.pick("lora", join_adapters)(all_a, all_b, scales, dtype)
+    expected = torch.cat([s * b.double() @ a.double() for a, b, s in zip(all_a, all_b, scales, strict=True)])
+    assert a.dtype == b.dtype == dtype and distance(b.double() @ a.double(), expected) < rounding(dtype)
+
+
+@EACH_FUSED_PATH
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_gradient_is_added_or_written_over_whatever_was_there(backend, device, layout):
+    with torch.device(device):
+        targets = [LAYOUTS[layout](5, 300), LAYOUTS[layout](70, 1).fill_(torch.nan)]
+        parts = [LAYOUTS[layout](*target.shape) for target in targets]
+    expected = [targets[0].double() + 0.3 * parts[0].double(), 2 * parts[1].double()]
+    backend.pick("lora", store_gradients)(targets, parts, (0.3, 2), (True, False))
+    assert all(distance(found, right) < 2e-6 for found, right in zip(targets, expected, strict=True))
 
 
 @EACH_KERNEL
@@ -187,6 +241,8 @@ def test_the_last_row_is_right_past_2_to_the_31(backend, device, name, only_the_
     arguments = {
         "rmsnorm_forward": lambda: (huge(width), weight, 1e-5),
         "rmsnorm_backward": lambda: (huge(width), huge(width), weight, 1e-5, False),
+        "add_rmsnorm_forward": lambda: (huge(width), huge(width), weight, 1e-5),
+        "with_residual": lambda: (huge(width), huge(width), weight, 1e-5, False, huge(width)),
         "rotate": lambda: (huge(width // 8, 8), table, table.flip(1), 1),
         "swiglu_forward": lambda: (huge(width), huge(width)),
         "swiglu_backward": lambda: (huge(width), huge(width), huge(width)),
