@@ -49,6 +49,8 @@ def checked_backend(config: Config, hardware: Hardware, ranks: Ranks | None, dty
     backend = backend.without(spec.unused_paths)
     if not config.model.fp8:
         backend = backend.without({"fp8"})
+    if config.train.optimizer != "adamw8bit":
+        backend = backend.without({"adamw8bit"})
     backend = _give_way_to_edits(backend, config)
     return backend if ranks is None else _keep_working_kernels(backend, config, hardware, ranks, dtype, spec)
 

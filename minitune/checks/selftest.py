@@ -4,6 +4,7 @@ A kernel can pass every test elsewhere and still fail on one card, driver or com
 paths at the model's own widths, so what is checked is what is compiled for training.
 """
 
+import math
 import platform
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,9 +18,11 @@ from minitune import __version__
 from minitune.batch import Segments
 from minitune.hardware import DTYPES, Hardware
 from minitune.layers.nf4 import NF4Weight
-from minitune.ops import fp8
+from minitune.ops import adamw8bit, fp8
 from minitune.ops.attention import attention
 from minitune.ops.backend import FAST_PATHS, FLASH, TILED, Backend, why_not
+from minitune.ops.fused.lora import join_adapters, store_gradients
+from minitune.ops.fused.rmsnorm import FusedAddRMSNorm
 from minitune.ops.loss import token_losses
 from minitune.ops.rmsnorm import rmsnorm
 from minitune.ops.rope import rope
@@ -125,11 +128,18 @@ class _Bench:
 
 
 def _rmsnorm(bench: _Bench) -> list[Tensor]:
-    """A frozen weight and a trained one take different kernels."""
+    """A frozen weight and a trained one take different kernels, and so does a norm that adds to the residual."""
+
+    def after_adding(x: Tensor, update: Tensor, weight: Tensor, backend: Backend) -> Tensor:
+        return torch.cat(FusedAddRMSNorm.apply(x, update, weight, 1e-5, backend))
+
     width = bench.widths.hidden
     frozen = bench.forward_and_backward(rmsnorm, [bench.random(ROWS, width)], bench.random(width), 1e-5)
     x_and_weight = [bench.random(ROWS, width), bench.random(width, dtype=torch.float32)]
-    return frozen + bench.forward_and_backward(rmsnorm, x_and_weight, 1e-5)
+    trained = bench.forward_and_backward(rmsnorm, x_and_weight, 1e-5)
+    x, update, weight = bench.random(ROWS, width), bench.random(ROWS, width), bench.random(width, dtype=torch.float32)
+    added = bench.forward_and_backward(after_adding, [x, update], weight.to(x.dtype))
+    return frozen + trained + added + bench.forward_and_backward(after_adding, [x, update, weight])
 
 
 def _rope(bench: _Bench) -> list[Tensor]:
@@ -162,6 +172,41 @@ def _fp8(bench: _Bench) -> list[Tensor]:
     return [values.codes.float(), gradients.codes.float()]
 
 
+def _lora(bench: _Bench) -> list[Tensor]:
+    """The adapters of q, k and v, each with a rank and a scale of its own."""
+    widths = bench.widths
+    ranks, scales = (16, 8, 3), (2.0, 0.3, 1.0)
+    outputs = [heads * widths.head_dim for heads in (widths.heads, widths.kv_heads, widths.kv_heads)]
+    all_a = [bench.random(rank, widths.hidden, dtype=torch.float32) for rank in ranks]
+    all_b = [bench.random(*shape, dtype=torch.float32) for shape in zip(outputs, ranks, strict=True)]
+    joined = bench.backend.pick("lora", join_adapters)(all_a, all_b, scales, bench.dtype)
+
+    gradients = [bench.random(*x.shape, dtype=torch.float32) for x in (*all_a, *all_b)]
+    parts = [bench.random(*a.shape) for a in all_a] + [bench.random(*b.T.shape).T for b in all_b]
+    bench.backend.pick("lora", store_gradients)(gradients, parts, 2 * scales, 3 * (True, False))
+    return [x.float() for x in (*joined, *gradients)]
+
+
+def _adamw8bit(bench: _Bench) -> list[Tensor]:
+    """One update of a matrix and of a vector, from a random state."""
+    results = []
+    for n_rows, width in ((8, bench.widths.hidden), (bench.widths.hidden, 1)):
+        blocks = math.ceil(width / adamw8bit.BLOCK)
+        random = partial(bench.random, n_rows, dtype=torch.float32)
+        rows = adamw8bit.Rows(
+            weight=random(width),
+            grad=random(width),
+            m_codes=(40 * random(width)).clamp(-127, 127).to(torch.int8),
+            m_scale=random(blocks).abs(),
+            v_codes=(150 + 40 * random(width)).clamp(50, 255).to(torch.uint8),
+            v_scale=random(blocks).abs(),
+        )
+        bench.backend.pick("adamw8bit", adamw8bit.update)(rows, adamw8bit.Step.at(3, lr=1.0, weight_decay=0.1))
+        # A moment near a tie may take either code. With the offset, a few such pass, and wrong codes do not.
+        results += [rows.weight, rows.m_scale, rows.v_scale, rows.m_codes.float() + 1000, rows.v_codes.float() + 1000]
+    return results
+
+
 def _cross_entropy(bench: _Bench) -> list[Tensor]:
     vocab = bench.widths.vocab
     hidden = bench.random(4, 16)
@@ -188,6 +233,8 @@ CASES: dict[str, Callable[[_Bench], list[Tensor]]] = {
     "swiglu": _swiglu,
     "nf4": _nf4,
     "fp8": _fp8,
+    "lora": _lora,
+    "adamw8bit": _adamw8bit,
     "cross_entropy": _cross_entropy,
     FLASH: _attention,
     TILED: _attention,

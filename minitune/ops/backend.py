@@ -19,11 +19,11 @@ import torch
 from minitune.errors import UserError
 from minitune.hardware import Hardware
 
-KERNELS = ("rmsnorm", "rope", "swiglu", "nf4", "cross_entropy", "fp8")  # the files of kernels/
+KERNELS = ("rmsnorm", "rope", "swiglu", "nf4", "cross_entropy", "fp8", "lora", "adamw8bit")  # the files of kernels/
 FLASH = "flash_attention"
 TILED = "tiled_attention"
 FAST_PATHS = (*KERNELS, FLASH, TILED)
-COMPILABLE = frozenset(KERNELS) - {"nf4"}  # that twin is a Python loop over look-ups
+COMPILABLE = frozenset(KERNELS) - {"nf4", "lora", "adamw8bit"}  # those twins are Python loops
 FP8_CAPABILITY = (8, 9)
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -18,6 +18,8 @@ LAUNCHES = {
     "swiglu._forward",
     "swiglu._backward",
     "nf4._dequantize",
+    "lora._join",
+    "lora._store",
     "cross_entropy._cross_entropy",
 }
 

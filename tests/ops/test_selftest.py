@@ -66,7 +66,7 @@ def test_a_kernel_that_fails_at_start_up_gives_way_to_its_twin(fault, tiny, monk
     monkeypatch.setattr("minitune.kernels.swiglu.swiglu_backward", broken)
     where = A100, ON_CPU, torch.float16, read_spec(tiny / "config.json")
     with flash_on_cpu():
-        assert checked_backend(settings("auto"), *where).fast == {*USUAL, FLASH} - {"swiglu"}
+        assert checked_backend(settings("auto"), *where).fast == {*USUAL, FLASH} - {"swiglu", "adamw8bit"}
         said = capsys.readouterr().err
         assert "swiglu" in said and words in said
         with pytest.raises(UserError, match=rf"train.kernels is triton.*swiglu.*{words}"):
@@ -78,7 +78,7 @@ def test_when_nothing_launches_the_twins_are_left_and_not_the_plain_path(tiny, m
     monkeypatch.setattr("triton.runtime.interpreter.GridExecutor.__call__", lambda *a, **k: raises())
     spec = read_spec(tiny / "config.json")
     assert checked_backend(settings("auto"), A100, ON_CPU, torch.float16, spec) == TWINS
-    assert capsys.readouterr().err.count("failed its check") == 6
+    assert capsys.readouterr().err.count("failed its check") == 7
 
 
 @pytest.mark.interpreter
@@ -88,7 +88,7 @@ def test_the_table(monkeypatch, capsys):
     table = capsys.readouterr().out
     assert (
         torch.__version__.split("+")[0] in table
-        and table.count(" ok\n") == 15 + detect().bf16
+        and table.count(" ok\n") == 21 + detect().bf16
         and table.count("not used") == 9 - detect().bf16
     )
     monkeypatch.setattr("minitune.kernels.rope.rotate", raises)

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from minitune.batch import Batch
 from minitune.hardware import group_sizes
+from minitune.layers.norm import add_and_norm
 from minitune.models.block import MLP, Block
 from minitune.models.context import Context
 from minitune.models.fields import Fields
@@ -170,6 +171,9 @@ class ExpertBlock(Block):
     """A block whose MLP is `Experts`. It returns their balance loss beside its hidden states."""
 
     def forward(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
-        x = context.query_rows(x) + self.self_attn(self.input_layernorm(x), context)
-        y, balance_loss = self.mlp(self.post_attention_layernorm(x), context)
+        x, normed = add_and_norm(x, None, self.input_layernorm)
+        update = self.self_attn(normed, context)
+        x, normed = add_and_norm(context.query_rows(x), update, self.post_attention_layernorm)
+        del update
+        y, balance_loss = self.mlp(normed, context)
         return x + y, balance_loss
