@@ -1,12 +1,41 @@
 """NF4 -> dense, both levels of scales in one pass. The format and the twin are in minitune/ops/nf4.py."""
 
+from collections.abc import Sequence
+
 import triton
 import triton.language as tl
-from torch import Tensor
+from torch import Size, Tensor
 
 from .tiles import tile_rows
 
 ROWS = 32  # blocks of 64 weights for one program
+
+
+@triton.jit
+def _weights(
+    packed_ptr: tl.tensor,
+    levels_ptr: tl.tensor,
+    scale_codes_ptr: tl.tensor,
+    scale_levels_ptr: tl.tensor,
+    group_scales_ptr: tl.tensor,
+    offset_ptr: tl.tensor,
+    blocks: tl.tensor,
+    inside: tl.tensor,
+    n_bytes: tl.tensor,
+    GROUP: tl.constexpr,
+) -> tl.tensor:
+    """The numbers of some blocks, [ROWS, 1] -> their weights, [ROWS, 64]."""
+    # Each block's scale: [ROWS, 1].
+    scale_codes = tl.load(scale_codes_ptr + blocks, mask=inside, other=0).to(tl.int32)
+    group_scales = tl.load(group_scales_ptr + blocks // GROUP, mask=inside, other=0.0)
+    scales = tl.load(scale_levels_ptr + scale_codes) * group_scales + tl.load(offset_ptr)
+
+    # Each block's 32 bytes, with the first of a byte's two codes in its high half: [ROWS, 32].
+    byte_index = blocks * 32 + tl.arange(0, 32)[None, :]
+    pairs = tl.load(packed_ptr + byte_index, mask=byte_index < n_bytes, other=0).to(tl.int32)
+    first = tl.load(levels_ptr + (pairs >> 4))
+    second = tl.load(levels_ptr + (pairs & 15))
+    return tl.interleave(first, second) * scales
 
 
 @triton.jit
@@ -24,22 +53,57 @@ def _dequantize(
     ROWS: tl.constexpr,
 ) -> None:
     blocks = tile_rows(tl.program_id(0), ROWS)
-
-    # Each block's scale: [ROWS, 1].
-    inside = blocks * 64 < n_weights
-    scale_codes = tl.load(scale_codes_ptr + blocks, mask=inside, other=0).to(tl.int32)
-    group_scales = tl.load(group_scales_ptr + blocks // GROUP, mask=inside, other=0.0)
-    scales = tl.load(scale_levels_ptr + scale_codes) * group_scales + tl.load(offset_ptr)
-
-    # Each block's 32 bytes, with the first of a byte's two codes in its high half: [ROWS, 32].
-    byte_index = blocks * 32 + tl.arange(0, 32)[None, :]
-    pairs = tl.load(packed_ptr + byte_index, mask=byte_index < n_bytes, other=0).to(tl.int32)
-    first = tl.load(levels_ptr + (pairs >> 4))
-    second = tl.load(levels_ptr + (pairs & 15))
-
-    # Each block's weights: [ROWS, 64].
+    weights = _weights(
+        packed_ptr,
+        levels_ptr,
+        scale_codes_ptr,
+        scale_levels_ptr,
+        group_scales_ptr,
+        offset_ptr,
+        blocks,
+        blocks * 64 < n_weights,
+        n_bytes,
+        GROUP,
+    )
     weight_index = blocks * 64 + tl.arange(0, 64)[None, :]
-    tl.store(out_ptr + weight_index, tl.interleave(first, second) * scales, mask=weight_index < n_weights)
+    tl.store(out_ptr + weight_index, weights, mask=weight_index < n_weights)
+
+
+@triton.jit
+def _dequantize_stack(
+    packed_ptr: tl.tensor,
+    levels_ptr: tl.tensor,
+    scale_codes_ptr: tl.tensor,
+    scale_levels_ptr: tl.tensor,
+    group_scales_ptr: tl.tensor,
+    offset_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    matrix_bytes: tl.tensor,
+    n_weights: tl.tensor,
+    n_bytes: tl.tensor,
+    first_block: tl.tensor,
+    TAKEN: tl.constexpr,
+    SKIPPED: tl.constexpr,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """The window has `n_weights`. From `first_block` on, it takes TAKEN blocks, skips SKIPPED, and so on."""
+    matrix = tl.program_id(1).to(tl.int64)
+    out_blocks = tile_rows(tl.program_id(0), ROWS)
+    weights = _weights(
+        packed_ptr + matrix * matrix_bytes,
+        levels_ptr + matrix * matrix_bytes // 4,
+        scale_codes_ptr + matrix * matrix_bytes,
+        scale_levels_ptr + matrix * matrix_bytes // 4,
+        group_scales_ptr + matrix * matrix_bytes // 4,
+        offset_ptr + matrix * matrix_bytes // 4,
+        first_block + out_blocks + out_blocks // TAKEN * SKIPPED,
+        out_blocks * 64 < n_weights,
+        n_bytes,
+        GROUP,
+    )
+    weight_index = out_blocks * 64 + tl.arange(0, 64)[None, :]
+    tl.store(out_ptr + matrix * n_weights + weight_index, weights, mask=weight_index < n_weights)
 
 
 def dequantize(
@@ -71,3 +135,26 @@ def dequantize(
     )
     if dense is not out:
         out.copy_(dense)
+
+
+def dequantize_stack(parts: Sequence[Tensor], shape: Size, top: int, left: int, out: Tensor) -> None:
+    """A window of each of several matrices, whose parts are views of one tensor. See minitune/layers/stacks.py."""
+    packed, _, scale_codes, _, group_scales, _ = parts
+    n_matrices, height, width = out.shape
+    start = top * shape[1] + left
+    skipped = shape[1] - width  # weights, between one row of the window and the next
+    assert start % 64 == 0 and (skipped == 0 or skipped % 64 == width % 64 == 0), "a window must not cut a block"
+    grid = (triton.cdiv(height * width, 64 * ROWS), n_matrices)
+    _dequantize_stack[grid](
+        *parts,
+        out,
+        packed.stride(0),
+        height * width,
+        packed.shape[1],
+        start // 64,
+        TAKEN=triton.cdiv(width, 64),
+        SKIPPED=skipped // 64,
+        GROUP=1 if group_scales.shape == scale_codes.shape else 256,
+        ROWS=ROWS,
+        enable_fp_fusion=False,
+    )

@@ -10,7 +10,6 @@ All of it is applied from outside: the model sees ordinary parameters whenever i
 from typing import cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import (
@@ -23,33 +22,20 @@ from torch.distributed.fsdp import (
 
 from minitune.distributed.ranks import shard
 from minitune.layers.linear import Linear
-from minitune.layers.nf4 import NF4Weight
+from minitune.layers.nf4 import FlatNF4, NF4Weight
 from minitune.models.decoder import Decoder
-from minitune.ops.nf4 import NF4Parts
 
 
-class ShardableNF4(NF4Weight):
+class ShardableNF4(FlatNF4):
     """FSDP shards only floating-point parameters. So the parts lie end to end in one, and travel packed.
 
     `words` is labelled bf16 and holds no bf16 number. Copies keep its bits, and nothing may ever cast it.
     """
 
     def __init__(self, weight: NF4Weight) -> None:
-        nn.Module.__init__(self)
-        self.shape = weight.shape
-        self.places: list[tuple[int, int, torch.dtype]] = []  # each part's first byte, its bytes and its type
-        padded = []
-        start = 0
-        for part in weight.parts:
-            padded.append(F.pad(part.view(torch.uint8), (0, -part.nbytes % 16)))  # aligned, for wide loads
-            self.places.append((start, part.nbytes, part.dtype))
-            start += len(padded[-1])
-        self.words = nn.Parameter(torch.cat(padded).view(torch.bfloat16), requires_grad=False)
-
-    @property
-    def parts(self) -> NF4Parts:
-        data = self.words.view(torch.uint8)
-        return NF4Parts(*(data[start : start + size].view(dtype) for start, size, dtype in self.places))
+        flat = FlatNF4.of(weight)
+        super().__init__(flat.words, flat.places, flat.shape)
+        self.words = nn.Parameter(flat.words.view(torch.bfloat16), requires_grad=False)
 
 
 class Sharder:

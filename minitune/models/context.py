@@ -25,7 +25,7 @@ class Context:
     angles: tuple[Tensor, ...]  # RoPE's cos and sin, if the model has it
     chunk_mlp: bool
     kv_cache: Cache | None
-    # What each layer of experts has read back from the device, so that recomputing it need not wait again.
+    # What each loop over experts has read back from the device, so that recomputing it need not wait again.
     group_sizes: dict[nn.Module, list[int]] = field(default_factory=dict)
 
     def query_rows(self, x: Tensor) -> Tensor:

@@ -15,8 +15,9 @@ from minitune.errors import UserError
 from minitune.hardware import DTYPE_NAMES
 from minitune.io.progress import progress
 from minitune.layers.dora import DoRA
+from minitune.layers.experts import RoutedExperts
 from minitune.layers.lora import LoRA
-from minitune.layers.nf4 import NF4Weight
+from minitune.layers.nf4 import FlatNF4, NF4Weight
 from minitune.layers.token_rows import TokenRows
 from minitune.models.decoder import Decoder
 from minitune.models.outside import is_ours
@@ -50,10 +51,13 @@ def load_weights(
     """`on_loaded` is told of each weight once it is in place. Rows for `spec.extra_tokens` are left at zero."""
     slots = base_weights(model)
     check_checkpoint(model, checkpoint)
+    experts_ending_at = _experts_by_last_weight(model)
     for name, slot in progress(slots.items(), "loading", unit="tensor"):
         stored = stored_name(name, model, checkpoint)
         loaded = _convert(checkpoint.read(stored, device), slot, model, checkpoint)
         _check_finite(loaded, stored, model, checkpoint)
+        if isinstance(slot, FlatNF4) and isinstance(loaded, NF4Weight):
+            loaded = FlatNF4.of(loaded)
         owner, _, attribute = name.rpartition(".")
         module = model.get_submodule(owner)
         if isinstance(slot, NF4Weight):
@@ -66,6 +70,8 @@ def load_weights(
             lora.start_magnitudes(model.dtype)
         if on_loaded:
             on_loaded(name)
+        if name in experts_ending_at:  # now, so that the next layer can use the memory that this frees
+            experts_ending_at[name].stack_weights()
 
     # The adapters are in no checkpoint.
     generator = torch.Generator().manual_seed(seed)
@@ -73,6 +79,11 @@ def load_weights(
         for module in model.modules():
             if isinstance(module, LoRA):
                 module.initialize(generator, device)
+
+
+def _experts_by_last_weight(model: Decoder) -> dict[str, RoutedExperts]:
+    layers = {name: module for name, module in model.named_modules() if isinstance(module, RoutedExperts)}
+    return {f"{name}.{list(base_weights(experts))[-1]}": experts for name, experts in layers.items()}
 
 
 def stored_name(name: str, model: Decoder, checkpoint: Checkpoint) -> str:

@@ -101,6 +101,10 @@ class DeepSeekSpec(LlamaSpec):
         return LatentAttention(self, self.latent, backend)
 
     @property
+    def has_experts(self) -> bool:
+        return bool(self.expert_layers)
+
+    @property
     def balance_alpha(self) -> float:
         return self.experts.balance_alpha if self.experts and self.expert_layers else 0.0
 

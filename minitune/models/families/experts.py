@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from minitune.batch import Batch
-from minitune.hardware import group_sizes
+from minitune.layers.experts import RoutedExperts
 from minitune.models.block import MLP, Block
 from minitune.models.context import Context
 from minitune.models.fields import Fields
@@ -99,8 +99,10 @@ class Router(nn.Module):
         weights = scores.gather(1, chosen)
         if spec.normalize:
             weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)
+        if spec.scale != 1:
+            weights = spec.scale * weights
         balance_loss = self._balance_loss(scores, chosen, batch) if batch and spec.balance_alpha else None
-        return chosen, spec.scale * weights, balance_loss
+        return chosen, weights, balance_loss
 
     def _choose(self, scores: Tensor) -> Tensor:
         spec = self.spec
@@ -124,14 +126,18 @@ class Router(nn.Module):
         if spec.sigmoid:  # V3's paper counts the choices that the scores alone would make
             chosen = scores.topk(spec.per_token, dim=1).indices
             scores = scores / scores.sum(dim=1, keepdim=True)
-        load = torch.zeros_like(scores).scatter_(1, chosen, spec.routed / spec.per_token)
 
-        loads_by_example = load.split(batch.segments.query_lengths)
-        scores_by_example = scores.split(batch.segments.query_lengths)
-        total = scores.new_zeros(())
-        for i in range(batch.n_examples):
-            total = total + loads_by_example[i].mean(dim=0) @ scores_by_example[i].mean(dim=0)
-        return spec.balance_alpha * total
+        # How often each segment chose each expert. These are whole numbers, so the order of adding does not matter.
+        lengths = batch.segments.query_offsets.diff()
+        segment_of_row = torch.repeat_interleave(lengths, output_size=len(scores))
+        cells = chosen.add(segment_of_row[:, None], alpha=spec.routed).flatten()
+        loads = scores.new_zeros(len(lengths) * spec.routed).scatter_(0, cells, 1.0, reduce="add")
+        loads = loads.view(len(lengths), spec.routed)
+        loads[batch.n_examples :].zero_()  # the padding
+
+        # One division by the length makes a share of the load, and the other makes a mean of the scores' sum.
+        weights = spec.balance_alpha * spec.routed / spec.per_token * loads / lengths[:, None] / lengths[:, None]
+        return weights.index_select(0, segment_of_row).flatten() @ scores.flatten()
 
 
 class Experts(nn.Module):
@@ -140,27 +146,13 @@ class Experts(nn.Module):
     def __init__(self, hidden: int, spec: ExpertSpec, backend: Backend) -> None:
         super().__init__()
         self.gate = Router(hidden, spec)
-        self.experts = nn.ModuleList(MLP(hidden, spec.ffn, False, backend) for _ in range(spec.routed))
+        self.experts = RoutedExperts(MLP(hidden, spec.ffn, False, backend) for _ in range(spec.routed))
         self.shared_experts = MLP(hidden, spec.shared * spec.ffn, False, backend) if spec.shared else None
 
     def forward(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor | None]:
         is_generating = context.kv_cache is not None
         chosen, weights, balance_loss = self.gate(x, None if is_generating else context.batch)
-
-        # A token is copied once for each of its choices, and the copies are sorted by expert. Both reorderings
-        # are permutations, so no two gradients race for one row and the result is the same every time.
-        choices = chosen.flatten()
-        order = choices.argsort(stable=True)
-        if self not in context.group_sizes:  # the layer's one wait for the device
-            counts = choices.new_zeros(len(self.experts)).scatter_add_(0, choices, torch.ones_like(choices))
-            context.group_sizes[self] = group_sizes(counts, len(choices))
-        copies = x.repeat_interleave(chosen.shape[1], dim=0).index_select(0, order)
-        groups = copies.split(context.group_sizes[self])
-
-        # An expert with no tokens runs too, so that every batch gives every parameter a gradient, if only zero.
-        outputs = torch.cat([expert(rows) for expert, rows in zip(self.experts, groups, strict=True)])
-        outputs = outputs.index_select(0, order.argsort()).unflatten(0, chosen.shape)  # [tokens, per_token, hidden]
-        y = (outputs * weights[..., None]).sum(dim=1).to(x.dtype)
+        y = self.experts(x, chosen, weights, context.group_sizes)
         if self.shared_experts is not None:
             y = y + self.shared_experts(x)
         return y, balance_loss

@@ -1,0 +1,275 @@
+"""Experts by grouped matmuls, against the loop and the references. A CPU has the op too, with CUDA's rules on strides."""
+
+from collections import Counter
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from minitune.checks import selftest
+from minitune.checks.choose import checked_backend
+from minitune.config.reader import read_config
+from minitune.data.packing import Packing, collate, pack
+from minitune.hardware import Hardware
+from minitune.layers import grouped_linear
+from minitune.layers.experts import RoutedExperts
+from minitune.layers.nf4 import FlatNF4, NF4Weight
+from minitune.layers.stacks import stack_window
+from minitune.models.adapt import AdapterSize
+from minitune.models.block import MLP
+from minitune.models.families import read_spec
+from minitune.ops import nf4
+from minitune.ops.backend import GROUPED, KERNELS, Backend, choose_backend
+from minitune.training.objective import Learner, Objective
+from tests import support
+from tests.support import EACH_FUSED_PATH, PLAIN, TWINS, assert_all_close, distance, float64, reference
+from tests.support.families import IN_FLOAT64, VARIANTS, without_choices
+from tests.support.memory import Watch
+from tests.support.steps import step_on_meta
+from tests.support.tiny import (
+    all_logits,
+    load_model,
+    loss_and_gradients,
+    meta_model,
+    random_examples,
+    write_config,
+    write_model,
+)
+
+FAST = Backend(frozenset([GROUPED]))
+WITH_KERNELS = Backend(frozenset([GROUPED, *KERNELS]))
+SHORT = (3, 2, 2)  # so few tokens that some of the 12 experts get none
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("experts"), VARIANTS["v3, balanced"])
+
+
+def layers_of(model):
+    return [module for module in model.modules() if isinstance(module, RoutedExperts)]
+
+
+def grouped_results(model, examples, **how):
+    with Watch() as watch:
+        results = loss_and_gradients(model, examples, **how)
+    assert watch.ops["aten::_grouped_mm"]
+    return results
+
+
+@pytest.mark.parametrize(
+    ("variant", "method", "backend"),
+    [
+        ("v2-lite", "full", FAST),
+        ("v3", "qlora", FAST),
+        ("v2, balanced", "qlora", FAST),
+        pytest.param("v2-lite", "qlora", WITH_KERNELS, marks=[pytest.mark.interpreter, pytest.mark.slow]),
+    ],
+)
+def test_logits_loss_and_every_gradient_equal_the_references(variant, method, backend, tmp_path):
+    ours, examples = load_model(write_model(tmp_path, VARIANTS[variant]), backend, method=method), random_examples()
+    logits, expected = (float64 if variant in IN_FLOAT64 else reference).run(ours, tmp_path, examples)
+    assert distance(all_logits(ours, examples), logits) < 1e-5
+    assert_all_close(grouped_results(ours, examples), expected, 3e-5)
+
+
+@pytest.mark.parametrize(
+    ("method", "lora"),
+    [
+        ("full", {}),
+        ("lora", {"rank": 8, "alpha": 8}),
+        ("qlora", {"rank": 1}),
+        ("qlora", {"targets": ["up_proj"]}),
+        ("lora", {"targets": ["o_proj", "gate_proj"], "also_train": ["down_proj"]}),
+    ],
+    ids=str,
+)
+def test_micro_batches_with_idle_experts_add_up_as_on_the_plain_path(base, method, lora):
+    examples = random_examples(SHORT)
+    expected = loss_and_gradients(load_model(base, PLAIN, method=method, **lora), examples)
+    assert any(not gradient.any() for name, gradient in expected.items() if ".experts." in name)
+    model = load_model(base, FAST, method=method, **lora)
+    model.recomputed = len(model.blocks) * (method == "qlora")
+    assert len(pack(examples, Packing(1))) > 1
+    assert_all_close(grouped_results(model, examples, how=Packing(1)), expected, 3e-5)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_bf16_with_a_rank_that_needs_padding(device, tmp_path):
+    support.skip_without(torch.bfloat16, device)
+    write_model(tmp_path, without_choices(VARIANTS["v3"]))
+    found = grouped_results(load_model(tmp_path, FAST, device, torch.bfloat16, "qlora"), random_examples())
+    expected = loss_and_gradients(load_model(tmp_path, TWINS, device, torch.bfloat16, "qlora"), random_examples())
+    assert_all_close(found, expected, 0.05)
+
+
+def test_what_a_card_leaves_for_an_empty_group_is_not_used(base, monkeypatch):
+    grouped_mm = F.grouped_mm
+
+    def leaves_garbage(a, b, offs):
+        result = grouped_mm(a, b, offs=offs)
+        if result.ndim == 3:
+            result[offs.diff(prepend=offs.new_zeros(1)) == 0] = torch.nan
+        return result
+
+    monkeypatch.setattr(F, "grouped_mm", leaves_garbage)
+    examples = random_examples(SHORT)
+    expected = loss_and_gradients(load_model(base, PLAIN, method="lora"), examples)
+    assert_all_close(grouped_results(load_model(base, FAST, method="lora"), examples), expected, 3e-5)
+
+
+def test_a_filler_batch_gives_zero_gradients(base):
+    model = load_model(base, FAST, method="qlora")
+    Learner(model, Objective())(collate({}, Packing()), 1, 1)[0].backward()
+    assert not any(p.grad is None or p.grad.any() for p in model.parameters() if p.requires_grad)
+
+
+def test_dropout_is_applied_and_backward_uses_the_same_mask(base, monkeypatch):
+    """The two forms draw their masks in another order, so here a mask depends on the values alone."""
+    examples = random_examples()
+    without = loss_and_gradients(load_model(base, PLAIN, method="lora"), examples)
+    monkeypatch.setattr("minitune.layers.lora.LoRA.keep_mask", lambda lora, x: x > -0.5 if lora.dropout else None)
+    settings = {"method": "lora", "dropout": 0.25}
+    expected = loss_and_gradients(load_model(base, PLAIN, **settings), examples)
+    assert distance(expected["loss"], without["loss"]) > 1e-4
+    assert_all_close(grouped_results(load_model(base, FAST, **settings), examples), expected, 3e-5)
+
+
+def test_autograd_grad_gets_the_gradients_and_leaves_dot_grad_alone(base):
+    model, (batch,) = load_model(base, FAST, method="lora"), pack(random_examples(), Packing())
+    trained = [p for p in model.parameters() if p.requires_grad]
+    Learner(model, Objective())(batch, 1, 1)[0].backward()
+    before = [p.grad.clone() for p in trained]
+    again = torch.autograd.grad(Learner(model, Objective())(batch, 1, 1)[0], trained)
+    assert all(map(torch.equal, again, before)) and all(map(torch.equal, [p.grad for p in trained], before))
+
+
+def test_adapters_off_and_a_replaced_weight_are_seen(base):
+    examples = random_examples()
+    found, expected = (load_model(base, backend, method="lora") for backend in (FAST, PLAIN))
+    for model in (found, expected):
+        linear = layers_of(model)[0][5].up_proj
+        linear.weight = torch.nn.Parameter(2 * linear.weight, requires_grad=False)
+    with found.adapters_off(), expected.adapters_off():
+        assert distance(all_logits(found, examples), all_logits(expected, examples)) < 1e-5
+
+
+EXPERT = "model.layers.1.mlp.experts.{}.up_proj"
+IRREGULAR = {
+    "dora": {"dora": True},
+    "one expert": {"targets": ["experts.3.down_proj"]},
+    "one trained in full": {"targets": ["o_proj"], "also_train": ["experts.3"]},
+    "ranks differ": {"sizes": {EXPERT.format(i): AdapterSize(4 + (i == 7), 4 + (i == 7)) for i in range(12)}},
+    "alphas differ": {"sizes": {EXPERT.format(i): AdapterSize(4, 4 + (i == 7)) for i in range(12)}},
+}
+
+
+@pytest.mark.parametrize("case", IRREGULAR)
+def test_experts_that_differ_take_the_loop(base, case):
+    model, examples = load_model(base, FAST, method="qlora", **IRREGULAR[case]), random_examples()
+    assert not any(experts.is_grouped for experts in layers_of(model))
+    expected = loss_and_gradients(load_model(base, PLAIN, method="qlora", **IRREGULAR[case]), examples)
+    assert_all_close(loss_and_gradients(model, examples), expected, 3e-5)
+
+
+@pytest.mark.parametrize("method", ["lora", "qlora"])
+def test_frozen_weights_are_stacked_once_as_they_load(base, method):
+    (experts,) = layers_of(load_model(base, FAST, method=method))
+    for linears in experts.projections:
+        tensors = [linear.weight.words if method == "qlora" else linear.weight for linear in linears]
+        assert {x.untyped_storage().nbytes() for x in tensors} == {sum(x.nbytes for x in tensors)}
+    with torch.no_grad(), Watch() as watch:
+        stack_window([x.weight for x in linears], (slice(0, 48), slice(0, 16)), torch.float32, FAST)
+    assert watch.ops["aten::as_strided"] == 1 and (method == "qlora" or watch.peak == 0)
+
+
+@EACH_FUSED_PATH
+@pytest.mark.parametrize("plain_scales", [False, True])
+def test_a_window_of_a_stack_has_each_experts_own_weights_exactly(backend, device, plain_scales):
+    cases = {(7, 25): [(0, 7, 0, 25)], (130, 192): [(0, 130, 0, 192), (64, 130, 0, 192), (0, 130, 64, 192)]}
+    for shape, windows in cases.items():
+        weights = [NF4Weight.quantize(size * torch.randn(shape)) for size in (1, 10, 0.1)]
+        expected = torch.stack([weight.dequantize(torch.float32, PLAIN) for weight in weights])
+        if plain_scales:
+            parts = [nf4.NF4Parts.with_plain_scales(w.packed, w.levels, nf4.block_scales(w.parts)) for w in weights]
+            weights = [NF4Weight(one, torch.Size(shape)) for one in parts]
+        flat = [FlatNF4.of(weight).to(device) for weight in weights]
+        for top, bottom, left, right in windows:
+            found = stack_window(flat, (slice(top, bottom), slice(left, right)), torch.float32, backend)
+            assert torch.equal(found.cpu(), expected[:, top:bottom, left:right])
+
+
+@pytest.mark.parametrize("method", ["qlora", "full"])
+def test_a_large_stack_is_made_in_pieces(method, tmp_path, monkeypatch):
+    write_model(tmp_path, VARIANTS["v3"], hidden_size=192, moe_intermediate_size=128)
+    examples, sizes, grouped_mm = random_examples(), [], F.grouped_mm
+    expected = loss_and_gradients(load_model(tmp_path, PLAIN, method=method), examples)
+    monkeypatch.setattr(grouped_linear, "MOST_STACKED_WEIGHTS", 12 * 128 * 128)
+    monkeypatch.setattr(F, "grouped_mm", lambda a, b, offs: sizes.append(b.numel()) or grouped_mm(a, b, offs=offs))
+    assert_all_close(loss_and_gradients(load_model(tmp_path, FAST, method=method), examples), expected, 3e-5)
+    assert max(sizes) == 12 * 128 * 128
+
+
+def test_a_step_never_waits_and_its_ops_do_not_grow_with_the_experts(tmp_path, monkeypatch):
+    """On the meta device, which has CUDA's rules for a grouped matmul, over several micro-batches and examples."""
+    monkeypatch.setattr("minitune.layers.experts.group_sizes", None)
+    monkeypatch.setattr("minitune.layers.stacks.dequantize_stack", lambda *parts: None)  # a kernel is one launch
+    counts = []
+    for routed, lengths in ((12, (30, 30)), (24, (5,) * 6)):
+        config = write_config(tmp_path / str(routed), VARIANTS["v3, balanced"] | {"n_routed_experts": routed})
+        model = meta_model(config, FAST, torch.bfloat16, "qlora", dropout=0.1)
+        step_on_meta(model, random_examples(), 48, evaluate=True)
+
+        mlp, (batch,) = model.blocks[1].mlp, pack(random_examples(lengths), Packing(512, False, False))
+        x = torch.empty(len(batch.tokens), 48, dtype=torch.bfloat16, device="meta", requires_grad=True)
+        with Watch() as watch:
+            chosen, weights, balance_loss = mlp.gate(x, batch.to(x.device))
+            (mlp.experts(x, chosen, weights, {}).sum() + balance_loss).backward()
+        counts.append(Counter({op: n for op, n in watch.ops.items() if op != "aten::zero_"}))
+    assert counts[0] == counts[1] and counts[0]["aten::_grouped_mm"] == 3 * 8
+
+
+@pytest.mark.parametrize(
+    ("hardware", "dtype", "expected"),
+    [
+        (support.H100, torch.bfloat16, True),
+        (Hardware("cuda", "B200", 2**37, bf16=True, capability=(10, 0)), torch.bfloat16, True),
+        (Hardware("cuda", "RTX 5090", 2**35, bf16=True, capability=(12, 0)), torch.bfloat16, False),
+        (support.H100, torch.float16, False),
+        (support.A100, torch.bfloat16, False),
+        (Hardware("cpu", "CPU", 2**34, bf16=True), torch.bfloat16, False),
+    ],
+)
+def test_the_path_is_chosen_only_where_it_does_not_wait(hardware, dtype, expected):
+    assert (GROUPED in choose_backend("auto", hardware, dtype, 128).fast) == expected
+
+
+def on_an_h100(folder):
+    config = read_config(None, ["model.name=m", "data.train=t", "output=o"])
+    return checked_backend(config, support.H100, None, torch.bfloat16, read_spec(folder / "config.json"))
+
+
+def test_an_edited_mlp_runs_and_a_model_without_experts_is_left_alone(base, tiny, monkeypatch, capsys):
+    assert GROUPED in on_an_h100(base).fast and GROUPED not in on_an_h100(tiny).fast
+    assert capsys.readouterr().err == ""
+
+    def clamped(self, x):
+        return self.down_proj(torch.nn.SiLU()(self.gate_proj(x).clamp(max=7)) * self.up_proj(x))
+
+    monkeypatch.setattr(MLP.forward, "__code__", clamped.__code__)  # as an edit in the file does
+    monkeypatch.setitem(MLP.forward.__globals__, "torch", torch)
+    assert GROUPED not in on_an_h100(base).fast and "MLP has been edited" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("op", ["linear", "lora", "nf4"])
+def test_an_edited_layer_takes_the_loop(base, op):
+    model = meta_model(base / "config.json", FAST.with_edited(frozenset([op])), method="qlora")
+    assert not any(experts.is_grouped for experts in layers_of(model))
+
+
+def test_the_self_test_passes_and_catches_a_wrong_matmul(monkeypatch):
+    where = selftest.Widths(), torch.device("cpu"), torch.bfloat16
+    assert selftest.check(GROUPED, *where).problem is None
+    grouped_mm = F.grouped_mm
+    monkeypatch.setattr(F, "grouped_mm", lambda a, b, offs: grouped_mm(a, b, offs=offs // 8 * 8))
+    assert "differs from its twin" in selftest.check(GROUPED, *where).problem
