@@ -1,6 +1,9 @@
 """Experts by grouped matmuls, against the loop and the references. A CPU has the op too, with CUDA's rules on strides."""
 
+import shutil
 from collections import Counter
+from functools import partial
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ from minitune.checks import selftest
 from minitune.checks.choose import checked_backend
 from minitune.config.reader import read_config
 from minitune.data.packing import Packing, collate, pack
+from minitune.distributed.launch import on_every_rank
 from minitune.hardware import Hardware
 from minitune.layers import grouped_linear
 from minitune.layers.experts import RoutedExperts
@@ -20,9 +24,12 @@ from minitune.models.block import MLP
 from minitune.models.families import read_spec
 from minitune.ops import nf4
 from minitune.ops.backend import GROUPED, KERNELS, Backend, choose_backend
+from minitune.runs.fork import Fork
+from minitune.runs.run import run_rank
 from minitune.training.objective import Learner, Objective
 from tests import support
-from tests.support import EACH_FUSED_PATH, PLAIN, TWINS, assert_all_close, distance, float64, reference
+from tests.support import EACH_FUSED_PATH, PLAIN, TWINS, assert_all_close, distance, float64, reference, slow_but
+from tests.support.checkpoints import edit, edit_config
 from tests.support.families import IN_FLOAT64, VARIANTS, without_choices
 from tests.support.memory import Watch
 from tests.support.steps import step_on_meta
@@ -273,3 +280,62 @@ def test_the_self_test_passes_and_catches_a_wrong_matmul(monkeypatch):
     grouped_mm = F.grouped_mm
     monkeypatch.setattr(F, "grouped_mm", lambda a, b, offs: grouped_mm(a, b, offs=offs // 8 * 8))
     assert "differs from its twin" in selftest.check(GROUPED, *where).problem
+
+
+def run_with_grouped_experts(config, ranks):
+    """A whole run, on a CPU that is given the path."""
+    counted = Mock(wraps=F.grouped_mm)
+    with (
+        patch("minitune.checks.choose.choose_backend", lambda *_: FAST),
+        patch("minitune.checks.choose.mlp_is_edited", lambda _: False),
+        patch("minitune.checks.selftest.check", lambda *_: selftest.Result(0.0, None)),
+        patch.object(F, "grouped_mm", counted),
+    ):
+        run_rank(config, True, Fork(), ranks)
+    assert counted.called  # and not by the checks, which were left out
+
+
+@pytest.mark.usefixtures("quick_ranks")
+@pytest.mark.parametrize(
+    "settings",
+    slow_but(
+        ["model.quantize=nf4 train.shard=all train.recompute=all"],
+        [
+            "model.quantize=nf4 train.shard=all train.recompute=all",
+            "model.quantize=nf4 train.shard=none train.offload=activations",
+            "model.quantize=nf4 train.offload=all train.samples=1",
+            "train.method=lora train.shard=all",
+            "train.method=full train.shard=all",
+            "train.method=full train.shard=none",
+        ],
+    ),
+)
+def test_two_ranks_agree_with_the_plain_path_on_one(base, job, settings):
+    """The last step has 2 examples, and each rank routes to its own few of the 12 experts."""
+    method, *layout = settings.split()
+    common = f"model.name={base}", method, "train.optimizer=sgd", "train.lr=0.1", "train.max_grad_norm=null"
+
+    def outcome():
+        return job.saved() | {key: torch.tensor(job.metrics(key)) for key in ("loss", "balance_loss", "grad_norm")}
+
+    job.train(*common, "train.kernels=plain")
+    expected = outcome()
+    config = read_config(job.config, [*common, *layout, "train.devices=2", "train.micro_tokens=80"])
+    on_every_rank(config.train, partial(run_with_grouped_experts, config))
+    assert_all_close(outcome(), expected, 2e-5)
+
+
+@pytest.mark.parametrize("double", [True, False], ids=["quantised scales", "plain scales"])
+def test_experts_that_bitsandbytes_stored_are_stacked_as_they_are(base, double, tmp_path):
+    functional = pytest.importorskip("bitsandbytes.functional")
+    folder = shutil.copytree(base, tmp_path / "stored")
+
+    def quantize(tensors):
+        for name in [name for name in tensors if ".experts." in name]:
+            tensors[name], state = functional.quantize_4bit(tensors[name], quant_type="nf4", compress_statistics=double)
+            tensors |= {f"{name}.{key}": part.clone() for key, part in state.as_dict(packed=True).items()}
+
+    edit(folder, quantize)
+    edit_config(folder, quantization_config={"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"})
+    expected = loss_and_gradients(load_model(folder, PLAIN, method="qlora"), random_examples())
+    assert_all_close(grouped_results(load_model(folder, FAST, method="qlora"), random_examples()), expected, 3e-5)
