@@ -4,12 +4,13 @@ import torch
 
 from minitune.checks import selftest
 from minitune.checks.edits import find_edits
+from minitune.checks.experts import mlp_is_edited
 from minitune.config import Config
 from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, notice
 from minitune.hardware import DTYPES, Hardware
 from minitune.models.spec import Spec
-from minitune.ops.backend import FP8_CAPABILITY, Backend, choose_backend
+from minitune.ops.backend import FP8_CAPABILITY, GROUPED, Backend, choose_backend
 from minitune.ops.fused.chunked_attention import LONG
 
 
@@ -49,7 +50,12 @@ def checked_backend(config: Config, hardware: Hardware, ranks: Ranks | None, dty
     backend = backend.without(spec.unused_paths)
     if not config.model.fp8:
         backend = backend.without({"fp8"})
+    if not spec.has_experts:
+        backend = backend.without({GROUPED})
     backend = _give_way_to_edits(backend, config)
+    if GROUPED in backend.fast and mlp_is_edited(backend):
+        notice("MLP has been edited, so the experts run one at a time, in place of their grouped form. That is slower.")
+        backend = backend.without({GROUPED})
     return backend if ranks is None else _keep_working_kernels(backend, config, hardware, ranks, dtype, spec)
 
 
@@ -72,7 +78,9 @@ def _keep_working_kernels(
     if config.train.kernels == "auto" and hardware.kind == "cuda" and hardware.triton_problem:
         notice(f"{hardware.triton_problem}, so the kernels' PyTorch twins are used: same results, less speed.")
     rope = spec.rotary.width if spec.rotary else 0
-    widths = selftest.Widths(spec.hidden, spec.ffn, spec.heads, spec.kv_heads, spec.head_dim, spec.vocab, rope)
+    widths = selftest.Widths(
+        spec.hidden, spec.ffn, spec.heads, spec.kv_heads, spec.head_dim, spec.vocab, rope, spec.has_experts
+    )
     for path in sorted(backend.fast | backend.compiled):
         results = ranks.all_gather(selftest.check(path, widths, ranks.device, dtype, path in backend.compiled))
         problems = [result.problem for result in results if result.problem]

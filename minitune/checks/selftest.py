@@ -15,11 +15,12 @@ from torch import Tensor
 
 from minitune import __version__
 from minitune.batch import Segments
+from minitune.checks.experts import grouped_case, nf4_stack_case
 from minitune.hardware import DTYPES, Hardware
 from minitune.layers.nf4 import NF4Weight
 from minitune.ops import fp8
 from minitune.ops.attention import attention
-from minitune.ops.backend import FAST_PATHS, FLASH, TILED, Backend, why_not
+from minitune.ops.backend import FAST_PATHS, FLASH, GROUPED, TILED, Backend, why_not
 from minitune.ops.loss import token_losses
 from minitune.ops.rmsnorm import rmsnorm
 from minitune.ops.rope import rope
@@ -41,6 +42,7 @@ class Widths:
     head_dim: int = 128
     vocab: int = 128256
     rope: int = 128
+    has_experts: bool = True  # so that the table tries their paths too
 
 
 @dataclass(frozen=True)
@@ -151,7 +153,8 @@ def _swiglu(bench: _Bench) -> list[Tensor]:
 def _nf4(bench: _Bench) -> list[Tensor]:
     out = bench.random(ROWS, bench.widths.hidden)  # so that an element left unwritten shows
     NF4Weight.quantize(bench.random(*out.shape)).dequantize_into(out, bench.backend)
-    return [out.float()]
+    stacks = nf4_stack_case(bench.backend, bench.device, bench.dtype) if bench.widths.has_experts else []
+    return [out.float(), *stacks]
 
 
 def _fp8(bench: _Bench) -> list[Tensor]:
@@ -187,6 +190,7 @@ CASES: dict[str, Callable[[_Bench], list[Tensor]]] = {
     "rope": _rope,
     "swiglu": _swiglu,
     "nf4": _nf4,
+    GROUPED: lambda bench: grouped_case(bench.backend, bench.device, bench.dtype),
     "fp8": _fp8,
     "cross_entropy": _cross_entropy,
     FLASH: _attention,

@@ -39,8 +39,11 @@ class RoutedExperts(nn.ModuleList):
                 known_sizes[self] = group_sizes(bounds.diff(), len(rows))
             outputs = self._run_in_turn(rows, known_sizes[self])
 
-        outputs = outputs.index_select(0, order.argsort()).unflatten(0, chosen.shape)  # [tokens, per_token, hidden]
-        return (outputs * weights[..., None]).sum(dim=1).to(x.dtype)
+        unsorted = torch.empty_like(outputs)
+        unsorted[order] = outputs
+        del outputs
+        by_choice = unsorted.unflatten(0, chosen.shape)  # [tokens, per_token, hidden]
+        return (by_choice * weights[..., None]).sum(dim=1).to(x.dtype)
 
     def _run_in_turn(self, rows: Tensor, sizes: list[int]) -> Tensor:
         # In training, an expert with no rows runs too. FSDP needs a gradient for every parameter, if only zero.

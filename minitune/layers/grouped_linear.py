@@ -88,7 +88,7 @@ class GroupedWeights(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (x,) = ctx.saved_tensors
-        dy = dy.contiguous()
+        dy = _aligned(dy)
         d_weights = [None] * len(ctx.weights) if x is None else _gradients(ctx.weights, dy, x, ctx.groups)
         dx = _matmul(dy, ctx.weights, ctx.groups, ctx.backend, transposed=False) if ctx.needs_input_grad[0] else None
         return dx, None, None, *d_weights
@@ -120,7 +120,7 @@ class GroupedLoRA(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, keep, low, a, b = ctx.saved_tensors
         groups, lora = ctx.groups, ctx.lora
-        dy = dy.contiguous()
+        dy = _aligned(dy)
         d_low = F.grouped_mm(dy, b, offs=groups.ends)
         d_a = _gradients(ctx.all_a, d_low, lora.drop(x, keep), groups)
         d_b = _gradients(ctx.all_b, dy, low, groups, lora.scale)
@@ -173,8 +173,17 @@ def _gradients(
     return gradients
 
 
+def _aligned(x: Tensor) -> Tensor:
+    """Some of a wider tensor's columns need no copy, if each row starts where a grouped matmul can read it."""
+    row_stride, column_stride = x.stride()
+    starts_well = x.storage_offset() % ALIGN == 0 and row_stride % ALIGN == 0
+    if starts_well and column_stride == 1 and row_stride >= x.shape[1]:
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
 def _scaled(x: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
     """Contiguous and in `dtype`, by one launch at most."""
     if scale == 1:
-        return x.to(dtype, memory_format=torch.contiguous_format).contiguous()
+        return x.to(dtype).contiguous()
     return torch.mul(x, scale, out=x.new_empty(x.shape, dtype=dtype))

@@ -45,11 +45,12 @@ def add_lora(
     _unfreeze(model, also_train)
     if sizes is None:
         sizes = dict.fromkeys(_choose_layers(model, targets), AdapterSize(rank, alpha))
-    _check_layers(model, list(sizes))
+    modules = dict(model.named_modules())
+    _check_layers(model, list(sizes), modules)
 
     model.rslora = rslora
     for name, size in sizes.items():
-        module = model.get_submodule(name)
+        module = modules[name]
         lora = _make_adapter(module, size, dropout, dora)
         if rslora:  # alpha / sqrt(rank), with which a higher rank does not learn more slowly (Kalajdzievski, 2023)
             lora.scale *= size.rank**0.5
@@ -96,14 +97,14 @@ def _choose_layers(model: Decoder, targets: str | Sequence[str]) -> list[str]:
     return _matching("lora.targets", targets, model.linears())
 
 
-def _check_layers(model: Decoder, names: list[str]) -> None:
+def _check_layers(model: Decoder, names: list[str], modules: Mapping[str, nn.Module]) -> None:
     if not names:
         raise UserError("lora.targets: no layer is left for an adapter. Name some, or set train.method=full.")
     adaptable = {*model.linears(), *model.token_matrices()}
     for name in names:
         if name not in adaptable:
             raise UserError(f"lora.targets: {name} matches nothing in this model that takes an adapter.")
-        if _is_trained(model.get_submodule(name)):
+        if _is_trained(modules[name]):
             raise UserError(f"lora.targets: {name} is in lora.also_train too. Take it out of one of them.")
 
 

@@ -66,6 +66,11 @@ class Spec(ABC):
         return set()
 
     @property
+    def has_experts(self) -> bool:
+        """Whether any block has `RoutedExperts`. Only then is their fast path checked and turned on."""
+        return False
+
+    @property
     def balance_alpha(self) -> float:
         """The weight of an expert model's balance loss. While it is on, no token may skip a layer or be shared."""
         return 0.0

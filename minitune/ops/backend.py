@@ -22,7 +22,8 @@ from minitune.hardware import Hardware
 KERNELS = ("rmsnorm", "rope", "swiglu", "nf4", "cross_entropy", "fp8")  # the files of kernels/
 FLASH = "flash_attention"
 TILED = "tiled_attention"
-FAST_PATHS = (*KERNELS, FLASH, TILED)
+GROUPED = "grouped_experts"
+FAST_PATHS = (*KERNELS, FLASH, TILED, GROUPED)
 COMPILABLE = frozenset(KERNELS) - {"nf4"}  # that twin is a Python loop over look-ups
 FP8_CAPABILITY = (8, 9)
 
@@ -89,6 +90,9 @@ def choose_backend(
 
 def why_not(path: str, hardware: Hardware, dtype: torch.dtype, head_dim: int) -> str | None:
     """What keeps a fast path from running here, or None if nothing does."""
+    if path == GROUPED:  # elsewhere, PyTorch's grouped matmul is a loop that waits for the device at every call
+        is_one_kernel = hardware.capability[0] in (9, 10) and dtype == torch.bfloat16
+        return None if is_one_kernel else "needs bf16, on a card of compute capability 9 or 10 (H100, B200)"
     if path == "fp8" and hardware.capability < FP8_CAPABILITY:
         return "needs a CUDA card of compute capability 8.9 or later"  # and the interpreter rounds to FP8 wrongly
     if path == TILED:

@@ -18,6 +18,7 @@ from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, notice
 from minitune.hardware import Hardware
 from minitune.io.hub import ModelFiles
+from minitune.io.startup import paused_gc
 from minitune.models.adapt import add_lora, set_storage
 from minitune.models.decoder import Decoder
 from minitune.models.families import read_spec
@@ -67,6 +68,7 @@ class ModelSource:
         backend = checked_backend(self.config, hardware, ranks, dtype, self.spec)
         return self.build(dtype, backend)
 
+    @paused_gc()  # a mixture of experts is tens of thousands of modules, and none of them is garbage
     def build(self, dtype: torch.dtype, backend: Backend) -> Decoder:
         """The model with no weights in it yet: with its adapters, and each weight's place in the form it will have."""
         model = Decoder(self.spec, dtype, backend)

@@ -10,7 +10,7 @@ from minitune.config.reader import read_config
 from minitune.errors import UserError
 from minitune.hardware import Hardware, detect
 from minitune.models.families import read_spec
-from minitune.ops.backend import FLASH, KERNELS, TILED, choose_backend
+from minitune.ops.backend import FLASH, GROUPED, KERNELS, TILED, choose_backend
 from tests.support import A100, H100, ON_CPU, T4, TWINS
 from tests.support.flash import flash_on_cpu
 
@@ -25,7 +25,7 @@ SMALL = selftest.Widths(hidden=40, ffn=24, heads=4, kv_heads=2, head_dim=8, voca
         ("auto", A100, torch.bfloat16, 128, {*USUAL, FLASH}),
         ("auto", A100, torch.float32, 128, USUAL),
         ("auto", A100, torch.bfloat16, 100, USUAL),
-        ("auto", H100, torch.bfloat16, 128, {*KERNELS, FLASH}),
+        ("auto", H100, torch.bfloat16, 128, {*KERNELS, FLASH, GROUPED}),
         ("auto", T4, torch.float16, 128, USUAL),
         ("auto", replace(A100, triton_problem="no Triton"), torch.bfloat16, 128, {FLASH}),
         ("auto", CPU, torch.bfloat16, 128, {TILED}),
@@ -89,7 +89,7 @@ def test_the_table(monkeypatch, capsys):
     assert (
         torch.__version__.split("+")[0] in table
         and table.count(" ok\n") == 15 + detect().bf16
-        and table.count("not used") == 9 - detect().bf16
+        and table.count("not used") == 12 - detect().bf16
     )
     monkeypatch.setattr("minitune.kernels.rope.rotate", raises)
     assert main(["selftest"]) == 1
