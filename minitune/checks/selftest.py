@@ -16,11 +16,12 @@ from torch import Tensor
 
 from minitune import __version__
 from minitune.batch import Segments
+from minitune.checks.experts import grouped_case, nf4_stack_case
 from minitune.hardware import DTYPES, Hardware
 from minitune.layers.nf4 import NF4Weight
 from minitune.ops import adamw8bit, fp8
 from minitune.ops.attention import attention
-from minitune.ops.backend import FAST_PATHS, FLASH, TILED, Backend, why_not
+from minitune.ops.backend import FAST_PATHS, FLASH, GROUPED, TILED, Backend, why_not
 from minitune.ops.fused.lora import join_adapters, store_gradients
 from minitune.ops.fused.rmsnorm import FusedAddRMSNorm
 from minitune.ops.loss import token_losses
@@ -44,6 +45,7 @@ class Widths:
     head_dim: int = 128
     vocab: int = 128256
     rope: int = 128
+    has_experts: bool = True  # so that the table tries their paths too
 
 
 @dataclass(frozen=True)
@@ -161,7 +163,8 @@ def _swiglu(bench: _Bench) -> list[Tensor]:
 def _nf4(bench: _Bench) -> list[Tensor]:
     out = bench.random(ROWS, bench.widths.hidden)  # so that an element left unwritten shows
     NF4Weight.quantize(bench.random(*out.shape)).dequantize_into(out, bench.backend)
-    return [out.float()]
+    stacks = nf4_stack_case(bench.backend, bench.device, bench.dtype) if bench.widths.has_experts else []
+    return [out.float(), *stacks]
 
 
 def _fp8(bench: _Bench) -> list[Tensor]:
@@ -232,6 +235,7 @@ CASES: dict[str, Callable[[_Bench], list[Tensor]]] = {
     "rope": _rope,
     "swiglu": _swiglu,
     "nf4": _nf4,
+    GROUPED: lambda bench: grouped_case(bench.backend, bench.device, bench.dtype),
     "fp8": _fp8,
     "lora": _lora,
     "adamw8bit": _adamw8bit,
