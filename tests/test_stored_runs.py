@@ -11,6 +11,7 @@ import minitune
 from tests.support import ROOT, assert_all_close
 
 FIRST = ROOT / "tests" / "fixtures" / "format-1"
+THIRD = ROOT / "tests" / "fixtures" / "format-3"
 
 
 @pytest.fixture(params=sorted(ROOT.glob("tests/fixtures/format-*")), ids=lambda path: path.name)
@@ -60,3 +61,19 @@ def test_a_forks_groups_go_on_at_the_rates_that_they_had(stored):
     resumed = minitune.train("two-rates/config.yaml", "train.max_time=null", optimizer=two_rates)
     found = load_file(resumed / "adapter" / "adapter_model.safetensors")
     assert_all_close(found, load_file("two-rates-result.safetensors"), 1e-4)
+
+
+@pytest.mark.parametrize("stored", [THIRD], indirect=True, ids=["format-3"])
+def test_a_stopped_run_with_routed_experts_scores_exports_and_resumes(stored):
+    """QLoRA with adamw8bit. Its checkpoint has each expert's adapters, and their moments, under names of their own."""
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(FIRST / "base" / name, "experts-base")
+    model = minitune.load("experts")
+    merged = minitune.load(model.export("merged"), "model.dtype=fp32")
+    expected = eval_losses(stored / "experts")[-1]
+    assert [model.evaluate().loss, merged.evaluate("train.jsonl").loss] == pytest.approx([expected] * 2, rel=1e-4)
+
+    resumed = minitune.train("experts/config.yaml", "train.max_time=null")
+    found = load_file(resumed / "adapter" / "adapter_model.safetensors")
+    assert_all_close(found, load_file("experts-finished/adapter_model.safetensors"), 1e-3)
+    assert eval_losses(resumed) == pytest.approx(eval_losses(stored / "experts-finished"), rel=1e-4)
