@@ -66,13 +66,13 @@ def _layer(backend: Backend, hidden: int, ffn: int, rank: int = 0) -> RoutedExpe
 def _run(experts: RoutedExperts, dtype: torch.dtype, magnitude: float = 1.0) -> list[Tensor]:
     """The output, the input's gradient, and each parameter's gradient over all the experts."""
     generator = torch.Generator().manual_seed(1)
-    gate_proj = experts.projections[0][0]
+    gate_proj = experts[0].gate_proj
     device = next(experts.parameters()).device
     chosen = torch.repeat_interleave(torch.tensor(ROWS_OF_EXPERTS)).flip(0)[:, None].to(device)
     x, dy = torch.randn(2, len(chosen), gate_proj.inputs, generator=generator).to(device, dtype)
     x = (magnitude * x).requires_grad_()
 
-    y = experts(x, chosen, torch.ones(chosen.shape, device=device), {})
+    y = experts(x, chosen, torch.ones(chosen.shape, device=device))
     dx, *gradients = torch.autograd.grad(y, [x, *experts.parameters()], dy)
     per_expert = len(gradients) // len(experts)
     return [y.detach().float(), dx.float(), *(torch.stack(gradients[i::per_expert]) for i in range(per_expert))]

@@ -6,25 +6,30 @@ The plain code is a loop over the experts. It launches every op once for each, a
 many rows each has. The fast path, in grouped_linear.py, runs one projection of all the experts at once.
 """
 
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 
 from minitune.hardware import group_sizes
-from minitune.layers.grouped_linear import Groups, can_group, grouped_linear
-from minitune.layers.linear import Linear
+from minitune.layers.grouped_linear import Groups, Projection, grouped_linear
+from minitune.layers.members import any_hooked, each
 from minitune.layers.stacks import lay_side_by_side
-from minitune.ops.backend import GROUPED, Backend
+from minitune.ops.backend import GROUPED
 from minitune.ops.swiglu import swiglu
+
+GROUPED_CLASS = "minitune.models.block.MLP"  # whose `forward` the fast path computes. Any other may do anything.
+MOST_GROUPS = 1023  # CUDA's grouped matmul takes no more
 
 
 class RoutedExperts(nn.ModuleList):
-    """A layer's experts. Each is a gated MLP, with a `gate_proj`, an `up_proj` and a `down_proj`.
+    """A layer's experts. Each is a module that treats every row alone, usually an `MLP`.
 
     Each keeps its own parameters, so checkpoints, adapters and optimizers see ordinary linear layers.
     """
 
-    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor, known_sizes: dict[nn.Module, list[int]]) -> Tensor:
-        """x: [tokens, hidden]. `chosen` and `weights`: [tokens, per_token]. `known_sizes` is the context's."""
+    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """x: [tokens, hidden]. `chosen` and `weights`: [tokens, per_token]."""
         # A token is copied once for each of its choices, and the copies are sorted by expert. Both reorderings
         # are permutations, so no two gradients race for one row and the result is the same every time.
         experts_of_rows, order = chosen.flatten().sort(stable=True)
@@ -32,12 +37,12 @@ class RoutedExperts(nn.ModuleList):
         # Expert e has the rows from bounds[e] up to bounds[e + 1].
         bounds = torch.searchsorted(experts_of_rows, torch.arange(len(self) + 1, device=x.device), out_int32=True)
 
-        if self.is_grouped and len(rows):
-            outputs = self._run_together(rows, Groups.of(bounds))
+        projections = self.grouped_projections()
+        if projections and len(rows):
+            outputs = self._run_together(rows, projections, Groups.of(bounds))
         else:
-            if self not in known_sizes:  # the loop's one wait for the device
-                known_sizes[self] = group_sizes(bounds.diff(), len(rows))
-            outputs = self._run_in_turn(rows, known_sizes[self])
+            outputs = self._run_in_turn(rows, group_sizes(bounds.diff(), len(rows)))  # the one wait for the device
+        del rows
 
         unsorted = torch.empty_like(outputs)
         unsorted[order] = outputs
@@ -53,33 +58,27 @@ class RoutedExperts(nn.ModuleList):
 
     # The rest is for the fast path.
 
-    def _run_together(self, rows: Tensor, groups: Groups) -> Tensor:
+    def _run_together(self, rows: Tensor, projections: list[Projection], groups: Groups) -> Tensor:
         """What one expert's `forward` does, for them all."""
-        gate_projs, up_projs, down_projs = self.projections
-        gate = grouped_linear(rows, gate_projs, groups)
-        up = grouped_linear(rows, up_projs, groups)
-        return grouped_linear(self.activate(gate, up), down_projs, groups)
+        gate_proj, up_proj, down_proj = projections
+        gate = grouped_linear(rows, gate_proj, groups)
+        up = grouped_linear(rows, up_proj, groups)
+        activated = swiglu(gate, up, gate_proj.backend)
+        return grouped_linear(activated, down_proj, groups)
 
-    def activate(self, gate: Tensor, up: Tensor) -> Tensor:
-        """A family whose experts have another activation overrides this."""
-        return swiglu(gate, up, self.backend)
-
-    @property
-    def is_grouped(self) -> bool:
-        return GROUPED in self.backend.fast and all(can_group(linears) for linears in self.projections)
-
-    @property
-    def projections(self) -> list[list[Linear]]:
-        """Every expert's `gate_proj`, then every `up_proj`, then every `down_proj`."""
-        return [[getattr(expert, name) for expert in self] for name in ("gate_proj", "up_proj", "down_proj")]
-
-    @property
-    def backend(self) -> Backend:
-        backend: Backend = self[0].gate_proj.backend
-        return backend
+    def grouped_projections(self) -> list[Projection]:
+        """`gate_proj`, `up_proj` and `down_proj` of all the experts, or none if the loop must run."""
+        experts = list(self)
+        classes = [f"{kind.__module__}.{kind.__name__}" for kind in set(map(type, experts))]
+        if classes != [GROUPED_CLASS] or GROUPED not in self[0].backend.fast:
+            return []
+        if len(experts) > MOST_GROUPS or any_hooked(experts):
+            return []
+        found = [Projection.of(each(experts, name)) for name in ("gate_proj", "up_proj", "down_proj")]
+        return [] if None in found else cast(list[Projection], found)
 
     def stack_weights(self) -> None:
         """Once they are loaded, moves each projection's frozen weights into one tensor, so no pass has to copy them."""
-        if self.is_grouped:
-            for linears in self.projections:
-                lay_side_by_side(linears)
+        # A `Projection` would keep the old tensors alive until all three were copied.
+        for linears in [projection.linears for projection in self.grouped_projections()]:
+            lay_side_by_side(linears)

@@ -20,7 +20,7 @@ from torch import Tensor
 from minitune.layers.lora import LoRA
 from minitune.ops.backend import Backend
 from minitune.ops.fused.lora import join_adapters, store_gradients
-from minitune.ops.fused.tensors import gradient_so_far, side_by_side
+from minitune.ops.fused.tensors import gradients_so_far, side_by_side
 
 MOST_RANK_WITH_ZEROS = 128  # up to about here, a GPU's matmul waits on memory and the zeros are free
 
@@ -34,6 +34,7 @@ class JoinedLoRA:
         self.columns = columns  # and in those layers' outputs
         self.backend = backend
         self.parameters: list[Tensor] = [matrix for lora in loras for matrix in (lora.A, lora.B)]
+        self.scales = [lora.scale for lora in loras]  # backward must use these, even if the adapters change meanwhile
 
         # Each adapter's rows and columns of B.
         self.outputs = _end_to_end([len(lora.B) for lora in loras])
@@ -77,26 +78,23 @@ class JoinedLoRA:
         return self._share_out(d_a, d_b.T)
 
     def _matrices(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        all_a = [lora.A for lora in self.loras]
-        all_b = [lora.B for lora in self.loras]
-        scales = [lora.scale for lora in self.loras]
-        return self.backend.pick("lora", join_adapters)(all_a, all_b, scales, dtype)
+        all_a = self.parameters[0::2]
+        all_b = self.parameters[1::2]
+        return self.backend.pick("lora", join_adapters)(all_a, all_b, self.scales, dtype)
 
     def _share_out(self, d_a: Tensor, d_b: Tensor) -> list[Tensor | None]:
         """From the gradients of the joined matrices to those of each adapter's own."""
         parts = []
-        for lora, outputs, ranks in zip(self.loras, self.outputs, self.ranks, strict=True):
-            parts += [(d_a[ranks], 1.0), (d_b[outputs, ranks], lora.scale)]
+        for scale, outputs, ranks in zip(self.scales, self.outputs, self.ranks, strict=True):
+            parts += [(d_a[ranks], 1.0), (d_b[outputs, ranks], scale)]
 
         for_autograd: list[Tensor | None] = []
         stores = []
-        for parameter, (part, scale) in zip(self.parameters, parts, strict=True):
+        earlier = gradients_so_far(self.parameters)
+        for parameter, so_far, (part, scale) in zip(self.parameters, earlier, parts, strict=True):
             if not parameter.requires_grad:
                 for_autograd.append(None)
                 continue
-            so_far = gradient_so_far(parameter)
-            if any(so_far is target for target, *_ in stores):  # two adapters share it, and their additions would race
-                so_far = None
             target = torch.empty_like(parameter) if so_far is None else so_far
             for_autograd.append(target if so_far is None else None)
             stores.append((target, part, scale, so_far is not None))

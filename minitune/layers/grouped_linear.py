@@ -11,17 +11,20 @@ As in fused_linear.py, backward makes W's stack anew, so that a 4-bit model stay
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from minitune.layers.linear import Linear
 from minitune.layers.lora import LoRA
+from minitune.layers.members import are_alike, each
 from minitune.layers.nf4 import FlatNF4
 from minitune.layers.stacks import Matrices, is_stacked, stack_window
 from minitune.ops.backend import Backend
+from minitune.ops.fused.tensors import gradients_so_far
 from minitune.ops.nf4 import BLOCK
 
 ALIGN = 8  # a grouped matmul needs every row to start at a multiple of 16 bytes, which is 8 numbers in bf16
@@ -40,56 +43,74 @@ class Groups(NamedTuple):
         return cls(ends, (starts == ends)[:, None, None])
 
 
-def grouped_linear(x: Tensor, linears: Sequence[Linear], groups: Groups) -> Tensor:
-    """x: [rows, inputs] -> [rows, outputs], each group of rows through its own layer. See `can_group`."""
-    first = linears[0]
-    y = GroupedWeights.apply(x, groups, first.backend, *(linear.weight for linear in linears))
-    lora = first.adapter
-    if lora is None:
+class Projection(NamedTuple):
+    """One projection of all the experts. It is gathered anew for each pass, so it is never out of date."""
+
+    linears: Sequence[Linear]
+    weights: Matrices
+    loras: Sequence[LoRA]  # none, if they have no adapters or those are switched off
+
+    @classmethod
+    def of(cls, linears: Sequence[Any]) -> Self | None:
+        """None, unless they differ in nothing but their values, and are layers that `grouped_linear` computes."""
+        first = linears[0]
+        if type(first) is not Linear or not are_alike(linears, "inputs", "outputs", "fp8"):
+            return None
+        is_usual = first.backend.fuses("linear") and not first.fp8 and set(each(linears, "bias")) == {None}
+        is_aligned = first.inputs % ALIGN == 0 and first.outputs % ALIGN == 0
+        weights = each(linears, "weight")
+        loras = each(linears, "lora")
+        if is_usual and is_aligned and _can_stack(weights, first.backend) and _can_join(loras, first.backend):
+            return cls(linears, weights, loras if first.adapter else [])
+        return None
+
+    @property
+    def backend(self) -> Backend:
+        return self.linears[0].backend
+
+
+def _can_stack(weights: Sequence[Any], backend: Backend) -> bool:
+    if isinstance(weights[0], FlatNF4):
+        return backend.fuses("nf4") and are_alike(weights, "places")
+    return isinstance(weights[0], Tensor) and are_alike(weights, "dtype", "requires_grad")
+
+
+def _can_join(loras: Sequence[Any], backend: Backend) -> bool:
+    if set(loras) == {None}:
+        return True
+    is_usual = type(loras[0]) is LoRA and backend.fuses("lora")
+    is_alike = is_usual and are_alike(loras, "enabled", "scale", "dropout", "training")
+    return is_alike and are_alike(each(loras, "A"), "shape")
+
+
+def grouped_linear(x: Tensor, projection: Projection, groups: Groups) -> Tensor:
+    """x: [rows, inputs] -> [rows, outputs], each group of rows through its own layer."""
+    _, weights, loras = projection
+    trained = weights if isinstance(weights[0], Tensor) and weights[0].requires_grad else []
+    y = GroupedWeights.apply(x, groups, projection, *trained)
+    if not loras:
         return y
-    adapters = [cast(LoRA, linear.lora) for linear in linears]
-    matrices = [adapter.A for adapter in adapters] + [adapter.B for adapter in adapters]
-    return y + GroupedLoRA.apply(x, groups, lora, *matrices)
-
-
-def can_group(linears: Sequence[Linear]) -> bool:
-    """They differ in nothing but their values, and are layers that `grouped_linear` computes."""
-    first = linears[0]
-    lora = first.adapter
-    is_usual = type(first) is Linear and first.backend.fuses("linear") and first.bias is None and not first.fp8
-    has_usual_adapter = lora is None or (type(lora) is LoRA and first.backend.fuses("lora"))
-    can_stack = isinstance(first.weight, Tensor) or (isinstance(first.weight, FlatNF4) and first.backend.fuses("nf4"))
-    is_aligned = first.inputs % ALIGN == 0 and first.outputs % ALIGN == 0
-    if not (is_usual and has_usual_adapter and can_stack and is_aligned):
-        return False
-    form = _form(first)
-    return all(_form(linear) == form for linear in linears)
-
-
-def _form(linear: Linear) -> tuple[object, ...]:
-    weight, lora = linear.weight, linear.adapter
-    storage = (weight.dtype, weight.requires_grad) if isinstance(weight, Tensor) else getattr(weight, "places", None)
-    adapter = None if lora is None else (type(lora), lora.A.shape, lora.scale, lora.dropout, lora.training)
-    return type(linear), linear.bias is None, linear.fp8, storage, adapter
+    return y.add_(GroupedLoRA.apply(x, groups, loras[0], *each(loras, "A"), *each(loras, "B")))
 
 
 class GroupedWeights(torch.autograd.Function):
     """x W^T for all the experts, as one node of autograd's graph."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, groups: Groups, backend: Backend, *weights: Any) -> Tensor:
+    def forward(ctx: Any, x: Tensor, groups: Groups, projection: Projection, *trained: Tensor) -> Tensor:
+        """`trained` are the weights again, if they need gradients."""
         ctx.groups = groups
-        ctx.backend = backend
-        ctx.weights = weights
-        is_trained = any(ctx.needs_input_grad[3:])
-        ctx.save_for_backward(x if is_trained else None)
-        return _matmul(x, weights, groups, backend, transposed=True)
+        ctx.backend = projection.backend
+        ctx.weights = projection.weights
+        ctx.save_for_backward(x if trained else None)
+        return _matmul(x, ctx.weights, groups, ctx.backend, transposed=True)
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (x,) = ctx.saved_tensors
         dy = _aligned(dy)
-        d_weights = [None] * len(ctx.weights) if x is None else _gradients(ctx.weights, dy, x, ctx.groups)
+        d_weights = [] if x is None else _gradients(ctx.weights, dy, x, ctx.groups)
         dx = _matmul(dy, ctx.weights, ctx.groups, ctx.backend, transposed=False) if ctx.needs_input_grad[0] else None
         return dx, None, None, *d_weights
 
@@ -102,6 +123,7 @@ class GroupedLoRA(torch.autograd.Function):
         """`lora` is any one of them. `matrices` are every A, and then every B."""
         ctx.groups = groups
         ctx.lora = lora
+        ctx.scale = lora.scale
         ctx.all_a = matrices[: len(groups.ends)]
         ctx.all_b = matrices[len(groups.ends) :]
         a = torch.stack(ctx.all_a).to(x.dtype)  # [experts, rank, inputs]
@@ -117,13 +139,14 @@ class GroupedLoRA(torch.autograd.Function):
         return F.grouped_mm(low, b.mT, offs=groups.ends)
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, keep, low, a, b = ctx.saved_tensors
         groups, lora = ctx.groups, ctx.lora
         dy = _aligned(dy)
         d_low = F.grouped_mm(dy, b, offs=groups.ends)
         d_a = _gradients(ctx.all_a, d_low, lora.drop(x, keep), groups)
-        d_b = _gradients(ctx.all_b, dy, low, groups, lora.scale)
+        d_b = _gradients(ctx.all_b, dy, low, groups, ctx.scale)
         dx = lora.drop(F.grouped_mm(d_low, a, offs=groups.ends), keep) if ctx.needs_input_grad[0] else None
         return dx, None, None, *d_a, *d_b
 
@@ -165,10 +188,9 @@ def _gradients(
     gradients = _scaled(stack[:, :n_rows, :n_columns], scale, matrices[0].dtype).unbind()
 
     # From a step's second micro-batch on, autograd would add each to its `.grad` by a launch of its own.
-    earlier = [matrix.grad for matrix in matrices]
-    fills_grad = torch.autograd._is_checkpoint_valid()  # true under `.backward()`, and not under `autograd.grad`
-    if fills_grad and all(gradient is not None for gradient in earlier):
-        torch._foreach_add_(cast(list[Tensor], earlier), gradients)
+    earlier = [gradient for gradient in gradients_so_far(matrices) if gradient is not None]
+    if len(earlier) == len(matrices):
+        torch._foreach_add_(earlier, gradients)
         return [None] * len(matrices)
     return gradients
 

@@ -49,7 +49,7 @@ class NF4Weight(nn.Module):
 
     @property
     def parts(self) -> nf4.NF4Parts:
-        return nf4.NF4Parts(*(getattr(self, name) for name in nf4.NF4Parts._fields))
+        return nf4.NF4Parts._make(map(self._buffers.get, nf4.NF4Parts._fields))  # `getattr` is slow on a module
 
     def dequantize(self, dtype: torch.dtype, backend: Backend) -> Tensor:
         out = self.parts.packed.new_empty(self.shape, dtype=dtype)

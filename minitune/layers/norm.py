@@ -5,7 +5,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minitune.ops.backend import Backend
-from minitune.ops.fused.rmsnorm import FusedAddRMSNorm
 from minitune.ops.rmsnorm import rmsnorm
 
 
@@ -33,25 +32,3 @@ class LayerNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return F.layer_norm(x, x.shape[1:], self.weight.to(x.dtype), self.bias.to(x.dtype), self.eps)
-
-
-def add_and_norm(x: Tensor, update: Tensor | None, norm: nn.Module) -> tuple[Tensor, Tensor]:
-    """The residual x + update, and its norm.
-
-    The fused form adds in the norm's kernel. Backward has an addition too, even with no update: x goes on both through
-    the norm and around it, so it gets two gradients.
-    """
-    is_alike = update is None or (update.shape, update.dtype) == (x.shape, x.dtype)
-    if type(norm) is RMSNorm and norm.backend.fuses("rmsnorm") and is_alike and not _is_hooked(norm):
-        x, normed = FusedAddRMSNorm.apply(x, update, norm.weight, norm.eps, norm.backend)
-        return x, normed
-
-    if update is not None:
-        x = x + update
-    return x, norm(x)
-
-
-def _is_hooked(module: nn.Module) -> bool:
-    """Whether calling it would run more than its class's `forward`."""
-    hooks = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
-    return any(hooks) or "forward" in vars(module)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from minitune.layers.linear import Linear
+from minitune.layers.members import each
 from minitune.layers.nf4 import FlatNF4
 from minitune.ops import nf4
 from minitune.ops.backend import Backend
@@ -28,7 +29,7 @@ def stack_window(matrices: Matrices, window: Window, dtype: torch.dtype, backend
     rows, columns = window
     shape = (rows.stop - rows.start, columns.stop - columns.start)
     if isinstance(first, FlatNF4):
-        words = _stack([matrix.words for matrix in cast(Sequence[FlatNF4], matrices)])
+        words = _stack(each(matrices, "words"))
         out = words.new_empty(len(words), *shape, dtype=dtype)
         kernel = backend.pick("nf4", dequantize_stack)
         kernel(first.parts_in(words), first.shape, rows.start, columns.start, out)
@@ -72,10 +73,8 @@ def _stack(tensors: Sequence[Tensor]) -> Tensor:
 
 def _lie_side_by_side(tensors: Sequence[Tensor]) -> bool:
     """This is looked at anew each time, so a weight that has been replaced or moved is never missed."""
-    storage = tensors[0].untyped_storage()
-    offset = tensors[0].storage_offset()
-    for tensor in tensors:
-        if tensor.untyped_storage() is not storage or tensor.storage_offset() != offset or not tensor.is_contiguous():
-            return False
-        offset += tensor.numel()
-    return True
+    start = tensors[0].storage_offset()
+    size = tensors[0].numel()
+    in_one_storage = len(set(map(Tensor.untyped_storage, tensors))) == 1
+    in_order = list(map(Tensor.storage_offset, tensors)) == list(range(start, start + len(tensors) * size, size))
+    return in_one_storage and in_order and all(map(Tensor.is_contiguous, tensors))

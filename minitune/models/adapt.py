@@ -83,8 +83,9 @@ def set_storage(model: Decoder, nf4: bool, fp8: bool = False) -> None:
 
 
 def _in_grouped_experts(model: Decoder) -> set[Linear]:
-    grouped = [module for module in model.modules() if isinstance(module, RoutedExperts) and module.is_grouped]
-    return {linear for experts in grouped for linears in experts.projections for linear in linears}
+    layers = [module for module in model.modules() if isinstance(module, RoutedExperts)]
+    projections = [projection for experts in layers for projection in experts.grouped_projections()]
+    return {linear for projection in projections for linear in projection.linears}
 
 
 def _choose_layers(model: Decoder, targets: str | Sequence[str]) -> list[str]:

@@ -10,8 +10,9 @@ Every attribute has the name that it has in Hugging Face checkpoints.
 from torch import Tensor, nn
 
 from minitune.layers.linear import Linear
-from minitune.layers.norm import RMSNorm, add_and_norm
+from minitune.layers.norm import RMSNorm
 from minitune.layers.project import project
+from minitune.layers.residual import add_and_norm
 from minitune.models.context import Context
 from minitune.models.spec import Spec
 from minitune.ops.attention import attention

@@ -1,7 +1,7 @@
 """What a block knows of the micro-batch, besides its hidden states."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor, nn
@@ -25,8 +25,6 @@ class Context:
     angles: tuple[Tensor, ...]  # RoPE's cos and sin, if the model has it
     chunk_mlp: bool
     kv_cache: Cache | None
-    # What each loop over experts has read back from the device, so that recomputing it need not wait again.
-    group_sizes: dict[nn.Module, list[int]] = field(default_factory=dict)
 
     def query_rows(self, x: Tensor) -> Tensor:
         """The rows of x that attention gives an output for: all of them, except in the last block."""

@@ -135,6 +135,19 @@ def test_weights_that_change_between_passes_are_seen(backend, device):
     assert_all_close(*results, 1e-5)
 
 
+@EACH_FUSED_PATH
+def test_backward_uses_the_scale_and_the_matrices_that_forward_did(backend, device):
+    results = []
+    for way in (backend, PLAIN):
+        linears = layers(way, device)
+        x, loss = loss_of(linears, 1)
+        linears[0].lora.scale = 0.0
+        linears[1].lora.B = nn.Parameter(linears[1].lora.B.detach() + 1)
+        loss.backward()
+        results.append(gradients(linears) | {"dx": x.grad})
+    assert_all_close(*results, 1e-5)
+
+
 def test_an_output_may_be_left_unused():
     results = []
     for way in (TWINS, PLAIN):

@@ -1,5 +1,6 @@
 """Whole models with every fast path on: the plain code's results, in few launches."""
 
+import sys
 from collections import Counter
 
 import pytest
@@ -21,44 +22,93 @@ from tests.support.tiny import (
     write_model,
 )
 
+DEEPSEEK_V2_LITE = {
+    "model_type": "deepseek_v2",
+    "vocab_size": 102400,
+    "hidden_size": 2048,
+    "intermediate_size": 10944,
+    "num_attention_heads": 16,
+    "q_lora_rank": None,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 64,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1408,
+    "aux_loss_alpha": 0.001,
+}
 
-class Launches(TorchDispatchMode):
-    """Counts every op but views and allocations."""
+
+class HostWork(TorchDispatchMode):
+    """Counts launches, which are all ops but views and allocations, and the calls that minitune's Python makes."""
 
     def __init__(self):
         super().__init__()
-        self.counts = Counter()
+        self.launches, self.calls = Counter(), Counter()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if not op.is_view and "empty" not in op.name():
-            self.counts[op.name()] += 1
+            self.launches[op.name()] += 1
         return op(*args, **kwargs or {})
 
+    def count_call(self, frame, event, _):
+        caller = {"call": frame.f_back, "c_call": frame}.get(event)
+        if caller and caller.f_globals["__name__"].startswith("minitune.") and frame.f_globals is not globals():
+            self.calls[caller.f_globals["__name__"]] += 1
 
-def launches_of_second_pass(layers, folder, monkeypatch):
-    launches = Launches()
+
+def work_of_second_pass(config, folder, monkeypatch):
+    work = HostWork()
 
     def count_in_place_of_launching(kernel, grid):
-        return lambda *arguments, **options: launches.counts.update([f"{kernel.fn.__module__}.{kernel.fn.__name__}"])
+        return lambda *arguments, **options: work.launches.update([f"{kernel.fn.__module__}.{kernel.fn.__name__}"])
 
     kernel = pytest.importorskip("minitune.kernels.tiles").tile_rows
     monkeypatch.setattr(type(kernel), "__getitem__", count_in_place_of_launching)
-    config = write_config(folder, LLAMA_8B | {"num_hidden_layers": layers})
     backend = choose_backend("auto", H100, torch.bfloat16, 128)
-    model = meta_model(config, backend, torch.bfloat16, "qlora", rank=16)
+    model = meta_model(write_config(folder, config), backend, torch.bfloat16, "qlora", rank=16)
     (batch,) = pack(random_examples((200, 56)), Packing())
-    for _ in range(2):
-        launches.counts.clear()
-        with launches:
-            next_token_loss(model, batch.to(torch.device("meta")))[0].backward()
-    return launches.counts
+    batch = batch.to(torch.device("meta"))
+    next_token_loss(model, batch)[0].backward()
+    work.launches.clear()
+    with work, model.collect_balance_losses() as balance_losses:
+        sys.setprofile(work.count_call)
+        try:
+            sum([next_token_loss(model, batch)[0], *balance_losses]).backward()
+        finally:
+            sys.setprofile(None)
+    return work
+
+
+def work_of_a_block(config, folder, monkeypatch):
+    """Forward and backward, in a micro-batch that is not its step's first."""
+    two, three = (work_of_second_pass(config | {"num_hidden_layers": n}, folder, monkeypatch) for n in (2, 3))
+    launches, calls = three.launches - two.launches, three.calls - two.calls
+    print(f"a block: {launches.total()} launches, {calls.total()} calls")  # `pytest -rP` shows it
+    return launches, calls
 
 
 def test_the_launches_of_an_8b_qlora_block_on_an_h100(tmp_path, monkeypatch):
-    shallow, deeper = (launches_of_second_pass(layers, tmp_path, monkeypatch) for layers in (2, 3))
-    block = deeper - shallow
-    assert block["minitune.kernels.lora._store"] == 4 and block["aten::add_.Tensor"] == 0
-    assert block.total() <= 76, block
+    launches, calls = work_of_a_block(LLAMA_8B, tmp_path, monkeypatch)
+    assert launches["minitune.kernels.lora._store"] == 4 and launches["aten::add_.Tensor"] == 0
+    assert launches.total() <= 76, launches
+    assert 0 < calls.total() <= 2400, calls
+
+
+def test_the_launches_of_a_deepseek_v2_lite_qlora_block_on_an_h100(tmp_path, monkeypatch):
+    launches, calls = work_of_a_block(DEEPSEEK_V2_LITE, tmp_path, monkeypatch)
+    assert launches["aten::_grouped_mm"] == 3 * 8 and launches["aten::_foreach_add_.List"] == 3 * 2
+    assert launches.total() <= 229, launches
+    assert 0 < calls.total() <= 3800, calls
+
+
+def test_the_hosts_calls_do_not_grow_with_the_experts(tmp_path, monkeypatch):
+    config = DEEPSEEK_V2_LITE | {"num_hidden_layers": 1, "first_k_dense_replace": 0}
+    few, many = (work_of_second_pass(config | {"n_routed_experts": n}, tmp_path, monkeypatch) for n in (8, 16))
+    assert few.calls == many.calls and few.launches == many.launches
 
 
 @pytest.mark.interpreter

@@ -1,5 +1,6 @@
-"""Experts by grouped matmuls, against the loop and the references. A CPU has the op too, with CUDA's rules on strides."""
+"""Experts by grouped matmuls, against the loop and the references. A CPU has the op, with CUDA's rules on strides."""
 
+import copy
 import shutil
 from collections import Counter
 from functools import partial
@@ -174,15 +175,133 @@ IRREGULAR = {
 @pytest.mark.parametrize("case", IRREGULAR)
 def test_experts_that_differ_take_the_loop(base, case):
     model, examples = load_model(base, FAST, method="qlora", **IRREGULAR[case]), random_examples()
-    assert not any(experts.is_grouped for experts in layers_of(model))
+    assert not any(experts.grouped_projections() for experts in layers_of(model))
     expected = loss_and_gradients(load_model(base, PLAIN, method="qlora", **IRREGULAR[case]), examples)
     assert_all_close(loss_and_gradients(model, examples), expected, 3e-5)
+
+
+class Doubled(MLP):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def subclass_them_all(experts):
+    for expert in experts:
+        expert.__class__ = Doubled
+
+
+def replace_an_expert(experts):
+    experts[0] = torch.nn.Tanh()
+
+
+def replace_a_projection(experts):
+    experts[0].down_proj = torch.nn.Sequential(experts[0].down_proj)
+    experts[0].forward = lambda x: experts[0].down_proj(experts[0].up_proj(x))
+
+
+def hook_an_expert(experts):
+    experts[3].register_forward_hook(lambda _, __, y: 2 * y)
+
+
+def hook_a_gradient(experts):
+    experts[3].up_proj.lora.B.register_hook(lambda gradient: 2 * gradient)
+
+
+def halve_after_each_pass(experts):
+    def halve(parameter):
+        parameter.grad /= 2
+
+    experts[3].up_proj.lora.B.register_post_accumulate_grad_hook(halve)
+
+
+def freeze_an_adapter_that_has_a_gradient(experts):
+    matrix = experts[3].up_proj.lora.A.requires_grad_(False)
+    matrix.grad = torch.ones_like(matrix)
+
+
+def switch_an_adapter_off(experts):
+    experts[3].up_proj.lora.requires_grad_(False).enabled = False
+
+
+def share_an_adapter(experts):
+    experts[3].up_proj.lora = experts[4].up_proj.lora
+
+
+def swap_two(experts):
+    experts[3], experts[4] = experts[4], experts[3]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        subclass_them_all,
+        replace_an_expert,
+        replace_a_projection,
+        hook_an_expert,
+        hook_a_gradient,
+        halve_after_each_pass,
+        freeze_an_adapter_that_has_a_gradient,
+        switch_an_adapter_off,
+        share_an_adapter,
+        swap_two,
+    ],
+)
+def test_what_a_fork_does_to_the_experts_has_its_usual_effect(base, change):
+    results = []
+    for backend in (FAST, PLAIN):
+        (experts,) = layers_of(load_model(base, backend, method="lora"))
+        change(experts)
+        torch.manual_seed(0)
+        for _ in range(2):
+            x = torch.randn(24, 48, requires_grad=True)
+            y = experts(x, torch.arange(48).view(24, 2) % 12, torch.rand(24, 2))
+            y.sin().sum().backward()
+        results.append({name: p.grad for name, p in experts.named_parameters() if p.grad is not None})
+        results[-1] |= {"y": y, "dx": x.grad}
+    assert_all_close(*results, 1e-5)
+
+
+@pytest.mark.parametrize("backend", [FAST, TWINS], ids=["grouped", "loop"])
+def test_a_layer_that_two_blocks_share_equals_two_copies_of_it(backend, tmp_path):
+    write_model(tmp_path, VARIANTS["v3, balanced"], first_k_dense_replace=0)
+    shared, copied = (load_model(tmp_path, way, method="qlora") for way in (backend, PLAIN))
+    shared.blocks[1].mlp = shared.blocks[0].mlp
+    copied.blocks[1].mlp = copy.deepcopy(copied.blocks[0].mlp)
+    shared.recomputed = 2
+    found, expected = (loss_and_gradients(model, random_examples(), how=Packing(32)) for model in (shared, copied))
+    for name in [name for name in expected if name.startswith("model.layers.1.mlp.")]:
+        expected[name.replace("layers.1", "layers.0")] += expected.pop(name)
+    assert_all_close(found, expected, 3e-5)
+
+
+def test_more_experts_than_cuda_takes_at_once_take_the_loop():
+    with torch.device("meta"):
+        experts = RoutedExperts([MLP(8, 8, False, FAST)] * 1024)
+    assert experts[:1023].grouped_projections() and not experts.grouped_projections()
+
+
+def test_every_grouped_matmul_keeps_the_rules_of_cudas_kernel(base, monkeypatch):
+    """A CPU's loop would take a group that starts anywhere, and rows that belong to none."""
+    grouped_mm = F.grouped_mm
+
+    def checked(a, b, offs):
+        assert offs.dtype == torch.int32 and offs.is_contiguous() and a.dtype == b.dtype == torch.bfloat16
+        assert a.data_ptr() % 16 == 0 and b.data_ptr() % 16 == 0
+        sums_over_groups = b.ndim == 2
+        cut = [a.T, b] if sums_over_groups else [a]  # into groups of rows, which must each start at 16 bytes
+        assert all(len(x) == offs[-1] and x.stride(1) == 1 and x.stride(0) % 8 == 0 for x in cut)
+        return grouped_mm(a, b, offs=offs)
+
+    monkeypatch.setattr(F, "grouped_mm", checked)
+    for method, lora in (("full", {}), ("qlora", {"rank": 3, "dropout": 0.1})):
+        grouped_results(load_model(base, FAST, dtype=torch.bfloat16, method=method, **lora), random_examples(SHORT))
 
 
 @pytest.mark.parametrize("method", ["lora", "qlora"])
 def test_frozen_weights_are_stacked_once_as_they_load(base, method):
     (experts,) = layers_of(load_model(base, FAST, method=method))
-    for linears in experts.projections:
+    assert len(experts.grouped_projections()) == 3
+    for linears, _, _ in experts.grouped_projections():
         tensors = [linear.weight.words if method == "qlora" else linear.weight for linear in linears]
         assert {x.untyped_storage().nbytes() for x in tensors} == {sum(x.nbytes for x in tensors)}
     with torch.no_grad(), Watch() as watch:
@@ -231,7 +350,7 @@ def test_a_step_never_waits_and_its_ops_do_not_grow_with_the_experts(tmp_path, m
         x = torch.empty(len(batch.tokens), 48, dtype=torch.bfloat16, device="meta", requires_grad=True)
         with Watch() as watch:
             chosen, weights, balance_loss = mlp.gate(x, batch.to(x.device))
-            (mlp.experts(x, chosen, weights, {}).sum() + balance_loss).backward()
+            (mlp.experts(x, chosen, weights).sum() + balance_loss).backward()
         counts.append(Counter({op: n for op, n in watch.ops.items() if op != "aten::zero_"}))
     assert counts[0] == counts[1] and counts[0]["aten::_grouped_mm"] == 3 * 8
 
@@ -271,7 +390,7 @@ def test_an_edited_mlp_runs_and_a_model_without_experts_is_left_alone(base, tiny
 @pytest.mark.parametrize("op", ["linear", "lora", "nf4"])
 def test_an_edited_layer_takes_the_loop(base, op):
     model = meta_model(base / "config.json", FAST.with_edited(frozenset([op])), method="qlora")
-    assert not any(experts.is_grouped for experts in layers_of(model))
+    assert not any(experts.grouped_projections() for experts in layers_of(model))
 
 
 def test_the_self_test_passes_and_catches_a_wrong_matmul(monkeypatch):

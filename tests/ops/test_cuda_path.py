@@ -18,6 +18,8 @@ LAUNCHES = {
     "swiglu._forward",
     "swiglu._backward",
     "nf4._dequantize",
+    "nf4._dequantize_stack",
+    "adamw8bit._update",
     "lora._join",
     "lora._store",
     "cross_entropy._cross_entropy",

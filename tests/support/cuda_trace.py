@@ -12,13 +12,20 @@ import sys
 import tempfile
 from pathlib import Path
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from minitune.checks.choose import choose_dtype
+from minitune.layers.linear import Linear
+from minitune.layers.lora import LoRA
+from minitune.layers.nf4 import FlatNF4
+from minitune.layers.project import project
+from minitune.layers.stacks import stack_window
 from minitune.models.families import read_spec
 from minitune.ops.backend import choose_backend
+from minitune.training.adamw8bit import AdamW8bit
 from tests import support
 from tests.support.memory import Watch
 from tests.support.steps import step_on_meta
@@ -57,6 +64,23 @@ def resources(name, kernel):
     return {"name": name, "shared": kernel.metadata.shared, "registers": registers, "spilled": stack}
 
 
+def launch_the_rest(backend, dtype):
+    """What those steps leave out: joined adapters over two passes, 8-bit AdamW, and a stack of NF4 experts."""
+    with torch.device("meta"):
+        linears = [Linear(4096, outputs, False, backend).requires_grad_(False) for outputs in (4096, 1024, 1024)]
+        for linear, rank in zip(linears, (16, 8, 1), strict=True):
+            linear.lora = LoRA(4096, linear.outputs, rank, 16, 0.0)
+        for _ in range(2):
+            sum(y.sum() for y in project(torch.empty(64, 4096, dtype=dtype), linears)).backward()
+        weights = [torch.nn.Parameter(torch.empty(shape)) for shape in ((16, 4096), (4096, 16), (4096,), (8, 4544))]
+    for weight in weights:
+        weight.grad = torch.empty_like(weight)
+    AdamW8bit([{"params": weights}], backend).step()
+    experts = [FlatNF4.placeholder(torch.Size([1408, 2048]))] * 64
+    for columns in (slice(0, 2048), slice(1024, 2048)):
+        stack_window(experts, (slice(0, 1408), columns), dtype, backend)
+
+
 def main(card, folder):
     hardware, config = getattr(support, card), Path(folder) / "config.json"
     compiled = compile_instead_of_launching(hardware)
@@ -72,6 +96,7 @@ def main(card, folder):
         with Watch() as watch:
             step_on_meta(model, random_examples((2048, 1500, 501, 2)), 2048, evaluate=True)
         report[method] = {"weights": weights, "peak": weights + watch.peak, "ops": watch.ops}
+    launch_the_rest(backend, dtype)
     print(json.dumps(report | {"kernels": [resources(*entry) for entry in compiled.values()]}))
 
 

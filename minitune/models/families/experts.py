@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from minitune.batch import Batch
 from minitune.layers.experts import RoutedExperts
-from minitune.layers.norm import add_and_norm
+from minitune.layers.residual import add_and_norm
 from minitune.models.block import MLP, Block
 from minitune.models.context import Context
 from minitune.models.fields import Fields
@@ -153,7 +153,7 @@ class Experts(nn.Module):
     def forward(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor | None]:
         is_generating = context.kv_cache is not None
         chosen, weights, balance_loss = self.gate(x, None if is_generating else context.batch)
-        y = self.experts(x, chosen, weights, context.group_sizes)
+        y = self.experts(x, chosen, weights)
         if self.shared_experts is not None:
             y = y + self.shared_experts(x)
         return y, balance_loss

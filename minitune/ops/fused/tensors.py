@@ -20,15 +20,16 @@ def side_by_side(parts: Sequence[Tensor]) -> Tensor:
     return first.as_strided((len(first), width), first.stride())
 
 
-def gradient_so_far(parameter: Tensor) -> Tensor | None:
-    """In backward: `parameter.grad`, if autograd would do nothing with a new gradient but add it to that.
+def gradients_so_far(parameters: Sequence[Tensor]) -> list[Tensor | None]:
+    """In backward: each one's `.grad`, if autograd would do nothing with a new gradient but add it to that.
 
     The caller may then add it there itself, and hand autograd None. There is no `.grad` in a step's first micro-batch,
     nor ever under FSDP, which takes it away after each backward.
     """
     # The private call is false under `torch.autograd.grad` and `backward(inputs=...)`, which must leave `.grad` alone.
-    if not torch.autograd._is_checkpoint_valid():
-        return None
-    if not parameter.is_leaf or parameter._backward_hooks:  # a hook must see the gradient, and may change it
-        return None
-    return parameter.grad
+    fills_grad = torch.autograd._is_checkpoint_valid()
+    has_repeats = len(set(map(id, parameters))) < len(parameters)  # additions to one tensor would race in one launch
+    if has_repeats or not fills_grad:
+        return [None] * len(parameters)
+    # A hook must see the gradient, and may change it.
+    return [p.grad if p.requires_grad and p.is_leaf and not p._backward_hooks else None for p in parameters]
