@@ -66,6 +66,10 @@ class RoutedExperts(nn.ModuleList):
         activated = swiglu(gate, up, gate_proj.backend)
         return grouped_linear(activated, down_proj, groups)
 
+    @property
+    def is_grouped(self) -> bool:
+        return bool(self.grouped_projections())
+
     def grouped_projections(self) -> list[Projection]:
         """`gate_proj`, `up_proj` and `down_proj` of all the experts, or none if the loop must run."""
         experts = list(self)

@@ -2,17 +2,24 @@
 
 import sys
 from collections import Counter
+from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from minitune.config.reader import read_config
 from minitune.data.packing import Packing, pack
-from minitune.ops.backend import choose_backend
+from minitune.distributed.launch import on_every_rank
+from minitune.ops.backend import GROUPED, KERNELS, TILED, Backend, choose_backend
+from minitune.runs.fork import Fork
+from minitune.runs.run import run_rank
 from minitune.training.objective import next_token_loss
-from tests.support import H100, PLAIN, TRITON, assert_all_close, slow_but
+from tests.support import H100, PLAIN, assert_all_close, slow_but
 from tests.support.families import ONE_OF_EACH, VARIANTS
 from tests.support.tiny import (
+    LLAMA,
     LLAMA_8B,
     load_model,
     loss_and_gradients,
@@ -22,6 +29,9 @@ from tests.support.tiny import (
     write_model,
 )
 
+# All that can run on a CPU. Tiled attention takes the place of flash.
+EVERY_PATH = Backend(frozenset([*KERNELS, GROUPED, TILED]))
+FAMILIES = {"llama": LLAMA} | {name: VARIANTS[name] for name in ONE_OF_EACH}
 DEEPSEEK_V2_LITE = {
     "model_type": "deepseek_v2",
     "vocab_size": 102400,
@@ -112,27 +122,35 @@ def test_the_hosts_calls_do_not_grow_with_the_experts(tmp_path, monkeypatch):
 
 
 @pytest.mark.interpreter
-@pytest.mark.parametrize("variant", slow_but(["qwen3"], ONE_OF_EACH))
+@pytest.mark.parametrize("variant", slow_but(["qwen3"], FAMILIES))
 def test_every_family_over_two_passes_equals_the_plain_code(variant, tmp_path):
-    folder, results = write_model(tmp_path, VARIANTS[variant]), []
-    for backend in (TRITON, PLAIN):
+    folder, results = write_model(tmp_path, FAMILIES[variant]), []
+    for backend in (EVERY_PATH, PLAIN):
         model = load_model(folder, backend, method="qlora", rslora=True)
         model.recomputed = 1
         results.append(loss_and_gradients(model, random_examples((9, 12)), Packing(16)))
     assert_all_close(*results, 2e-5)
 
 
+def run_with_every_path(config, ranks):
+    """No start-up check may switch one off."""
+    with patch("minitune.weights.source.checked_backend", return_value=EVERY_PATH) as choice:
+        run_rank(config, True, Fork(), ranks)
+    assert choice.called
+
+
 @pytest.mark.slow
 @pytest.mark.interpreter
 @pytest.mark.usefixtures("quick_ranks")
-@pytest.mark.parametrize("variant", ONE_OF_EACH)
+@pytest.mark.parametrize("variant", FAMILIES)
 def test_every_family_on_two_ranks_equals_the_plain_code_on_one(job, variant, tmp_path):
-    """Each rank makes two passes. A step of SGD with no clipping is its gradient."""
-    settings = f"model.name={write_model(tmp_path / 'base', VARIANTS[variant])}", "model.quantize=nf4", "data.eval=null"
+    """Each rank makes several passes. A step of SGD with no clipping is its gradient."""
+    settings = f"model.name={write_model(tmp_path / 'base', FAMILIES[variant])}", "model.quantize=nf4", "data.eval=null"
     settings += "train.optimizer=sgd", "train.lr=0.1", "train.max_grad_norm=null", "train.steps=2"
     expected = job.train(*settings, "train.kernels=plain")
     losses = job.metrics("loss")
-    shard = "none" if variant == "qwen3" else "all"
-    layout = "train.devices=2", f"train.shard={shard}", "train.micro_tokens=64", "train.kernels=triton"
-    assert_all_close(job.train(*settings, *layout), expected, 2e-5)
+    shard = "none" if variant in ("qwen3", "deepseek-moe") else "all"
+    config = read_config(job.config, [*settings, "train.devices=2", f"train.shard={shard}", "train.micro_tokens=64"])
+    on_every_rank(config.train, partial(run_with_every_path, config))
+    assert_all_close(job.saved(), expected, 2e-5)
     assert job.metrics("loss") == pytest.approx(losses, rel=1e-5)
