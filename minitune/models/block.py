@@ -32,7 +32,7 @@ class Block(nn.Module):
         self.mlp = mlp
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        x, normed = add_and_norm(x, None, self.input_layernorm)  # x, and input_layernorm(x)
+        x, normed = add_and_norm(x, None, self.input_layernorm)  # nothing to add yet: x, and its norm
         update = self.self_attn(normed, context)
         x = context.query_rows(x)  # in the last block, attention may give fewer rows than it takes
         x, normed = add_and_norm(x, update, self.post_attention_layernorm)  # x + update, and its norm
