@@ -11,7 +11,7 @@ from minitune.layers.experts import RoutedExperts
 from minitune.layers.linear import Linear
 from minitune.layers.lora import LoRA
 from minitune.layers.nf4 import FlatNF4, NF4Weight
-from minitune.layers.stacks import stack_window
+from minitune.layers.stacks import stack_windows
 from minitune.models import block
 from minitune.ops.backend import GROUPED, Backend
 
@@ -49,7 +49,7 @@ def nf4_stack_case(backend: Backend, device: torch.device, dtype: torch.dtype) -
     matrices = [FlatNF4.of(NF4Weight.quantize(matrix)).to(device) for matrix in dense]
     rows, columns = slice(0, 128), slice(0, 192)
     windows = [(rows, columns), (slice(64, 128), columns), (rows, slice(64, 192))]
-    return [stack_window(matrices, window, dtype, backend).float() for window in windows]
+    return [stack.float() for stack in stack_windows(matrices, windows, dtype, backend)]
 
 
 def _layer(backend: Backend, hidden: int, ffn: int, rank: int = 0) -> RoutedExperts:
@@ -66,10 +66,10 @@ def _layer(backend: Backend, hidden: int, ffn: int, rank: int = 0) -> RoutedExpe
 def _run(experts: RoutedExperts, dtype: torch.dtype, magnitude: float = 1.0) -> list[Tensor]:
     """The output, the input's gradient, and each parameter's gradient over all the experts."""
     generator = torch.Generator().manual_seed(1)
-    gate_proj = experts[0].gate_proj
+    hidden = experts.get_parameter("0.gate_proj.weight").shape[1]
     device = next(experts.parameters()).device
     chosen = torch.repeat_interleave(torch.tensor(ROWS_OF_EXPERTS)).flip(0)[:, None].to(device)
-    x, dy = torch.randn(2, len(chosen), gate_proj.inputs, generator=generator).to(device, dtype)
+    x, dy = torch.randn(2, len(chosen), hidden, generator=generator).to(device, dtype)
     x = (magnitude * x).requires_grad_()
 
     y = experts(x, chosen, torch.ones(chosen.shape, device=device))

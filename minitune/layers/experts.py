@@ -6,7 +6,7 @@ The plain code is a loop over the experts. It launches every op once for each, a
 many rows each has. The fast path, in grouped_linear.py, runs one projection of all the experts at once.
 """
 
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -72,9 +72,9 @@ class RoutedExperts(nn.ModuleList):
 
     def grouped_projections(self) -> list[Projection]:
         """`gate_proj`, `up_proj` and `down_proj` of all the experts, or none if the loop must run."""
-        experts = list(self)
+        experts: list[Any] = list(self)
         classes = [f"{kind.__module__}.{kind.__name__}" for kind in set(map(type, experts))]
-        if classes != [GROUPED_CLASS] or GROUPED not in self[0].backend.fast:
+        if classes != [GROUPED_CLASS] or GROUPED not in experts[0].backend.fast:
             return []
         if len(experts) > MOST_GROUPS or any_hooked(experts):
             return []

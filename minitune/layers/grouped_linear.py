@@ -10,6 +10,7 @@ where the groups end from the device, so the host never waits. For each expert, 
 As in fused_linear.py, backward makes W's stack anew, so that a 4-bit model stays 4-bit.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -22,13 +23,14 @@ from minitune.layers.linear import Linear
 from minitune.layers.lora import LoRA
 from minitune.layers.members import are_alike, each
 from minitune.layers.nf4 import FlatNF4
-from minitune.layers.stacks import Matrices, is_stacked, stack_window
+from minitune.layers.stacks import Matrices, is_stacked, stack_windows
 from minitune.ops.backend import Backend
 from minitune.ops.fused.tensors import gradients_so_far
 from minitune.ops.nf4 import BLOCK
 
 ALIGN = 8  # a grouped matmul needs every row to start at a multiple of 16 bytes, which is 8 numbers in bf16
-MOST_STACKED_WEIGHTS = 2**28  # made dense at once: 0.5 GiB, where all of a DeepSeek-V3 projection is 7 GiB
+STACKED_WEIGHTS = 2**27  # about so many are made dense at once: 0.25 GiB, where a DeepSeek-V3 projection is 7 GiB
+LEAST_COLUMNS = 128  # a narrower piece would leave part of a matmul's tile idle
 
 
 class Groups(NamedTuple):
@@ -159,11 +161,10 @@ def _matmul(x: Tensor, matrices: Matrices, groups: Groups, backend: Backend, tra
     n_rows, n_columns = matrices[0].shape
     width = n_rows if transposed else n_columns  # of the result
     step = _columns_at_once(matrices, width, x.dtype)
+    parts = [slice(start, min(start + step, width)) for start in range(0, width, step)]
+    windows = [(part, slice(0, n_columns)) if transposed else (slice(0, n_rows), part) for part in parts]
     pieces = []
-    for start in range(0, width, step):
-        part = slice(start, min(start + step, width))
-        window = (part, slice(0, n_columns)) if transposed else (slice(0, n_rows), part)
-        stack = stack_window(matrices, window, x.dtype, backend)
+    for stack in stack_windows(matrices, windows, x.dtype, backend):
         pieces.append(F.grouped_mm(x, stack.mT if transposed else stack, offs=groups.ends))
         del stack  # before the next one is made
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=1)
@@ -171,11 +172,11 @@ def _matmul(x: Tensor, matrices: Matrices, groups: Groups, backend: Backend, tra
 
 def _columns_at_once(matrices: Matrices, width: int, dtype: torch.dtype) -> int:
     shape = matrices[0].shape
-    n_weights = len(matrices) * shape.numel()
+    n_pieces = math.ceil(len(matrices) * shape.numel() / STACKED_WEIGHTS)
     would_cut_blocks = shape[1] % BLOCK != 0  # of NF4
-    if n_weights <= MOST_STACKED_WEIGHTS or would_cut_blocks or is_stacked(matrices, dtype):
+    if n_pieces == 1 or would_cut_blocks or is_stacked(matrices, dtype):
         return width
-    return BLOCK * max(1, width * MOST_STACKED_WEIGHTS // n_weights // BLOCK)
+    return max(LEAST_COLUMNS, BLOCK * math.ceil(width / n_pieces / BLOCK))
 
 
 def _gradients(

@@ -7,7 +7,7 @@
 A *window* is the same few rows, or columns, of every matrix. It is how a large stack is made a piece at a time.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 import torch
@@ -23,19 +23,27 @@ Matrices = Sequence[Tensor] | Sequence[FlatNF4]
 Window = tuple[slice, slice]  # rows and columns
 
 
-def stack_window(matrices: Matrices, window: Window, dtype: torch.dtype, backend: Backend) -> Tensor:
-    """[experts, the window's rows, its columns], dense and in `dtype`."""
+def stack_windows(matrices: Matrices, windows: list[Window], dtype: torch.dtype, backend: Backend) -> Iterator[Tensor]:
+    """For each window in turn: [experts, its rows, its columns], dense and in `dtype`."""
     first = matrices[0]
-    rows, columns = window
-    shape = (rows.stop - rows.start, columns.stop - columns.start)
     if isinstance(first, FlatNF4):
-        words = _stack(each(matrices, "words"))
-        out = words.new_empty(len(words), *shape, dtype=dtype)
-        kernel = backend.pick("nf4", dequantize_stack)
-        kernel(first.parts_in(words), first.shape, rows.start, columns.start, out)
-        return out
-    dense = cast(Sequence[Tensor], matrices)
-    return _stack(dense if shape == first.shape else [matrix[window] for matrix in dense]).to(dtype)
+        parts = first.parts_in(_stack(each(matrices, "words")))
+        return (_dequantized_window(parts, first.shape, window, dtype, backend) for window in windows)
+    return (_dense_window(cast(Sequence[Tensor], matrices), window).to(dtype) for window in windows)
+
+
+def _dense_window(matrices: Sequence[Tensor], window: Window) -> Tensor:
+    is_whole = matrices[0][window].shape == matrices[0].shape
+    return _stack(matrices if is_whole else [matrix[window] for matrix in matrices])
+
+
+def _dequantized_window(
+    parts: nf4.NF4Parts, shape: torch.Size, window: Window, dtype: torch.dtype, backend: Backend
+) -> Tensor:
+    rows, columns = window
+    out = parts.packed.new_empty(len(parts.packed), rows.stop - rows.start, columns.stop - columns.start, dtype=dtype)
+    backend.pick("nf4", dequantize_stack)(parts, shape, rows.start, columns.start, out)
+    return out
 
 
 def dequantize_stack(parts: nf4.NF4Parts, shape: torch.Size, top: int, left: int, out: Tensor) -> None:

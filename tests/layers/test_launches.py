@@ -110,9 +110,9 @@ def test_the_launches_of_an_8b_qlora_block_on_an_h100(tmp_path, monkeypatch):
 
 def test_the_launches_of_a_deepseek_v2_lite_qlora_block_on_an_h100(tmp_path, monkeypatch):
     launches, calls = work_of_a_block(DEEPSEEK_V2_LITE, tmp_path, monkeypatch)
-    assert launches["aten::_grouped_mm"] == 3 * 8 and launches["aten::_foreach_add_.List"] == 3 * 2
-    assert launches.total() <= 229, launches
-    assert 0 < calls.total() <= 3800, calls
+    assert launches["aten::_grouped_mm"] == 3 * (2 * 2 + 6) and launches["aten::_foreach_add_.List"] == 3 * 2
+    assert launches.total() <= 247, launches
+    assert 0 < calls.total() <= 4000, calls
 
 
 def test_the_hosts_calls_do_not_grow_with_the_experts(tmp_path, monkeypatch):

@@ -19,7 +19,7 @@ from minitune.hardware import Hardware
 from minitune.layers import grouped_linear
 from minitune.layers.experts import RoutedExperts
 from minitune.layers.nf4 import FlatNF4, NF4Weight
-from minitune.layers.stacks import stack_window
+from minitune.layers.stacks import stack_windows
 from minitune.models.adapt import AdapterSize
 from minitune.models.block import MLP
 from minitune.models.families import read_spec
@@ -305,7 +305,7 @@ def test_frozen_weights_are_stacked_once_as_they_load(base, method):
         tensors = [linear.weight.words if method == "qlora" else linear.weight for linear in linears]
         assert {x.untyped_storage().nbytes() for x in tensors} == {sum(x.nbytes for x in tensors)}
     with torch.no_grad(), Watch() as watch:
-        stack_window([x.weight for x in linears], (slice(0, 48), slice(0, 16)), torch.float32, FAST)
+        list(stack_windows([x.weight for x in linears], [(slice(0, 48), slice(0, 16))], torch.float32, FAST))
     assert watch.ops["aten::as_strided"] == 1 and (method == "qlora" or watch.peak == 0)
 
 
@@ -321,19 +321,19 @@ def test_a_window_of_a_stack_has_each_experts_own_weights_exactly(backend, devic
             weights = [NF4Weight(one, torch.Size(shape)) for one in parts]
         flat = [FlatNF4.of(weight).to(device) for weight in weights]
         for top, bottom, left, right in windows:
-            found = stack_window(flat, (slice(top, bottom), slice(left, right)), torch.float32, backend)
+            (found,) = stack_windows(flat, [(slice(top, bottom), slice(left, right))], torch.float32, backend)
             assert torch.equal(found.cpu(), expected[:, top:bottom, left:right])
 
 
 @pytest.mark.parametrize("method", ["qlora", "full"])
 def test_a_large_stack_is_made_in_pieces(method, tmp_path, monkeypatch):
-    write_model(tmp_path, VARIANTS["v3"], hidden_size=192, moe_intermediate_size=128)
+    write_model(tmp_path, VARIANTS["v3"], hidden_size=192, moe_intermediate_size=256)
     examples, sizes, grouped_mm = random_examples(), [], F.grouped_mm
     expected = loss_and_gradients(load_model(tmp_path, PLAIN, method=method), examples)
-    monkeypatch.setattr(grouped_linear, "MOST_STACKED_WEIGHTS", 12 * 128 * 128)
+    monkeypatch.setattr(grouped_linear, "STACKED_WEIGHTS", 12 * 128 * 192)
     monkeypatch.setattr(F, "grouped_mm", lambda a, b, offs: sizes.append(b.numel()) or grouped_mm(a, b, offs=offs))
     assert_all_close(loss_and_gradients(load_model(tmp_path, FAST, method=method), examples), expected, 3e-5)
-    assert max(sizes) == 12 * 128 * 128
+    assert max(sizes) == 12 * 128 * 256
 
 
 def test_a_step_never_waits_and_its_ops_do_not_grow_with_the_experts(tmp_path, monkeypatch):

@@ -22,7 +22,7 @@ from minitune.layers.linear import Linear
 from minitune.layers.lora import LoRA
 from minitune.layers.nf4 import FlatNF4
 from minitune.layers.project import project
-from minitune.layers.stacks import stack_window
+from minitune.layers.stacks import stack_windows
 from minitune.models.families import read_spec
 from minitune.ops.backend import choose_backend
 from minitune.training.adamw8bit import AdamW8bit
@@ -77,8 +77,8 @@ def launch_the_rest(backend, dtype):
         weight.grad = torch.empty_like(weight)
     AdamW8bit([{"params": weights}], backend).step()
     experts = [FlatNF4.placeholder(torch.Size([1408, 2048]))] * 64
-    for columns in (slice(0, 2048), slice(1024, 2048)):
-        stack_window(experts, (slice(0, 1408), columns), dtype, backend)
+    windows = [(slice(704, 1408), slice(0, 2048)), (slice(0, 1408), slice(1024, 2048))]
+    list(stack_windows(experts, windows, dtype, backend))
 
 
 def main(card, folder):
