@@ -12,7 +12,6 @@ The model
     minitune/ops/backend.py           the three ways to run an op: read the top, and the class
     minitune/models/decoder.py        embedding, blocks, head: read the forward pass
     minitune/models/block.py          one block,
-    minitune/layers/residual.py       how it adds to the residual,
     minitune/models/context.py        and what it is told of the batch
     minitune/ops/attention.py         attention that stays inside each example
     minitune/ops/loss.py              the head and the loss

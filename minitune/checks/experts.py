@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from minitune.checks import edits
 from minitune.checks.patches import find_patches
 from minitune.layers.experts import RoutedExperts
+from minitune.layers.flat_nf4 import FlatNF4
 from minitune.layers.linear import Linear
 from minitune.layers.lora import LoRA
-from minitune.layers.nf4 import FlatNF4, NF4Weight
+from minitune.layers.nf4 import NF4Weight
 from minitune.layers.stacks import stack_windows
 from minitune.models import block
 from minitune.ops.backend import GROUPED, Backend

@@ -21,8 +21,9 @@ from torch.distributed.fsdp import (
 )
 
 from minitune.distributed.ranks import shard
+from minitune.layers.flat_nf4 import FlatNF4
 from minitune.layers.linear import Linear
-from minitune.layers.nf4 import FlatNF4, NF4Weight
+from minitune.layers.nf4 import NF4Weight
 from minitune.models.decoder import Decoder
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from minitune.hardware import group_sizes
 from minitune.layers.grouped_linear import Groups, Projection, grouped_linear
+from minitune.layers.linear import Linear
 from minitune.layers.members import any_hooked, each
 from minitune.layers.stacks import lay_side_by_side
 from minitune.ops.backend import GROUPED
@@ -86,3 +87,10 @@ class RoutedExperts(nn.ModuleList):
         # A `Projection` would keep the old tensors alive until all three were copied.
         for linears in [projection.linears for projection in self.grouped_projections()]:
             lay_side_by_side(linears)
+
+
+def linears_to_stack(model: nn.Module) -> set[Linear]:
+    """Those of every layer of experts that will be grouped."""
+    layers = [module for module in model.modules() if isinstance(module, RoutedExperts)]
+    projections = [projection for experts in layers for projection in experts.grouped_projections()]
+    return {linear for projection in projections for linear in projection.linears}

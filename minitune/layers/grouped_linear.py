@@ -19,10 +19,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from minitune.layers.flat_nf4 import FlatNF4
 from minitune.layers.linear import Linear
 from minitune.layers.lora import LoRA
 from minitune.layers.members import are_alike, each
-from minitune.layers.nf4 import FlatNF4
 from minitune.layers.stacks import Matrices, is_stacked, stack_windows
 from minitune.ops.backend import Backend
 from minitune.ops.fused.tensors import gradients_so_far
@@ -118,7 +118,7 @@ class GroupedWeights(torch.autograd.Function):
 
 
 class GroupedLoRA(torch.autograd.Function):
-    """All the experts' adapters, as one node. Their stacks are thin, so they are kept for backward."""
+    """All the experts' adapters, as one node. Backward stacks them anew, so no copy is kept meanwhile."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, groups: Groups, lora: LoRA, *matrices: Tensor) -> Tensor:
@@ -128,22 +128,17 @@ class GroupedLoRA(torch.autograd.Function):
         ctx.scale = lora.scale
         ctx.all_a = matrices[: len(groups.ends)]
         ctx.all_b = matrices[len(groups.ends) :]
-        a = torch.stack(ctx.all_a).to(x.dtype)  # [experts, rank, inputs]
-        b = _scaled(torch.stack(ctx.all_b), lora.scale, x.dtype)  # [experts, outputs, rank]
-        padding = -a.shape[1] % ALIGN
-        if padding:  # with zeros, a rank of 4 runs as one of 8
-            a = F.pad(a, (0, 0, 0, padding))
-            b = F.pad(b, (0, padding))
-
+        a, b = _stack_adapters(ctx.all_a, ctx.all_b, ctx.scale, x.dtype)
         keep = lora.keep_mask(x)
         low = F.grouped_mm(lora.drop(x, keep), a.mT, offs=groups.ends)
-        ctx.save_for_backward(x, keep, low, a, b)
+        ctx.save_for_backward(x, keep, low)
         return F.grouped_mm(low, b.mT, offs=groups.ends)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, keep, low, a, b = ctx.saved_tensors
+        x, keep, low = ctx.saved_tensors
+        a, b = _stack_adapters(ctx.all_a, ctx.all_b, ctx.scale, x.dtype)
         groups, lora = ctx.groups, ctx.lora
         dy = _aligned(dy)
         d_low = F.grouped_mm(dy, b, offs=groups.ends)
@@ -151,6 +146,17 @@ class GroupedLoRA(torch.autograd.Function):
         d_b = _gradients(ctx.all_b, dy, low, groups, ctx.scale)
         dx = lora.drop(F.grouped_mm(d_low, a, offs=groups.ends), keep) if ctx.needs_input_grad[0] else None
         return dx, None, None, *d_a, *d_b
+
+
+def _stack_adapters(
+    all_a: Sequence[Tensor], all_b: Sequence[Tensor], scale: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    a = torch.stack(list(all_a)).to(dtype)  # [experts, rank, inputs]
+    b = _scaled(torch.stack(list(all_b)), scale, dtype)  # [experts, outputs, rank]
+    padding = -a.shape[1] % ALIGN
+    if padding:  # with zeros, a rank of 4 runs as one of 8
+        return F.pad(a, (0, 0, 0, padding)), F.pad(b, (0, padding))
+    return a, b
 
 
 def _matmul(x: Tensor, matrices: Matrices, groups: Groups, backend: Backend, transposed: bool) -> Tensor:

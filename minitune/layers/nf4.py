@@ -7,11 +7,9 @@ dequantised, and wherever it goes, its shape and scales go with it.
 
 import math
 from collections.abc import Callable
-from functools import cache
-from typing import NamedTuple, Self
+from typing import Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minitune.ops import nf4
@@ -71,56 +69,3 @@ class NF4Weight(nn.Module):
 
     def extra_repr(self) -> str:
         return f"shape={tuple(self.shape)}"
-
-
-class Place(NamedTuple):
-    """Where one part lies among a `FlatNF4`'s bytes."""
-
-    start: int
-    end: int
-    dtype: torch.dtype
-
-
-class FlatNF4(NF4Weight):
-    """The same, with its parts end to end in one tensor, `words`. FSDP can shard that, and experts can stack it."""
-
-    words: Tensor
-
-    def __init__(self, words: Tensor, places: tuple[Place, ...], shape: torch.Size) -> None:
-        nn.Module.__init__(self)
-        self.shape = shape
-        self.places = places
-        self.register_buffer("words", words)
-
-    @staticmethod
-    def of(weight: NF4Weight) -> "FlatNF4":
-        if isinstance(weight, FlatNF4):
-            return weight
-        padded = []
-        places = []
-        start = 0
-        for part in weight.parts:
-            padded.append(F.pad(part.view(torch.uint8), (0, -part.nbytes % 16)))  # aligned, for wide loads
-            places.append(Place(start, start + part.nbytes, part.dtype))
-            start += len(padded[-1])
-        return FlatNF4(torch.cat(padded), tuple(places), weight.shape)
-
-    @classmethod
-    def placeholder(cls, shape: torch.Size) -> Self:
-        n_bytes, places = _flat_layout(shape)
-        return cls(torch.empty(n_bytes, dtype=torch.uint8, device="meta"), places, shape)
-
-    @property
-    def parts(self) -> nf4.NF4Parts:
-        return self.parts_in(self.words)
-
-    def parts_in(self, words: Tensor) -> nf4.NF4Parts:
-        """`words` may be a stack of those of like matrices. Then each part has a row for each matrix."""
-        data = words.view(torch.uint8)
-        return nf4.NF4Parts(*(data[..., start:end].view(dtype) for start, end, dtype in self.places))
-
-
-@cache  # a model may have tens of thousands of experts' matrices, in two shapes
-def _flat_layout(shape: torch.Size) -> tuple[int, tuple[Place, ...]]:
-    flat = FlatNF4.of(NF4Weight.placeholder(shape))
-    return len(flat.words), flat.places

@@ -13,9 +13,9 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from minitune.layers.flat_nf4 import FlatNF4
 from minitune.layers.linear import Linear
 from minitune.layers.members import each
-from minitune.layers.nf4 import FlatNF4
 from minitune.ops import nf4
 from minitune.ops.backend import Backend
 

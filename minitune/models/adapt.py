@@ -11,10 +11,11 @@ from torch import nn
 
 from minitune.errors import UserError, notice, suggest
 from minitune.layers.dora import DoRA
-from minitune.layers.experts import RoutedExperts
+from minitune.layers.experts import linears_to_stack
+from minitune.layers.flat_nf4 import FlatNF4
 from minitune.layers.linear import Linear
 from minitune.layers.lora import LoRA
-from minitune.layers.nf4 import FlatNF4, NF4Weight
+from minitune.layers.nf4 import NF4Weight
 from minitune.layers.token_lora import EmbeddingLoRA, HeadLoRA
 from minitune.models.decoder import Decoder
 
@@ -74,18 +75,12 @@ def set_storage(model: Decoder, nf4: bool, fp8: bool = False) -> None:
     linears = model.linears().values()
     for linear in linears:
         linear.fp8 = fp8
-    stacked = _in_grouped_experts(model) if nf4 else set()
+    stacked = linears_to_stack(model) if nf4 else set()
     for linear in linears:
         if nf4 and isinstance(linear.weight, nn.Parameter) and not linear.weight.requires_grad:
             shape = linear.weight.shape
             del linear.weight  # a module cannot take the place of a registered parameter
             linear.weight = (FlatNF4 if linear in stacked else NF4Weight).placeholder(shape)
-
-
-def _in_grouped_experts(model: Decoder) -> set[Linear]:
-    layers = [module for module in model.modules() if isinstance(module, RoutedExperts)]
-    projections = [projection for experts in layers for projection in experts.grouped_projections()]
-    return {linear for projection in projections for linear in projection.linears}
 
 
 def _choose_layers(model: Decoder, targets: str | Sequence[str]) -> list[str]:

@@ -16,8 +16,9 @@ from minitune.hardware import DTYPE_NAMES
 from minitune.io.progress import progress
 from minitune.layers.dora import DoRA
 from minitune.layers.experts import RoutedExperts
+from minitune.layers.flat_nf4 import FlatNF4
 from minitune.layers.lora import LoRA
-from minitune.layers.nf4 import FlatNF4, NF4Weight
+from minitune.layers.nf4 import NF4Weight
 from minitune.layers.token_rows import TokenRows
 from minitune.models.decoder import Decoder
 from minitune.models.outside import is_ours

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from minitune.config.reader import read_config
 from minitune.data.packing import Packing, pack
 from minitune.distributed.launch import on_every_rank
+from minitune.layers.experts import RoutedExperts
 from minitune.ops.backend import GROUPED, KERNELS, TILED, Backend, choose_backend
 from minitune.runs.fork import Fork
 from minitune.runs.run import run_rank
@@ -60,7 +61,7 @@ class HostWork(TorchDispatchMode):
         self.launches, self.calls = Counter(), Counter()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if not op.is_view and "empty" not in op.name():
+        if not op.is_view and op.name() != "aten::_unsafe_view" and "empty" not in op.name():
             self.launches[op.name()] += 1
         return op(*args, **kwargs or {})
 
@@ -68,6 +69,13 @@ class HostWork(TorchDispatchMode):
         caller = {"call": frame.f_back, "c_call": frame}.get(event)
         if caller and caller.f_globals["__name__"].startswith("minitune.") and frame.f_globals is not globals():
             self.calls[caller.f_globals["__name__"]] += 1
+
+
+def stack_as_loading_does(model):
+    for experts in [module for module in model.modules() if isinstance(module, RoutedExperts)]:
+        for _, weights, _ in experts.grouped_projections():
+            for weight, row in zip(weights, torch.stack([weight.words for weight in weights]), strict=True):
+                weight.words = row
 
 
 def work_of_second_pass(config, folder, monkeypatch):
@@ -80,6 +88,7 @@ def work_of_second_pass(config, folder, monkeypatch):
     monkeypatch.setattr(type(kernel), "__getitem__", count_in_place_of_launching)
     backend = choose_backend("auto", H100, torch.bfloat16, 128)
     model = meta_model(write_config(folder, config), backend, torch.bfloat16, "qlora", rank=16)
+    stack_as_loading_does(model)
     (batch,) = pack(random_examples((200, 56)), Packing())
     batch = batch.to(torch.device("meta"))
     next_token_loss(model, batch)[0].backward()
@@ -111,8 +120,8 @@ def test_the_launches_of_an_8b_qlora_block_on_an_h100(tmp_path, monkeypatch):
 def test_the_launches_of_a_deepseek_v2_lite_qlora_block_on_an_h100(tmp_path, monkeypatch):
     launches, calls = work_of_a_block(DEEPSEEK_V2_LITE, tmp_path, monkeypatch)
     assert launches["aten::_grouped_mm"] == 3 * (2 * 2 + 6) and launches["aten::_foreach_add_.List"] == 3 * 2
-    assert launches.total() <= 247, launches
-    assert 0 < calls.total() <= 4000, calls
+    assert launches.total() <= 248, launches
+    assert 0 < calls.total() <= 4100, calls
 
 
 def test_the_hosts_calls_do_not_grow_with_the_experts(tmp_path, monkeypatch):

@@ -18,7 +18,8 @@ from minitune.distributed.launch import on_every_rank
 from minitune.hardware import Hardware
 from minitune.layers import grouped_linear
 from minitune.layers.experts import RoutedExperts
-from minitune.layers.nf4 import FlatNF4, NF4Weight
+from minitune.layers.flat_nf4 import FlatNF4
+from minitune.layers.nf4 import NF4Weight
 from minitune.layers.stacks import stack_windows
 from minitune.models.adapt import AdapterSize
 from minitune.models.block import MLP

@@ -18,9 +18,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from minitune.checks.choose import choose_dtype
+from minitune.layers.flat_nf4 import FlatNF4
 from minitune.layers.linear import Linear
 from minitune.layers.lora import LoRA
-from minitune.layers.nf4 import FlatNF4
 from minitune.layers.project import project
 from minitune.layers.stacks import stack_windows
 from minitune.models.families import read_spec
