@@ -16,8 +16,8 @@ from minitune.layers.grouped_linear import Groups, Projection, grouped_linear
 from minitune.layers.linear import Linear
 from minitune.layers.members import any_hooked, each
 from minitune.layers.stacks import lay_side_by_side
+from minitune.ops import swiglu  # the module, so that a fork which replaces the function need not do so here too
 from minitune.ops.backend import GROUPED
-from minitune.ops.swiglu import swiglu
 
 GROUPED_CLASS = "minitune.models.block.MLP"  # whose `forward` the fast path computes. Any other may do anything.
 MOST_GROUPS = 1023  # CUDA's grouped matmul takes no more
@@ -64,7 +64,7 @@ class RoutedExperts(nn.ModuleList):
         gate_proj, up_proj, down_proj = projections
         gate = grouped_linear(rows, gate_proj, groups)
         up = grouped_linear(rows, up_proj, groups)
-        activated = swiglu(gate, up, gate_proj.backend)
+        activated = swiglu.swiglu(gate, up, gate_proj.backend)
         return grouped_linear(activated, down_proj, groups)
 
     @property
