@@ -11,6 +11,19 @@ SIDE = 64  # a square tile reads a transposed matrix in whole lines of memory, a
 
 
 @triton.jit
+def _round_to_odd(x: tl.tensor) -> tl.tensor:
+    """Keeps 5 bits of the mantissa, and sets the last if any of the other 18 was set. It rounds to FP8 as x does.
+
+    For sm89, Triton 3.6 truncates to fp16 on the way to FP8, so a value just past a tie would become the tie, and be
+    rounded to even. These values pass through fp16 unchanged.
+    """
+    bits = x.to(tl.int32, bitcast=True)
+    is_inexact = (bits & 0x3FFFF) != 0
+    kept = (bits >> 18) | is_inexact.to(tl.int32)
+    return (kept << 18).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def _cast(
     x_ptr: tl.tensor,
     scale_ptr: tl.tensor,
@@ -29,7 +42,7 @@ def _cast(
     inside = (rows < n_rows) & (cols < n_columns)
     x = tl.load(x_ptr + rows * row_stride + cols * column_stride, mask=inside, other=0.0).to(tl.float32)
     scaled = tl.clamp(x * (1 / tl.load(scale_ptr)), -LARGEST, LARGEST)
-    codes = scaled.to(out_ptr.dtype.element_ty)
+    codes = _round_to_odd(scaled).to(out_ptr.dtype.element_ty)
     tl.store(out_ptr + rows * out_columns + cols, codes, mask=(rows < out_rows) & (cols < out_columns))
 
 

@@ -9,6 +9,7 @@ import ctypes
 import os
 import platform
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -25,19 +26,35 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 M_TRIM_THRESHOLD = -1  # two options of glibc's `mallopt`
 M_MMAP_THRESHOLD = -3
+CONTEXT_BYTES = 2**29  # about what CUDA itself takes of a card, for one process
+PINNED_BYTES = 2**24  # the largest block of pinned RAM to ask for. PyTorch rounds each up to a power of two.
+ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+
+# AMD's architectures, by how their names begin. MI300 (gfx942) has 8-bit floats too, but in other formats than ours.
+AMD_WITH_BF16 = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
+AMD_WITH_FP8 = ("gfx95", "gfx120")
 
 
 @dataclass(frozen=True)
 class Hardware:
     """What a choice of type, kernel or layout may depend on. It may describe a machine other than this one."""
 
-    kind: str  # cuda, mps or cpu
+    kind: str  # cuda, mps or cpu. To PyTorch, an AMD card is cuda too.
     name: str
-    memory: int  # bytes
+    memory: int  # the bytes that a run may count on: on a card, all but those `in_use`
     bf16: bool  # in silicon. `torch.cuda.is_bf16_supported()` also counts a T4's emulation.
-    capability: tuple[int, int] = (0, 0)  # CUDA's compute capability
+    capability: tuple[int, int] = (0, 0)  # CUDA's compute capability, which only NVIDIA's cards have
     triton_problem: str | None = None  # why Triton kernels cannot run here, or None if they can
     host_memory: int | None = None  # beside a GPU's own, if it is known
+    amd_arch: str | None = None  # an AMD card's architecture, such as gfx942
+    in_use: int = 0  # bytes of the card that something else holds
+
+    @property
+    def fp8(self) -> bool:
+        """It multiplies e4m3fn and e5m2 matrices in silicon."""
+        if self.amd_arch:
+            return self.amd_arch.startswith(AMD_WITH_FP8)
+        return self.capability >= (8, 9)
 
     def shared_by(self, ranks: int) -> Self:
         """One rank's share, when so many are on this machine."""
@@ -46,6 +63,13 @@ class Hardware:
         if self.host_memory is None:
             return self
         return replace(self, host_memory=self.host_memory // ranks)
+
+
+def weakest(cards: Sequence[Hardware]) -> Hardware:
+    """A card that can do only what all of these can: the oldest, with the smallest memory."""
+    oldest = min(cards, key=lambda card: (card.bf16, card.fp8, card.capability))
+    smallest = min(cards, key=lambda card: card.memory)
+    return replace(oldest, memory=smallest.memory, in_use=smallest.in_use)
 
 
 def device_kind(device: str) -> str:
@@ -71,16 +95,7 @@ def detect(device: str = "auto") -> Hardware:
     """A description of this machine."""
     kind = device_kind(device)
     if kind == "cuda":
-        card = torch.cuda.get_device_properties(torch.cuda.current_device())
-        return Hardware(
-            kind,
-            card.name,
-            card.total_memory,
-            bf16=card.major >= 8,
-            capability=(card.major, card.minor),
-            triton_problem=_triton_problem(),
-            host_memory=_ram(),
-        )
+        return _detect_card()
     if kind == "mps":
         memory = torch.mps.recommended_max_memory()
         return Hardware(kind, "Apple GPU", memory, bf16=True, triton_problem="Triton has no backend for MPS")
@@ -92,6 +107,38 @@ def detect(device: str = "auto") -> Hardware:
         bf16=torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported(),
         triton_problem=_triton_problem() if interpreted else "a CPU runs Triton only under TRITON_INTERPRET=1",
     )
+
+
+def _detect_card() -> Hardware:
+    card = torch.cuda.get_device_properties(torch.cuda.current_device())
+    in_use = 0 if card.is_integrated else _bytes_in_use(card.total_memory)  # in RAM, cached files would count as in use
+    hardware = Hardware(
+        "cuda",
+        card.name,
+        card.total_memory - in_use,
+        bf16=card.major >= 8,
+        capability=(card.major, card.minor),
+        triton_problem=_triton_problem(),
+        host_memory=_ram(),
+        in_use=in_use,
+    )
+    if not torch.version.hip:
+        return hardware
+    # ROCm makes `major` and `minor` from the architecture's name, so an MI200 would pass for an H100.
+    arch = card.gcnArchName.partition(":")[0]  # as in gfx90a:sramecc+:xnack-
+    return replace(hardware, bf16=arch.startswith(AMD_WITH_BF16), capability=(0, 0), amd_arch=arch)
+
+
+def _bytes_in_use(total: int) -> int:
+    """By other programs, and by this one's live tensors. The planner leaves room for CUDA's context by itself."""
+    try:
+        free, _ = torch.cuda.mem_get_info()
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        return total  # there is no room even for a context
+    cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()  # PyTorch hands these out again
+    return max(0, total - free - cached - CONTEXT_BYTES)
 
 
 def _ram() -> int:
@@ -114,7 +161,7 @@ def _triton_problem() -> str | None:
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy from the host. From pinned memory, the copy does not wait for the GPU's queue to drain."""
-    if device.type == "cuda":
+    if device.type == "cuda" and tensor.nbytes <= PINNED_BYTES:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
@@ -125,31 +172,40 @@ def to_host(numbers: dict[str, Tensor]) -> dict[str, float]:
     return dict(zip(numbers, stacked.tolist(), strict=True))
 
 
+def pinned_like(tensor: Tensor) -> Tensor:
+    """Room for `tensor` on the host. A GPU can copy to and from pinned memory with no help from the CPU."""
+    pinned = tensor.is_cuda or is_traced(tensor)
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=pinned)
+
+
 class AsyncCopy:
-    """A copy between a GPU and pinned host memory, on a stream of its own, so that the GPU computes meanwhile."""
+    """Copies between a GPU and pinned host memory, on a stream of their own, so that the GPU computes meanwhile."""
 
-    def __init__(self, source: Tensor, device: torch.device | None) -> None:
-        """With no `device`, it goes to the host."""
-        pinned = device is None and (source.is_cuda or is_traced(source))
-        self.source = source  # its memory must not be reused before the copy is done
-        self.target = torch.empty(source.shape, dtype=source.dtype, device=device or "cpu", pin_memory=pinned)
+    def __init__(self, sources: Sequence[Tensor], targets: Sequence[Tensor], card: torch.device) -> None:
+        self.tensors = (sources, targets)  # their memory must not be reused before the copies are done
         self.done: torch.cuda.Event | None = None
-
-        card = device or source.device
         if card.type != "cuda":
-            self.target.copy_(source)
+            for source, target in zip(sources, targets, strict=True):
+                target.copy_(source)
             return
+
         stream = _copy_stream(card)
-        stream.wait_stream(torch.cuda.current_stream(card))  # which may still be computing the source
+        stream.wait_stream(torch.cuda.current_stream(card))  # which may still be computing the sources
         with torch.cuda.stream(stream):
-            self.target.copy_(source, non_blocking=True)
+            for source, target in zip(sources, targets, strict=True):
+                target.copy_(source, non_blocking=True)
         self.done = stream.record_event()
 
-    def result(self) -> Tensor:
-        """The GPU's later work waits for the copy. The host does not."""
+    def wait(self) -> None:
+        """The GPU's later work waits for the copies. The host does not."""
         if self.done:
             self.done.wait()
-        return self.target
+
+    @staticmethod
+    def finish_all(card: torch.device) -> None:
+        """The host waits for every copy so far."""
+        if card.type == "cuda":
+            _copy_stream(card).synchronize()
 
 
 @cache
@@ -175,6 +231,27 @@ def tune_for_cpu() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_TRIM_THRESHOLD, 2**30)
         libc.mallopt(M_MMAP_THRESHOLD, 2**30)
+
+
+def tune_for_cuda() -> None:
+    """Turns on expandable segments for the whole process, unless the user has set the allocator up.
+
+    PyTorch's allocator cuts tensors from segments, and cannot join what is free in two of them. Packed batches differ
+    in size, so such gaps add up. An expandable segment grows in place instead, and hands its unused pages back.
+    """
+    is_wsl = "microsoft" in platform.release().lower()
+    if sys.platform != "linux" or is_wsl or torch.version.hip:  # there they are missing, or depend on the driver
+        return
+    settings_so_far = getattr(torch._C, "_accelerator_getAllocatorSettings", str)  # older versions cannot say
+    if settings_so_far() or any(os.environ.get(name) for name in ALLOCATOR_VARIABLES):
+        return
+
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    try:
+        torch.cuda.empty_cache()  # so that the next tensor needs a new segment
+        torch.empty(2**24, dtype=torch.uint8, device="cuda")
+    except RuntimeError:  # some virtual GPUs cannot map memory
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
 
 
 def group_sizes(counts: Tensor, total: int) -> list[int]:

@@ -10,20 +10,27 @@ from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, notice
 from minitune.hardware import DTYPES, Hardware
 from minitune.models.spec import Spec
-from minitune.ops.backend import FP8_CAPABILITY, GROUPED, Backend, choose_backend
+from minitune.ops.backend import GROUPED, Backend, choose_backend
 from minitune.ops.fused.chunked_attention import LONG
+
+GIB = 2**30
 
 
 def check_device(config: Config, hardware: Hardware) -> None:
-    """Refuses training that this hardware cannot do at all."""
+    """Refuses training that this hardware cannot do at all, and says what will hold it back."""
     if hardware.kind == "mps" and "all" in (config.train.shard, config.train.offload):
         raise UserError("train.shard=all and train.offload=all need FSDP, which does not run on MPS. Remove them.")
     if config.model.fp8 and hardware.kind == "cpu":
         notice("model.fp8: a CPU has no FP8 units. It rounds as a GPU would, and is slower than without FP8.")
-    elif config.model.fp8 and hardware.capability < FP8_CAPABILITY:
-        raise UserError(
-            f"model.fp8 needs a card of compute capability 8.9 or later (RTX 4090, L4, H100), and {hardware.name} "
-            "has no FP8 units. Set model.fp8=false."
+    elif config.model.fp8 and not hardware.fp8:
+        cards = "an AMD card with FP8 units for e4m3fn and e5m2 (MI350, RX 9070)"
+        if not hardware.amd_arch:
+            cards = "a card of compute capability 8.9 or later (RTX 4090, L4, H100)"
+        raise UserError(f"model.fp8 needs {cards}, and {hardware.name} has no FP8 units for it. Set model.fp8=false.")
+    if config.train.memory == "auto" and hardware.in_use >= GIB:
+        notice(
+            f"{hardware.in_use / GIB:.1f} GiB of the {hardware.name} is in use already, so train.memory=auto counts on "
+            f"the other {hardware.memory / GIB:.1f} GiB. Close what holds it to plan for the whole card."
         )
 
 

@@ -32,6 +32,7 @@ from minitune.ops.swiglu import swiglu
 # A few roundings of each type, as a share of the whole result's size.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 ROWS = 48
+ATTENTION_ROWS = 176
 
 
 @dataclass(frozen=True)
@@ -76,8 +77,7 @@ def print_table(hardware: Hardware) -> bool:
     versions = [f"{name} {_version(name)}" for name in ("torch", "triton", "numpy")]
     print(f"minitune {__version__}, {', '.join(versions)}")
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
-    cuda = ", sm{}{}, CUDA {}".format(*hardware.capability, torch.version.cuda) if hardware.kind == "cuda" else ""
-    print(f"{hardware.name}, {hardware.memory / 2**30:.1f} GiB{cuda}\n")
+    print(f"{hardware.name}, {(hardware.memory + hardware.in_use) / 2**30:.1f} GiB{_architecture(hardware)}\n")
     print(f"{'path':<17}{'dtype':<7}{'error':<10}{'limit':<8}result")
     all_passed = True
     for path in FAST_PATHS:
@@ -98,6 +98,15 @@ def _table_row(path: str, dtype: torch.dtype, hardware: Hardware) -> tuple[str, 
     result = check(path, widths, torch.device(hardware.kind), dtype)
     error = "-" if result.error is None else f"{result.error:.1e}"
     return error, f"FAILED: {result.problem}" if result.problem else "ok"
+
+
+def _architecture(hardware: Hardware) -> str:
+    if hardware.amd_arch:
+        return f", {hardware.amd_arch}, ROCm {torch.version.hip}"
+    if hardware.kind == "cuda":
+        major, minor = hardware.capability
+        return f", sm{major}{minor}, CUDA {torch.version.cuda}"
+    return ""
 
 
 def _version(package: str) -> str:
@@ -220,14 +229,56 @@ def _cross_entropy(bench: _Bench) -> list[Tensor]:
     return [evaluated, *bench.forward_and_backward(token_losses, [hidden, head], targets)]
 
 
-def _attention(bench: _Bench) -> list[Tensor]:
+def _attention(bench: _Bench, has_alibi: bool) -> list[Tensor]:
+    """Every shape of segment that a run makes, each with a result of its own, so that none hides in another's."""
     widths = bench.widths
-    qkv = [bench.random(160, heads, widths.head_dim) for heads in (widths.heads, widths.kv_heads, widths.kv_heads)]
-    segments = Segments.of([137, 1, 22]).to(bench.device)
+    scale = widths.head_dim**-0.5
+    q = bench.random(ATTENTION_ROWS, widths.heads, widths.head_dim)
+    k = bench.random(ATTENTION_ROWS, widths.kv_heads, widths.head_dim)  # grouped, if the model's heads are
+    v = bench.random(*k.shape)
+    narrower_v = bench.random(ATTENTION_ROWS, widths.kv_heads, widths.head_dim // 2)  # as in DeepSeek's models
+    slopes = bench.random(widths.heads, dtype=torch.float32).abs() / 8
+
+    variants = [(v, None, None), (v, 20, None), (narrower_v, None, None)]
+    if has_alibi:
+        variants.append((v, None, slopes))
     results = []
-    for window in (None, 20):
-        results += bench.forward_and_backward(partial(attention, window=window), qkv, segments, widths.head_dim**-0.5)
+    for values, window, alibi in variants:
+        attend = partial(attention, window=window, slopes=alibi)
+        for segments in _training_segments():
+            results += bench.forward_and_backward(attend, [q, k, values], segments.to(bench.device), scale)
+        for segments in _decoding_segments():
+            new_queries = q[: len(segments.query_lengths)]
+            with torch.no_grad():
+                results.append(attend(new_queries, k, values, segments.to(bench.device), scale, bench.backend).float())
     return results
+
+
+def _training_segments() -> list[Segments]:
+    """Three examples, and 15 rows of padding. minitune/batch.py explains the shapes."""
+    rows = torch.arange(ATTENTION_ROWS)
+    lengths = [137, 1, 23, 15]
+
+    # The second and third examples begin with 5 and with 130 of the first one's rows.
+    shared_lengths = [137, 5 + 1, 130 + 23, 15]
+    key_index = torch.cat([rows[:137], rows[:5], rows[137:138], rows[:130], rows[138:]])
+
+    # In the last block, only each segment's last rows are queries.
+    last_lengths = [40, 1, 9, 1]
+    query_index = torch.cat([rows[97:137], rows[137:138], rows[152:161], rows[175:]])
+    return [
+        Segments.of(lengths),
+        Segments.of(lengths, shared_lengths, key_index),
+        Segments.of(last_lengths, lengths, None, query_index),
+        Segments.of(last_lengths, shared_lengths, key_index, query_index),
+    ]
+
+
+def _decoding_segments() -> list[Segments]:
+    """One query against many keys, for which flash has kernels of its own: one answer, and two that share a cache."""
+    rows = torch.arange(ATTENTION_ROWS)
+    key_index = torch.cat([rows[:140], rows[170::2], rows[140:170], rows[171::2]])
+    return [Segments.of([1], [ATTENTION_ROWS]), Segments.of([1, 1], [143, 33], key_index)]
 
 
 CASES: dict[str, Callable[[_Bench], list[Tensor]]] = {
@@ -240,6 +291,6 @@ CASES: dict[str, Callable[[_Bench], list[Tensor]]] = {
     "lora": _lora,
     "adamw8bit": _adamw8bit,
     "cross_entropy": _cross_entropy,
-    FLASH: _attention,
-    TILED: _attention,
+    FLASH: partial(_attention, has_alibi=False),
+    TILED: partial(_attention, has_alibi=True),
 }

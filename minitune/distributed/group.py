@@ -12,6 +12,10 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError
 
+# During a save or a resume, the other ranks wait in a collective for rank 0's disk. NCCL's own limit is ten minutes.
+# A long one costs little, since a rank that fails ends the others at once: see launch.py and spawn.py.
+COLLECTIVE_TIMEOUT = timedelta(hours=6)
+
 
 @contextmanager
 def mesh_of(ranks: Ranks, shard: bool) -> Iterator[DeviceMesh | None]:
@@ -39,11 +43,15 @@ def join(kind: str, store: dist.Store, rank: int, size: int, local_rank: int) ->
         device = torch.device(kind, local_rank)
         torch.cuda.set_device(device)
         backend = "nccl"
+        card = device  # without it NCCL guesses the card from the rank, and connects only at the first collective
     else:
         device = torch.device(kind)
         backend = "gloo"
+        card = None
     if not dist.is_initialized():
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        dist.init_process_group(
+            backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT, device_id=card
+        )
     hosts = dist.new_group(backend="gloo", timeout=timedelta(days=7))
     return Ranks(device, rank, size, local_rank, hosts)
 

@@ -20,7 +20,8 @@ from torch.distributed.fsdp import (
     register_fsdp_forward_method,
 )
 
-from minitune.distributed.ranks import shard
+from minitune.distributed.pinning import pin_in_place
+from minitune.distributed.ranks import is_sharded, local_shard, shard
 from minitune.layers.linear import Linear
 from minitune.layers.nf4 import FlatNF4, NF4Weight
 from minitune.models.decoder import Decoder
@@ -78,7 +79,7 @@ class Sharder:
             reduce_dtype=torch.float32,
             cast_forward_inputs=False,
         )
-        offload = CPUOffloadPolicy(pin_memory=self.mesh.device_type == "cuda") if self.offload else OffloadPolicy()
+        offload = CPUOffloadPolicy(pin_memory=False) if self.offload else OffloadPolicy()
         # The head is needed whole at the step's peak, so shards of a frozen one would only add to that.
         kept_whole = {
             cast(nn.Parameter, matrix) for matrix, _ in model.token_matrices().values() if not matrix.requires_grad
@@ -99,5 +100,10 @@ class Sharder:
                 ignored_params=kept_whole,
             )
         register_fsdp_forward_method(self.root, "next_logits")
-        model.load_state_dict(self.shards, strict=False, assign=True)
-        self.shards.clear()
+
+        # One at a time, since FSDP pads a copy of each shard that is shorter than the other ranks'.
+        for name in list(self.shards):
+            owner, _, attribute = name.rpartition(".")
+            model.get_submodule(owner).load_state_dict({attribute: self.shards.pop(name)}, strict=False, assign=True)
+        if self.offload and self.mesh.device_type == "cuda":  # FSDP's own pinning would copy them to larger blocks
+            pin_in_place(local_shard(parameter) for parameter in model.parameters() if is_sharded(parameter))

@@ -25,7 +25,6 @@ TILED = "tiled_attention"
 GROUPED = "grouped_experts"
 FAST_PATHS = (*KERNELS, FLASH, TILED, GROUPED)
 COMPILABLE = frozenset(KERNELS) - {"nf4", "lora", "adamw8bit"}  # those twins are Python loops
-FP8_CAPABILITY = (8, 9)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -93,13 +92,15 @@ def why_not(path: str, hardware: Hardware, dtype: torch.dtype, head_dim: int) ->
     if path == GROUPED:  # elsewhere, PyTorch's grouped matmul is a loop that waits for the device at every call
         is_one_kernel = hardware.capability[0] in (9, 10) and dtype == torch.bfloat16
         return None if is_one_kernel else "needs bf16, on a card of compute capability 9 or 10 (H100, B200)"
-    if path == "fp8" and hardware.capability < FP8_CAPABILITY:
-        return "needs a CUDA card of compute capability 8.9 or later"  # and the interpreter rounds to FP8 wrongly
+    if path == "fp8" and not hardware.fp8:
+        return "needs a card with FP8 units for e4m3fn and e5m2"  # and the interpreter rounds to FP8 wrongly
     if path == TILED:
         is_native = hardware.kind == "cpu" and hardware.bf16 and dtype == torch.bfloat16
         return None if is_native else "needs bf16, on a CPU with units for it"
     if path != FLASH:
         return hardware.triton_problem
+    if hardware.amd_arch:
+        return "on ROCm, its causal mask is wrong where there are fewer queries than keys"
     if hardware.kind != "cuda" or hardware.capability < (8, 0):
         return "needs a CUDA card of compute capability 8.0 or later"
     if dtype == torch.float32:

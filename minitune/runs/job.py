@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from minitune.data.chats.tokens.tokenizer import stop_ids
 from minitune.data.dataset import Dataset, find_sources, load_dataset
 from minitune.distributed.ranks import Ranks
 from minitune.errors import RunError, UserError, counted, first_line, notice
-from minitune.hardware import DTYPE_NAMES, Hardware, detect, is_out_of_memory, tune_for_cpu
+from minitune.hardware import DTYPE_NAMES, Hardware, detect, is_out_of_memory, tune_for_cpu, tune_for_cuda, weakest
 from minitune.models.decoder import Decoder
 from minitune.objectives import choose_objective
 from minitune.planner.advice import what_to_lower
@@ -58,6 +58,8 @@ def prepare(folder: RunFolder, fork: Fork, ranks: Ranks) -> Job:
     hardware = _weakest(detect(ranks.device.type), ranks)
     if hardware.kind == "cpu":
         tune_for_cpu()
+    elif hardware.kind == "cuda":
+        tune_for_cuda()
     config.say_what_is_unused()
     trackers.check_installed(config.train.report_to)
     check_device(config, hardware)
@@ -160,9 +162,7 @@ def explaining_out_of_memory(plan: Plan) -> Iterator[None]:
 def _weakest(hardware: Hardware, ranks: Ranks) -> Hardware:
     """All ranks must choose alike, so they plan for the oldest card and the smallest memory."""
     ranks_on_a_machine = 1 + max(ranks.all_gather(ranks.local_rank))
-    cards = ranks.all_gather(hardware.shared_by(ranks_on_a_machine))
-    oldest = min(cards, key=lambda card: card.capability)
-    return replace(oldest, memory=min(card.memory for card in cards))
+    return weakest(ranks.all_gather(hardware.shared_by(ranks_on_a_machine)))
 
 
 def _check_same_on_every_rank(ranks: Ranks, key: str, value: object) -> None:
