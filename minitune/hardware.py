@@ -28,7 +28,7 @@ M_TRIM_THRESHOLD = -1  # two options of glibc's `mallopt`
 M_MMAP_THRESHOLD = -3
 CONTEXT_BYTES = 2**29  # about what CUDA itself takes of a card, for one process
 PINNED_BYTES = 2**24  # the largest block of pinned RAM to ask for. PyTorch rounds each up to a power of two.
-ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 
 # AMD's architectures, by how their names begin. MI300 (gfx942) has 8-bit floats too, but in other formats than ours.
 AMD_WITH_BF16 = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
@@ -172,10 +172,14 @@ def to_host(numbers: dict[str, Tensor]) -> dict[str, float]:
     return dict(zip(numbers, stacked.tolist(), strict=True))
 
 
-def pinned_like(tensor: Tensor) -> Tensor:
-    """Room for `tensor` on the host. A GPU can copy to and from pinned memory with no help from the CPU."""
-    pinned = tensor.is_cuda or is_traced(tensor)
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=pinned)
+def pinned_page(piece: Tensor) -> Tensor:
+    """Room on the host for a flat `piece`, at the start of a block of PINNED_BYTES.
+
+    A GPU can copy to and from pinned memory with no help from the CPU.
+    """
+    pinned = piece.is_cuda or is_traced(piece)
+    page = torch.empty(PINNED_BYTES // piece.itemsize, dtype=piece.dtype, device="cpu", pin_memory=pinned)
+    return page[: len(piece)]
 
 
 class AsyncCopy:

@@ -5,6 +5,7 @@ import torch
 from minitune.checks import selftest
 from minitune.checks.edits import find_edits
 from minitune.checks.experts import mlp_is_edited
+from minitune.checks.selftest_cases import Widths
 from minitune.config import Config
 from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, notice
@@ -87,9 +88,7 @@ def _keep_working_kernels(
     if config.train.kernels == "auto" and hardware.kind == "cuda" and hardware.triton_problem:
         notice(f"{hardware.triton_problem}, so the kernels' PyTorch twins are used: same results, less speed.")
     rope = spec.rotary.width if spec.rotary else 0
-    widths = selftest.Widths(
-        spec.hidden, spec.ffn, spec.heads, spec.kv_heads, spec.head_dim, spec.vocab, rope, spec.has_experts
-    )
+    widths = Widths(spec.hidden, spec.ffn, spec.heads, spec.kv_heads, spec.head_dim, spec.vocab, rope, spec.has_experts)
     for path in sorted(backend.fast | backend.compiled):
         results = ranks.all_gather(selftest.check(path, widths, ranks.device, dtype, path in backend.compiled))
         problems = [result.problem for result in results if result.problem]

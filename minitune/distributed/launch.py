@@ -41,6 +41,7 @@ def on_every_rank(
     if size > present and kind != "cpu":
         raise UserError(f"train.devices is {size}, and PyTorch sees {present} of kind {kind}. Lower train.devices.")
     if size > 1:
+        torch.cuda.empty_cache()  # to the ranks, what an earlier run left cached in this process would be in use
         return start_ranks(kind, size, work, on_message)
     if present > 1:
         notice(f"{present} GPUs are visible, and one is used. Set train.devices=all to use them all.")

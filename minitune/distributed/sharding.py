@@ -48,6 +48,7 @@ class Sharder:
         self.model = model
         self.mesh = mesh
         self.offload = offload
+        self.pins = offload and device.type == "cuda"
         self.home = torch.device("cpu") if offload else device
         self.trains_everything = all(parameter.requires_grad for parameter in model.parameters())
         self.shards: dict[str, Tensor] = {}
@@ -105,5 +106,5 @@ class Sharder:
         for name in list(self.shards):
             owner, _, attribute = name.rpartition(".")
             model.get_submodule(owner).load_state_dict({attribute: self.shards.pop(name)}, strict=False, assign=True)
-        if self.offload and self.mesh.device_type == "cuda":  # FSDP's own pinning would copy them to larger blocks
+        if self.pins:  # FSDP's own pinning would copy them to larger blocks
             pin_in_place(local_shard(parameter) for parameter in model.parameters() if is_sharded(parameter))

@@ -4,7 +4,7 @@ At 100,000 tokens of an 8B model, those inputs are 24 GiB in all, and one MLP's 
 beside the compute: a block's input leaves while that block runs, and comes back while the block above it does.
 
 The copies need pinned RAM. PyTorch rounds each such block up to a power of two, and keeps it for another of that size
-alone. So an input is cut into pages of one size, which waste nothing, and which any later input can use again.
+alone. So an input is cut into pages of one size, which any later input can use again. Only its last is not full.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from minitune.hardware import PINNED_BYTES, AsyncCopy, pinned_like
+from minitune.hardware import PINNED_BYTES, AsyncCopy, pinned_page
 
 MLP_ROWS = 4096
 
@@ -42,7 +42,7 @@ class HostStack:
         if place == 0:  # the last micro-batch's pages can be used again only once their copies are done
             AsyncCopy.finish_all(self.device)
         pieces = _cut_into_pages(x.detach())
-        pages = [pinned_like(piece) for piece in pieces]
+        pages = [pinned_page(piece) for piece in pieces]
         copy = AsyncCopy(pieces, pages, self.device)
         shape = x.shape  # autograd keeps `pack`, so naming x in there would keep x on the device
 
