@@ -56,6 +56,10 @@ class Hardware:
             return self.amd_arch.startswith(AMD_WITH_FP8)
         return self.capability >= (8, 9)
 
+    def with_in_use(self, in_use: int) -> Self:
+        """The same card, when something else holds so many bytes of it."""
+        return replace(self, memory=max(0, self.memory + self.in_use - in_use), in_use=in_use)
+
     def shared_by(self, ranks: int) -> Self:
         """One rank's share, when so many are on this machine."""
         if self.kind != "cuda":

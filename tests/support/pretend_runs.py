@@ -51,7 +51,7 @@ CASES = {
     "alibi": (VARIANTS["falcon-rw"], [SGD]),
     "samples": (LLAMA, ["train.samples=2", SGD]),
     "weighted": (LLAMA, ["data.weight=weight", SGD]),
-    "dense-kernels": (LLAMA, [QLORA, "model.dtype=fp16", ADAMW_8BIT, KERNELS]),
+    "dense-kernels": (LLAMA | {"num_hidden_layers": 1}, [QLORA, "model.dtype=fp16", ADAMW_8BIT, KERNELS]),
     "experts-kernels": (FEW_EXPERTS, [QLORA, BF16, SGD, KERNELS]),
     "plain": (EXPERTS, [QLORA, SGD, "train.kernels=plain"]),
 }
