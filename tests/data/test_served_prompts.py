@@ -280,3 +280,22 @@ def test_a_chat_with_tools_gets_the_template_named_tool_use(tmp_path):
 def test_a_legacy_run_keeps_its_prompt_and_its_mask(template, last, expected, tmp_path):
     writer = Writer(tmp_path, template, legacy=True)
     assert writer.shown(user("Hi"), last, motto="Go.") == HI + expected and not writer.notes.misread_count
+
+
+def test_calls_end_at_their_own_marker_when_a_later_turn_changes_how_they_are_written(tmp_path):
+    """As under gpt-oss's template, which drops the reasoning before a call once an answer follows."""
+    source = small("m.content if loop.last or not m.tool_calls")
+    source = source.replace("<|end|>", "{{ '<|call|>' if m.tool_calls else '<|end|>' }}")
+    shown = Writer(tmp_path, source).shown(user("Hi"), call(1, "Hm."), reply(1), answer("A"), tools=TOOLS)
+    function = '{"name": "stock", "arguments": {"part": "bolt 1"}}'
+    assert shown.endswith(f"{HI}«<call>{function}</call><|call|>»<|tool|>3<|end|><|assistant|>«A<|end|>»")
+
+
+@pytest.mark.parametrize("name", ["gemma-4-31b", "gemma-4-e"])
+def test_calls_do_not_run_on_through_an_empty_reply_that_is_written_inside_their_turn(name, tmp_path):
+    source = source_of(name).replace("message['content'] | trim", "message['content'].removesuffix('[end]')")
+    writer = Writer(tmp_path, source)  # a template that looks at a message's end leaves empty replies unmarked
+    question = user("Q2 [end]")
+    found = writer.render(user("Q1"), call(1), reply(1, ""), call(2), reply(2, ""), question, answer("A"), tools=TOOLS)
+    calls = [f'<|tool_call>call:stock{{part:<|"|>bolt {n}<|"|>}}<tool_call|><|tool_response>' for n in (1, 2)]
+    assert [found.text[start:end] for start, end in found.answers] == [*calls, "A<turn|>"]

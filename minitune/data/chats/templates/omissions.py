@@ -29,7 +29,7 @@ def check_calls(template: ChatTemplate, found: ChatText, i: int, written: str) -
     if any(written.count(name) < count for name, count in names.items()):
         problem = f"drops the tool calls of message {i + 1}. Choose a model whose template has tools"
     elif _without_spaces(after_reasoning(content)) not in _without_spaces(written):
-        problem = f"drops the text beside the tool calls of message {i + 1}. Remove that text"
+        problem = f"drops the text beside the tool calls of message {i + 1}, or moves it to another turn. Remove it"
     elif i == len(messages) - 1 and END_THINK in content and END_THINK not in written:
         problem = f"drops the reasoning beside the tool calls of message {i + 1}. Remove it"
     else:

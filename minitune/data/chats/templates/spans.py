@@ -102,12 +102,26 @@ class SpanFinder:
 
     def _end_of_calls(self, found: ChatText, i: int, start: int) -> int:
         """At the stop token, which must come before the next message's end. Or else where the turn's text ends."""
-        stop = self.stop and self.stop.search(found.text, start, found.next_mark(start))
-        if stop:
+        limit = found.next_mark(start)
+        stop = self.stop and self.stop.search(found.text, start, limit)
+        following = found.marked.plain.messages[i + 1 : i + 2]
+        may_be_past_reply = following and following[0]["role"] == "tool" and i + 1 not in found.ends
+        if stop and (self.legacy or not may_be_past_reply):
             return stop.end()
+
         turn_start, turn = self._render_up_to(found, i + 1, prompt=False)
-        length = _common_length(turn.rstrip(), found.text, turn_start)
-        return turn_start + (length if self.legacy else _before_broken_tag(turn.rstrip(), length))
+        turn = turn.rstrip()
+        length = _common_length(turn, found.text, turn_start)
+        if self.legacy:
+            return turn_start + length
+        if length == len(turn):
+            return min(turn_start + length, stop.end() if stop else limit)
+
+        # The template writes this turn in another way once others follow it, but still closes it with the same marker.
+        last_markers = [marker for marker in self.template.markers if turn.endswith(marker)]
+        closing = re.compile(f"(?<!{QUOTED})(?:{any_of(last_markers)})")
+        end = closing.search(found.text, start, stop.end() if stop else limit) or stop
+        return end.end() if end else turn_start + _before_broken_tag(turn, length)
 
     def _render_up_to(self, found: ChatText, turns: int, prompt: bool) -> Prompt:
         """How a rendering of the first `turns` messages ends: its last mark's place in the text, and what follows.
