@@ -119,12 +119,13 @@ def find_sources(key: str, config: DataConfig) -> list[SourceFiles]:
     mapped = []
     if all(getattr(config, name) is None for name in SHAPE_KEYS):
         mapped = [(one.path, config.of_source(one)) for one in as_sources(config.train) if one.mapping]
+    is_mixed = key == "data.eval" or len(as_sources(setting)) > 1
     found = []
     for source in as_sources(setting):
         borrowed = mapped if key == "data.eval" and not source.mapping else []
-        found.append(
-            SourceFiles(find_files(key, source, config.legacy), source.limit, config.of_source(source), borrowed)
-        )
+        files = find_files(key, source, config.legacy)
+        shares_mapping = is_mixed and not source.mapping
+        found.append(SourceFiles(files, source.limit, config.of_source(source), borrowed, shares_mapping))
     return found
 
 

@@ -20,6 +20,10 @@ from minitune.data.numeric_columns import NumberReader, NumericColumns
 from minitune.errors import UserError
 
 FIRST_CHARACTERS = 2**22  # the most that is looked at to learn a file's columns
+OWN_MAPPINGS = (
+    "A mapping under `data` applies to every source. If it is meant for some only, move it into those: "
+    '{path: a.csv, prompt: "{question}", response: "{answer}"}.'
+)
 
 Row = Rendered | Example  # an example, if the file has its tokens
 
@@ -31,6 +35,7 @@ class SourceFiles(NamedTuple):
     limit: int | None
     config: DataConfig  # with the source's own mapping
     borrowed: Sequence[tuple[str, DataConfig]] = ()  # other sources' paths and mappings, for a file that one fits
+    shares_mapping: bool = False  # whether its mapping is the section's, in a run that has other sources
 
 
 class SourceRows:
@@ -98,7 +103,12 @@ class SourceRows:
         if fitting:
             self.notes.add(file.name, f"it has no mapping of its own, and is read with that of {fitting[0]}.")
             reader = others[fitting[0]]
-        reader.begin_file(place, first_records)
+        try:
+            reader.begin_file(place, first_records)
+        except UserError as error:
+            if not source.shares_mapping:
+                raise
+            raise UserError(f"{error} {OWN_MAPPINGS}") from None
         self.numbers.begin_file(file.name, first_records)
         return reader, chain(first_records, records)
 

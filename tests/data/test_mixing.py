@@ -46,6 +46,13 @@ def test_a_sources_mapping_replaces_the_sections(load, reader):
     assert reader.spans(train[0]) == ["a0<|end|>"] and reader.text(train[20]).endswith("a0!</s>")
 
 
+@pytest.mark.parametrize("files", [["a.csv,b.jsonl"], ["b.jsonl,a.csv"], ["a.csv", "data.eval=b.jsonl"], ["b.jsonl"]])
+def test_a_sections_mapping_that_one_of_several_sources_does_not_fit_says_where_it_can_go(load, files):
+    with pytest.raises(UserError, match=r"^b\.jsonl:1: data\.prompt names no column") as error:
+        load(*files, "data.prompt={q}", "data.response={a}")
+    assert ("move it into those: {path: " in str(error.value)) == (files != ["b.jsonl"])
+
+
 @pytest.mark.parametrize(("repeat", "counts"), [(2, {2: 10}), (0.3, {1: 3}), (2.5, {2: 5, 3: 5}), (0.001, {1: 1})])
 def test_repeat(load, repeat, counts, capsys):
     times = Counter(sources(load(f"[{MAPPED}}}, {{path: b.jsonl, repeat: {repeat}}}]").train))

@@ -195,8 +195,8 @@ def add_system_and_tools(example: Chat | Text, row: Place, mapping: ColumnMappin
     if isinstance(example, Text):
         if "system" in mapping:
             raise cells.error(
-                "data.system is set, but this row goes through no chat template, so it has "
-                "no system turn. Move that text into data.prompt or data.text."
+                "data.system is set, but this row goes through no chat template, so it has no system turn. "
+                "Move that text into data.prompt or data.text, or set `system` only in the other sources."
             )
         return
 
