@@ -212,6 +212,8 @@ REFUSALS = [
     ({"q": "a", "chosen": [U, A]}, MAPPED | {"response": "A: {chosen}"}, "`chosen` holds turns, where only text"),
     ({"chosen": [U, A]}, {"text": "{chosen}"}, "`chosen` holds turns, where only text"),
     ({"q": "a", "chosen": str([A])}, MAPPED, "`chosen` holds turns as Python prints them"),
+    ({"q": "a", "chosen": str({"parts": [{"text": "Tin."}], "role": "model"})}, MAPPED, "turns as Python prints them"),
+    (answering(tool_calls=[{"name": " ", "args": {"n": 1}}]), {}, "has a tool call with no name"),
     ({"chosen": [U, A]}, {"messages": "chose"}, "data.messages names no column of this file. Use one of: chosen."),
     ({"chosen": None, "messages": [U, A]}, {"messages": "chosen"}, "`chosen` is null"),
     (chat("a", "b") | {"chat_template_kwargs": [1]}, {}, "`chat_template_kwargs` is not an object"),
@@ -336,3 +338,18 @@ def test_a_row_that_a_legacy_run_skipped_stays_skipped(reader):
     rows = [chat("a", "b"), {"conversation": [{"human": "c", "assistant": "d"}]}]
     assert len(reader.read(rows, legacy=True, bad_rows="skip")) == 1
     assert len(reader.read(rows, bad_rows="skip")) == len(reader.read(rows, legacy=True)) == 2
+
+
+def test_parts_that_pandas_printed_into_a_csv_are_refused_and_other_lists_are_answers(reader, tmp_path):
+    def write(answer):
+        with reader.path.open("w", newline="") as file:
+            csv.writer(file).writerows([["prompt", "completion"], ["Metal?", answer]])
+
+    reader.path = tmp_path / "rows.csv"
+    for parts in ([{"text": "Tin."}], [{"type": "text", "text": "It's tin."}], [{"text": "'\"", "type": "text"}]):
+        write(parts)
+        with pytest.raises(UserError, match=r"rows\.csv:2: `completion` holds parts as Python prints them"):
+            reader.read()
+    entities = [{"text": "Oslo", "label": "city"}]
+    write(entities)
+    assert reader.spans(reader.read()[0]) == [f"{entities}<|end|>"]

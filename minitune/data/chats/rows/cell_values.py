@@ -20,8 +20,12 @@ from minitune.errors import UserError
 SAYING_KEYS = {*spellings.CONTENT_KEYS, *spellings.CALLS_KEYS, *spellings.REASONING_KEYS}
 STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 STARTS_AS_TURNS = re.compile(r'\s*\[\s*\{\s*"(role|from|content)"\s*:')
-STARTS_AS_PYTHON = re.compile(r"\s*(\[\s*)?\{'(role|from|content|value)': ")
-ROLE_IN_PYTHON = re.compile(r"'(role|from)': '(system|user|human|assistant|gpt)'")
+
+# pandas and `datasets` write a list into a CSV as Python prints it.
+STARTS_AS_PYTHON = re.compile(rf"\s*(\[\s*)?\{{'({'|'.join([*spellings.ROLE_KEYS, *SAYING_KEYS])})': ")
+ROLE_IN_PYTHON = re.compile(rf"'(role|from)': '({'|'.join(ROLES)})'")
+PYTHON_STRING = r"""('[^'\\]*(\\.[^'\\]*)*'|"[^"\\]*(\\.[^"\\]*)*")"""
+PARTS_IN_PYTHON = re.compile(rf"\s*\[\{{('type': 'text', )?'text': {PYTHON_STRING}(, 'type': 'text')?\}}")
 
 
 def decoded(cell: Any, place: Place, parts_too: bool = False) -> Any:
@@ -30,6 +34,8 @@ def decoded(cell: Any, place: Place, parts_too: bool = False) -> Any:
         return cell
     if STARTS_AS_PYTHON.match(cell) and cell.rstrip().endswith(("]", "}")) and ROLE_IN_PYTHON.search(cell):
         raise place.error("holds turns as Python prints them, not as JSON. Write the column with json.dumps.")
+    if PARTS_IN_PYTHON.match(cell) and cell.rstrip().endswith("]") and place.cells.are_all_text:
+        raise place.error("holds parts as Python prints them, not as JSON. Write the column with json.dumps.")
     if not STARTS_AS_JSON.match(cell):
         return cell
     try:

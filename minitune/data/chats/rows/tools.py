@@ -31,7 +31,7 @@ def take_call(fields: Fields, place: Place) -> Call:
     fields.unwrap(spellings.CALL_WRAPPERS)
     fields.take_all(["type"])
     name = fields.take([*spellings.NAME_KEYS, "function", "tool"])
-    if not isinstance(name, str):
+    if not isinstance(name, str) or not name.strip():
         raise place.error(NO_NAME)
     # OpenAI's arguments are a string. A template would quote that again, so it gets the object.
     arguments = parse_if_text(fields.take(spellings.ARGUMENTS_KEYS), f"{place}: a tool call's `arguments`")
