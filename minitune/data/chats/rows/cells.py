@@ -31,7 +31,7 @@ class Cells:
 
     def has_value(self, name: str) -> bool:
         """Whether the row has this column, and it is not null. `name` is folded."""
-        return self.has_column(name) and self.record.columns[self.spellings[name]] is not None
+        return name in self.spellings and self.record.columns[self.spellings[name]] is not None
 
     def take(self, name: str) -> Any:
         """The cell, or None if the row lacks it."""

@@ -94,7 +94,7 @@ class Fields:
             self.place.cells.note(f"keys of messages not used: {spelling}.")
 
     def _pop(self, keys: Iterable[str]) -> list[Any]:
-        return [value for key in keys for value in self.values.pop(key, [])]
+        return [value for key in keys if key in self.values for value in self.values.pop(key)]
 
 
 def is_empty(value: Any) -> bool:

@@ -28,10 +28,12 @@ def _is_prompt_in_parts(turn: Any) -> bool:
 
 
 def _read_turn(turn: Any, place: Place, expects_parts: bool) -> list[Message | AssistantTurn]:
-    if _is_plain(turn):  # as most are, and they are spared the search through the spellings
-        if turn["role"] == "assistant":
-            return [AssistantTurn(place, turn["content"])]
-        return [{"role": turn["role"], "content": turn["content"]}]
+    match turn:  # most are this plain, and are spared the search through the spellings
+        case {"role": name, "content": str(text)} | {"from": name, "value": str(text)} if len(turn) == 2:
+            if name in ("assistant", "gpt"):
+                return [AssistantTurn(place, text)]
+            if name in ("system", "user", "human"):
+                return [{"role": ROLES[name], "content": text}]
 
     fields = Fields(turn if isinstance(turn, dict) else {}, place)
     fields.unwrap(spellings.MESSAGE_WRAPPERS)
@@ -45,12 +47,6 @@ def _read_turn(turn: Any, place: Place, expects_parts: bool) -> list[Message | A
         pieces = [*_take_other_turn(fields, ROLES[speaker])]
     fields.finish()
     return pieces
-
-
-def _is_plain(turn: Any) -> bool:
-    if not isinstance(turn, dict) or len(turn) != 2:
-        return False
-    return turn.get("role") in ("system", "user", "assistant") and isinstance(turn.get("content"), str)
 
 
 def _take_speaker(fields: Fields) -> str | None:
