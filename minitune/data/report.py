@@ -82,7 +82,7 @@ def _report_overlap(train: Examples, held_out: Examples) -> None:
         return
     first = int(shared[0])
     notice(
-        f"  overlap: {len(shared):,} of the {len(held_out):,} eval examples are in train too, which flatters "
+        f"  overlap: train also has {len(shared):,} of the {counted(len(held_out), 'eval example')}, which flatters "
         f"the eval loss. The first, {held_out[first].source}, equals {_source_of(hashes[first], train)}."
     )
 

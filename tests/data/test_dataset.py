@@ -42,7 +42,7 @@ def test_a_folder_a_glob_and_a_list(reader, tmp_path, capsys):
     )
     (folder / "sub").mkdir()
     (folder / "sub" / "q.csv.gz").write_bytes(gzip.compress(b"text\nd\n"))
-    assert texts(reader, str(folder)) == list("abcd") and "left out, such as a.png" in capsys.readouterr().err
+    assert texts(reader, str(folder)) == list("abcd") and "1 file of no data format" in capsys.readouterr().err
     assert texts(reader, f"{folder}/p*.jsonl") == list("abc") and texts(reader, f"{folder}/**/*.gz") == ["d"]
     assert texts(
         reader, (Source(f"{folder}/p10.jsonl"), Source(str(folder), limit=3), Source(str(folder), limit=1))
@@ -188,7 +188,7 @@ def test_the_report(reader, tmp_path, capsys):
         "  duplicates: 2, all kept. The first, rows.jsonl:99, repeats rows.jsonl:4.",
         "eval: 2 examples, 7 tokens, 5 supervised (71%)",
         "  lengths: shortest 3, p50 3, p90 4, p99 4, longest 4",
-        "  overlap: 1 of the 2 eval examples are in train too, which flatters the eval loss. "
+        "  overlap: train also has 1 of the 2 eval examples, which flatters the eval loss. "
         "The first, eval.jsonl:2, equals rows.jsonl:2.",
     ]
 

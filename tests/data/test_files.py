@@ -215,7 +215,7 @@ def test_a_json_array_is_read_as_a_stream_with_true_line_numbers():
         ("a.json", '[["a", "b"]]', "a.json:1: this line is JSON, but not an object or a list of turns"),
         ("a.csv", 'text\nfine\n"open\nmore', "a.csv:3: a quote is not closed"),
         ("a.csv", "prompt,completion\na,b\nc,d,e\n", "a.csv:3: this row has 3 cells, and the header has 2"),
-        ("a.csv", "prompt,completion\nc\n", "a.csv:2: this row has 1 cells"),
+        ("a.csv", "prompt,completion\nc\n", "a.csv:2: this row has 1 cell,"),
         ("a.csv", "text,Text\na,b\n", "a.csv:1: two columns are called Text"),
         ("a.csv", "q;a\n1;2\n", "a.csv:2: cannot tell what to train on from the columns q, a"),
         ("a.jsonl", '{"Text": "a", "TEXT": "b"}', "two columns could be text"),

@@ -174,7 +174,7 @@ def test_copies_in_another_format_are_not_read_twice(tmp_path, capsys):
     write(tmp_path, None, "a")
     (tmp_path / "a.jsonl.zst").write_bytes(PACKERS["zst"]((tmp_path / "a.jsonl").read_bytes()))
     datasets.Dataset.from_dict({"text": ["a"]}).save_to_disk(tmp_path / "saved")
-    assert texts(tmp_path) == ["a"] and "2 files are taken for copies" in capsys.readouterr().err
+    assert texts(tmp_path) == ["a"] and "leaving out 2 likely copies" in capsys.readouterr().err
 
 
 def test_a_saved_dataset(tmp_path):

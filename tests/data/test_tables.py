@@ -97,7 +97,7 @@ def test_lists_in_an_array_or_in_several_rows_are_no_columns(tmp_path):
     ("whole", "message"),
     [
         ({"prompt": ["a", "b"], "completion": ["c"]}, "lengths differ: `prompt` has 2, `completion` has 1"),
-        ({"columns": ["text"], "data": [["a"], ["b", "c"]]}, "row 2 has 2 cells, for 1 `columns`"),
+        ({"columns": ["text"], "data": [["a"], ["b", "c"]]}, "row 2 has 2 cells, and `columns` names 1"),
         ({"columns": ["text", "text"], "data": [["a", "b"]]}, "have the same name"),
         ({"q": {"0": "a"}, "a": {"0": "b"}}, "from the columns q, a"),
         ({"train": {"text": ["a"]}, "data": {"text": ["b"]}}, "from the columns train, data"),

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TextIO
 from minitune.data.files.record import Record, folded
 from minitune.data.files.text_files import MAX_RECORD, NOT_UTF8, TOO_BIG, has_undecoded_bytes, lines_of
 from minitune.data.notes import Notes
-from minitune.errors import UserError
+from minitune.errors import UserError, counted
 
 DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 HEADER_WITHIN = 30  # lines
@@ -54,7 +54,7 @@ def read_csv(
         if len(cells) < len(columns) or not _is_blank(cells[len(columns) :]):
             delimiters = DELIMITERS.get(dialect.delimiter, dialect.delimiter)
             problem = (
-                f"this row has {len(cells)} cells, and the header has {len(columns)}. "
+                f"this row has {counted(len(cells), 'cell')}, and the header has {len(columns)}. "
                 f"Fill in the row, or put quotes around a cell that has {delimiters} or a line break."
             )
             yield Record(line, {}, problem)

@@ -13,7 +13,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from minitune.data.files.record import folded, is_turn
-from minitune.errors import UserError
+from minitune.errors import UserError, counted
 
 WRAPPER_KEYS = ("data", "rows", "records", "examples", "instances", "items", "train")
 
@@ -48,7 +48,8 @@ def _split(whole: dict[str, Any], source: str) -> Table | None:
     rows = []
     for number, cells in enumerate(whole["data"], start=1):
         if len(cells) != len(names):
-            raise UserError(f"{source}: row {number} has {len(cells)} cells, for {len(names)} `columns`. Mend it.")
+            size = counted(len(cells), "cell")
+            raise UserError(f"{source}: row {number} has {size}, and `columns` names {len(names)}. Mend it.")
         rows.append(dict(zip(names, cells, strict=True)))
     return Table(rows, "its `columns` and `data`")
 

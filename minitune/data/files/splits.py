@@ -10,7 +10,7 @@ from itertools import islice
 from minitune.config import Source
 from minitune.data.files.cards import Subset
 from minitune.data.files.compression import ENDINGS, without_compression
-from minitune.errors import UserError, notice, suggest
+from minitune.errors import UserError, counted, notice, suggest
 
 DATA_FILE = re.compile(rf"\.(jsonl|ndjson|json|csv|tsv|txt|parquet|arrow)(\.({ENDINGS}))?$", re.IGNORECASE)
 NOT_DATA = re.compile(
@@ -85,7 +85,7 @@ def _data_files(where: str, names: list[str], subset: Subset | None) -> list[str
         )
     others = [name for name in names if not DATA_FILE.search(name)]
     if others:
-        notice(f"{where}: {len(others):,} files are not of a data format and are left out, such as {others[0]}.")
+        notice(f"{where}: leaving out {counted(len(others), 'file')} of no data format, such as {others[0]}.")
     if subset is not None and subset.patterns:
         return files
 
@@ -95,7 +95,7 @@ def _data_files(where: str, names: list[str], subset: Subset | None) -> list[str
     copies = {name for name in files if name not in unpacked and without_compression(name) in unpacked}
     copies |= {name for name in files if name.endswith(".arrow") and not has_only_arrow}
     if copies:
-        notice(f"{where}: {len(copies):,} files are taken for copies of others and left out, such as {min(copies)}.")
+        notice(f"{where}: leaving out {counted(len(copies), 'likely copy', 'likely copies')}, such as {min(copies)}.")
     return [name for name in files if name not in copies]
 
 
