@@ -3,214 +3,259 @@
     python benchmarks/compare.py --train gsm8k-train.jsonl    # SmolLM2-135M on github.com/openai/grade-school-math
     python benchmarks/compare.py                              # nothing is fetched: random weights at 8B's shapes
 
-The trainers take turns, each in a fresh process, on the same examples in the same order. A peer's settings are
-tried once each, and its fastest is kept. With no --train, the kernels are timed too. Exits with 1 if the
-first step's losses differ by over 0.02, or if minitune's are on average over 0.02 above another trainer's.
+The trainers take turns, each in a fresh process, on the same examples in each step. A peer tries larger and larger
+passes until one is slower, and keeps its fastest. With no --train, the kernels are timed too. Exits with 1 if a trainer
+fails, if the first step's losses differ by over 0.02, or if minitune's are on average over 0.02 above another's.
 """
 
 import argparse
-import importlib.util
-import json
-import os
-import random
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
+from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from statistics import mean, median
+from typing import Any
 
-import torch
-from kernel_times import best_time, print_kernel_times
-from trainers import BATCH, settings_of
-
-from minitune.config.reader import read_config
-from minitune.data.dataset import load_dataset
-from minitune.hardware import DTYPES, detect
-from minitune.models.decoder import Decoder
-from minitune.models.families import read_spec
-from minitune.ops.backend import Backend
-from minitune.weights.source import ModelSource
-from minitune.weights.write import write_files
-from tests.support.tiny import LLAMA_8B, write_config, write_tokenizer
+from harness.markdown import table
+from harness.shapes import GIB, LLAMA_8B
+from harness.trials import (
+    BENCHMARKS,
+    LOSS_LIMIT,
+    PEERS,
+    PLAIN_LOOP,
+    ask,
+    flags_of,
+    in_words,
+    is_installed,
+    job_in,
+    run_trial,
+)
+from trainers import BATCH, Job
 
 WARM_UP = 2  # steps left out of the speed: they pay for compiling, and for first touches of memory
-HARDWARE = detect()
-DEVICE = torch.device(HARDWARE.kind)
-DTYPE = "bf16" if HARDWARE.bf16 else "fp16" if HARDWARE.kind == "cuda" else "fp32"
-Job = dict[str, Any]
+METHODS = {"lora": "LoRA", "qlora": "QLoRA"}
+MICRO_BATCHES = (1, 2, 4, 8)
+COLUMNS = ["", "Tokens/s (range)", "Of the limit", "Peak memory", "To the first step", "Loss less ours: first, mean"]
 
 
-class Result(NamedTuple):
+@dataclass(frozen=True)
+class Result:
+    """One whole run of one trainer."""
+
+    way: Job  # its settings
     speed: float
     peak: int
     first_step: float
     losses: list[float]
 
 
-def contenders() -> dict[str, list[Job]]:
-    """Each with the settings to try."""
-    has = {name: importlib.util.find_spec(name) is not None for name in ("trl", "liger_kernel", "unsloth")}
-    ours = {"minitune": [{}], "minitune, compiled": [{"settings": ["train.compile=true"]}]}
-    if HARDWARE.kind != "cuda":
-        trl = [{"micro_batch": size, "recompute": False} for size in (1, 2)]  # its defaults are half as fast
-        tuned = [trl[0] | {"tuned": True}]
-        return ({"TRL": trl, "TRL, our allocator settings": tuned} if has["trl"] else {}) | ours
-    ways = [{"micro_batch": size, "recompute": again} for size, again in ((8, False), (2, False), (8, True), (2, True))]
-    peers = {
-        "TRL": ("trl", {}),
-        "TRL with Liger": ("liger_kernel", {"liger": True}),
-        "Unsloth": ("unsloth", {"unsloth": True}),
-    }
-    present = {name: [way | flags for way in ways] for name, (package, flags) in peers.items() if has[package]}
-    return present | {"minitune, plain": [{"settings": ["train.kernels=plain"]}]} | ours
+Results = dict[str, list[Result]]  # each trainer's, one for each repeat
+Ladder = list[Job]  # settings to try in turn, for as long as each is faster than the last
 
 
-def write_random_job(folder: Path, rows: int, layers: int) -> tuple[str, list[str]]:
-    """Speed does not depend on the weights' values. The synthetic rows have 300 to 1,100 tokens."""
-    spec = read_spec(write_config(folder, LLAMA_8B | {"num_hidden_layers": layers}))
-    slots = Decoder(spec, DTYPES[DTYPE], Backend()).to(DTYPES[DTYPE]).state_dict()
-    write_files(
-        folder, slots, lambda name: torch.randn(slots[name].shape, device=DEVICE) * 0.02 + (slots[name].ndim == 1)
-    )
-    rng = random.Random(0)
-    texts = ("".join(rng.choices("0123456789", k=rng.randrange(150, 550))) for _ in range(2 * rows))
-    return str(write_tokenizer(folder, pad_token="</s>")), [
-        json.dumps({"question": q, "answer": next(texts)}) + "\n" for q in texts
-    ]
+def peers_on(machine: dict[str, Any]) -> dict[str, list[Ladder]]:
+    """Those that are installed, the plainest first."""
+    installed = [name for name, peer in reversed(PEERS.items()) if is_installed(*peer.packages)]
+    if machine["device"] != "cuda":
+        if "TRL" not in installed:
+            return {}
+        return {"TRL": [ladder({}, False)], "TRL, our allocator settings": [ladder({"tuned": True}, False)]}
+
+    if "TRL" in installed:
+        installed.remove(PLAIN_LOOP)
+    dense = {} if is_installed("bitsandbytes") else {"nf4": False}
+    peers = {}
+    for name in installed:
+        peers[name] = [ladder(flags_of(name, machine) | dense, recompute) for recompute in (False, True)]
+    return peers
 
 
-def describe(job: Job) -> tuple[int, int]:
-    """Writes the tokens for the peers. Returns the timed tokens, and the least FLOPs that training on them takes."""
-    source = ModelSource(config := read_config(None, settings_of(job)))
-    examples = load_dataset(config.data, source.tokenizer, source.spec.vocab, 0).train
-    rows = [
-        {
-            "input_ids": e.tokens.tolist(),
-            "labels": [int(t) if s else -100 for t, s in zip(e.tokens, e.supervised, strict=True)],
-        }
-        for e in examples
-    ]
-    Path(job["tokens"]).write_text(json.dumps(rows))
-    model, timed = source.build(DTYPES[DTYPE], Backend()), examples[WARM_UP * BATCH :]
-    spec, tokens = source.spec, sum(map(len, timed))
-    per_token = sum(
-        4 * x.inputs * x.outputs + 6 * (x.lora.A.numel() + x.lora.B.numel()) for x in model.linears().values()
-    )
-    attention = sum(6 * len(e) ** 2 for e in timed) * spec.heads * spec.head_dim * spec.layers
-    return tokens, tokens * per_token + attention + 4 * model.head.numel() * sum(e.n_supervised for e in timed)
+def ladder(flags: Job, recompute: bool) -> Ladder:
+    return [flags | {"micro_batch": size, "recompute": recompute} for size in MICRO_BATCHES]
 
 
-def run(job: Job, tokens: int) -> Result | None:
+def ours_on(machine: dict[str, Any]) -> dict[str, list[Ladder]]:
+    settings = {"minitune": [], "minitune, compiled": ["train.compile=true"]}
+    if machine["device"] == "cuda":
+        settings["minitune, plain"] = ["train.kernels=plain"]
+    return {name: [[{"settings": its_settings}]] for name, its_settings in settings.items()}
+
+
+def answer(task: str, request: Job) -> dict[str, Any]:
+    finished, found = ask(task, request)
+    if finished.problem:
+        sys.exit(f"harness/workload.py {task} {finished.problem}. Its error is above.")
+    return found
+
+
+def measure(job: Job, way: Job, tokens: int) -> Result | None:
     """None if it failed, as a setting that runs out of memory does."""
-    with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "job.json")).write_text(json.dumps(job | {"output": f"{folder}/run"}))
-        caches = {"MINITUNE_CACHE": folder, "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor"}  # so every start is cold
-        command, started = [sys.executable, Path(__file__).with_name("trainers.py"), path], time.time()
-        if subprocess.run(command, stdout=sys.stderr, env=os.environ | caches).returncode:
-            return None
-        measured = json.loads(path.read_text())
-    times, losses = zip(*measured["steps"], strict=True)
-    return Result(tokens / (times[-1] - times[WARM_UP - 1]), measured["peak"], times[0] - started, list(losses))
+    trial = run_trial(job | way)
+    if trial.finished.problem:
+        return None
+    seconds = trial.step_seconds
+    result = Result(way, tokens / sum(seconds[WARM_UP:]), trial.measured["peak"], seconds[0], trial.losses)
+    print(f"{result.speed:,.0f} tokens/s with {way}", file=sys.stderr, flush=True)
+    return result
 
 
-def try_each(job: Job, ways: list[Job], tokens: int) -> list[tuple[Result, Job]]:
-    """Recomputing only adds work, so a setting that ran without it is not tried with it."""
-    tried: list[tuple[Result, Job]] = []
-    for way in ways:
-        if way.get("recompute") and any(earlier == way | {"recompute": False} for _, earlier in tried):
-            continue
-        result = run(job | way, tokens)
-        if result:
-            tried.append((result, way))
-    return tried
+def fastest(job: Job, ladders: list[Ladder], tokens: int) -> Result | None:
+    """None if every way failed."""
+    tops = []
+    for ways in ladders:
+        best = None
+        for way in ways:
+            result = measure(job, way, tokens)
+            if result is None or (best and result.speed < best.speed):
+                break
+            best = result
+        if best:
+            tops.append(best)
+    return max(tops, key=lambda result: result.speed, default=None)
 
 
-def matmul_limit() -> float:
-    a = torch.randn([8192 if HARDWARE.kind == "cuda" else 2048] * 2, device=DEVICE, dtype=DTYPES[DTYPE])
-    return 2 * len(a) ** 3 / best_time(lambda: a @ a.T, DEVICE)
-
-
-def _in_words(way: Job) -> str:
-    return f" ({way['micro_batch']} a pass{', recomputed' * way['recompute']})" if "micro_batch" in way else ""
-
-
-def compare(job: Job, ways: dict[str, list[Job]], repeats: int) -> bool:
-    (tokens, flops), limits = describe(job), []
-    results: dict[str, list[Result]] = {name: [] for name in ways}
+def take_turns(
+    job: Job, contenders: dict[str, dict[str, list[Ladder]]], tokens: int, repeats: int
+) -> tuple[dict[str, Results], float]:
+    """`contenders` and the results are by method, and then by trainer. Also returns the best matmul limit seen."""
+    results: dict[str, Results] = {method: {name: [] for name in names} for method, names in contenders.items()}
+    limit = 0.0
     for _ in range(repeats):
-        for name in ways:
-            limits.append(matmul_limit())
-            tried = try_each(job, ways[name], tokens)
-            if tried:
-                result, way = max(tried, key=lambda pair: pair[0].speed)
-                results[name].append(result)
-                ways[name] = [way]
-    if not results["minitune"]:
-        return False
+        for method, by_name in results.items():
+            for name, runs in by_name.items():
+                ladders = [[runs[0].way]] if runs else contenders[method][name]
+                result = fastest(job | {"nf4": method == "qlora"}, ladders, tokens)
+                if result:
+                    runs.append(result)
+            limit = max(limit, answer("machine", job)["matmul_limit"])
+    return results, limit
 
-    print(
-        f"\n{'QLoRA' if job['nf4'] else 'LoRA'}, median of {repeats}. Matmul limit: {max(limits) / 1e9:,.0f} GFLOP/s\n"
+
+def loss_gaps(runs: list[Result], results: Results) -> list[float]:
+    """At each step, this trainer's loss less minitune's."""
+    return [theirs - ours for theirs, ours in zip(runs[0].losses, results["minitune"][0].losses, strict=True)]
+
+
+def all_ran_and_agree(results: Results) -> bool:
+    if not all(results.values()):
+        return False
+    all_gaps = [loss_gaps(runs, results) for runs in results.values()]
+    return all(abs(gaps[0]) <= LOSS_LIMIT and mean(gaps) >= -LOSS_LIMIT for gaps in all_gaps)
+
+
+def typical(runs: list[Result]) -> Result:
+    """The median of each figure."""
+    return replace(
+        runs[0],
+        speed=median(run.speed for run in runs),
+        peak=median(run.peak for run in runs),
+        first_step=median(run.first_step for run in runs),
     )
-    print(
-        "| | Tokens/s (range) | Of the limit | Peak memory | To the first step | Loss less ours: first, mean |\n|"
-        + " --- |" * 6
-    )
-    first, agree = None, True
+
+
+def results_table(results: Results, speed_limit: float) -> str:
+    """Ratios are to the first trainer that ran. `speed_limit` is the tokens/s that the matmul limit would give."""
+    first = next(typical(runs) for runs in results.values() if runs)
+    rows = []
     for name, runs in results.items():
         if not runs:
-            print(f"| {name} | failed | | | | |")
+            rows.append([name, "failed", "", "", "", ""])
             continue
-        speeds, peaks, starts, _ = zip(*runs, strict=True)
-        speed, peak, start = figures = [statistics.median(column) for column in (speeds, peaks, starts)]
-        first = first or figures
-        gaps = [a - b for a, b in zip(runs[0].losses, results["minitune"][0].losses, strict=True)]
-        agree &= abs(gaps[0]) <= 0.02 and statistics.mean(gaps) >= -0.02
-        print(
-            f"| {name}{_in_words(ways[name][0])} "
-            f"| {speed:,.0f} ({min(speeds):,.0f} to {max(speeds):,.0f}), {speed / first[0]:.2f}x "
-            f"| {speed * flops / tokens / max(limits):.0%} | {peak / 2**30:.2f} GiB, {peak / first[1]:.0%} "
-            f"| {start:.1f} s, {start / first[2]:.0%} | {gaps[0]:+.3f}, {statistics.mean(gaps):+.3f} |",
-            flush=True,
+        result = typical(runs)
+        speeds = [run.speed for run in runs]
+        gaps = loss_gaps(runs, results)
+        dense = ", not quantised" if result.way.get("nf4") is False else ""
+        rows.append(
+            [
+                f"{name} ({in_words(result.way)}{dense})" if "micro_batch" in result.way else name,
+                f"{result.speed:,.0f} ({min(speeds):,.0f} to {max(speeds):,.0f}), {result.speed / first.speed:.2f}x",
+                f"{result.speed / speed_limit:.0%}",
+                f"{result.peak / GIB:.2f} GiB, {result.peak / first.peak:.0%}",
+                f"{result.first_step:.1f} s, {result.first_step / first.first_step:.0%}",
+                f"{gaps[0]:+.3f}, {mean(gaps):+.3f}",
+            ]
         )
-    return agree
+    return table(COLUMNS, rows)
 
 
-def main() -> int:
+def qlora_shares(lora: Results, qlora: Results) -> str:
+    rows = []
+    for name in lora:
+        if lora[name] and qlora.get(name) and qlora[name][0].way.get("nf4", True):
+            rows.append([name, f"{typical(qlora[name]).speed / typical(lora[name]).speed:.0%}"])
+    return table(["", "QLoRA's speed as a share of LoRA's"], rows)
+
+
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--train", type=Path)
-    parser.add_argument("--methods", nargs="+", choices=["lora", "qlora"], default=["lora", "qlora"])
-    parser.add_argument(
-        "--skip", nargs="+", default=[], metavar="WORD", help="leave out trainers with it in their name"
-    )
+    parser.add_argument("--methods", nargs="+", choices=list(METHODS), default=list(METHODS))
+    peers_help = "the methods that the peers run too; with none named, minitune runs alone"
+    parser.add_argument("--peers-in", nargs="*", choices=list(METHODS), default=list(METHODS), help=peers_help)
+    skip_help = "leave out trainers with it in their name"
+    parser.add_argument("--skip", nargs="+", default=[], metavar="WORD", help=skip_help)
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--layers", type=int, default=32, help="of the random model")
     args = parser.parse_args()
     if args.steps <= WARM_UP:
         parser.error(f"--steps must be over {WARM_UP}")
-    print(f"{HARDWARE.name}, {DTYPE}, torch {torch.__version__}")
-    with tempfile.TemporaryDirectory() as folder:
-        if args.train:
-            with args.train.open(encoding="utf-8") as file:
-                model, lines = "HuggingFaceTB/SmolLM2-135M-Instruct", list(islice(file, args.steps * BATCH))
-        else:
-            model, lines = write_random_job(Path(folder, "model"), args.steps * BATCH, args.layers)
-        Path(folder, "rows.jsonl").write_text("".join(lines), encoding="utf-8")
-        job = {
-            "model": model,
-            "dtype": DTYPE,
-            "rows": f"{folder}/rows.jsonl",
-            "tokens": f"{folder}/tokens.json",
-            "output": folder,
-        }
-        ways = {name: some for name, some in contenders().items() if not any(word in name for word in args.skip)}
-        agree = [compare(job | {"nf4": method == "qlora"}, dict(ways), args.repeats) for method in args.methods]
+    if args.repeats < 1 or args.layers < 1:
+        parser.error("--repeats and --layers must be at least 1")
+    if any(word in "minitune" for word in args.skip):
+        parser.error("--skip would leave out minitune, which the others are compared with")
+    if args.train and not args.train.is_file():
+        parser.error(f"--train: {args.train} is not a file")
+    return args
+
+
+def make_job(args: argparse.Namespace, folder: Path, machine: dict[str, Any]) -> Job:
+    job = job_in(folder, machine)
     if not args.train:
-        print_kernel_times(HARDWARE, DTYPES[DTYPE])
-    return 0 if all(agree) else 1
+        return job | {"shape": asdict(replace(LLAMA_8B, layers=args.layers)), "steps": args.steps, "longest": 1100}
+    with args.train.open(encoding="utf-8") as file:
+        rows = list(islice(file, args.steps * BATCH))
+    if len(rows) < args.steps * BATCH:
+        sys.exit(f"{args.train} has {len(rows)} rows, and a step takes {BATCH}. Lower --steps.")
+    Path(job["rows"]).write_text("".join(rows), encoding="utf-8")
+    return job | {"model": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+
+
+def main() -> int:
+    args = parse_arguments()
+    machine = answer("machine", {"device": "auto"})
+    print(f"{machine['name']}, {machine['dtype']}, torch {machine['torch']}", flush=True)
+    peers = peers_on(machine)
+    if args.peers_in and not peers:
+        print("No peer is installed. `bash scripts/setup.sh benchmark` installs TRL.", flush=True)
+    contenders = {}
+    for method in args.methods:
+        everyone = (peers if method in args.peers_in else {}) | ours_on(machine)
+        contenders[method] = {name: everyone[name] for name in everyone if not any(word in name for word in args.skip)}
+
+    with tempfile.TemporaryDirectory() as folder:
+        job = make_job(args, Path(folder), machine)
+        steps = answer("prepare", job)
+        tokens = sum(steps["tokens"][WARM_UP:])
+        flops = sum(steps["flops"][WARM_UP:])
+        by_method, limit = take_turns(job, contenders, tokens, args.repeats)
+    limit = max(limit, machine["matmul_limit"])
+
+    for method, results in by_method.items():
+        if results["minitune"]:
+            print(f"\n{METHODS[method]}, median of {args.repeats}. Matmul limit: {limit / 1e9:,.0f} GFLOP/s\n")
+            print(results_table(results, limit * tokens / flops), flush=True)
+        else:
+            print(f"\n{METHODS[method]}: minitune failed. Its error is above.", flush=True)
+    if by_method.keys() == METHODS.keys():
+        print(f"\n{qlora_shares(by_method['lora'], by_method['qlora'])}", flush=True)
+
+    passed = all(all_ran_and_agree(results) for results in by_method.values())
+    if not args.train:
+        passed &= subprocess.run([sys.executable, BENCHMARKS / "kernel_times.py"]).returncode == 0
+    return 0 if passed else 1
 
 
 if __name__ == "__main__":
