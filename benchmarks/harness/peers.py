@@ -125,7 +125,7 @@ def _peft_model(job: Job) -> Any:
     dtype = DTYPES[job["dtype"]]
     options: dict[str, Any] = {"dtype": dtype}
     if job["device"] != "cpu":  # straight to the device, with no whole copy in RAM
-        options["device_map"] = {"": job["device"]}
+        options["device_map"] = {"": f"{job['device']}:0"}
     if job.get("padding_free"):
         options["attn_implementation"] = "flash_attention_2"
     if job["nf4"]:

@@ -66,7 +66,9 @@ class Training:
         return Outcome(PASSED, f"QLoRA at {self._speed(self.ours):,.0f} tokens/s.", f"{figures}\n\n{notices}")
 
     def plan(self, deadline: float) -> Outcome:
-        if self.ours is None or len(self.ours.losses) < WARM_UP + TIMED:  # the heaviest step may be any of them
+        if self.ours is None:
+            return Outcome(NOT_RUN, "minitune did not run.")
+        if len(self.ours.losses) < WARM_UP + TIMED:  # the heaviest step may be any of them
             return Outcome(NOT_RUN, "minitune did not take all its steps.")
         planned = self.ours.measured["planned"]
         peak = self.ours.measured["peak"]
