@@ -113,6 +113,6 @@ def _cross_entropy_in_cache(logits: Tensor, targets: Tensor, scales: Tensor | No
 
 
 def _chunks(n_rows: int, size: int) -> list[slice]:
-    """As few as have at most `size` rows, and about equal: a matmul over a short remainder would still read the head."""
+    """The fewest of at most `size` rows, and about equal, since even a short one reads the whole head."""
     n_chunks = math.ceil(n_rows / size)
     return [slice(i * n_rows // n_chunks, (i + 1) * n_rows // n_chunks) for i in range(n_chunks)]
