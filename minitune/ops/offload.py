@@ -58,7 +58,7 @@ class HostStack:
         if isinstance(saved, Tensor):
             return saved
         place = saved
-        x, copy = self.prefetched.pop(place, None) or self._fetch(place)
+        x, copy = self.prefetched.pop(place) if place in self.prefetched else self._fetch(place)
         if place > 0:  # backward comes to the block below next
             self.prefetched[place - 1] = self._fetch(place - 1)
         copy.wait()
