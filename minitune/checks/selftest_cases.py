@@ -165,8 +165,8 @@ def _attention(bench: Bench, has_alibi: bool) -> list[Tensor]:
     narrower_v = bench.random(ATTENTION_ROWS, widths.kv_heads, widths.head_dim // 2)  # as in DeepSeek's models
     slopes = bench.random(widths.heads, dtype=torch.float32).abs() / 8
 
-    # The values, the window and ALiBi's slopes.
-    variants: list[tuple[Tensor, int | None, Tensor | None]] = [(v, None, None), (v, 20, None), (narrower_v, None, None)]
+    variants: list[tuple[Tensor, int | None, Tensor | None]]  # the values, the window and ALiBi's slopes
+    variants = [(v, None, None), (v, 20, None), (narrower_v, None, None)]
     if has_alibi:
         variants.append((v, None, slopes))
     results = []

@@ -52,7 +52,10 @@ CASES = {
     "samples": (LLAMA, ["train.samples=2", SGD]),
     "weighted": (LLAMA, ["data.weight=weight", SGD]),
     "dense-kernels": (LLAMA | {"num_hidden_layers": 1}, [QLORA, "model.dtype=fp16", ADAMW_8BIT, KERNELS]),
-    "experts-kernels": (FEW_EXPERTS, [QLORA, BF16, SGD, KERNELS]),
+    "experts-kernels": (
+        FEW_EXPERTS | {"num_hidden_layers": 1, "first_k_dense_replace": 0},
+        [QLORA, BF16, SGD, KERNELS],
+    ),
     "plain": (EXPERTS, [QLORA, SGD, "train.kernels=plain"]),
 }
 
