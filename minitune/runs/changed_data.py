@@ -5,8 +5,9 @@ import shlex
 import numpy as np
 
 from minitune.config import Config
+from minitune.data.chats.rows.legacy_rows import REFUSED_TODAY
 from minitune.data.dataset import Dataset
-from minitune.errors import UserError, counted
+from minitune.errors import UserError, counted, notice
 from minitune.io.atomic import atomic_write
 from minitune.runs.changes import OR_RESTART
 from minitune.runs.files import RunFiles
@@ -20,17 +21,26 @@ def record_examples(data: Dataset, files: RunFiles) -> None:
         np.save(file, hashes)
 
 
+def check_resumable_data(data: Dataset, hashes: dict[str, str], files: RunFiles, config: Config) -> None:
+    """`check_same_data`, for a run that is to go on. One from before format 3 may have misread some rows."""
+    misread = misread_rows(data) if config.data.legacy else None
+    has_refused_rows = any(REFUSED_TODAY in note for note in data.train.about["notes"])
+    if misread and (has_refused_rows or data.hashes["train"] != hashes["train"]):
+        raise UserError(
+            f"data.train: an earlier minitune began the run in {files.path}, and misread {misread}. Going on would "
+            f"build on the wrong text. {how_to_start_anew(files, config)}"
+        )
+    if misread and data.hashes["eval"] != hashes["eval"]:  # held-out rows were never learned
+        notice(f"An earlier minitune misread {misread}, so the eval losses from here on do not compare with its own.")
+    else:
+        check_same_data(data, hashes, files, config)
+
+
 def check_same_data(data: Dataset, hashes: dict[str, str], files: RunFiles, config: Config) -> None:
     """`hashes` are `Dataset.hashes` as the run had them."""
     changed = [f"data.{part}" for part in ("train", "eval") if data.hashes[part] != hashes[part]]
     if not changed:
         return
-    misread = misread_rows(data) if config.data.legacy else None
-    if misread:
-        raise UserError(
-            f"{changed[0]}: an earlier minitune began the run in {files.path}, and misread {misread}. Going on would "
-            f"mix the right text with the wrong. {how_to_start_anew(files, config)}"
-        )
     raise UserError(
         f"{changed[0]} gives other tokens than it did for the run in {files.path}: a row, the template or the "
         f"tokenizer has changed.{_what_changed(data, files)} Put it back. {OR_RESTART} "

@@ -19,12 +19,13 @@ from minitune.data.files.in_memory import is_written_rows
 from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, notice
 from minitune.io.atomic import atomic_write, discard, flush, write_text
-from minitune.runs.changed_data import check_same_data, record_examples
+from minitune.runs.changed_data import check_resumable_data, record_examples
 from minitune.runs.changes import LENGTH_KEYS, OR_RESTART, changed_keys
 from minitune.runs.checkpoint import Checkpoints, Progress
 from minitune.runs.files import RunFiles
 from minitune.runs.fork import Fork
 from minitune.runs.manifest import Manifest
+from minitune.runs.result_checksums import damage_to
 from minitune.weights.source import ModelSource
 
 
@@ -110,6 +111,10 @@ class RunFolder:
             raise UserError(f"output: {self.path} holds {kind} run with another {', '.join(refused)}. {OR_RESTART}")
 
         self.finished = has_result and not changed
+        damage = damage_to(self.result) if self.finished else None
+        if damage:
+            again = "write it again from the last checkpoint" if has_checkpoint else "train it again"
+            raise UserError(f"output: {damage} Move {self.result} away, and run the same command to {again}.")
         self.progress = None if self.finished else self.checkpoints.latest()
         self.manifest = manifest
         self.config = dataclasses.replace(self.config, model=stored.model)  # with the commit that it used
@@ -118,7 +123,7 @@ class RunFolder:
         """What only the examples can show: an edited row, or a run that is already past its new end."""
         if self.progress is None:
             return
-        check_same_data(data, self.progress.data, self.files, self.config)
+        check_resumable_data(data, self.progress.data, self.files, self.config)
         if total_steps < self.progress.step:
             raise UserError(
                 f"train.steps or train.epochs ends this run at step {total_steps:,}, and the one in {self.path} "

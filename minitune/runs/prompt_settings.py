@@ -36,15 +36,22 @@ KEYS = (*SHAPE_KEYS, "system", "template_vars", "ignore_keys", "supervise", "max
 
 
 def write_prompt_settings(
-    folder: Path, data: DataConfig, prompts: PromptFormat | None, card: str | None = None
+    folder: Path,
+    data: DataConfig,
+    prompts: PromptFormat | None,
+    card: str | None = None,
+    weights: dict[str, Any] | None = None,
 ) -> None:
-    """Only the settings that are not the defaults. `card` is the hash of an export's README.md."""
+    """Only the settings that are not the defaults.
+
+    `card` is the hash of an export's README.md, and `weights` has the checksums of a run's result.
+    """
     defaults = DataConfig(train=())
     values = {key: getattr(data, key) for key in KEYS if getattr(data, key) != getattr(defaults, key)}
     if data.chat_template != "none":  # a template's file is saved with the tokenizer
         values.pop("chat_template", None)
     about = {"format": FORMAT, "data": values, "prompts": prompts, "legacy": data.legacy, "card": card}
-    write_json(folder / FILE, about)
+    write_json(folder / FILE, about | {"weights": weights})
 
 
 @dataclass(frozen=True)

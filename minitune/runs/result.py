@@ -11,6 +11,7 @@ from minitune.planner.plan import GIB
 from minitune.runs.folder import RunFolder
 from minitune.runs.job import Job
 from minitune.runs.prompt_settings import write_prompt_settings
+from minitune.runs.result_checksums import checksums_of
 from minitune.weights.save import save_adapter, save_model
 
 
@@ -75,4 +76,5 @@ def _write(job: Job, folder: RunFolder, result: Path | None) -> None:
     if result:
         save_tokenizer(result, source.tokenizer, job.data.template)
         data = job.config.data
-        write_prompt_settings(result, data.shared_mapping() or data, folder.manifest.prompts)
+        checksums = checksums_of(result)
+        write_prompt_settings(result, data.shared_mapping() or data, folder.manifest.prompts, weights=checksums)

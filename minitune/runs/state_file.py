@@ -34,7 +34,7 @@ class Progress:
 
 def write_state(folder: Path, progress: Progress) -> None:
     """Call it last: it takes the checksum of every file that is in `folder`."""
-    files = {path.name: _file_checksum(path) for path in sorted(folder.iterdir())}
+    files = {path.name: file_checksum(path) for path in sorted(folder.iterdir())}
     state = {"format": FORMAT} | asdict(progress) | {"files": files}
     write_json(folder / STATE, state | {"checksum": _state_checksum(state)})
 
@@ -76,7 +76,7 @@ def _verify(folder: Path, state: dict[str, Any]) -> None:
     if stored != _state_checksum(state):
         raise Damaged(f"{STATE} does not match its checksum")
     for name, checksum in state.pop("files").items():
-        if _file_checksum(folder / name) != checksum:
+        if file_checksum(folder / name) != checksum:
             raise Damaged(f"{name} does not match its checksum")
 
 
@@ -85,7 +85,7 @@ def _state_checksum(state: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(state, sort_keys=True).encode())
 
 
-def _file_checksum(path: Path) -> dict[str, int]:
+def file_checksum(path: Path) -> dict[str, int]:
     """CRC-32 is for accidents and not for forgery, and keeps up with most disks."""
     crc = 0
     with path.open("rb") as file:

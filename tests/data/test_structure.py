@@ -296,10 +296,13 @@ def test_the_chosen_answers_of_public_preference_data(file, tiny, tmp_path):
 
 # What the first release made of each row.
 AS_RELEASED = {
-    "a switch": ({"messages": [U, A | {"loss": False}]}, [U, A]),
+    "a switch that changes nothing": ({"messages": [U | {"loss": False}, A | {"loss": True}]}, [U, A]),
+    "a loss that is no switch": (answering(content="Tin.", loss=0.73), [U, A]),
+    "a history that is no list": ({"instruction": "Metal?", "output": "Tin.", "history": "none"}, [U, A]),
     "an unknown key": (answering(content="Tin.", aside="x"), [U, A]),
     "reasoning's details": (answering(content="Tin.", reasoning_details=[{"text": "Hm."}]), [U, A]),
     "an object as the prompt": ({"prompt": {"n": 1}, "completion": "Tin."}, [U | {"content": '{"n": 1}'}, A]),
+    "an object as a turn": ({"messages": [U | {"content": {"n": 1}}, A]}, [U | {"content": '{"n": 1}'}, A]),
     "a tool's object": (
         {"messages": [U, CALLING, {"role": "tool", "content": {"n": 1}}, A]},
         [U, CALLING, {"role": "tool", "content": '{"n": 1}'}, A],

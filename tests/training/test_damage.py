@@ -1,6 +1,7 @@
 """What is read back is checked: checkpoints and metrics.jsonl, damaged in each way that a disk or a copy can."""
 
 import json
+import os
 import shutil
 import zlib
 
@@ -148,3 +149,19 @@ def test_a_run_goes_on_without_its_metrics_and_its_summary_is_true(job, damage, 
         assert job.metrics("step") == [0, 1, 3, 4, 4] and "4 steps. The 3 that metrics.jsonl holds" in out
     else:
         assert job.metrics("step") == [3, 4, 4] and f"Eval loss was {eval_losses[-1]:.4f} at step 4." in out
+
+
+@pytest.mark.parametrize(("method", "damage"), [("lora", zero_the_middle), ("full", cut), ("lora", os.unlink)])
+def test_a_damaged_result_is_not_called_finished_and_can_be_written_again(job, method, damage, capsys):
+    setting = f"train.method={method}"
+    expected = job.train(setting)
+    (path,) = job.output.glob("*/*.safetensors")
+    damage(path)
+    assert f"{path} " in job.refusal(capsys, setting)
+    if damage is zero_the_middle:  # it still loads
+        assert main(["eval", str(job.output)]) == 0
+        assert f"{path} does not match its checksum" in capsys.readouterr().err
+
+    path.parent.rename(job.folder / "damaged")
+    assert job.exit_code(setting) == 0
+    assert_all_close(job.saved(), expected, 0)

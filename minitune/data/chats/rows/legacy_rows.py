@@ -1,20 +1,27 @@
 """Rows for a run that was stored before format 3, which must go on as it began. Nothing else needs this file.
 
 Such a row is read twice: as it is for any run, and by the rules below, which are the first release's and must never
-change. If both find the same turns, the release's reading stands, with its weights and its list of tools. If they do
-not, the release misread the row: it gets the right reading, and is listed.
+change. If both find the same turns, and the same ones to learn, the release's reading stands, with its list of tools.
+If they do not, the release misread the row: it gets the right reading, and is listed.
+
+A row that a new run refuses has only the release's reading. That was fair if the fault is in a column or a key that
+the release passed over, or if it gave the model an object to read as JSON. Otherwise the row is listed too, and gets
+the note `REFUSED_TODAY`.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from minitune.data.chats.messages import Chat, Message, as_text, parse_if_text, with_reasoning
-from minitune.data.chats.rows import shapes
+from minitune.data.chats.rows import shapes, spellings
+from minitune.data.chats.rows.assistant_turns import WEIGHTS
 from minitune.data.chats.rows.cells import Cells
 from minitune.data.chats.rows.fields import Place
 from minitune.data.chats.rows.mapping import ColumnMapping
+from minitune.data.chats.rows.parts import is_parts
 from minitune.data.chats.rows.shapes import Text
 from minitune.data.files.record import folded
 from minitune.data.notes import Notes
@@ -30,6 +37,8 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 TURNS_AS_JSON = re.compile(r'\s*\[\s*\{\s*"(role|from|content)"\s*:')
 # The release passed these over, and said so. That was a fair reading, so they are no ground for a difference.
 PASSED_OVER = ("reasoning_details", "thinking_blocks", "additional_kwargs", "function_calls", "refusal")
+# The run's tokens are still the same, so this note is what keeps it from being resumed.
+REFUSED_TODAY = "misread when the run began, and a new run would refuse it:"
 
 
 def read_legacy_row(
@@ -37,21 +46,35 @@ def read_legacy_row(
 ) -> Chat | Text:
     cells = row.cells
     trial = Cells(cells.record, cells.source, Notes())  # only the reading that stands may leave notes
+    release = FirstRelease(trial, mapping, has_template, needs_answer)
     try:
-        old = FirstRelease(trial, mapping, has_template, needs_answer).read()
+        old = release.read()
     except UserError:
         if needs_answer and row.config.bad_rows == "skip":
             read(row)  # its error says more, if it has one
             raise cells.error("this row could not be read when the run began. Start a new run to use it.") from None
         return read(row)
 
-    config = replace(row.config, ignore_keys=(*row.config.ignore_keys, *PASSED_OVER))
+    columns_used = {column: cells.record.columns[column] for column in trial.taken}
+
+    def differs(seen: Cells, ignored: Iterable[str] = ()) -> bool:
+        config = replace(row.config, ignore_keys=(*row.config.ignore_keys, *PASSED_OVER, *ignored))
+        return _turns_of(read(Place(seen, config))) != _turns_of(old)
+
     try:
-        was_misread = _turns_of(read(Place(trial, config))) != _turns_of(old)
+        was_misread = differs(trial)
     except UserError as error:
         was_misread = False  # there is no other reading
         reason = str(error).removeprefix(f"{cells.source}: ")
-        cells.note(f"read as when the run began, though a new run would refuse it: {reason}")
+        was_fair = release.gave_json
+        with suppress(UserError):
+            part_used = Cells(cells.record._replace(columns=columns_used), cells.source, Notes())
+            was_fair = was_fair or not differs(part_used, release.passed_over)
+        if was_fair:
+            cells.note(f"read as when the run began, though a new run would refuse it: {reason}")
+        else:
+            cells.notes.misread(cells.source)
+            cells.note(f"{REFUSED_TODAY} {reason}")
     if was_misread:
         cells.notes.misread(cells.source)
         return read(row)
@@ -61,10 +84,17 @@ def read_legacy_row(
 def _turns_of(example: Chat | Text) -> Any:
     if isinstance(example, Text):
         return example
-    return [
+    turns = [
         (message["role"], message["content"], [call["function"] for call in message.get("tool_calls", [])])
         for message in example.messages
     ]
+    return turns, example.answers
+
+
+def _is_switch(key: str, value: Any) -> bool:
+    """Whether it says if a turn is to be learned, as `"loss": false` does."""
+    is_known = spellings.normalised(key) in (*spellings.WEIGHT_KEYS, *spellings.INVERSE_WEIGHT_KEYS)
+    return is_known and str(value).strip().lower() in WEIGHTS
 
 
 class FirstRelease:
@@ -75,6 +105,8 @@ class FirstRelease:
         self.mapping = mapping
         self.has_template = has_template
         self.needs_answer = needs_answer
+        self.passed_over: set[str] = set()  # the keys of messages that it did not use, but for switches
+        self.gave_json = False  # whether a prompt had a list or an object that is plain data
 
     def read(self) -> Chat | Text:
         example = self._shape()
@@ -109,7 +141,7 @@ class FirstRelease:
         if _is_turns(prompt) or _is_turns(answer):
             messages = shapes.as_context(self._turns(prompt, "user"))
             return Chat(messages + self._turns(answer, "assistant") if self.needs_answer else messages)
-        parts = [as_text(self.cells.take(column)) for column in (pair.prompt, *pair.extras)]
+        parts = [as_text(self._given(self.cells.take(column))) for column in (pair.prompt, *pair.extras)]
         text = "\n\n".join(part for part in parts if part.strip())
         return self._join(text + "\n\n" if pair.extras and not self.has_template else text, as_text(answer))
 
@@ -131,7 +163,7 @@ class FirstRelease:
                 cells.note("data.system replaces the row's own system turn.")
             chat.messages = [message for message in chat.messages if message["role"] != "system"]
         elif uses_own_columns and cells.has_value("system") and chat.messages[0]["role"] != "system":
-            system = as_text(cells.take("system"))
+            system = as_text(self._given(cells.take("system")))
         if system.strip():
             chat.messages.insert(0, {"role": "system", "content": system})
 
@@ -140,6 +172,12 @@ class FirstRelease:
                 tools = parse_if_text(cells.take(column), "") or []
                 _require(isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools))
                 chat.tools = [t if "function" in t else {"type": "function", "function": t} for t in tools] or None
+
+    def _given(self, value: Any) -> Any:
+        """A value that goes into the prompt, as it is."""
+        if isinstance(value, dict | list) and not is_parts(value):
+            self.gave_json = True
+        return value
 
     def _turns(self, cell: Any, role: str) -> list[Message]:
         return self._messages(cell if _is_turns(cell) else [{"role": role, "content": as_text(cell)}])
@@ -168,10 +206,13 @@ class FirstRelease:
             if weight == 0:
                 message["weight"] = 0
         else:
+            if message["role"] != "tool":  # its reply is JSON today too
+                self._given(body)
             _require(body is not None and not (reasoning or calls or fields.get("tool_calls")))
         message |= {key: fields.pop(key) for key in ("name", "tool_call_id") if key in fields}
 
         unused = [key for key, value in fields.items() if value not in ("", [])]
+        self.passed_over.update(key for key in turn if folded(key) in unused and not _is_switch(key, turn[key]))
         if unused:
             self.cells.note(f"keys of messages not used: {', '.join(unused)}.")
         return message
