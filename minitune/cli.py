@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from minitune import __version__
 from minitune.config.reader import read_config
-from minitune.config.schema import KEYS, SECTIONS
+from minitune.config.schema import KEYS, SECTIONS, known_as
 from minitune.errors import Interrupted, RunError, UserError, notice, printable
 from minitune.io.startup import paused_gc
 from minitune.io.terminal import flush_or_drop, outliving
@@ -71,11 +71,19 @@ def _parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     """Overrides may come on both sides of a flag. argparse takes only the first of those groups."""
     parser = make_parser()
     args, left_over = parser.parse_known_args(argv)
-    for word in left_over:
-        if word.startswith("-") or "overrides" not in args:
-            parser.error(f"unknown argument {word}. A setting is written as key=value, as in train.lr=1e-4.")
-        args.overrides.append(word)
+    unknown = [word for word in left_over if word.startswith("-") or "overrides" not in args]
+    if unknown:
+        lines = [f"unknown argument {word}. {_setting_for(word)}".strip() for word in unknown]
+        parser.error("\n".join([*lines, "A setting is written as key=value, as in train.lr=1e-4."]))
+    if left_over:
+        args.overrides += left_over
     return args
+
+
+def _setting_for(flag: str) -> str:
+    """What to write for a flag that is a key of ours or of another trainer, such as --learning_rate."""
+    key = flag.lstrip("-").partition("=")[0].replace("-", "_")
+    return known_as(key) or ""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -206,6 +214,9 @@ def _generate_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _generate(args: argparse.Namespace) -> int:
+    for word in args.overrides:
+        if "=" not in word:
+            raise UserError(f"{word}: expected key=value, as in train.device=cpu. A prompt follows --prompt.")
     from minitune.results import commands
     from minitune.results.model import Model
     from minitune.sampling.sampler import Sampling

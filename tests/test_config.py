@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from minitune.cli import main
 from minitune.config import Source, other_trainers
 from minitune.config.reader import KEYS, config_as_yaml, read_config
 from minitune.errors import UserError
@@ -177,6 +178,14 @@ def test_another_trainers_config_gets_every_equivalent_at_once(tmp_path):
         from_yaml(tmp_path, text, "data.packing=true")
     expected = ["model.quantize=nf4", "lora.rank", "train.batch_size", "train.recompute=all", "always packed"]
     assert all(words in line for words, line in zip(expected, str(caught.value).splitlines(), strict=True))
+
+
+def test_another_trainers_flags_get_every_equivalent_at_once(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["train", "--learning_rate", "1e-4", "--num-train-epochs=3", "--weight_decay", "0.1", "--model.adapter=a"])
+    lines = [line for line in capsys.readouterr().err.splitlines() if "unknown argument" in line]
+    expected = ["is train.lr.", "is train.epochs.", "mean train.weight_decay?", "mean model.adapter?"]
+    assert all(line.endswith(words) for words, line in zip(expected, lines, strict=True))
 
 
 def test_the_table_of_other_trainers_keys_is_in_the_docs_and_names_real_settings():

@@ -212,14 +212,21 @@ def _suggest_fix(key: str, options: list[Any], raw: Raw) -> str:
     return ""
 
 
-def _suggest_key(key: str) -> str:
-    section, _, name = key.rpartition(".")
+def known_as(key: str) -> str | None:
+    """A sentence that names our key, if this one is ours or has the name of one of ours or of another trainer's."""
+    name = key.rpartition(".")[2]
     advice = our_key(name)
-    if advice:
+    if advice and key not in KEYS:
         return advice
     same_name = [known for known in KEYS if known.rpartition(".")[2] == name]
-    if same_name:
-        return f"Did you mean {' or '.join(same_name)}?"
+    return f"Did you mean {' or '.join(same_name)}?" if same_name else None
+
+
+def _suggest_key(key: str) -> str:
+    advice = known_as(key)
+    if advice:
+        return advice
+    section, _, name = key.rpartition(".")
     if not section:
         return suggest(key, [*SECTIONS, "output"])
     if section not in SECTIONS:

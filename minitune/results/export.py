@@ -34,7 +34,7 @@ def export(
         raise UserError(f"--base is {base}. Set it to trained or original.")
     _check_apart(origin, _real(to))
     destination = Destination(_real(to), overwrite)
-    origin.check_base()
+    origin.check_weights()
     merger = Merger(source, _dtype(source), rounds_as_trained=base == "trained")
     if base == "original" and source.checkpoint.storage.kind == "nf4":
         raise UserError(

@@ -77,10 +77,15 @@ class Merger:
             self._count(change=adapted - weight, weight=adapted, rounding=adapted - adapted.to(slot.dtype))
             weight = adapted.contiguous()
 
-        weight = weight.to(slot.dtype)
-        if not weight.isfinite().all():
+        rounded = weight.to(slot.dtype)
+        if rounded.isfinite().all():
+            return rounded
+        if weight.isfinite().all():
             raise UserError(f"{name} is not finite in {DTYPE_NAMES[slot.dtype]}. Add model.dtype=fp32.")
-        return weight
+        raise UserError(
+            f"{name} is not finite in any number type: what is stored has a NaN or an infinity. If its training "
+            "diverged, train it again with a lower train.lr. If not, a file is damaged: put back a copy."
+        )
 
     def say_the_drift(self) -> None:
         whole = self.squared_norms["weight"]

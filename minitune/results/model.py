@@ -175,7 +175,7 @@ class Model:
 
     @cached_property
     def _tuned(self) -> Decoder:
-        self.origin.check_base()
+        self.origin.check_weights()
         return self._load(self.origin.source)
 
     @cached_property

@@ -14,7 +14,9 @@ import torch
 
 from minitune.checks.edits import require_edits
 from minitune.config import Config, DataConfig, LoraConfig, as_sources
+from minitune.config.parsing import Setting, parse_override
 from minitune.config.reader import read_config
+from minitune.config.schema import KEYS, typed_value
 from minitune.config.settings import SHAPE_KEYS
 from minitune.data.chats.prompts import PromptFormat
 from minitune.data.files.in_memory import is_written_rows
@@ -25,6 +27,7 @@ from minitune.runs.earlier import open_source, with_base
 from minitune.runs.files import RunFiles
 from minitune.runs.manifest import Manifest
 from minitune.runs.prompt_settings import PromptSettings
+from minitune.runs.result_checksums import damage_to
 from minitune.weights.bundled import starting_adapter
 from minitune.weights.peft_format import ADAPTER_CONFIG, ADAPTER_FILES
 from minitune.weights.source import ModelSource
@@ -59,6 +62,7 @@ class Origin:
     base: Config | None = None  # the raw model, if this one was trained
     start: Config | None = None  # the model as its run began, if that had a model.adapter
     run: Path | None = None
+    result: Path | None = None  # the run's, if it has finished
     manifest: Manifest | None = None  # the run's
     checks_base: bool = False  # against the manifest's hash
     settings: PromptSettings | None = None  # of a model or an adapter that is used without its run
@@ -73,7 +77,10 @@ class Origin:
         """The date that a chat template sees."""
         return datetime.fromisoformat(self.manifest.started) if self.manifest else datetime.now()
 
-    def check_base(self) -> None:
+    def check_weights(self) -> None:
+        damage = damage_to(self.result) if self.result else None
+        if damage:  # not a refusal, since a researcher may mean to edit them
+            notice(f"{damage} If that was not meant, move {self.result} away and run its `minitune train` again.")
         if self.checks_base and self.manifest and self.source.checkpoint.fingerprint() != self.manifest.base:
             raise UserError(
                 f"{self.source.files.name}: its weights or config.json are not those that {self.run} was trained on. "
@@ -97,6 +104,7 @@ class Origin:
 
 def find_origin(name: str, overrides: Sequence[str]) -> Origin:
     path = Path(name).expanduser()
+    _check_keys(path, [parse_override(override) for override in overrides])
     if RunFiles(path).manifest.exists():
         return _of_run(RunFiles(path), overrides)
 
@@ -108,12 +116,36 @@ def find_origin(name: str, overrides: Sequence[str]) -> Origin:
     return replace(origin, settings=settings)
 
 
+def _check_keys(path: Path, settings: list[Setting]) -> None:
+    """A key that would have no effect on what `path` holds is refused."""
+    allowed = list(CHANGEABLE)
+    if not RunFiles(path).manifest.exists():  # what a run has settled is open here
+        allowed += ["model.fp8", "train.compile"]
+        if any(setting.key == "data.eval" for setting in settings):
+            allowed.append("train.seed")  # it draws a held-out fraction
+        if not _is_adapter(path):
+            allowed += ["model.adapter", "model.add_tokens"]
+            allowed.remove("model.name")  # the model is named already, and has no base
+
+    for setting in settings:
+        if setting.key in allowed or setting.key.startswith("data."):
+            continue
+        if setting.key not in KEYS:
+            typed_value(setting.key, setting.raw)  # which refuses it, and says what may be meant
+        raise UserError(f"{setting.key} cannot be changed for {path}. These can: data.*, {', '.join(allowed)}.")
+
+
+def _is_adapter(path: Path) -> bool:
+    has_own_config = (path / "config.json").exists()
+    has_tensors = any((path / name).exists() for name in ADAPTER_FILES)
+    return (path / ADAPTER_CONFIG).exists() and (has_tensors or not has_own_config)
+
+
 def _of_model(name: str, overrides: Sequence[str]) -> Origin:
     path = Path(name).expanduser()
-    has_own_config = (path / "config.json").exists()
-    if (path / ADAPTER_CONFIG).exists() and (not has_own_config or any((path / x).exists() for x in ADAPTER_FILES)):
+    if _is_adapter(path):
         config = with_base(read_config({"model": {"adapter": str(path)}}, overrides, needs_data=False))
-        return _with_adapter(config, config.model.adapter or path)
+        return _with_adapter(config, path)
 
     config = read_config({"model": {"name": name}}, overrides, needs_data=False)
     if config.model.adapter:
@@ -123,10 +155,6 @@ def _of_model(name: str, overrides: Sequence[str]) -> Origin:
 
 def _of_run(files: RunFiles, overrides: Sequence[str]) -> Origin:
     keys = [setting.partition("=")[0].strip() for setting in overrides]
-    for key in keys:
-        if key not in CHANGEABLE and not key.startswith("data."):
-            changeable = ", ".join(CHANGEABLE)
-            raise UserError(f"{key} cannot be changed for a run that is trained. These can: data.*, {changeable}.")
     manifest = Manifest.read(files.manifest)
     if not files.settings.exists():
         raise UserError(
@@ -157,6 +185,7 @@ def _of_run(files: RunFiles, overrides: Sequence[str]) -> Origin:
         base=_without_adapter(config),
         start=config if starting_adapter(config) else None,
         run=files.path,
+        result=result if result.exists() else None,
         manifest=manifest,
         checks_base=reads_base and "model.name" not in keys and "model.revision" not in keys,
     )

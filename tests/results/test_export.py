@@ -270,6 +270,7 @@ def test_weights_that_are_not_finite_are_refused(value, dtype, tmp_path, command
     save_file(load_file(path) | {"model.norm.weight": torch.full([48], value)}, path)
     said = command("export", path.parent, "--to", tmp_path / "merged", f"model.dtype={dtype}", code=2).err
     assert "model.norm.weight is not finite" in said and not [*tmp_path.glob("merged*")]
+    assert ("Add model.dtype=fp32" in said) == (dtype == "fp16")
 
 
 def test_a_full_fine_tune_is_not_saved_where_fp16_overflows(tmp_path):

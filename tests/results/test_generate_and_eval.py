@@ -177,6 +177,11 @@ def test_a_stopped_run_is_used_from_another_directory(job, tiny, tmp_path, comma
         (["generate", "RUN", "--prompt", "a", "--top-p", "0.5"], "Set a temperature"),
         (["generate", "RUN", "--prompt", "a", "--max-tokens", "0"], "max_tokens is 0"),
         (["generate", "RUN", "--prompt", "a", "lora.rank=2"], "lora.rank cannot be changed"),
+        (["generate", "RUN", "Hi there"], "A prompt follows --prompt"),
+        (["generate", "MODEL", "--prompt", "a", "train.devices=2"], "train.devices cannot be changed"),
+        (["generate", "MODEL", "--prompt", "a", "train.seed=2"], "train.seed cannot be changed"),
+        (["generate", "MODEL", "--prompt", "a", "model.name=other"], "model.name cannot be changed"),
+        (["eval", "MODEL", "load_in_4bit=true"], "that is model.quantize=nf4"),
         (["generate", "RUN", "--file", "missing.txt"], "--file: there is no file"),
         (["generate", "MODEL", "--prompt", "a", "--compare"], "no base to compare with"),
         (["eval", "MODEL"], "Name a file with --data"),
@@ -186,6 +191,12 @@ def test_a_stopped_run_is_used_from_another_directory(job, tiny, tmp_path, comma
 def test_refusals(trained, tiny, command, arguments, message):
     printed = command(*({"RUN": trained.output, "MODEL": tiny}.get(word, word) for word in arguments), code=2)
     assert message in printed.err and not printed.out
+
+
+def test_an_adapter_refuses_what_it_has_settled(job, command):
+    job.train()
+    for key in ("model.add_tokens", "model.adapter", "lora.rank"):
+        assert f"{key} cannot be changed" in command("eval", job.output / "adapter", f"{key}=2", code=2).err
 
 
 def test_control_characters_never_reach_the_terminal(tiny, tmp_path, command, monkeypatch):
