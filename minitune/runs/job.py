@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -25,6 +25,7 @@ from minitune.runs.changed_data import check_same_data, how_to_start_anew, misre
 from minitune.runs.earlier import open_source
 from minitune.runs.folder import RunFolder
 from minitune.runs.fork import Fork
+from minitune.runs.replanning import plan_as_before
 from minitune.training.objective import Learner
 from minitune.training.schedule import Schedule
 from minitune.weights.source import ModelSource
@@ -78,8 +79,13 @@ def prepare(folder: RunFolder, fork: Fork, ranks: Ranks) -> Job:
     if not config.train.debug:
         folder.check_edits(edits_in_model(model.backend))
     sample = DataSample.of(schedule, data)
-    plan = Planner(config, model, sample, hardware, ranks, objective, is_forked=fork.objective is not None).plan()
-    plan = ranks.all_gather(plan)[0]
+
+    def planner(config: Config, hardware: Hardware) -> Planner:
+        return Planner(config, model, sample, hardware, ranks, objective, is_forked=fork.objective is not None)
+
+    if folder.progress is None:
+        folder.manifest = replace(folder.manifest, in_use=hardware.in_use)
+    plan = ranks.all_gather(plan_as_before(planner, config, hardware, folder.manifest.in_use))[0]
     if plan.problem:
         advice = what_to_lower(config, source.nf4, plan.trace.at_peak)
         raise UserError(f"this job does not fit: {plan.problem}. {advice}")

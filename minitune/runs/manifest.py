@@ -30,6 +30,7 @@ class Manifest:
     edited: list[str] | None = None  # the ops whose plain code was changed, or None if that is not known
     data: dict[str, str] | None = None  # a hash of the train and of the eval examples
     revision: str | None = None  # model.revision as it was asked for. config.yaml has the commit that it led to.
+    in_use: int = 0  # bytes of the card that something else held, which the layout was planned around
     minitune: str = __version__
     format: int = FORMAT
 
