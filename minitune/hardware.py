@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
-from minitune.errors import UserError, first_line
+from minitune.errors import UserError, counted, first_line
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -106,7 +106,7 @@ def detect(device: str = "auto") -> Hardware:
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     return Hardware(
         kind,
-        f"{platform.machine()} CPU, {torch.get_num_threads()} threads",
+        f"{platform.machine()} CPU, {counted(torch.get_num_threads(), 'thread')}",
         _ram(),
         bf16=torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported(),
         triton_problem=_triton_problem() if interpreted else "a CPU runs Triton only under TRITON_INTERPRET=1",

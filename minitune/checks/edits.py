@@ -26,7 +26,7 @@ from minitune.layers.token_lora import HeadLoRA, TokenLoRA
 from minitune.models import adapt
 from minitune.models.decoder import Decoder
 from minitune.ops.attention import attention
-from minitune.ops.backend import TILED, Backend
+from minitune.ops.backend import SPLIT, TILED, Backend
 from minitune.ops.fused.rmsnorm import FusedRMSNorm
 from minitune.ops.loss import token_losses
 from minitune.ops.rope import rope
@@ -36,7 +36,7 @@ TOLERANCE = 2e-5
 MAGNITUDES = (1e-3, 1.0, 300.0)  # of the inputs, so that a changed epsilon or a clamp shows too
 ALPHA = 12.0
 PLAIN = Backend(plain=True)
-FUSED = Backend(fast=frozenset([TILED]))
+FUSED = Backend(fast=frozenset([TILED, SPLIT]))
 OP_OF_PATCHED = {"Linear": "linear", "LoRA": "lora", "NF4Weight": "nf4", "RMSNorm": "rmsnorm", "rmsnorm": "rmsnorm"}
 
 
@@ -243,7 +243,7 @@ def _swiglu_trials() -> Iterator[_Trial]:
 
 
 def _attention_trials() -> Iterator[_Trial]:
-    """Flash needs a GPU, so tiled attention stands in for it."""
+    """Flash needs a GPU, so the fast paths for CPUs stand in for it: the split one, and with a window the tiled."""
     q = _random(12, 4, 8)
     k = _random(12, 2, 8)
     v = _random(12, 2, 8)

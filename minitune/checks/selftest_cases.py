@@ -16,7 +16,7 @@ from minitune.checks.experts import grouped_case, nf4_stack_case
 from minitune.layers.nf4 import NF4Weight
 from minitune.ops import adamw8bit, fp8
 from minitune.ops.attention import attention
-from minitune.ops.backend import FLASH, GROUPED, TILED, Backend
+from minitune.ops.backend import FLASH, GROUPED, SPLIT, TILED, Backend
 from minitune.ops.fused.lora import join_adapters, store_gradients
 from minitune.ops.fused.rmsnorm import FusedAddRMSNorm
 from minitune.ops.loss import token_losses
@@ -155,7 +155,7 @@ def _cross_entropy(bench: Bench) -> list[Tensor]:
     return [evaluated, *bench.forward_and_backward(token_losses, [hidden, head], targets)]
 
 
-def _attention(bench: Bench, has_alibi: bool) -> list[Tensor]:
+def _attention(bench: Bench, kinds: tuple[str, ...]) -> list[Tensor]:
     """Every shape of segment that a run makes, each with a result of its own, so that none hides in another's."""
     widths = bench.widths
     scale = widths.head_dim**-0.5
@@ -165,12 +165,15 @@ def _attention(bench: Bench, has_alibi: bool) -> list[Tensor]:
     narrower_v = bench.random(ATTENTION_ROWS, widths.kv_heads, widths.head_dim // 2)  # as in DeepSeek's models
     slopes = bench.random(widths.heads, dtype=torch.float32).abs() / 8
 
-    variants: list[tuple[Tensor, int | None, Tensor | None]]  # the values, the window and ALiBi's slopes
-    variants = [(v, None, None), (v, 20, None), (narrower_v, None, None)]
-    if has_alibi:
-        variants.append((v, None, slopes))
+    variants: dict[str, tuple[Tensor, int | None, Tensor | None]] = {  # the values, the window and ALiBi's slopes
+        "usual": (v, None, None),
+        "window": (v, 20, None),
+        "narrow values": (narrower_v, None, None),
+        "ALiBi": (v, None, slopes),
+    }
     results = []
-    for values, window, alibi in variants:
+    for kind in kinds:
+        values, window, alibi = variants[kind]
         attend = partial(attention, window=window, slopes=alibi)
         for segments in _training_segments():
             results += bench.forward_and_backward(attend, [q, k, values], segments.to(bench.device), scale)
@@ -220,6 +223,7 @@ CASES: dict[str, Callable[[Bench], list[Tensor]]] = {
     "lora": _lora,
     "adamw8bit": _adamw8bit,
     "cross_entropy": _cross_entropy,
-    FLASH: partial(_attention, has_alibi=False),
-    TILED: partial(_attention, has_alibi=True),
+    FLASH: partial(_attention, kinds=("usual", "window", "narrow values")),
+    TILED: partial(_attention, kinds=("usual", "window", "narrow values", "ALiBi")),
+    SPLIT: partial(_attention, kinds=("usual",)),
 }

@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from minitune.batch import Segments
-from minitune.ops.backend import FLASH, TILED, Backend
+from minitune.ops.backend import FLASH, SPLIT, TILED, Backend
 from minitune.ops.fused.chunked_attention import attend_in_chunks, is_long
 from minitune.ops.fused.flash_attention import flash_attention
+from minitune.ops.fused.split_attention import SplitAttention, can_split
 from minitune.ops.fused.tiled_attention import TiledAttention
 
 # Not cuDNN, which has been reported to give NaN gradients under an explicit mask.
@@ -34,15 +35,19 @@ def attention(
     With a `window`, a query sees only that many keys, its own included. With `slopes` (ALiBi), each head's
     scores fall by its slope for every token of distance.
     """
-    # Lay each segment's queries, keys and values end to end.
-    if segments.key_index is not None:
-        k = _gather_rows(k, segments.key_index)
-        v = _gather_rows(v, segments.key_index)
     if segments.query_index is not None:
         q = q.index_select(0, segments.query_index)
     v = v.contiguous()  # v is a view of q, k and v side by side. Without a copy, backward would keep all three.
 
-    if TILED in backend.fast:  # a faster form, for CPUs
+    if SPLIT in backend.fast and can_split(k, v, segments, window, slopes):  # a faster form, for CPUs in fp32
+        return SplitAttention.apply(q, k, v, segments, scale)
+
+    # Lay each segment's keys and values end to end.
+    if segments.key_index is not None:
+        k = _gather_rows(k, segments.key_index)
+        v = _gather_rows(v, segments.key_index)
+
+    if TILED in backend.fast:  # a faster form, for CPUs in bf16
         return TiledAttention.apply(q, k, v, segments, scale, window, slopes)
 
     # In DeepSeek's models, values are narrower than keys, and PyTorch's fast kernels take one width.

@@ -22,8 +22,9 @@ from minitune.hardware import Hardware
 KERNELS = ("rmsnorm", "rope", "swiglu", "nf4", "cross_entropy", "fp8", "lora", "adamw8bit")  # the files of kernels/
 FLASH = "flash_attention"
 TILED = "tiled_attention"
+SPLIT = "split_attention"
 GROUPED = "grouped_experts"
-FAST_PATHS = (*KERNELS, FLASH, TILED, GROUPED)
+FAST_PATHS = (*KERNELS, FLASH, TILED, SPLIT, GROUPED)
 COMPILABLE = frozenset(KERNELS) - {"nf4", "lora", "adamw8bit"}  # those twins are Python loops
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -43,7 +44,7 @@ class Backend:
 
     @property
     def builds_masks(self) -> bool:
-        """Attention runs its plain code, which needs a mask for a window, for ALiBi and for fewer queries than keys."""
+        """Attention may run its plain code, with a mask for a window, for ALiBi and for fewer queries than keys."""
         return not self.fast & {FLASH, TILED}
 
     def pick(self, kernel: str, twin: Function) -> Function:
@@ -60,7 +61,7 @@ class Backend:
         return replace(self, fast=self.fast - names, compiled=self.compiled - names)
 
     def with_edited(self, ops: frozenset[str]) -> Self:
-        fast_paths = ops | {FLASH, TILED} if "attention" in ops else ops
+        fast_paths = ops | {FLASH, TILED, SPLIT} if "attention" in ops else ops
         return replace(self.without(fast_paths), edited=ops)
 
     def __str__(self) -> str:
@@ -81,7 +82,7 @@ def choose_backend(
         raise UserError(f"train.kernels is triton, but {hardware.triton_problem}. Set train.kernels=auto.")
 
     # Off CUDA, Triton has only its interpreter, which is for checking kernels and far slower than the twins.
-    wanted = (TILED,) if setting == "auto" and hardware.kind != "cuda" else FAST_PATHS
+    wanted = (TILED, SPLIT) if setting == "auto" and hardware.kind != "cuda" else FAST_PATHS
     fast = frozenset(path for path in wanted if why_not(path, hardware, dtype, head_dim) is None)
     compiled = COMPILABLE if compile else frozenset()
     return Backend(fast - compiled, compiled=compiled)
@@ -97,6 +98,8 @@ def why_not(path: str, hardware: Hardware, dtype: torch.dtype, head_dim: int) ->
     if path == TILED:
         is_native = hardware.kind == "cpu" and hardware.bf16 and dtype == torch.bfloat16
         return None if is_native else "needs bf16, on a CPU with units for it"
+    if path == SPLIT:
+        return None if hardware.kind == "cpu" and dtype == torch.float32 else "needs fp32, on a CPU"
     if path != FLASH:
         return hardware.triton_problem
     if hardware.amd_arch:

@@ -8,7 +8,7 @@ from minitune.data.example import Example
 from minitune.data.packing import Packing, pack
 from minitune.hardware import detect
 from minitune.ops import offload
-from minitune.ops.backend import FLASH, TILED, Backend, choose_backend
+from minitune.ops.backend import FLASH, SPLIT, TILED, Backend, choose_backend
 from minitune.ops.fused import tiled_attention
 from minitune.training.objective import next_token_loss
 from tests.support import PLAIN, TWINS, assert_all_close, slow_but
@@ -32,9 +32,12 @@ def lean(model):
 
 
 @pytest.mark.parametrize("method", ["qlora", "full"])
-@pytest.mark.parametrize("backend", [TWINS, Backend(frozenset([TILED]))], ids=["twins", "tiles"])
 @pytest.mark.parametrize(
-    "variant", slow_but(["mistral", "falcon-rw", "v3"], [*ONE_OF_EACH, "falcon-11b", "qwen2 with a window above"])
+    "backend", [TWINS, Backend(frozenset([TILED])), Backend(frozenset([SPLIT]))], ids=["twins", "tiles", "split"]
+)
+@pytest.mark.parametrize(
+    "variant",
+    slow_but(["qwen3", "mistral", "falcon-rw", "v3"], [*ONE_OF_EACH, "falcon-11b", "qwen2 with a window above"]),
 )
 def test_every_family(variant, backend, method, tmp_path):
     write_model(tmp_path, VARIANTS[variant])

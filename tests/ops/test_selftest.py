@@ -15,7 +15,7 @@ from minitune.errors import UserError
 from minitune.hardware import Hardware, detect
 from minitune.models.families import read_spec
 from minitune.ops import fp8
-from minitune.ops.backend import FAST_PATHS, FLASH, GROUPED, KERNELS, TILED, Backend, choose_backend
+from minitune.ops.backend import FAST_PATHS, FLASH, GROUPED, KERNELS, SPLIT, TILED, Backend, choose_backend
 from minitune.ops.fused.flash_attention import flash_attention
 from minitune.sampling.sampler import Sampling, generate
 from tests.support import A100, H100, ON_CPU, ROOT, T4, TWINS
@@ -37,8 +37,8 @@ SMALL = selftest.Widths(hidden=40, ffn=24, heads=4, kv_heads=2, head_dim=8, voca
         ("auto", T4, torch.float16, 128, USUAL),
         ("auto", replace(A100, triton_problem="no Triton"), torch.bfloat16, 128, {FLASH}),
         ("auto", CPU, torch.bfloat16, 128, {TILED}),
-        ("auto", CPU, torch.float32, 128, set()),
-        ("triton", CPU, torch.float32, 128, USUAL),
+        ("auto", CPU, torch.float32, 128, {SPLIT}),
+        ("triton", CPU, torch.float32, 128, {*USUAL, SPLIT}),
         ("plain", A100, torch.bfloat16, 128, set()),
     ],
 )
@@ -164,8 +164,8 @@ def test_the_table(monkeypatch, capsys):
     table = capsys.readouterr().out
     assert (
         torch.__version__.split("+")[0] in table
-        and table.count(" ok\n") == 21 + detect().bf16
-        and table.count("not used") == 12 - detect().bf16
+        and table.count(" ok\n") == 22 + detect().bf16
+        and table.count("not used") == 14 - detect().bf16
     )
     monkeypatch.setattr("minitune.kernels.rope.rotate", raises)
     assert main(["selftest"]) == 1
