@@ -13,7 +13,7 @@ from minitune.data.chats.tokens.tokenizer import stop_ids
 from minitune.data.dataset import Dataset, find_sources, load_dataset
 from minitune.distributed.ranks import Ranks
 from minitune.errors import RunError, UserError, counted, first_line, notice
-from minitune.hardware import DTYPE_NAMES, Hardware, detect, is_out_of_memory, tune_for_cpu
+from minitune.hardware import DTYPE_NAMES, Hardware, detect, is_out_of_memory, tune_for_cpu, tune_for_cuda, weakest
 from minitune.models.decoder import Decoder
 from minitune.objectives import choose_objective
 from minitune.planner.advice import what_to_lower
@@ -25,6 +25,7 @@ from minitune.runs.changed_data import check_same_data, how_to_start_anew, misre
 from minitune.runs.earlier import open_source
 from minitune.runs.folder import RunFolder
 from minitune.runs.fork import Fork
+from minitune.runs.replanning import plan_as_before
 from minitune.training.objective import Learner
 from minitune.training.schedule import Schedule
 from minitune.weights.source import ModelSource
@@ -58,6 +59,8 @@ def prepare(folder: RunFolder, fork: Fork, ranks: Ranks) -> Job:
     hardware = _weakest(detect(ranks.device.type), ranks)
     if hardware.kind == "cpu":
         tune_for_cpu()
+    elif hardware.kind == "cuda":
+        tune_for_cuda()
     config.say_what_is_unused()
     trackers.check_installed(config.train.report_to)
     check_device(config, hardware)
@@ -76,8 +79,13 @@ def prepare(folder: RunFolder, fork: Fork, ranks: Ranks) -> Job:
     if not config.train.debug:
         folder.check_edits(edits_in_model(model.backend))
     sample = DataSample.of(schedule, data)
-    plan = Planner(config, model, sample, hardware, ranks, objective, is_forked=fork.objective is not None).plan()
-    plan = ranks.all_gather(plan)[0]
+
+    def planner(config: Config, hardware: Hardware) -> Planner:
+        return Planner(config, model, sample, hardware, ranks, objective, is_forked=fork.objective is not None)
+
+    if folder.progress is None:
+        folder.manifest = replace(folder.manifest, in_use=hardware.in_use)
+    plan = ranks.all_gather(plan_as_before(planner, config, hardware, folder.manifest.in_use))[0]
     if plan.problem:
         advice = what_to_lower(config, source.nf4, plan.trace.at_peak)
         raise UserError(f"this job does not fit: {plan.problem}. {advice}")
@@ -160,9 +168,7 @@ def explaining_out_of_memory(plan: Plan) -> Iterator[None]:
 def _weakest(hardware: Hardware, ranks: Ranks) -> Hardware:
     """All ranks must choose alike, so they plan for the oldest card and the smallest memory."""
     ranks_on_a_machine = 1 + max(ranks.all_gather(ranks.local_rank))
-    cards = ranks.all_gather(hardware.shared_by(ranks_on_a_machine))
-    oldest = min(cards, key=lambda card: card.capability)
-    return replace(oldest, memory=min(card.memory for card in cards))
+    return weakest(ranks.all_gather(hardware.shared_by(ranks_on_a_machine)))
 
 
 def _check_same_on_every_rank(ranks: Ranks, key: str, value: object) -> None:
