@@ -125,7 +125,7 @@ def test_a_model_stays_near_its_loss_and_recomputes_exactly(variant, method, tmp
 
 def test_a_card_without_fp8_is_refused(job, capsys):
     config = read_config(job.config, ["model.fp8=true"])
-    with pytest.raises(UserError, match=r"A100 has no FP8 units. Set model.fp8=false"):
+    with pytest.raises(UserError, match=r"A100 has no FP8 units for it. Set model.fp8=false"):
         check_device(config, A100)
     for card in (RTX4090, H100):
         check_device(config, card)

@@ -39,11 +39,10 @@ def swiglu_forward(gate: Tensor, up: Tensor) -> Tensor:
 
 def swiglu_backward(dy: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
     """The two lie side by side in one buffer, so that the projections' backward can read them as one matrix."""
+    if torch.compiler.is_compiling():  # writing into a slice would make it compile again for each number of rows
+        both = torch.cat([torch.ops.aten.silu_backward(dy * up, gate), F.silu(gate) * dy], dim=1)
+        return both[:, : gate.shape[1]], both[:, gate.shape[1] :]
     d_gate, d_up = gate.new_empty(len(gate), 2, gate.shape[1]).unbind(1)
-    if torch.compiler.is_compiling():  # it cannot write through `out` into a slice, and it fuses these copies away
-        d_gate.copy_(torch.ops.aten.silu_backward(dy * up, gate))
-        d_up.copy_(F.silu(gate) * dy)
-        return d_gate, d_up
     torch.mul(dy, up, out=d_gate)
     torch.ops.aten.silu_backward(d_gate, gate, grad_input=d_gate)
     torch.ops.aten.silu(gate, out=d_up).mul_(dy)
