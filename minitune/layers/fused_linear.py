@@ -21,13 +21,10 @@ from torch.autograd.function import once_differentiable
 
 from minitune.layers import fp8_linear
 from minitune.layers.fused_lora import JoinedLoRA, join_neighbours
+from minitune.layers.joined_nf4 import MOST_JOINED_IN_BACKWARD, MOST_JOINED_WEIGHTS, can_join, joined_matrix
 from minitune.layers.linear import Linear
 from minitune.layers.lora import LoRA
-from minitune.layers.nf4 import NF4Weight
 from minitune.ops.fused.tensors import side_by_side
-
-MOST_JOINED_WEIGHTS = 2**27  # larger matrices keep a GPU busy one at a time, so joining them only costs memory
-MOST_JOINED_IN_BACKWARD = 2**26  # which is when memory is fullest
 
 
 def fused_linears(x: Tensor, linears: Sequence[Linear], adapters: Sequence[LoRA | None]) -> Sequence[Tensor]:
@@ -85,10 +82,10 @@ class FusedLinears(torch.autograd.Function):
         gradients = []
 
         # Through the base layers. On a GPU, one matmul for them all is worth putting the dys side by side.
-        if needs_dx and "nf4" in ctx.linears[0].backend.fast and _can_join(ctx.linears, MOST_JOINED_IN_BACKWARD):
+        if needs_dx and "nf4" in ctx.linears[0].backend.fast and can_join(ctx.linears, MOST_JOINED_IN_BACKWARD):
             joined_dy = side_by_side(dys)
             dys = joined_dy.split(_widths(ctx.linears), dim=1)
-            dx = joined_dy @ _joined_matrix(ctx.linears, joined_dy)
+            dx = joined_dy @ joined_matrix(ctx.linears, joined_dy)
             needs_dx = False
         for i, (linear, dy) in enumerate(zip(ctx.linears, dys, strict=True)):
             train_weight, train_bias = is_trained[2 * i : 2 * i + 2]
@@ -107,8 +104,8 @@ def _add_base_outputs(outputs: Tensor, x: Tensor, linears: Sequence[Linear]) -> 
     ys = outputs.split(_widths(linears), dim=1)
     if linears[0].fp8:
         fp8_linear.add_outputs(ys, x, linears)
-    elif _can_join(linears, MOST_JOINED_WEIGHTS):
-        outputs.addmm_(x, _joined_matrix(linears, x).T)
+    elif can_join(linears, MOST_JOINED_WEIGHTS):
+        outputs.addmm_(x, joined_matrix(linears, x).T)
     else:
         for linear, y in zip(linears, ys, strict=True):
             y.addmm_(x, linear.matrix(x.dtype).T)
@@ -121,20 +118,6 @@ def _base_gradients(
     if needs_dx:
         dx = dy @ linear.matrix(dy.dtype) if dx is None else dx.addmm_(dy, linear.matrix(dy.dtype))
     return dx, None if x is None else dy.T @ x
-
-
-def _can_join(linears: Sequence[Linear], most_weights: int) -> bool:
-    """NF4 weights have to be written out anyway, so they may as well share one buffer and one matmul."""
-    all_packed = all(isinstance(linear.weight, NF4Weight) and not linear.fp8 for linear in linears)
-    return all_packed and sum(_widths(linears)) * linears[0].inputs <= most_weights
-
-
-def _joined_matrix(linears: Sequence[Linear], like: Tensor) -> Tensor:
-    joined = like.new_empty(sum(_widths(linears)), linears[0].inputs)
-    for linear, rows in zip(linears, joined.split(_widths(linears)), strict=True):
-        assert isinstance(linear.weight, NF4Weight)
-        linear.weight.dequantize_into(rows, linear.backend)
-    return joined
 
 
 def _widths(linears: Sequence[Linear]) -> list[int]:
