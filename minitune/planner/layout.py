@@ -25,6 +25,11 @@ class Layout:
         shard = "all" if self.shard else "none"
         return f"micro_tokens {self.micro_tokens:,}, recompute {recompute}, shard {shard}, offload {self.offload}"
 
+    def needs_as_much_as(self, other: "Layout") -> bool:
+        """Of memory, as far as can be told with no trace."""
+        is_placed_alike = (self.shard, self.offload) == (other.shard, other.offload)
+        return is_placed_alike and self.micro_tokens >= other.micro_tokens and self.recomputed <= other.recomputed
+
 
 def place(learner: Learner, layout: Layout, device: torch.device, mesh: Any, load: Callable[[OnLoaded], None]) -> None:
     """Calls `load`, and moves each weight to where `layout` keeps it as soon as it has arrived."""

@@ -1,4 +1,4 @@
-"""Counting the bytes of live tensors, and the work of matmuls, whether or not the tensors have values.
+"""Counting the bytes of live tensors, and the work of ops, whether or not the tensors have values.
 
 Every op passes through here. A storage is counted from when an op returns it until it is freed.
 What is not a tensor is not seen: the CUDA context, fragmentation, and scratch inside any op but flash attention.
@@ -6,20 +6,19 @@ What is not a tensor is not seen: the CUDA context, fragmentation, and scratch i
 
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch._guards import active_fake_mode
+from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from minitune.distributed.ranks import is_sharded
+from minitune.planner.work import Work, is_launched, tensors_in, work_of_kernel, work_of_op
 
 HOST = "host"  # the label of what is in the host's memory. Every other label is on the device.
-# Each matmul, and the place of its left operand among its arguments.
-LEFT_OPERAND = {"aten::mm": 0, "aten::_scaled_mm": 0, "aten::addmm": 1, "aten::addmm_": 1}
 
 
 class Allocation(NamedTuple):
@@ -30,7 +29,7 @@ class Allocation(NamedTuple):
 
 
 class MemoryTracker(TorchDispatchMode):
-    """While it is on, it keeps the live bytes under each label, the same at the device's peak, and the FLOPs."""
+    """While it is on, it keeps the live bytes under each label, the same at the device's peak, and the work."""
 
     def __init__(self, device_type: str) -> None:
         super().__init__()
@@ -39,7 +38,7 @@ class MemoryTracker(TorchDispatchMode):
         self.live: Counter[str] = Counter()
         self.at_peak: Counter[str] = Counter()
         self.host_peak = 0
-        self.flops = 0
+        self.work = Work()
         self._allocations: dict[int, Allocation] = {}  # by the storage's address
         self._inside_kernel = False
 
@@ -60,20 +59,30 @@ class MemoryTracker(TorchDispatchMode):
         if device_bytes > self.at_peak.total():
             self.at_peak = self._live_on_device()
 
+    def allocations_of(self, tensors: Iterable[Tensor]) -> Counter[str]:
+        """The bytes that these tensors hold, by label."""
+        held: Counter[str] = Counter()
+        for address in {x.untyped_storage()._cdata for x in tensors} & self._allocations.keys():
+            label, size = self._allocations[address]
+            held[label] += size
+        return held
+
     def next_part(self) -> Counter[str]:
         """Returns the peak so far, and starts looking for a new one."""
         peak = self.at_peak
         self.at_peak = self._live_on_device()
+        self.host_peak = self.live[HOST]
         return peak
 
     def as_one_op(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """As a kernel would run it: only what it returns takes memory."""
+        """As a kernel would run it: it is one launch, and only what it returns takes memory."""
 
         def run(*arguments: Any) -> Any:
             self._inside_kernel = True
             result = function(*arguments)
             self._inside_kernel = False
             self._count_new_tensors(result)
+            self.work += work_of_kernel(arguments, result)
             return result
 
         return run
@@ -84,26 +93,25 @@ class MemoryTracker(TorchDispatchMode):
         kwargs = dict(kwargs or {})
         pinned = kwargs.pop("pin_memory", False)
         result = op(*args, **kwargs)
+        if op.is_view or op.namespace == "prim" or self._inside_kernel:
+            return result
+        if active_fake_mode() is not self._fake_mode:  # DTensor finds shapes under its own, and those never exist
+            return result
 
-        # DTensor works out shapes under a fake mode of its own, and those tensors never exist.
-        only_finds_shapes = active_fake_mode() is not self._fake_mode
         if pinned:  # PyTorch rounds pinned memory up to a power of two
             self.book(result.untyped_storage(), HOST, _next_power_of_2(result.nbytes))
-        elif not (op.is_view or self._inside_kernel or only_finds_shapes):
+        else:
             self._count_new_tensors(result)
-
-        name = op._schema.name
-        if name in LEFT_OPERAND:
-            left = args[LEFT_OPERAND[name]]
-            self.flops += 2 * result.numel() * left.shape[1]
-        if name == "torch_attn::_varlen_attn_backward":
+        if is_launched(op):
+            self.work += work_of_op(op, args, result)
+        if op._schema.name == "torch_attn::_varlen_attn_backward":
             self._count_flash_scratch(q=args[1], k=args[2])
         return result
 
     def _count_new_tensors(self, result: Any) -> None:
-        outputs = [result] if isinstance(result, Tensor) else tree_leaves(result)  # walking a tree is slow
-        for output in outputs:
-            if not isinstance(output, Tensor) or output.device.type != self.device_type:
+        for output in tensors_in([result]):
+            device = output.fake_device if isinstance(output, FakeTensor) else output.device  # which would be an op
+            if device.type != self.device_type:
                 continue
             storage = output.untyped_storage()
             if storage._cdata not in self._allocations:

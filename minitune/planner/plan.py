@@ -1,15 +1,17 @@
-"""Settling the layout's `auto`s before any weight is fetched: the first rung of a fixed ladder that fits.
+"""Settling the layout's `auto`s before any weight is fetched.
 
-    every activation kept  ->  some or all blocks recomputed  ->  the same, sharded
-                           ->  activations on the host        ->  shards on the host too
-
-Each rung is tried at the fastest micro-batch and at a smaller one. A setting that is not `auto` holds on every rung.
+On a card, it is the layout with the shortest estimated time among those that fit. A CPU's rates are not known, so
+there it is the first of the ladder that fits. Either way, whether a layout fits is decided by tracing it.
 """
 
 import math
-from collections import Counter
-from dataclasses import dataclass, replace
-from functools import cache
+from bisect import bisect_left
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from statistics import median_high
+from typing import Any
 
 from minitune.checks.patches import find_patches
 from minitune.config import Config
@@ -21,13 +23,21 @@ from minitune.hardware import Hardware
 from minitune.io.startup import paused_gc
 from minitune.models.decoder import Decoder
 from minitune.models.outside import is_ours
+from minitune.planner.cards import rates_of
+from minitune.planner.depth import stand_ins
+from minitune.planner.estimate import Estimator, attention_flops
+from minitune.planner.fakes import fake_mesh
+from minitune.planner.ladder import ladder
 from minitune.planner.layout import Layout
 from minitune.planner.rehearsal import isolated_copy
-from minitune.planner.trace import Trace, trace
-from minitune.planner.workload import DataSample, Workloads
+from minitune.planner.timeline import Trace
+from minitune.planner.trace import Tracer
+from minitune.planner.work import Work
+from minitune.planner.workload import DataSample, Workload, Workloads
 from minitune.training.objective import Objective
 
 GIB = 2**30
+AS_FAST = 1.02  # an estimate cannot tell layouts apart that are this close, so the simpler and smaller one wins
 
 
 @dataclass(frozen=True)
@@ -40,13 +50,21 @@ class Plan:
     peak_bytes: int
     budget: int
     problem: str | None  # why it does not fit
-    flops_per_token: int
     keeps_start: bool  # a copy of the trained weights, for `as_started`
     is_traced: bool = True
+    host_bytes: int = 0
+    # The heaviest pass.
+    tokens: int = 0
+    work: Work = field(default_factory=Work)
+    launches_a_block: int = 0  # the median
+
+    @property
+    def flops_per_token(self) -> int:
+        return int(self.work.flops) // max(self.tokens, 1)
 
 
 class Planner:
-    """Finds the fastest layout that fits, by tracing a step under one layout after another."""
+    """Finds the fastest layout that fits, and traces as few as it can."""
 
     def __init__(
         self,
@@ -67,11 +85,14 @@ class Planner:
         self.is_forked = is_forked
         # Adapters are cheap to copy. Other weights are copied only if the trace sees `as_started` called.
         self.keeps_start = is_forked and model.trains_only_adapters
+        # Dropout's masks follow the micro-batches, so a run that an earlier release began is packed as it was then.
+        self.goes_by_time = hardware.kind == "cuda" and not config.data.legacy
         self.layers = len(model.blocks)
         self.budget = self._budget()
         share = model.has_shortcuts and config.train.share_prefix
         self.workloads = Workloads(sample, share, model.has_shortcuts, model.backend, ranks.world_size)
-        self.traces = cache(self._traces)
+        self.meshes = ExitStack()
+        self._forget_traces()
 
     @paused_gc()  # the first trace imports much of torch
     def plan(self) -> Plan:
@@ -80,16 +101,16 @@ class Planner:
         if self.is_forked:
             try:
                 self.objective = isolated_copy(self.objective)
-                return self._first_that_fits()
+                return self._choose()
             except UserError:
                 raise
             except Exception as error:
                 _say_untraceable("objective", error, "The layout is planned for the usual one")
                 self.objective = Objective()
                 self.keeps_start = True
-                self.traces.cache_clear()
+                self._forget_traces()
         try:
-            return self._first_that_fits()
+            return self._choose()
         except Exception as error:
             is_forked = not is_ours(type(self.model.spec)) or self.model.backend.edited or find_patches()
             if not is_forked or isinstance(error, UserError):
@@ -101,130 +122,165 @@ class Planner:
         if self.config.memory != "auto":
             return size_in_bytes(self.config.memory)
         if self.hardware.kind == "cuda":  # the rest is for the CUDA context and fragmentation
-            return int(0.95 * self.hardware.memory - GIB)
+            return max(0, int(0.95 * self.hardware.memory - GIB))
         return int(0.8 * self.hardware.memory)  # and here for Python and other programs
 
-    def _first_that_fits(self) -> Plan:
-        """Or else the leanest."""
-        *rungs, leanest = self._ladder()
-        for layout in rungs:
-            if self._is_hopeless(layout):
-                continue
-            plan = self._judge(layout)
-            if not plan.problem:
-                return plan
-        return self._judge(leanest)
+    # Choosing.
 
-    def _untraced(self) -> Plan:
-        layout = self._ladder()[0]
-        packing = self.workloads.packing(layout.micro_tokens)
-        nothing = Trace((Counter(),), 0, 0, 0)
-        return Plan(layout, packing, nothing, 0, self.budget, None, 0, keeps_start=self.is_forked, is_traced=False)
+    def _choose(self) -> Plan:
+        """If none fits, it is the leanest."""
+        layouts = self._ladder(self.goes_by_time)
+        distinct = list(dict.fromkeys(layouts))
+        with self.meshes:
+            if not self.goes_by_time or len(distinct) == 1:
+                return self._first_that_fits(distinct) or self._judge(layouts[-1])
+            # With the weights on the host, speed depends on a machine that the estimate knows nothing of.
+            usual = [layout for layout in distinct if layout.offload != "all"]
+            last_resorts = [layout for layout in distinct if layout.offload == "all"]
+            return self._fastest_that_fits(usual) or self._fastest_that_fits(last_resorts) or self._judge(layouts[-1])
 
-    def _ladder(self) -> list[Layout]:
+    def _ladder(self, at_every_size: bool) -> list[Layout]:
         if isinstance(self.config.micro_tokens, int):
-            fast = small = least = self.config.micro_tokens
+            sizes = [self.config.micro_tokens]
+            least = self.config.micro_tokens
+        elif at_every_size:
+            sizes = self.workloads.distinct_sizes()
+            least = sizes[0]
         else:
-            fast, small, least = self.workloads.sizes_to_try(self.hardware.kind)
-        several = self.ranks.world_size > 1
+            *sizes, least = self.workloads.sizes_to_try(self.hardware.kind)
+        can_offload = self.hardware.kind == "cuda"  # elsewhere, the device's memory is the host's
+        return ladder(self.config, sizes, least, self.layers, self.ranks.world_size, can_offload)
 
-        rungs = []
-        for shard in (False, several):
-            for recomputed in (0, self.layers):
-                rungs += [Layout(size, recomputed, shard, "none") for size in (fast, small)]
-        if self.hardware.kind == "cuda":  # elsewhere, the device's memory is the host's
-            rungs += [Layout(size, self.layers, several, "activations") for size in (fast, small, least)]
-            if self.config.shard != "none":
-                rungs += [Layout(size, self.layers, True, "all") for size in (fast, small)]
-        rungs.append(replace(rungs[-1], micro_tokens=least))
-        return list(dict.fromkeys(self._as_configured(rung) for rung in rungs))
-
-    def _as_configured(self, rung: Layout) -> Layout:
-        config = self.config
-        offload = rung.offload if config.offload == "auto" else config.offload
-
-        recomputed = rung.recomputed
-        if config.recompute == "none":
-            recomputed = 0
-        elif config.recompute == "all" or offload == "activations":  # only a recomputed block has any to offload
-            recomputed = self.layers
-
-        shard = rung.shard and self.ranks.world_size > 1 if config.shard == "auto" else config.shard == "all"
-        return Layout(rung.micro_tokens, recomputed, shard or offload == "all", offload)
+    def _first_that_fits(self, layouts: Iterable[Layout]) -> Plan | None:
+        plans = (self._judge(layout) for layout in layouts if not self._is_hopeless(layout))
+        return next((plan for plan in plans if not plan.problem), None)
 
     def _is_hopeless(self, layout: Layout) -> bool:
         """The weights and the blocks' inputs alone are too much, so there is no need to trace it."""
         if layout.offload == "all":
             return False
-        model = self.model
-        weights = sum(x.nbytes for block in model.blocks for x in (*block.parameters(), *block.buffers()))
-        needed = weights / (self.ranks.world_size if layout.shard else 1)
+        needed = self.estimator.block_bytes / (self.ranks.world_size if layout.shard else 1)
         if layout.offload == "none":
             rows = len(self.workloads.heaviest(layout.micro_tokens)[0].batch.tokens)
-            needed += self.layers * rows * model.spec.hidden * model.dtype.itemsize
+            needed += self.layers * rows * self.estimator.row_bytes
         return needed > self.budget
 
-    def _traces(self, layout: Layout) -> list[Trace]:
-        return [
-            trace(self.model, self.objective, self.config, layout, workload, self.ranks, self.keeps_start)
-            for workload in self.workloads.heaviest(layout.micro_tokens)
-        ]
+    def _fastest_that_fits(self, layouts: Iterable[Layout]) -> Plan | None:
+        """Each layout starts with the time that it would take at best. The most promising is traced, until one wins."""
+        seconds = {}
+        for layout in layouts:
+            at_best = self._at_best(layout)
+            if at_best:
+                seconds[layout] = self.estimator.seconds_a_step(at_best)
+
+        plans: dict[Layout, Plan] = {}
+        while seconds:
+            fast_enough = AS_FAST * min(seconds.values())
+            layout = next(layout for layout in seconds if seconds[layout] <= fast_enough)
+            if layout in plans:
+                return plans[layout]
+            plan = plans[layout] = self._judge(layout)
+            if plan.problem:
+                seconds = {other: time for other, time in seconds.items() if not other.needs_as_much_as(layout)}
+            else:
+                seconds[layout] = self.estimator.seconds_a_step(plan.layout)
+        return None
+
+    def _at_best(self, layout: Layout) -> Layout | None:
+        """With the fewest recomputed blocks that might fit, or None if it cannot."""
+        counts = range(1, self.layers + 1) if self._may_recompute_fewer(layout) else [layout.recomputed]
+        layouts = (replace(layout, recomputed=count) for count in counts)
+        return next((one for one in layouts if self.estimator.least_bytes(one) <= self.budget), None)
+
+    def _may_recompute_fewer(self, layout: Layout) -> bool:
+        return layout.recomputed > 0 and layout.offload == "none" and self.config.recompute == "auto"
+
+    def _untraced(self) -> Plan:
+        layout = self._ladder(at_every_size=False)[0]
+        packing = self.workloads.packing(layout.micro_tokens)
+        return Plan(layout, packing, Trace(), 0, self.budget, None, keeps_start=self.is_forked, is_traced=False)
+
+    # Judging one layout.
 
     def _judge(self, layout: Layout) -> Plan:
         traces = self.traces(layout)
-        if layout.recomputed and layout.offload == "none" and self.config.recompute == "auto":
+        if self._may_recompute_fewer(layout) and self._fit(traces):
             traces, layout = self._recomputing_least(traces, layout)
 
-        found = replace(max(traces, key=self._peak), host_bytes=max(one.host_bytes for one in traces))
+        found = max(traces, key=self._peak)
         peak = self._peak(found)
+        host_bytes = max(one.host_bytes for one in traces)
         problem = None
         if peak > self.budget:
             problem = (
                 f"a step needs {peak / GIB:.2f} GiB on each device, and train.memory is {self.budget / GIB:.2f} GiB"
             )
-        elif found.host_bytes > 0.9 * (self.hardware.host_memory or math.inf):
-            problem = f"offloading needs {found.host_bytes / GIB:.1f} GiB of RAM a device, which is more than there is"
+        elif host_bytes > 0.9 * (self.hardware.host_memory or math.inf):
+            problem = f"offloading needs {host_bytes / GIB:.1f} GiB of RAM a device, which is more than there is"
 
-        segments = self.workloads.heaviest(layout.micro_tokens)[0].batch.segments
-        flops = traces[0].flops + self._attention_flops(segments.query_lengths, segments.key_lengths, layout)
-        flops_per_token = flops // sum(segments.key_lengths)
-        packing = self.workloads.packing(layout.micro_tokens)
-        keeps_start = self.keeps_start or found.uses_start
-        return Plan(layout, packing, found, peak, self.budget, problem, flops_per_token, keeps_start)
+        batch = self.workloads.heaviest(layout.micro_tokens)[0].batch
+        launches = [work.launches for work in traces[0].work_of_blocks()]
+        return Plan(
+            layout,
+            self.workloads.packing(layout.micro_tokens),
+            found,
+            peak,
+            self.budget,
+            problem,
+            keeps_start=self.keeps_start or found.uses_start,
+            host_bytes=host_bytes,
+            tokens=sum(batch.segments.key_lengths),
+            work=traces[0].work_of_pass() + Work(flops=attention_flops(self.model, batch, layout.recomputed)),
+            launches_a_block=round(median_high(launches or [0])),
+        )
 
     def _recomputing_least(self, traces: list[Trace], layout: Layout) -> tuple[list[Trace], Layout]:
-        """From the peak with none recomputed, each block that is takes off what it would have kept."""
-        if max(map(self._peak, traces)) > self.budget:
-            return traces, layout
-        pairs = list(zip(traces, self.traces(replace(layout, recomputed=0)), strict=True))
-        count = max(math.ceil((self._peak(kept) - self.budget) / _saving(found, kept)) for found, kept in pairs)
-        if not 0 < count < self.layers:
+        """`traces` recompute every block, and fit."""
+        all_kept = self.traces(replace(layout, recomputed=0))
+        pairs = list(zip(traces, all_kept, strict=True))
+        if any(len(found.stretches) != len(kept.stretches) for found, kept in pairs):  # a fork's passes may differ
             return traces, layout
 
-        between = []
-        for found, kept in pairs:
-            lower_peak = kept.at_peak - Counter(activations=count * _saving(found, kept))
-            flops = kept.flops + (found.flops - kept.flops) * count // self.layers
-            between.append(replace(found, peaks=(*found.peaks, lower_peak), flops=flops))
-        return between, replace(layout, recomputed=count)
+        def recomputing(count: int) -> list[Trace]:
+            return [found.keeping_from(count, kept) for found, kept in pairs] if count else all_kept
+
+        count = bisect_left(range(self.layers), True, key=lambda count: self._fit(recomputing(count)))
+        return recomputing(count), replace(layout, recomputed=count)
+
+    def _fit(self, traces: list[Trace]) -> bool:
+        return max(map(self._peak, traces)) <= self.budget
 
     def _peak(self, found: Trace) -> int:
         if self.hardware.kind == "cuda":
             return found.at_peak.total()
         return found.at_peak.total() + found.host_bytes
 
-    def _attention_flops(self, query_lengths: tuple[int, ...], key_lengths: tuple[int, ...], layout: Layout) -> int:
-        """A trace cannot see the offsets. Each pair of a query and a key has 2 products forward, and 4 backward."""
-        pairs = 0
-        for queries, keys in zip(query_lengths, key_lengths, strict=True):
-            pairs += queries * (2 * keys - queries + 1) // 2
-        products = 6 * self.layers + 2 * layout.recomputed
-        return 2 * pairs * self.model.spec.heads * self.model.spec.head_dim * products
+    # Tracing. Nothing is loaded or traced twice.
 
+    def _forget_traces(self) -> None:
+        self.mesh = cache(self._mesh)
+        self.tracer = cache(self._tracer)
+        self.traces = cache(self._traces)
+        rates = rates_of(self.hardware, self.model.dtype)
+        self.estimator = Estimator(self.model, self.workloads, rates, self._trace_on_one_device)
 
-def _saving(all_recomputed: Trace, all_kept: Trace) -> int:
-    """The bytes that recomputing one block saves."""
-    return max(1, all_kept.kept_by_block - all_recomputed.kept_by_block)
+    def _traces(self, layout: Layout) -> list[Trace]:
+        tracer = self.tracer(layout.shard, layout.offload)
+        return [tracer.trace(one, layout.recomputed > 0) for one in self.workloads.heaviest(layout.micro_tokens)]
+
+    def _trace_on_one_device(self, workload: Workload, recompute: bool) -> Trace:
+        return self.tracer(False, "none").trace(workload, recompute)
+
+    @cached_property
+    def stand_ins(self) -> list[int]:
+        return stand_ins(self.model)
+
+    def _tracer(self, shard: bool, offload: str) -> Tracer:
+        mesh = self.mesh() if shard else None
+        return Tracer(self.model, self.stand_ins, self.objective, self.config, offload, mesh, self.keeps_start)
+
+    def _mesh(self) -> Any:
+        return self.meshes.enter_context(fake_mesh(self.ranks))
 
 
 def _say_untraceable(what: str, error: Exception, consequence: str) -> None:

@@ -1,4 +1,4 @@
-"""`minitune plan`: whether a job fits, and where its memory goes, with no weight fetched."""
+"""`minitune plan`: whether a job fits, where its memory goes and how long it may take, with no weight fetched."""
 
 import json
 from dataclasses import replace
@@ -9,43 +9,20 @@ from minitune.checks.choose import check_device
 from minitune.config import Config
 from minitune.data.dataset import load_dataset
 from minitune.distributed.ranks import Ranks
-from minitune.errors import UserError, suggest
-from minitune.hardware import DTYPE_NAMES, Hardware, detect
+from minitune.errors import UserError, counted
+from minitune.hardware import DTYPE_NAMES, detect
+from minitune.io.startup import paused_gc
 from minitune.objectives import choose_objective
 from minitune.planner.advice import what_to_lower
+from minitune.planner.cards import named_card
 from minitune.planner.plan import GIB, Plan, Planner
 from minitune.planner.workload import DataSample
 from minitune.training.schedule import Schedule
 from minitune.weights.adapter import Adapter
 from minitune.weights.source import ModelSource
 
-# The GiB that the driver reports, which is less than the name says, and the compute capability.
-CARDS = {
-    "t4": (14.7, (7, 5)),
-    "v100": (15.7, (7, 0)),
-    "3060": (11.7, (8, 6)),
-    "3090": (23.6, (8, 6)),
-    "a10": (22.0, (8, 6)),
-    "l4": (22.0, (8, 9)),
-    "4090": (23.6, (8, 9)),
-    "5090": (31.3, (12, 0)),
-    "l40s": (44.4, (8, 9)),
-    "a6000": (47.4, (8, 6)),
-    "a100-40": (39.4, (8, 0)),
-    "a100": (79.1, (8, 0)),
-    "h100": (79.1, (9, 0)),
-    "h200": (139.7, (9, 0)),
-}
 
-
-def named_card(name: str) -> Hardware:
-    key = name.lower().replace(" ", "").removeprefix("rtx")
-    if key not in CARDS:
-        raise UserError(f"--gpu: {name} is not known. {suggest(key, CARDS)} For another size, also set train.memory.")
-    memory, capability = CARDS[key]
-    return Hardware("cuda", key.upper(), int(memory * GIB), capability >= (8, 0), capability)
-
-
+@paused_gc()
 def show_plan(config: Config, gpu: str | None, as_json: bool, adapter: Adapter | None = None) -> None:
     if config.train.debug:  # such a run is not traced, but what it would need is the plain code's memory
         config = replace(config, train=replace(config.train, debug=False, kernels="plain"))
@@ -61,32 +38,64 @@ def show_plan(config: Config, gpu: str | None, as_json: bool, adapter: Adapter |
     source = ModelSource(config, adapter=adapter)
     model = source.set_up(hardware, None)
     ranks = Ranks(torch.device("cpu"), world_size=devices)
-    plan = Planner(config, model, _sample(source), hardware, ranks, choose_objective(config, None)).plan()
+    sample = _sample(source)
+    planner = Planner(config, model, sample, hardware, ranks, choose_objective(config, None))
+    plan = planner.plan()
     if not plan.is_traced:
         raise UserError("this model cannot be traced, so there is no plan. Train it for a step, and see what it takes.")
 
+    seconds = planner.estimator.seconds_a_step(plan.layout)
+    assumption = planner.estimator.rates.assumption
     dtype = DTYPE_NAMES[model.dtype]
     advice = what_to_lower(config, source.nf4, plan.trace.at_peak) if plan.problem else None
     if as_json:
         about = {"device": hardware.name, "devices": devices, "dtype": dtype, "advice": advice}
-        print(json.dumps(_figures(plan, source.spec.layers) | about))
+        time = {
+            "steps": sample.total_steps,
+            "estimated_step_seconds": seconds,
+            "estimated_seconds": sample.total_steps and sample.total_steps * seconds,
+            "estimate_assumes": assumption,
+        }
+        print(json.dumps(_figures(plan, source.spec.layers) | about | time))
         return
     print(f"{source.method} of {config.model.name} on {devices} x {hardware.name}, in {dtype}")
     if not config.data.train:
         print(f"With no data, this is the worst case for examples of up to {config.data.max_length:,} tokens.")
     print(f"{'The leanest layout' if plan.problem else 'Fits'}: {plan.layout.describe(source.spec.layers)}\n")
-    totals = {
-        "peak on each device": plan.peak_bytes,
-        "train.memory": plan.budget,
-        "offloaded to RAM": plan.trace.host_bytes,
-    }
+    print(_table(plan), end="\n\n")
+    if plan.problem:
+        print(f"It does not fit: {plan.problem}. {advice}")
+        return
+    print(f"These are traced, not measured. The pass is the heaviest, of {plan.tokens:,} tokens.")
+    print(f"Estimated time: {_time_of_run(seconds, sample.total_steps)}. This estimate assumes {assumption}.")
+
+
+def _table(plan: Plan) -> str:
+    totals = {"peak on each device": plan.peak_bytes, "train.memory": plan.budget, "offloaded to RAM": plan.host_bytes}
     rows = [(name, f"{size / GIB:,.2f}", "GiB") for name, size in (_parts(plan) | totals).items()]
-    rows.append(("work", f"{plan.flops_per_token / 1e9:,.2f}", "GFLOP a token"))
+    rows += [
+        ("work", f"{plan.flops_per_token / 1e9:,.2f}", "GFLOP a token"),
+        ("", f"{plan.work.flops / 1e9:,.0f}", "GFLOP a pass"),
+        ("read and written", f"{plan.work.bytes / GIB:,.2f}", "GiB a pass"),
+        ("launches", f"{plan.work.launches:,.0f}", "a pass"),
+        ("", f"{plan.launches_a_block:,}", "a block"),
+    ]
     width = max(8, *(len(number) for _, number, _ in rows))
-    for name, number, unit in rows:
-        print(f"  {name:<22}{number:>{width}} {unit}")
-    print()
-    print(f"It does not fit: {plan.problem}. {advice}" if plan.problem else "These are traced, not measured.")
+    return "\n".join(f"  {name:<22}{number:>{width}} {unit}" for name, number, unit in rows)
+
+
+def _time_of_run(seconds: float, steps: int | None) -> str:
+    if steps is None:
+        return f"{_duration(seconds)} a step (set data.train or train.steps for the whole run)"
+    return f"{_duration(steps * seconds)} for {counted(steps, 'step')}, at {_duration(seconds)} a step"
+
+
+def _duration(seconds: float) -> str:
+    """To two digits, which is more than an estimate knows."""
+    units = {"days": 86400, "h": 3600, "min": 60}
+    unit = next((name for name, length in units.items() if seconds >= 2 * length), "s")
+    rounded = float(f"{seconds / units.get(unit, 1):.2g}")
+    return f"{rounded:,g} {unit}"
 
 
 def _sample(source: ModelSource) -> DataSample:
@@ -106,9 +115,14 @@ def _figures(plan: Plan, layers: int) -> dict[str, object]:
     return {
         "fits": not plan.problem,
         "peak_bytes": plan.peak_bytes,
-        "host_bytes": plan.trace.host_bytes,
+        "host_bytes": plan.host_bytes,
         "memory": plan.budget,
         "flops_per_token": plan.flops_per_token,
+        "pass_tokens": plan.tokens,
+        "pass_flops": round(plan.work.flops),
+        "pass_bytes": round(plan.work.bytes),
+        "pass_launches": round(plan.work.launches),
+        "block_launches": plan.launches_a_block,
         "micro_tokens": plan.layout.micro_tokens,
         "recompute": {0: "none", layers: "all"}.get(plan.layout.recomputed, "some"),
         "recomputed": plan.layout.recomputed,

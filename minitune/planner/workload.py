@@ -1,4 +1,4 @@
-"""From the data to what the planner traces: a micro-batch size worth trying, and its heaviest batches."""
+"""From the data to what the planner traces: the micro-batch sizes worth trying, and its heaviest batches."""
 
 import math
 from collections.abc import Sequence
@@ -21,6 +21,7 @@ from minitune.training.schedule import Schedule
 
 SAMPLED = 256  # examples
 SIZES = (256, 512, 768, 1024, 2048, 4096, 8192, 16384)
+SIZES_BETWEEN = (1536, 3072, 6144, 12288)  # on a card, memory often runs out between two of those
 # What one more pass costs, in rows: launches, and reading or unpacking every weight once more.
 PASS_COST = {"cuda": 256, "mps": 256, "cpu": 100}
 ABOUT_AS_FAST = {"cuda": 1.04, "mps": 1.04, "cpu": 1.1}  # as a multiple of the least cost
@@ -34,6 +35,7 @@ class DataSample:
     longest: Example
     held_out: Sequence[Example] = ()
     is_assumed: bool = False  # there is no data, so the plan must hold for any
+    total_steps: int | None = None  # of the run, if that is known
 
     @classmethod
     def of(cls, schedule: Schedule, data: Dataset) -> Self:
@@ -41,14 +43,14 @@ class DataSample:
         n_steps = max(1, SAMPLED // schedule.config.batch_size)
         steps = [step.examples for step in islice(schedule.steps(), n_steps)]
         held_out = [_longest(data.eval), *data.eval[:SAMPLED]] if isinstance(data.eval, Examples) else []
-        return cls(steps, _longest(data.train), held_out)
+        return cls(steps, _longest(data.train), held_out, total_steps=schedule.total)
 
     @classmethod
     def assumed(cls, config: Config) -> Self:
         """One step of examples that are as long as any may be."""
         columns = {} if config.data.weight is None else {config.data.weight: 1.0}
         examples = [stand_in(config.data.max_length, i, columns) for i in range(config.train.batch_size)]
-        return cls([examples], examples[0], is_assumed=True)
+        return cls([examples], examples[0], is_assumed=True, total_steps=config.train.steps)
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,14 @@ class Workloads:
         least = min(fast, SIZES[0])
         half = fast // (2 * ALIGN) * ALIGN
         return fast, max(half, least), least
+
+    def distinct_sizes(self) -> list[int]:
+        """One for each way in which the sample packs, the smallest first."""
+        by_packing = {}
+        for size in sorted(SIZES + SIZES_BETWEEN):
+            rows = tuple(len(batch.tokens) for step in self.batches(size) for batch in step)
+            by_packing[rows] = min(size, max(rows))  # as above, for evaluation's sake
+        return sorted(set(by_packing.values()))
 
     def _batches(self, micro_tokens: int) -> list[list[Batch]]:
         """Rank 0's, for each step."""

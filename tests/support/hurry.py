@@ -4,14 +4,13 @@ Importing this patches the process. Forked ranks import it too, and get the swit
 """
 
 import os
-from collections import Counter
 
-from minitune.planner import plan
-from minitune.planner.trace import Trace
+from minitune.planner.timeline import Trace
+from minitune.planner.trace import Tracer
 from minitune.runs import plot
 
 SWITCH = "MINITUNE_TESTS_HURRY"
-NOTHING = Trace((Counter(),), 0, 0, 0, uses_start=True)
-_trace, _draw = plan.trace, plot.draw
-plan.trace = lambda *arguments: NOTHING if SWITCH in os.environ else _trace(*arguments)
+NOTHING = Trace(uses_start=True)
+_trace, _draw = Tracer.trace, plot.draw
+Tracer.trace = lambda *arguments: NOTHING if SWITCH in os.environ else _trace(*arguments)
 plot.draw = lambda *arguments: None if SWITCH in os.environ else _draw(*arguments)

@@ -1,0 +1,160 @@
+"""How long a step takes under a layout, and the least memory that it needs, with no trace of that layout.
+
+A pass costs something for the weights, and something for each row. Two short passes are traced to tell those apart.
+
+    on the device    FLOPs / the matmul rate + bytes / the bandwidth
+    on the host      launches x LAUNCH_SECONDS
+    a pass           the longer of those two, since the host queues work ahead, + copies / the link's rate
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, cached_property
+from typing import NamedTuple
+
+from minitune.batch import Batch
+from minitune.data.packing import pack
+from minitune.models.decoder import Decoder
+from minitune.ops.offload import MLP_ROWS
+from minitune.planner.cards import Rates
+from minitune.planner.layout import Layout
+from minitune.planner.timeline import Trace
+from minitune.planner.work import Work
+from minitune.planner.workload import Workload, Workloads
+from minitune.planner.worst_cases import stand_in
+
+SHORT, LONG = 128, 256  # rows in the two passes
+LAUNCH_SECONDS = 15e-6  # of Python and PyTorch, for each op
+HOST_BANDWIDTH = 20e9  # bytes a second, for an optimizer on the CPU
+
+
+class _PassWork(NamedTuple):
+    """A pass's work, in the two parts that see different numbers of rows."""
+
+    in_blocks: Work
+    outside: Work
+
+
+class Estimator:
+    """Estimates for one job on one kind of device."""
+
+    def __init__(
+        self, model: Decoder, workloads: Workloads, rates: Rates, trace: Callable[[Workload, bool], Trace]
+    ) -> None:
+        """`trace` takes a workload and whether to recompute. It neither shards nor offloads."""
+        self.model = model
+        self.layers = len(model.blocks)
+        self.workloads = workloads
+        self.rates = rates
+        self.trace = trace
+        self.probe = cache(self._probe)
+        self.work_of_probe = cache(self._work_of_probe)
+
+    # Time.
+
+    def seconds_a_step(self, layout: Layout) -> float:
+        """The mean over the sampled steps."""
+        steps = self.workloads.batches(layout.micro_tokens)
+        seconds = 0.0
+        for batch in (batch for step in steps for batch in step):
+            seconds += self._seconds(self.work_of_pass(batch, layout)) + self._copying_seconds(layout, len(batch.tokens))
+        return seconds / len(steps) + self._update_seconds(layout)
+
+    def work_of_pass(self, batch: Batch, layout: Layout) -> Work:
+        rows = len(batch.tokens)
+        work = self._extended(rows, recompute=False).in_blocks
+        if layout.recomputed:
+            again = self._extended(rows, recompute=True).in_blocks - work
+            in_chunks = layout.offload != "none" and rows > MLP_ROWS  # then the MLP, which is most of it, runs thrice
+            work += again * ((2 if in_chunks else 1) * layout.recomputed / self.layers)
+        work += self._extended(len(batch.rows), recompute=False).outside  # only supervised rows reach the head
+        return work + Work(flops=attention_flops(self.model, batch, layout.recomputed))
+
+    def _seconds(self, work: Work) -> float:
+        on_device = work.flops / self.rates.flops + work.bytes / self.rates.bytes
+        return max(on_device, work.launches * LAUNCH_SECONDS)
+
+    def _copying_seconds(self, layout: Layout, rows: int) -> float:
+        """In one pass. They are counted in full, though they can run beside the compute."""
+        ranks = self.workloads.world_size
+        # Each block's weights come for forward and again for backward, and then its gradients leave.
+        travelling = 2 * self.block_bytes + self.probe(LONG, False).at_rest["gradients"]
+        between_devices = travelling * (ranks - 1) / ranks if layout.shard else 0
+        with_host = travelling / ranks if layout.offload == "all" else 0
+        if layout.offload != "none":
+            with_host += 2 * layout.recomputed * rows * self.row_bytes
+        return between_devices / self.rates.link + with_host / self.rates.host_link
+
+    def _update_seconds(self, layout: Layout) -> float:
+        ranks = self.workloads.world_size
+        probe = self.probe(LONG, False)
+        work = probe.work_of_update()
+        if layout.offload == "all":
+            return work.bytes / ranks / HOST_BANDWIDTH
+        if layout.shard:
+            return self._seconds(replace(work, bytes=work.bytes / ranks))
+        averaged = 2 * probe.at_rest["gradients"] * (ranks - 1) / ranks
+        return self._seconds(work) + averaged / self.rates.link
+
+    def _extended(self, rows: int, recompute: bool) -> _PassWork:
+        """On the straight line through the two short passes."""
+        along = (rows - SHORT) / (LONG - SHORT)
+        pairs = zip(self.work_of_probe(SHORT, recompute), self.work_of_probe(LONG, recompute), strict=True)
+        return _PassWork(*(short + (long - short) * along for short, long in pairs))
+
+    def _work_of_probe(self, rows: int, recompute: bool) -> _PassWork:
+        probe = self.probe(rows, recompute)
+        in_blocks = sum(probe.work_of_blocks(), Work())
+        return _PassWork(in_blocks, probe.work_of_pass() - in_blocks)
+
+    # Memory.
+
+    def least_bytes(self, layout: Layout) -> float:
+        """On the device: the weights, the optimizer, and what the blocks keep. It leaves out all temporaries."""
+        probe = self.probe(LONG, False)
+        at_rest = probe.at_rest
+        workload = self.workloads.heaviest(layout.micro_tokens)[0]
+        rows = len(workload.batch.tokens)
+
+        shardable = at_rest["optimizer"] + (at_rest["gradients"] if workload.accumulates else 0)
+        shardable += self.block_bytes
+        if layout.offload == "all":
+            shardable = 0
+        elif layout.shard:
+            shardable //= self.workloads.world_size
+
+        # A real pass's last block may have fewer rows. And a recomputed block keeps its all for a while.
+        kept = probe.kept_by_blocks()[: self.layers - 1]
+        kept_by_row = max(sum(kept[layout.recomputed :]), max(kept, default=0)) / LONG
+        if layout.offload != "none" and layout.recomputed:
+            return shardable + min(rows, MLP_ROWS) * kept_by_row
+        inputs = max(layout.recomputed - 1, 0) * self.row_bytes
+        return shardable + self._frozen_outside_blocks(layout) + rows * (kept_by_row + inputs)
+
+    def _frozen_outside_blocks(self, layout: Layout) -> int:
+        if layout.offload != "none":
+            return 0
+        return sum(matrix.nbytes for matrix, _ in self.model.token_matrices().values() if not matrix.requires_grad)
+
+    @cached_property
+    def block_bytes(self) -> int:
+        return sum(x.nbytes for block in self.model.blocks for x in (*block.parameters(), *block.buffers()))
+
+    @property
+    def row_bytes(self) -> int:
+        return self.model.spec.hidden * self.model.dtype.itemsize
+
+    def _probe(self, rows: int, recompute: bool) -> Trace:
+        packing = self.workloads.packing(rows)
+        length = rows + 1 if packing.skip else rows  # an example's last token is then no row
+        (batch,) = pack([stand_in(length, 0, self.workloads.sample.longest.columns)], packing)
+        return self.trace(Workload(batch, accumulates=True, held_out=None), recompute)
+
+
+def attention_flops(model: Decoder, batch: Batch, recomputed: int) -> int:
+    """A trace cannot see the offsets. Each pair of a query and a key has 2 products forward, and 4 backward."""
+    pairs = 0
+    for queries, keys in zip(batch.segments.query_lengths, batch.segments.key_lengths, strict=True):
+        pairs += queries * (2 * keys - queries + 1) // 2
+    products = 6 * model.spec.layers + 2 * recomputed
+    return 2 * pairs * model.spec.heads * model.spec.head_dim * products
