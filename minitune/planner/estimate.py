@@ -8,7 +8,7 @@ A pass costs something for the weights, and something for each row. Two short pa
 """
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -62,12 +62,12 @@ class Estimator:
 
     def work_of_pass(self, batch: Batch, layout: Layout) -> Work:
         rows = len(batch.tokens)
-        work = self._extended(rows, recompute=False).in_blocks
+        work = self._extended(rows).in_blocks
         if layout.recomputed:
-            again = self._extended(rows, recompute=True).in_blocks - work
+            again = self._recomputing(work)
             in_chunks = layout.offload != "none" and rows > MLP_ROWS  # then the MLP, which is most of it, runs thrice
             work += again * ((2 if in_chunks else 1) * layout.recomputed / self.layers)
-        work += self._extended(len(batch.rows), recompute=False).outside  # only supervised rows reach the head
+        work += self._extended(len(batch.rows)).outside  # only supervised rows reach the head
         return work + Work(flops=attention_flops(self.model, batch, layout.recomputed))
 
     def _seconds(self, work: Work) -> float:
@@ -96,11 +96,17 @@ class Estimator:
         averaged = 2 * probe.at_rest["gradients"] * (ranks - 1) / ranks
         return self._seconds(work) + averaged / self.rates.link
 
-    def _extended(self, rows: int, recompute: bool) -> _PassWork:
+    def _extended(self, rows: int) -> _PassWork:
         """On the straight line through the two short passes."""
         along = (rows - SHORT) / (LONG - SHORT)
-        pairs = zip(self.work_of_probe(SHORT, recompute), self.work_of_probe(LONG, recompute), strict=True)
+        pairs = zip(self.work_of_probe(SHORT, False), self.work_of_probe(LONG, False), strict=True)
         return _PassWork(*(short + (long - short) * along for short, long in pairs))
+
+    def _recomputing(self, work: Work) -> Work:
+        """What recomputing every block adds to their `work`: the same share as in a short pass."""
+        kept, recomputed = (astuple(self.work_of_probe(LONG, recompute).in_blocks) for recompute in (False, True))
+        shares = (more / less - 1 if less else 0 for less, more in zip(kept, recomputed, strict=True))
+        return Work(*(amount * share for amount, share in zip(astuple(work), shares, strict=True)))
 
     def _work_of_probe(self, rows: int, recompute: bool) -> _PassWork:
         probe = self.probe(rows, recompute)

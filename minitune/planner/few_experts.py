@@ -32,10 +32,6 @@ class FewExperts(RoutedExperts):
         self.n_experts = n_experts
         self.tracker = tracker
 
-    @property
-    def is_grouped(self) -> bool:
-        return False
-
     def _run_in_turn(self, rows: Tensor, sizes: list[int]) -> Tensor:
         first, between, last = self
         tracker = self.tracker

@@ -88,6 +88,8 @@ class MemoryTracker(TorchDispatchMode):
         return run
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.prim.device.default and type(args[0]) is FakeTensor:  # half of all ops ask only this
+            return args[0].fake_device
         if any(is_sharded(tensor_type) for tensor_type in types):
             return NotImplemented  # a DTensor's op comes back here as ops on this rank's rows
         kwargs = dict(kwargs or {})

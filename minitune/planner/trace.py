@@ -13,7 +13,6 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensorMode
 
 from minitune.config import TrainConfig
 from minitune.distributed.ranks import is_sharded, local_shard
@@ -22,6 +21,7 @@ from minitune.models.decoder import Decoder
 from minitune.planner.fakes import fake_copy
 from minitune.planner.layout import Layout, OnLoaded, place
 from minitune.planner.memory_tracker import HOST, MemoryTracker
+from minitune.planner.quick_fakes import CPU, QuickFakeMode
 from minitune.planner.rehearsal import InventedValues
 from minitune.planner.timeline import BACKWARD, BETWEEN, EVALUATION, FORWARD, UPDATE, Stretch, Trace, deepened
 from minitune.planner.traced_backend import TracedBackend
@@ -30,8 +30,6 @@ from minitune.planner.workload import Workload
 from minitune.training.objective import Learner, Objective
 from minitune.training.optimizer import Parameters, make_optimizer
 from minitune.weights.load import base_weights
-
-CPU = torch.device("cpu")
 
 
 class Tracer:
@@ -83,8 +81,8 @@ class Tracer:
         return Trace(stretches, self.uses_start)
 
     @cached_property
-    def _fake_mode(self) -> FakeTensorMode:
-        return FakeTensorMode(allow_non_fake_inputs=True)  # this imports much of torch
+    def _fake_mode(self) -> QuickFakeMode:
+        return QuickFakeMode()  # this imports much of torch
 
     # What is there between steps.
 

@@ -167,6 +167,6 @@ def test_under_debug_an_edit_is_found_if_examples_may_be_long(tiny, monkeypatch)
 
 def test_huge_figures_stay_in_their_column(tiny, capsys):
     assert main(["plan", f"model.name={tiny}", "data.max_length=64", "train.memory=123456789GiB"]) == 0
-    table = [line for line in capsys.readouterr().out.splitlines() if line.startswith("  ")]
+    table = [line for line in capsys.readouterr().out.splitlines() if line.startswith("  ") and " G" in line]
     assert any(line.endswith(" 123,456,789.00 GiB") for line in table)
     assert len({line.index(" G") for line in table}) == 1

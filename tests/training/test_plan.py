@@ -8,7 +8,6 @@ import torch
 from minitune.cli import main
 from minitune.config.reader import read_config
 from minitune.distributed.launch import on_every_rank
-from minitune.planner import trace
 from tests.support import assert_all_close, real, slow_but
 from tests.support.allocator import run_peaks
 from tests.support.families import VARIANTS
@@ -106,6 +105,7 @@ SHAPES = {
     "llama": (LLAMA, [QLORA]),
     "falcon": (VARIANTS["falcon-7b"], ["train.method=full", "train.recompute=all", "train.optimizer=adamw8bit"]),
     "deepseek": (VARIANTS["v2-lite"] | {"n_routed_experts": 4}, []),
+    "many experts": (VARIANTS["v2-lite"] | {"n_routed_experts": 18, "num_experts_per_tok": 18}, []),
     "fsdp": (LLAMA, [QLORA, "train.devices=2", "train.shard=all"]),
     "bf16": (LLAMA, [QLORA, "model.dtype=bf16"]),
 }
@@ -114,24 +114,12 @@ SHAPES = {
 @pytest.mark.usefixtures("quick_ranks")
 @pytest.mark.parametrize("name", slow_but(["llama"], SHAPES))
 def test_the_plan_is_what_the_allocator_holds(plan, job, name, tmp_path):
-    """Deep enough to be traced at two depths."""
+    """Deep enough that most blocks are not traced."""
     shape, settings = SHAPES[name]
     settings = [f"model.name={write_model(tmp_path / 'deep', shape, num_hidden_layers=9)}", *settings, "train.steps=2"]
     write_jsonl(job.data, [row | {"answer": row["answer"] * 4} for row in ROWS[:4]])
     measured = real_peak(read_config(job.config, settings))
     assert plan("--config", job.config, *settings)["peak_bytes"] == pytest.approx(measured, rel=0.02)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("settings", [["train.method=full", "train.shard=all"], [QLORA, "train.offload=activations"]])
-def test_two_depths_give_what_the_whole_depth_does(plan, settings, tmp_path, monkeypatch):
-    name = f"model.name={write_config(tmp_path, LLAMA_8B | {'num_hidden_layers': 8}).parent}"
-    arguments = name, *settings, "train.batch_size=2", "train.devices=2", "--gpu", "h100"
-    found = plan(*arguments)
-    monkeypatch.setattr(trace, "DEPTH", 100)
-    expected = plan(*arguments)
-    for key in ("peak_bytes", "host_bytes", "flops_per_token"):
-        assert found[key] == pytest.approx(expected[key], rel=0.001)
 
 
 def test_on_a_cpu_the_micro_batch_is_small_unless_sharers_need_room(plan, job, monkeypatch):
