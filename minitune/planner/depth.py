@@ -45,7 +45,7 @@ def _kinds(model: Decoder) -> list[int]:
     return kinds
 
 
-def _form(module: nn.Module) -> Hashable:
+def _form(module: nn.Module) -> tuple[object, ...]:
     tensors = (*module._parameters.values(), *module._buffers.values())
     shapes = tuple((x.shape, x.requires_grad) for x in tensors if x is not None)
     return type(module), shapes, vars(module).get("window")

@@ -2,7 +2,8 @@
 
 A pass costs something for the weights, and something for each row. Two short passes are traced to tell those apart.
 
-    on the device    FLOPs / the matmul rate + bytes / the bandwidth
+    wide matmuls     FLOPs / the matmul rate, or their bytes / the bandwidth if that is longer
+    on the device    that + all other bytes / the bandwidth
     on the host      launches x LAUNCH_SECONDS
     a pass           the longer of those two, since the host queues work ahead, + copies / the link's rate
 """
@@ -19,11 +20,11 @@ from minitune.ops.offload import MLP_ROWS
 from minitune.planner.cards import Rates
 from minitune.planner.layout import Layout
 from minitune.planner.timeline import Trace
-from minitune.planner.work import Work
+from minitune.planner.work import WIDE, Work
 from minitune.planner.workload import Workload, Workloads
 from minitune.planner.worst_cases import stand_in
 
-SHORT, LONG = 128, 256  # rows in the two passes
+SHORT, LONG = WIDE, 2 * WIDE  # rows in the two passes
 LAUNCH_SECONDS = 15e-6  # of Python and PyTorch, for each op
 HOST_BANDWIDTH = 20e9  # bytes a second, for an optimizer on the CPU
 
@@ -57,7 +58,9 @@ class Estimator:
         steps = self.workloads.batches(layout.micro_tokens)
         seconds = 0.0
         for batch in (batch for step in steps for batch in step):
-            seconds += self._seconds(self.work_of_pass(batch, layout)) + self._copying_seconds(layout, len(batch.tokens))
+            seconds += self._seconds(self.work_of_pass(batch, layout)) + self._copying_seconds(
+                layout, len(batch.tokens)
+            )
         return seconds / len(steps) + self._update_seconds(layout)
 
     def work_of_pass(self, batch: Batch, layout: Layout) -> Work:
@@ -71,7 +74,8 @@ class Estimator:
         return work + Work(flops=attention_flops(self.model, batch, layout.recomputed))
 
     def _seconds(self, work: Work) -> float:
-        on_device = work.flops / self.rates.flops + work.bytes / self.rates.bytes
+        in_matmuls = max(work.flops / self.rates.flops, work.matmul_bytes / self.rates.bytes)
+        on_device = in_matmuls + (work.bytes - work.matmul_bytes) / self.rates.bytes
         return max(on_device, work.launches * LAUNCH_SECONDS)
 
     def _copying_seconds(self, layout: Layout, rows: int) -> float:

@@ -66,7 +66,7 @@ class QuickFakeMode(FakeTensorMode):
     def _fake(self, meta: Tensor) -> FakeTensor:
         return FakeTensor(self, meta, CPU)
 
-    def _form(self, value: Any) -> Hashable:
+    def _form(self, value: Any) -> tuple[object, ...]:
         """All that an op can tell of an argument."""
         if type(value) is FakeTensor and self._is_ordinary(value):
             return value.shape, value.stride(), value.dtype

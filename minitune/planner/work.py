@@ -3,6 +3,7 @@
 Every op but a view or an allocation counts as one launch, and so does a Triton kernel.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
@@ -12,6 +13,7 @@ from torch import Tensor
 
 # Each matmul, and the place of its left operand among its arguments. Attention's are counted in estimate.py.
 MATMULS = {"mm": 0, "_scaled_mm": 0, "addmm": 1, "addmm_": 1, "_grouped_mm": 0}
+WIDE = 256  # a matmul with a smaller size than this, such as an adapter's, waits on memory
 # These read of their first argument only its type, or only the rows that they give.
 SKIP_FIRST = {"embedding", "index", "index_select", "gather", "new_zeros", "new_ones", "new_full"}
 SKIP_FIRST |= {"zeros_like", "ones_like", "full_like", "copy_", "fill_", "zero_"}
@@ -24,15 +26,21 @@ class Work:
     flops: float = 0
     bytes: float = 0  # read from the device's memory, or written to it
     launches: float = 0
+    matmul_bytes: float = 0  # those of `bytes` that move while a wide matmul computes
 
     def __add__(self, other: "Work") -> "Work":
-        return Work(self.flops + other.flops, self.bytes + other.bytes, self.launches + other.launches)
+        return Work(
+            self.flops + other.flops,
+            self.bytes + other.bytes,
+            self.launches + other.launches,
+            self.matmul_bytes + other.matmul_bytes,
+        )
 
     def __sub__(self, other: "Work") -> "Work":
         return self + other * -1
 
     def __mul__(self, times: float) -> "Work":
-        return Work(self.flops * times, self.bytes * times, self.launches * times)
+        return Work(self.flops * times, self.bytes * times, self.launches * times, self.matmul_bytes * times)
 
 
 @cache
@@ -44,7 +52,11 @@ def work_of_op(op: Any, args: Any, result: Any) -> Work:
     """An op that works in place reads its first argument and writes it. An `out=` is only written."""
     name = op._opname
     read = args[1:] if name in SKIP_FIRST else args
-    return Work(_flops(name, args, result), _bytes([read, result]), launches=1)
+    moved = _bytes([read, result])
+    if name not in MATMULS:
+        return Work(bytes=moved, launches=1)
+    sizes = _matmul_sizes(args[MATMULS[name]], result)
+    return Work(2 * math.prod(sizes), moved, launches=1, matmul_bytes=moved if min(sizes) >= WIDE else 0)
 
 
 def work_of_kernel(arguments: Iterable[Any], result: Any) -> Work:
@@ -66,11 +78,7 @@ def _bytes(values: Iterable[Any]) -> int:
     return sum(x.nbytes for x in tensors_in(values))
 
 
-def _flops(name: str, args: Any, result: Any) -> int:
-    """Each element of the result is a sum of products along the left operand's last dimension."""
-    if name not in MATMULS:
-        return 0
-    left = args[MATMULS[name]]
-    if result.ndim > left.ndim:  # the groups divide that dimension among them, as in the experts' gradients
-        return int(2 * result.shape[1:].numel() * left.shape[-1])
-    return int(2 * result.numel() * left.shape[-1])
+def _matmul_sizes(left: Tensor, result: Tensor) -> tuple[int, int, int]:
+    """Its rows and columns, and the length of each sum. A grouped matmul's groups divide one of these among them."""
+    rows, columns = result.shape[-2:]
+    return rows, columns, left.shape[-1]

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from minitune.ops import nf4
-from minitune.ops.fused.loss import cross_entropy
 from minitune.ops.fused.lora import join_adapters, store_gradients
+from minitune.ops.fused.loss import cross_entropy
 from minitune.ops.fused.nf4 import dequantize
 from minitune.ops.fused.rmsnorm import FusedAddRMSNorm, add_rmsnorm_forward, rmsnorm_backward, rmsnorm_forward
 from minitune.ops.fused.rope import rotate

@@ -15,8 +15,8 @@ from minitune.distributed.launch import on_every_rank
 from minitune.distributed.ranks import Ranks
 from minitune.hardware import Hardware
 from minitune.ops.fused import chunked_attention
-from minitune.planner.plan import GIB, Planner
 from minitune.planner.cards import named_card
+from minitune.planner.plan import GIB, Planner
 from minitune.planner.workload import DataSample
 from minitune.sampling.sampler import Sampling, generate
 from minitune.training.objective import Objective

@@ -89,7 +89,12 @@ def test_a_card_with_nothing_free_has_a_budget_of_zero(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "key"),
-    [("NVIDIA H100 80GB HBM3", "h100"), ("NVIDIA A100-SXM4-40GB", "a100-40"), ("NVIDIA L40S", "l40s"), ("Tesla T4", "t4")],
+    [
+        ("NVIDIA H100 80GB HBM3", "h100"),
+        ("NVIDIA A100-SXM4-40GB", "a100-40"),
+        ("NVIDIA L40S", "l40s"),
+        ("Tesla T4", "t4"),
+    ],
 )
 def test_a_card_is_known_by_its_drivers_name(name, key):
     assert rates_of(replace(H100, name=name), torch.float16) == rates_of(named_card(key), torch.float16)
