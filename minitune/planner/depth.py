@@ -14,17 +14,18 @@ LONGEST_PERIOD = 8  # of a pattern that repeats, such as a window in every other
 
 
 def stand_ins(model: Decoder) -> list[int]:
-    """For each block, the index of the one that is traced in its place."""
+    """For each block, the index of the one that is traced in its place, which may be its own."""
     kinds = _kinds(model)
     traced = list(range(len(kinds)))
     wanted = _surroundings(kinds, traced)
     for period in range(1, LONGEST_PERIOD + 1):
         for start in reversed(range(len(traced))):
             fewer = traced[:start] + traced[start + period :]
-            if set(_surroundings(kinds, fewer)) == set(wanted):
+            found = _surroundings(kinds, fewer)
+            if found == [wanted[i] for i in fewer] and set(found) == set(wanted):
                 traced = fewer
     by_surroundings = dict(zip(_surroundings(kinds, traced), traced, strict=True))
-    return [by_surroundings[surroundings] for surroundings in wanted]
+    return [i if i in traced else by_surroundings[surroundings] for i, surroundings in enumerate(wanted)]
 
 
 def _surroundings(kinds: Sequence[int], blocks: Sequence[int]) -> list[tuple[int | None, ...]]:

@@ -51,7 +51,9 @@ def test_on_24_gb_a_smaller_micro_batch_beats_recomputing_and_few_passes_are_tra
 
     # The line through two short passes is what the trace of a long one finds.
     batch = planner.workloads.heaviest(2048)[0].batch
-    assert astuple(planner.estimator.work_of_pass(batch, plan.layout)) == pytest.approx(astuple(plan.work), rel=0.02)
+    estimated = planner.estimator.work_of_pass(batch, plan.layout)
+    for name in ("flops", "bytes", "launches"):
+        assert getattr(estimated, name) == pytest.approx(getattr(plan.work, name), rel=0.02)
     least = planner.config.batch_size * 2048 * 4 * 7.5e9 / 165e12  # the matmuls alone, at the card's peak rate
     assert least / 0.7 < planner.estimator.seconds_a_step(plan.layout) < 2.5 * least
 
