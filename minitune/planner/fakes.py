@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from minitune.distributed.ranks import Ranks
 from minitune.models.decoder import Decoder
-from minitune.planner.few_experts import FewExperts, is_long_loop
+from minitune.planner.few_experts import N_RUN, FewExperts, is_long_loop
 from minitune.planner.traced_backend import TracedBackend
 
 NF4_ALIGN = 16  # FSDP shards the parts of an NF4 weight end to end, each padded to a multiple of this many bytes
@@ -40,7 +40,7 @@ def fake_copy(model: Decoder, blocks: Sequence[int], backend: TracedBackend, sha
 
 def _few_experts(experts: list[nn.Module], model: Decoder, backend: TracedBackend, shards: int) -> FewExperts:
     copies = []
-    for times in (1, len(experts) - 2, 1):
+    for times in (1, 1, len(experts) - N_RUN, 1):
         memo: dict[int, Any] = {id(model.backend): backend}
         _add_fakes(experts[0], memo, times, shards)
         copies.append(copy.deepcopy(experts[0], memo))

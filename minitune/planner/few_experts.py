@@ -1,7 +1,8 @@
-"""Tracing a loop over many experts by running two of them.
+"""Tracing a loop over many experts by running three of them.
 
-With equal shares of the rows, every turn of the loop adds the same memory. So the peak is at its first turn or at its
-last, and those two run. In place of all the others, one node allocates what they would have left behind.
+With equal shares of the rows, every turn of the loop adds the same memory. So the peak is at one of its ends, and
+only those run: the last expert, and the first two, since backward frees what they all share when it gets to the first.
+In place of all the others, one node allocates what they would have left behind.
 """
 
 import math
@@ -15,6 +16,7 @@ from minitune.layers.experts import RoutedExperts
 from minitune.planner.memory_tracker import HOST, MemoryTracker
 
 MOST_TRACED = 16  # a loop over no more experts than this is traced as it is
+N_RUN = 3
 
 
 def is_long_loop(module: nn.Module) -> bool:
@@ -25,7 +27,7 @@ def is_long_loop(module: nn.Module) -> bool:
 
 
 class FewExperts(RoutedExperts):
-    """The first expert, one that never runs and has the weights of all those between, and the last."""
+    """The first two experts, one that never runs and has the weights of all those between, and the last."""
 
     def __init__(self, experts: list[nn.Module], n_experts: int, tracker: MemoryTracker) -> None:
         super().__init__(experts)
@@ -33,18 +35,20 @@ class FewExperts(RoutedExperts):
         self.tracker = tracker
 
     def _run_in_turn(self, rows: Tensor, sizes: list[int]) -> Tensor:
-        first, between, last = self
+        first, second, between, last = self
         tracker = self.tracker
-        n_between = self.n_experts - 2
+        n_between = self.n_experts - N_RUN
         share = math.ceil(len(rows) / self.n_experts)
-        last_share = min(share, len(rows) - share)
-        first_rows, rows_between, last_rows = rows.split([share, len(rows) - share - last_share, last_share])
+        if len(rows) < N_RUN * share:
+            share = 0
+        first_rows, second_rows, rows_between, last_rows = rows.split([share, share, len(rows) - N_RUN * share, share])
         others = _Others(tracker, n_between, len(rows_between) / max(share, 1))
 
+        outputs = [first(first_rows)]
         before = _bytes_on_device(tracker)
         others.start_measuring()
-        outputs = [first(first_rows)]
-        kept = _bytes_on_device(tracker) - before - outputs[0].nbytes
+        outputs.append(second(second_rows))
+        kept = _bytes_on_device(tracker) - before - outputs[-1].nbytes
 
         trained = [parameter for parameter in between.parameters() if parameter.requires_grad]
         outputs.append(_ExpertsBetween.apply(rows_between, others, n_between * max(kept, 0), *trained))

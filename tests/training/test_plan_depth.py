@@ -94,7 +94,7 @@ def test_two_traces_give_what_recomputing_some_blocks_does(case, tmp_path, monke
 
 
 @pytest.mark.parametrize("way", slow_but([], WAYS))
-def test_two_experts_give_what_a_loop_over_them_all_does(way, tmp_path, monkeypatch):
+def test_three_experts_give_what_a_loop_over_them_all_does(way, tmp_path, monkeypatch):
     hardware, settings = WAYS[way]
     shape = MOE | {"n_routed_experts": 18, "first_k_dense_replace": 0, "moe_intermediate_size": 64}
     hardware = RTX4090 if hardware is H100 else hardware  # which has no grouped matmul
@@ -103,7 +103,8 @@ def test_two_experts_give_what_a_loop_over_them_all_does(way, tmp_path, monkeypa
     expected = planner_for(tmp_path, shape, hardware, *SIZES, *settings).plan()
     assert_bounds(found, expected, within=0.02)
     assert found.work.flops == pytest.approx(expected.work.flops, rel=0.01)
-    assert found.work.launches == pytest.approx(expected.work.launches, rel=0.1)
+    if not found.layout.shard:  # FSDP has launches of its own for each weight
+        assert found.work.launches == pytest.approx(expected.work.launches, rel=0.02)
 
 
 @pytest.mark.slow
