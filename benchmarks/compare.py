@@ -196,6 +196,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--peers-in", nargs="*", choices=list(METHODS), default=list(METHODS), help=peers_help)
     skip_help = "leave out trainers with it in their name"
     parser.add_argument("--skip", nargs="+", default=[], metavar="WORD", help=skip_help)
+    parser.add_argument("--dtype", choices=["bf16", "fp16", "fp32"], help="by default, what `model.dtype: auto` gives")
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--layers", type=int, default=32, help="of the random model")
@@ -225,7 +226,7 @@ def make_job(args: argparse.Namespace, folder: Path, machine: dict[str, Any]) ->
 
 def main() -> int:
     args = parse_arguments()
-    machine = answer("machine", {"device": "auto"})
+    machine = answer("machine", {"device": "auto", "dtype": args.dtype})
     print(f"{machine['name']}, {machine['dtype']}, torch {machine['torch']}", flush=True)
     peers = peers_on(machine)
     if args.peers_in and not peers:

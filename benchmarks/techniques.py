@@ -22,17 +22,16 @@ from trainers import BATCH, settings_of
 from minitune.cli import main as minitune
 from minitune.data.packing import Packing
 from minitune.hardware import detect
-from minitune.ops.backend import TILED, why_not
+from minitune.ops.backend import SPLIT, TILED, why_not
 
 SYSTEM = "data.system=" + "Work in small steps, and check each sum. " * 100  # ten tokens each time
+NO_FAST_ATTENTION = ("minitune.ops.backend.why_not", lambda path, *rest: path in (TILED, SPLIT) or why_not(path, *rest))
 PATCHES = {
     "all on": None,
-    "PyTorch's attention": ("minitune.ops.backend.why_not", lambda path, *rest: path == TILED or why_not(path, *rest)),
+    "PyTorch's attention": NO_FAST_ATTENTION,
     "the allocator as it comes": ("minitune.runs.job.tune_for_cpu", lambda: None),
     "no row skipped": ("minitune.planner.workload.Packing", lambda size, share, skip: Packing(size, share)),
 }
-if not detect().bf16:  # tiled attention is never on
-    del PATCHES["PyTorch's attention"]
 SETTINGS = {
     "micro_tokens: 512": ["train.micro_tokens=512"],
     "share_prefix: false": ["train.share_prefix=false"],
@@ -41,8 +40,7 @@ SETTINGS = {
 }
 
 
-def measure(name: str, folder: Path) -> None:
-    dtype = "bf16" if detect().bf16 else "fp32"
+def measure(name: str, folder: Path, dtype: str) -> None:
     job = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "nf4": False, "dtype": dtype}
     settings = [*settings_of(job | {"rows": folder / "rows.jsonl", "output": folder / "run"}), *SETTINGS.get(name, [])]
     with patch(*PATCHES[name]) if PATCHES.get(name) else contextlib.nullcontext():
@@ -59,18 +57,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--train", type=Path, required=True)
     parser.add_argument("--steps", type=int, default=6, help="the first is not timed")
+    parser.add_argument("--dtype", choices=["bf16", "fp32"], default="bf16" if detect().bf16 else "fp32")
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.worker:
-        return measure(args.worker, args.train)
+        return measure(args.worker, args.train, args.dtype)
     results: dict[str, list[list[float]]] = {name: [] for name in (*PATCHES, *SETTINGS)}
     with tempfile.TemporaryDirectory() as folder, args.train.open(encoding="utf-8") as file:
         Path(folder, "rows.jsonl").write_text("".join(islice(file, args.steps * BATCH)), encoding="utf-8")
         for name in [*results] * args.repeats:
-            subprocess.run(
-                [sys.executable, __file__, "--train", folder, "--worker", name], check=True, stdout=sys.stderr
-            )
+            command = [sys.executable, __file__, "--train", folder, "--dtype", args.dtype, "--worker", name]
+            subprocess.run(command, check=True, stdout=sys.stderr)
             results[name].append(json.loads(Path(folder, "measured.json").read_text()))
     print("| | Examples/s | Peak memory, GiB | GFLOP a token |\n|" + " --- |" * 4)
     for name, runs in results.items():

@@ -21,6 +21,7 @@ from minitune.ops.backend import GROUPED
 
 GROUPED_CLASS = "minitune.models.block.MLP"  # whose `forward` the fast path computes. Any other may do anything.
 MOST_GROUPS = 1023  # CUDA's grouped matmul takes no more
+Sizes = list[int]  # how many rows each expert has
 
 
 class RoutedExperts(nn.ModuleList):
@@ -29,8 +30,8 @@ class RoutedExperts(nn.ModuleList):
     Each keeps its own parameters, so checkpoints, adapters and optimizers see ordinary linear layers.
     """
 
-    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        """x: [tokens, hidden]. `chosen` and `weights`: [tokens, per_token]."""
+    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor, earlier: list[Sizes] | None = None) -> Tensor:
+        """x: [tokens, hidden]. `chosen` and `weights`: [tokens, per_token]. `earlier` is this pass's list of sizes."""
         # A token is copied once for each of its choices, and the copies are sorted by expert. Both reorderings
         # are permutations, so no two gradients race for one row and the result is the same every time.
         experts_of_rows, order = chosen.flatten().sort(stable=True)
@@ -42,7 +43,7 @@ class RoutedExperts(nn.ModuleList):
         if projections and len(rows):
             outputs = self._run_together(rows, projections, Groups.of(bounds))
         else:
-            outputs = self._run_in_turn(rows, group_sizes(bounds.diff(), len(rows)))  # the one wait for the device
+            outputs = self._run_in_turn(rows, _sizes(bounds.diff(), len(rows), [] if earlier is None else earlier))
         del rows
 
         unsorted = torch.empty_like(outputs)
@@ -51,7 +52,7 @@ class RoutedExperts(nn.ModuleList):
         by_choice = unsorted.unflatten(0, chosen.shape)  # [tokens, per_token, hidden]
         return (by_choice * weights[..., None]).sum(dim=1).to(x.dtype)
 
-    def _run_in_turn(self, rows: Tensor, sizes: list[int]) -> Tensor:
+    def _run_in_turn(self, rows: Tensor, sizes: Sizes) -> Tensor:
         # In training, an expert with no rows runs too. FSDP needs a gradient for every parameter, if only zero.
         runs_idle = torch.is_grad_enabled() or not len(rows)
         groups = zip(self, rows.split(sizes), strict=True)
@@ -87,6 +88,14 @@ class RoutedExperts(nn.ModuleList):
         # A `Projection` would keep the old tensors alive until all three were copied.
         for linears in [projection.linears for projection in self.grouped_projections()]:
             lay_side_by_side(linears)
+
+
+def _sizes(counts: Tensor, total: int, earlier: list[Sizes]) -> Sizes:
+    """The loop's one wait for the device. Recomputing needs no other, unless a fork ran the layer more than once."""
+    is_recomputing = torch._C._current_graph_task_id() != -1  # only then does a forward run inside a backward
+    if not (is_recomputing and len(earlier) == 1):
+        earlier.append(group_sizes(counts, total))
+    return earlier[-1]
 
 
 def linears_to_stack(model: nn.Module) -> set[Linear]:

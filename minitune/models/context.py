@@ -1,7 +1,7 @@
 """What a block knows of the micro-batch, besides its hidden states."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from torch import Tensor, nn
@@ -25,6 +25,7 @@ class Context:
     angles: tuple[Tensor, ...]  # RoPE's cos and sin, if the model has it
     chunk_mlp: bool
     kv_cache: Cache | None
+    group_sizes: dict[nn.Module, list[list[int]]] = field(default_factory=dict)  # what layers of experts counted
 
     def query_rows(self, x: Tensor) -> Tensor:
         """The rows of x that attention gives an output for: all of them, except in the last block."""

@@ -45,7 +45,8 @@ class Work:
 
 @cache
 def is_launched(op: Any) -> bool:
-    return not (op.is_view or "empty" in op._opname or op.namespace in ("prim", "profiler"))
+    is_view = op.is_view or op._opname == "_unsafe_view"
+    return not (is_view or "empty" in op._opname or op.namespace in ("prim", "profiler"))
 
 
 def work_of_op(op: Any, args: Any, result: Any) -> Work:

@@ -10,6 +10,7 @@ from minitune.errors import UserError
 from minitune.hardware import detect
 from minitune.io.hub import ModelFiles
 from minitune.models.families import read_spec
+from minitune.models.families.experts import Experts
 from minitune.ops.backend import FLASH, Backend, choose_backend
 from minitune.training.objective import Learner, Objective
 from minitune.weights.save import save_adapter
@@ -142,6 +143,15 @@ def test_an_expert_layer_waits_for_the_device_once(balanced, recompute, monkeypa
     with Watch() as watch:
         Learner(model, Objective())(batch, 1, 4)[0].backward()
     assert len(waits) == 2 and not {"aten::_local_scalar_dense", "aten::nonzero", "aten::bincount"} & set(watch.ops)
+
+
+def test_an_expert_layer_that_a_fork_runs_twice_is_recomputed_with_each_calls_own_groups(balanced, monkeypatch):
+    once = Experts.forward
+    monkeypatch.setattr(Experts, "forward", lambda mlp, x, context: once(mlp, 50 * once(mlp, x, context)[0], context))
+    model, examples = load_model(balanced, method="qlora"), random_examples()
+    expected = loss_and_gradients(model, examples)
+    model.recomputed = len(model.blocks)
+    assert_all_close(loss_and_gradients(model, examples), expected, 1e-5)
 
 
 def test_experts_that_get_no_tokens_get_zero_gradients(balanced):

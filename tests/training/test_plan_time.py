@@ -11,7 +11,7 @@ from minitune.config.settings import LegacyDataConfig
 from minitune.planner.cards import named_card, rates_of
 from minitune.planner.memory_tracker import MemoryTracker
 from minitune.planner.trace import Tracer
-from tests.layers.test_launches import launches_of_second_pass
+from tests.layers.test_launches import work_of_a_block
 from tests.support import H100, RTX4090
 from tests.support.plans import planner_for
 from tests.support.tiny import LLAMA, LLAMA_8B
@@ -23,8 +23,8 @@ QLORA = "model.quantize=nf4"
 def test_the_launches_of_a_block_are_those_of_the_real_kernels(tmp_path, monkeypatch):
     settings = QLORA, "data.max_length=129", "train.micro_tokens=256", "train.recompute=none", "train.offload=none"
     found = planner_for(tmp_path, LLAMA_8B, H100, *settings).plan()
-    shallow, deeper = (launches_of_second_pass(layers, tmp_path, monkeypatch) for layers in (2, 3))
-    assert found.launches_a_block == (deeper - shallow).total()
+    launches, _ = work_of_a_block(LLAMA_8B, tmp_path, monkeypatch)
+    assert found.launches_a_block == launches.total()
 
 
 def test_every_form_of_matmul_is_counted():

@@ -153,7 +153,7 @@ class Experts(nn.Module):
     def forward(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor | None]:
         is_generating = context.kv_cache is not None
         chosen, weights, balance_loss = self.gate(x, None if is_generating else context.batch)
-        y = self.experts(x, chosen, weights)
+        y = self.experts(x, chosen, weights, context.group_sizes.setdefault(self, []))
         if self.shared_experts is not None:
             y = y + self.shared_experts(x)
         return y, balance_loss
