@@ -2,7 +2,7 @@
 
     python benchmarks/techniques.py --train gsm8k-train.jsonl
 
-The last two rows give every example the same system prompt of 1,000 tokens. Work is traced, and speed is measured.
+The last three rows give every example the same system prompt of 1,000 tokens. Work is traced, and speed is measured.
 """
 
 import argparse
@@ -27,23 +27,28 @@ from minitune.ops.backend import SPLIT, TILED, why_not
 SYSTEM = "data.system=" + "Work in small steps, and check each sum. " * 100  # ten tokens each time
 NO_FAST_ATTENTION = ("minitune.ops.backend.why_not", lambda path, *rest: path in (TILED, SPLIT) or why_not(path, *rest))
 PATCHES = {
-    "all on": None,
     "PyTorch's attention": NO_FAST_ATTENTION,
+    "system prompt, shared, PyTorch's attention": NO_FAST_ATTENTION,
     "the allocator as it comes": ("minitune.runs.job.tune_for_cpu", lambda: None),
     "no row skipped": ("minitune.planner.workload.Packing", lambda size, share, skip: Packing(size, share)),
 }
-SETTINGS = {
+SETTINGS = {  # for each row
+    "all on": [],
+    "PyTorch's attention": [],
+    "the allocator as it comes": [],
+    "no row skipped": [],
     "micro_tokens: 512": ["train.micro_tokens=512"],
     "share_prefix: false": ["train.share_prefix=false"],
     "system prompt, share_prefix: false": [SYSTEM, "train.share_prefix=false", "train.steps=2"],
     "system prompt, shared": [SYSTEM, "train.steps=2"],
+    "system prompt, shared, PyTorch's attention": [SYSTEM, "train.steps=2"],
 }
 
 
 def measure(name: str, folder: Path, dtype: str) -> None:
     job = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "nf4": False, "dtype": dtype}
-    settings = [*settings_of(job | {"rows": folder / "rows.jsonl", "output": folder / "run"}), *SETTINGS.get(name, [])]
-    with patch(*PATCHES[name]) if PATCHES.get(name) else contextlib.nullcontext():
+    settings = [*settings_of(job | {"rows": folder / "rows.jsonl", "output": folder / "run"}), *SETTINGS[name]]
+    with patch(*PATCHES[name]) if name in PATCHES else contextlib.nullcontext():
         assert minitune(["train", "--restart", *settings]) == 0
         with contextlib.redirect_stdout(io.StringIO()) as plan:
             minitune(["plan", "--json", *settings])
@@ -59,11 +64,12 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=6, help="the first is not timed")
     parser.add_argument("--dtype", choices=["bf16", "fp32"], default="bf16" if detect().bf16 else "fp32")
     parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--only", default="", metavar="WORD", help="the rows with it in their name")
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.worker:
         return measure(args.worker, args.train, args.dtype)
-    results: dict[str, list[list[float]]] = {name: [] for name in (*PATCHES, *SETTINGS)}
+    results: dict[str, list[list[float]]] = {name: [] for name in SETTINGS if args.only in name}
     with tempfile.TemporaryDirectory() as folder, args.train.open(encoding="utf-8") as file:
         Path(folder, "rows.jsonl").write_text("".join(islice(file, args.steps * BATCH)), encoding="utf-8")
         for name in [*results] * args.repeats:
