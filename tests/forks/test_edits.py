@@ -83,7 +83,7 @@ def test_an_edit_is_found(name, monkeypatch):
 @pytest.mark.parametrize("name", slow_but(["lora, slightly", "linear", "rmsnorm", "loss"], EDITS))
 def test_an_edit_runs_in_training_and_in_eval(name, job, monkeypatch, capsys):
     function, before, after, op, _ = EDITS[name]
-    settings = "train.optimizer=sgd", "train.lr=0.5", "train.steps=2", "lora.rank=6"
+    settings = "train.optimizer=sgd", "train.lr=0.1", "train.steps=2", "lora.rank=6"
     settings += ("model.quantize=none" if "matrix" in name else "model.quantize=nf4",)
     usual = job.train(*settings)
     edit(monkeypatch, function, before, after)

@@ -177,6 +177,7 @@ def against_the_start(model, batch):
 @pytest.mark.parametrize("family", ["v3", "falcon-rw"])
 def test_two_ranks_with_fsdp_agree_with_one(family, job, tmp_path):
     settings = f"model.name={write_model(tmp_path / 'base', VARIANTS[family])}", *BOTH, *SGD
+    settings += ("train.lr=0.02",)  # each larger step multiplies the rounding of the one before
     expected = job.train(*settings)
     layout = "train.devices=2", "train.shard=all", "train.recompute=all"
     minitune.train(job.config, *settings, *layout, restart=True, objective=Objective(against_the_start))
