@@ -237,7 +237,9 @@ def test_a_real_process_outlives_head(job, layout):
 
 
 @SLOW
-def test_ranks_save_when_their_terminal_closes(job):
+def test_ranks_save_when_their_terminal_closes(job, request):
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under `nohup pytest`, the command would ignore it too
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, inherited))
     ours, theirs = pty.openpty()
     command = start(job, "train.steps=100000", "train.save_every=null", *TWO_RANKS, stdout=theirs, stderr=theirs)
     os.close(theirs)
