@@ -30,7 +30,7 @@ PATCHES = {
     "PyTorch's attention": NO_FAST_ATTENTION,
     "system prompt, shared, PyTorch's attention": NO_FAST_ATTENTION,
     "the allocator as it comes": ("minitune.runs.job.tune_for_cpu", lambda: None),
-    "no row skipped": ("minitune.planner.workload.Packing", lambda size, share, skip: Packing(size, share)),
+    "no row skipped": ("minitune.planner.plan.Packing", lambda share, **others: Packing(share=share)),
 }
 SETTINGS = {  # for each row
     "all on": [],

@@ -1,4 +1,4 @@
-"""Cross-entropy and its gradient, one program for each row. The twin is in minitune/ops/loss.py.
+"""Cross-entropy and its gradient, one program for each row. The twin is in minitune/ops/fused/loss.py.
 
 A program walks along its row a block at a time, so the vocabulary can be any size. It keeps the largest
 logit so far, `top`, and `total`, the sum of exp(logit - top), which it rescales whenever `top` rises.
@@ -16,6 +16,15 @@ MAX_BLOCK = 8192
 
 
 @triton.jit
+def _capped(logits: tl.tensor, inside: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
+    """CAP tanh(logits / CAP), if there is a cap. Columns past the row's end stay at -inf."""
+    if CAP is not None:
+        tanh = 2 * tl.sigmoid(logits * (2 / CAP)) - 1
+        logits = tl.where(inside, CAP * tanh, float("-inf"))
+    return logits
+
+
+@triton.jit
 def _cross_entropy(
     logits_ptr: tl.tensor,
     targets_ptr: tl.tensor,
@@ -23,6 +32,7 @@ def _cross_entropy(
     losses_ptr: tl.tensor,
     stride: tl.tensor,
     VOCAB: tl.constexpr,
+    CAP: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
@@ -35,6 +45,7 @@ def _cross_entropy(
     for start in range(0, VOCAB, BLOCK):
         cols = start + tl.arange(0, BLOCK)
         logits = tl.load(logits_ptr + cols, mask=cols < VOCAB, other=float("-inf")).to(tl.float32)
+        logits = _capped(logits, cols < VOCAB, CAP)
         new_top = tl.maximum(top, tl.max(logits))
         total = total * tl.exp(top - new_top) + tl.sum(tl.exp(logits - new_top))
         top = new_top
@@ -47,11 +58,17 @@ def _cross_entropy(
         for start in range(0, VOCAB, BLOCK):
             cols = start + tl.arange(0, BLOCK)
             logits = tl.load(logits_ptr + cols, mask=cols < VOCAB, other=float("-inf")).to(tl.float32)
+            logits = _capped(logits, cols < VOCAB, CAP)
             gradient = tl.exp(logits - top) / total - tl.where(cols == target, 1.0, 0.0)
+            if CAP is not None:
+                tanh = tl.where(cols < VOCAB, logits / CAP, 0.0)
+                gradient *= 1 - tanh * tanh
             tl.store(logits_ptr + cols, gradient * scale, mask=cols < VOCAB)
 
 
-def cross_entropy(logits: Tensor, targets: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor]:
+def cross_entropy(
+    logits: Tensor, targets: Tensor, scales: Tensor | None, cap: float | None = None
+) -> tuple[Tensor, Tensor]:
     """Each row's loss and, given `scales`, its gradient times its scale, written over `logits`."""
     logits = adjacent_columns(logits)
     rows, vocab = logits.shape
@@ -66,6 +83,7 @@ def cross_entropy(logits: Tensor, targets: Tensor, scales: Tensor | None) -> tup
         losses,
         logits.stride(0),
         VOCAB=vocab,
+        CAP=cap,
         BLOCK=block,
         num_warps=warps_for(block),
     )

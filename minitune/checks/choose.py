@@ -11,7 +11,7 @@ from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, notice
 from minitune.hardware import DTYPES, Hardware
 from minitune.models.spec import Spec
-from minitune.ops.backend import GROUPED, Backend, choose_backend
+from minitune.ops.backend import GROUPED, SINKS, Backend, choose_backend
 from minitune.ops.fused.chunked_attention import LONG
 
 GIB = 2**30
@@ -35,7 +35,18 @@ def check_device(config: Config, hardware: Hardware) -> None:
         )
 
 
-def choose_dtype(setting: str, hardware: Hardware, kernels: str) -> torch.dtype:
+def choose_dtype(setting: str, hardware: Hardware, kernels: str, overflows_fp16: bool = False) -> torch.dtype:
+    if overflows_fp16 and setting == "fp16":
+        fix = "bf16" if hardware.bf16 else "fp32"
+        raise UserError(
+            f"model.dtype is fp16, and this model's activations are too large for it. Set model.dtype={fix}."
+        )
+    if overflows_fp16 and hardware.kind == "cuda" and not hardware.bf16 and setting != "fp32":
+        why = f"This model's activations are too large for fp16, and a {hardware.name} has no bf16"
+        if setting == "bf16":
+            raise UserError(f"model.dtype is bf16. {why}. Set model.dtype=fp32.")
+        notice(f"{why}. So it runs in fp32, which takes more time and memory.")
+        return torch.float32
     if setting == "bf16" and hardware.kind == "cuda" and not hardware.bf16:
         raise UserError(f"model.dtype is bf16, which a {hardware.name} can only emulate. Set model.dtype=fp16.")
     if setting != "auto":
@@ -62,8 +73,12 @@ def checked_backend(config: Config, hardware: Hardware, ranks: Ranks | None, dty
         backend = backend.without({"adamw8bit"})
     if not spec.has_experts:
         backend = backend.without({GROUPED})
+    if not spec.has_sinks:
+        backend = backend.without({SINKS})
+    if spec.state_shape is None:
+        backend = backend.without({"delta_rule"})
     backend = _give_way_to_edits(backend, config)
-    if GROUPED in backend.fast and mlp_is_edited(backend):
+    if GROUPED in backend.fast and mlp_is_edited(backend, spec.joins_gate_and_up):
         notice("MLP has been edited, so the experts run one at a time, in place of their grouped form. That is slower.")
         backend = backend.without({GROUPED})
     return backend if ranks is None else _keep_working_kernels(backend, config, hardware, ranks, dtype, spec)
@@ -88,7 +103,8 @@ def _keep_working_kernels(
     if config.train.kernels == "auto" and hardware.kind == "cuda" and hardware.triton_problem:
         notice(f"{hardware.triton_problem}, so the kernels' PyTorch twins are used: same results, less speed.")
     rope = spec.rotary.width if spec.rotary else 0
-    widths = Widths(spec.hidden, spec.ffn, spec.heads, spec.kv_heads, spec.head_dim, spec.vocab, rope, spec.has_experts)
+    sizes = (spec.hidden, spec.ffn, spec.heads, spec.kv_heads, spec.head_dim, spec.vocab, rope)
+    widths = Widths(*sizes, spec.has_experts, spec.logit_cap, spec.state_shape or Widths.state_shape)
     for path in sorted(backend.fast | backend.compiled):
         results = ranks.all_gather(selftest.check(path, widths, ranks.device, dtype, path in backend.compiled))
         problems = [result.problem for result in results if result.problem]

@@ -27,9 +27,12 @@ from minitune.models import adapt
 from minitune.models.decoder import Decoder
 from minitune.ops.attention import attention
 from minitune.ops.backend import SPLIT, TILED, Backend
+from minitune.ops.convolution import causal_convolution
+from minitune.ops.delta_rule import gated_delta_rule
 from minitune.ops.fused.rmsnorm import FusedRMSNorm
 from minitune.ops.loss import token_losses
 from minitune.ops.rope import rope
+from minitune.ops.row_tree import RowTree
 from minitune.ops.swiglu import swiglu
 
 TOLERANCE = 2e-5
@@ -256,6 +259,26 @@ def _loss_trials() -> Iterator[_Trial]:
     for magnitude in (0.2, 10.0):
         hidden = _random(8, 16, magnitude=magnitude)
         yield _both_ways(partial(token_losses, hidden, head, torch.arange(8)), [hidden, head])
+        yield _both_ways(partial(token_losses, hidden, head, torch.arange(8), cap=3.0), [hidden, head])
+
+
+def _convolution_trials() -> Iterator[_Trial]:
+    x = _random(8, 4)
+    weight = _random(4, 1, 4)
+    yield _both_ways(partial(causal_convolution, x, weight, _branching_rows()), [x, weight])
+
+
+def _delta_rule_trials() -> Iterator[_Trial]:
+    def outputs(backend: Backend) -> Tensor:
+        return gated_delta_rule(q, k, v, -g.sigmoid(), beta.sigmoid(), _branching_rows(), backend)[0]
+
+    q, k, v = _random(8, 1, 4), _random(8, 1, 4, magnitude=0.5), _random(8, 2, 4)
+    g, beta = _random(8, 2), _random(8, 2)
+    yield _both_ways(outputs, [q, k, v, g, beta])
+
+
+def _branching_rows() -> RowTree:
+    return RowTree(Segments.of([5, 3], [5, 5]), 4, torch.device("cpu"))
 
 
 TRIALS: dict[str, Callable[[], Iterator[_Trial]]] = {
@@ -267,4 +290,6 @@ TRIALS: dict[str, Callable[[], Iterator[_Trial]]] = {
     "swiglu": _swiglu_trials,
     "attention": _attention_trials,
     "cross_entropy": _loss_trials,
+    "convolution": _convolution_trials,
+    "delta_rule": _delta_rule_trials,
 }

@@ -16,12 +16,14 @@ from minitune.checks.experts import grouped_case, nf4_stack_case
 from minitune.layers.nf4 import NF4Weight
 from minitune.ops import adamw8bit, fp8
 from minitune.ops.attention import attention
-from minitune.ops.backend import FLASH, GROUPED, SPLIT, TILED, Backend
+from minitune.ops.backend import FLASH, GROUPED, SINKS, SPLIT, TILED, Backend
+from minitune.ops.delta_rule import gated_delta_rule
 from minitune.ops.fused.lora import join_adapters, store_gradients
 from minitune.ops.fused.rmsnorm import FusedAddRMSNorm
 from minitune.ops.loss import token_losses
 from minitune.ops.rmsnorm import rmsnorm
 from minitune.ops.rope import rope
+from minitune.ops.row_tree import RowTree
 from minitune.ops.swiglu import swiglu
 
 ROWS = 48
@@ -40,6 +42,8 @@ class Widths:
     vocab: int = 128256
     rope: int = 128
     has_experts: bool = True  # so that the table tries their paths too
+    logit_cap: float | None = 30.0  # Gemma 4's
+    state_shape: tuple[int, int] = (128, 128)  # of a head in Qwen3.5's delta rule
 
 
 class Bench:
@@ -150,9 +154,47 @@ def _cross_entropy(bench: Bench) -> list[Tensor]:
     hidden = bench.random(4, 16)
     head = bench.random(vocab, 16)
     targets = torch.tensor([0, 1, vocab // 2, vocab - 1], device=bench.device)
-    with torch.no_grad():
-        evaluated = token_losses(hidden, head, targets, bench.backend)
-    return [evaluated, *bench.forward_and_backward(token_losses, [hidden, head], targets)]
+    results = []
+    for cap in dict.fromkeys([None, bench.widths.logit_cap]):
+        losses = partial(token_losses, cap=cap)
+        with torch.no_grad():
+            results.append(losses(hidden, head, targets, bench.backend))
+        results += bench.forward_and_backward(losses, [hidden, head], targets)
+    return results
+
+
+def _delta_rule(bench: Bench) -> list[Tensor]:
+    """Behind shared prefixes, with a state that fades slowly enough to reach them."""
+
+    def outputs(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, backend: Backend) -> Tensor:
+        return gated_delta_rule(q, k, v, g, beta, tree, backend)[0]
+
+    tree = RowTree(Segments.of([137, 1, 23, 15], [137, 130 + 1, 5 + 23, 15]), 4, bench.device)
+    key_width, value_width = bench.widths.state_shape
+    q, k = (bench.random(ATTENTION_ROWS, 1, key_width) / key_width**0.5 for _ in range(2))
+    v = bench.random(ATTENTION_ROWS, 2, value_width)
+    g, beta = (bench.random(ATTENTION_ROWS, 2, dtype=torch.float32).sigmoid() for _ in range(2))
+    return bench.forward_and_backward(outputs, [q, k, v, -g / 50, beta])
+
+
+def _sinks(bench: Bench) -> list[Tensor]:
+    widths = bench.widths
+    q = bench.random(ATTENTION_ROWS, widths.heads, widths.head_dim)
+    k, v = (bench.random(ATTENTION_ROWS, widths.kv_heads, widths.head_dim) for _ in range(2))
+    sinks = 2 + bench.random(widths.heads, dtype=torch.float32)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, segments: Segments, window: int, way: Backend) -> Tensor:
+        return attention(q, k, v, segments.to(bench.device), widths.head_dim**-0.5, way, window, sinks=sinks)
+
+    results = []
+    for window in (ATTENTION_ROWS, 20):
+        for segments in _training_segments():
+            results += bench.forward_and_backward(attend, [q, k, v, sinks], segments, window)
+        for segments in _decoding_segments():
+            new_queries = q[: len(segments.query_lengths)]
+            with torch.no_grad():
+                results.append(attend(new_queries, k, v, sinks, segments, window, bench.backend).float())
+    return results
 
 
 def _attention(bench: Bench, kinds: tuple[str, ...]) -> list[Tensor]:
@@ -223,6 +265,8 @@ CASES: dict[str, Callable[[Bench], list[Tensor]]] = {
     "lora": _lora,
     "adamw8bit": _adamw8bit,
     "cross_entropy": _cross_entropy,
+    "delta_rule": _delta_rule,
+    SINKS: _sinks,
     FLASH: partial(_attention, kinds=("usual", "window", "narrow values")),
     TILED: partial(_attention, kinds=("usual", "window", "narrow values", "ALiBi")),
     SPLIT: partial(_attention, kinds=("usual",)),

@@ -30,11 +30,12 @@ class Packing:
     micro_tokens: int = 2**31  # the most rows in a micro-batch
     share: bool = False  # compute a shared prefix once
     skip: bool = False  # leave out the rows that no loss reads
+    long_after: int | None = None  # see `Spec.long_after`. Neither shortcut may make a longer example a shorter one.
 
 
 def pack(examples: Sequence[Example], packing: Packing, rank: int = 0, world_size: int = 1) -> list[Batch]:
     """One rank's micro-batches. Every rank works out the same split, so nothing has to be sent."""
-    inputs = [_input_tokens(example, packing) for example in examples]
+    inputs = [_shareable(_input_tokens(example, packing), packing) for example in examples]
     bins = assign_to_bins(inputs, packing.micro_tokens, packing.share, world_size)[rank]
     batches = [collate({i: examples[i] for i in members}, packing) for members in bins]
 
@@ -52,11 +53,12 @@ def collate(examples: dict[int, Example], packing: Packing) -> Batch:
     """
     # Give each token a row. A sequence borrows the rows of the prefix that it shares with the one before it.
     sequences = [_input_tokens(example, packing) for example in examples.values()]
+    shareable = [_shareable(sequence, packing) for sequence in sequences]
     token_rows: list[NDArray[np.int64]] = []  # for each sequence, the row of each of its tokens
     own_lengths: list[int] = []  # and how many of those rows are not borrowed
     n_rows = 0
     for i, sequence in enumerate(sequences):
-        n_shared = shared_prefix(sequence, sequences[i - 1]) if packing.share and i > 0 else 0
+        n_shared = shared_prefix(shareable[i], shareable[i - 1]) if packing.share and i > 0 else 0
         own_rows = n_rows + np.arange(len(sequence) - n_shared)
         token_rows.append(np.concatenate([token_rows[-1][:n_shared], own_rows]) if n_shared else own_rows)
         own_lengths.append(len(own_rows))
@@ -103,7 +105,14 @@ def _input_tokens(example: Example, packing: Packing) -> Tokens:
     if not packing.skip:
         return example.tokens
     last_supervised = np.flatnonzero(example.supervised)[-1]
+    if packing.long_after and len(example) > packing.long_after:
+        return example.tokens[: max(last_supervised, packing.long_after + 1)]
     return example.tokens[:last_supervised]
+
+
+def _shareable(tokens: Tokens, packing: Packing) -> Tokens:
+    """What prefixes are compared by. A long sequence's ids are made negative, so it shares only with long ones."""
+    return -1 - tokens if packing.long_after and len(tokens) > packing.long_after else tokens
 
 
 def _segments(token_rows: list[NDArray[np.int64]], own_lengths: list[int]) -> Segments:

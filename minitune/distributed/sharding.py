@@ -83,9 +83,8 @@ class Sharder:
         )
         offload = CPUOffloadPolicy(pin_memory=False) if self.offload else OffloadPolicy()
         # The head is needed whole at the step's peak, so shards of a frozen one would only add to that.
-        kept_whole = {
-            cast(nn.Parameter, matrix) for matrix, _ in model.token_matrices().values() if not matrix.requires_grad
-        }
+        tables = [module.weight for module in model.modules() if isinstance(module, nn.Embedding)]
+        kept_whole = {cast(nn.Parameter, matrix) for matrix in (*tables, model.head) if not matrix.requires_grad}
 
         # Each unit is gathered when it is called. The root takes what is left: the last norm, a trained head,
         # and the rows of new tokens.

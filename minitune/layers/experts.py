@@ -6,20 +6,26 @@ The plain code is a loop over the experts. It launches every op once for each, a
 many rows each has. The fast path, in grouped_linear.py, runs one projection of all the experts at once.
 """
 
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from minitune.hardware import group_sizes
+from minitune.layers.gate_up_mlp import GateUpMLP
 from minitune.layers.grouped_linear import Groups, Projection, grouped_linear
 from minitune.layers.linear import Linear
-from minitune.layers.members import any_hooked, each
+from minitune.layers.members import any_hooked, are_alike, each
 from minitune.layers.stacks import lay_side_by_side
 from minitune.ops import swiglu  # the module, so that a fork which replaces the function need not do so here too
 from minitune.ops.backend import GROUPED
 
-GROUPED_CLASS = "minitune.models.block.MLP"  # whose `forward` the fast path computes. Any other may do anything.
+# The classes whose `forward` the fast path computes, with their projections. Any other may do anything.
+GROUPED_CLASSES = {
+    "minitune.models.block.MLP": ("gate_proj", "up_proj", "down_proj"),
+    "minitune.layers.gate_up_mlp.GateUpMLP": ("gate_up_proj", "down_proj"),
+}
 MOST_GROUPS = 1023  # CUDA's grouped matmul takes no more
 Sizes = list[int]  # how many rows each expert has
 
@@ -41,7 +47,7 @@ class RoutedExperts(nn.ModuleList):
 
         projections = self.grouped_projections()
         if projections and len(rows):
-            outputs = self._run_together(rows, projections, Groups.of(bounds))
+            outputs = self._run_together(rows, projections, Groups.of(bounds, experts_of_rows))
         else:
             outputs = self._run_in_turn(rows, _sizes(bounds.diff(), len(rows), [] if earlier is None else earlier))
         del rows
@@ -62,10 +68,11 @@ class RoutedExperts(nn.ModuleList):
 
     def _run_together(self, rows: Tensor, projections: list[Projection], groups: Groups) -> Tensor:
         """What one expert's `forward` does, for them all."""
-        gate_proj, up_proj, down_proj = projections
-        gate = grouped_linear(rows, gate_proj, groups)
-        up = grouped_linear(rows, up_proj, groups)
-        activated = swiglu.swiglu(gate, up, gate_proj.backend)
+        *widening, down_proj = projections
+        wide = [grouped_linear(rows, projection, groups) for projection in widening]  # gate and up, apart or joined
+        first = self[0]
+        activation: Callable[..., Tensor] = first.activation if isinstance(first, GateUpMLP) else swiglu.swiglu
+        activated = activation(*wide, down_proj.backend)
         return grouped_linear(activated, down_proj, groups)
 
     @property
@@ -73,19 +80,21 @@ class RoutedExperts(nn.ModuleList):
         return bool(self.grouped_projections())
 
     def grouped_projections(self) -> list[Projection]:
-        """`gate_proj`, `up_proj` and `down_proj` of all the experts, or none if the loop must run."""
+        """Each projection of all the experts, or none if the loop must run."""
         experts: list[Any] = list(self)
         classes = [f"{kind.__module__}.{kind.__name__}" for kind in set(map(type, experts))]
-        if classes != [GROUPED_CLASS] or GROUPED not in experts[0].backend.fast:
+        if len(classes) != 1 or classes[0] not in GROUPED_CLASSES or GROUPED not in experts[0].backend.fast:
+            return []
+        if isinstance(experts[0], GateUpMLP) and not are_alike(experts, "activation"):
             return []
         if len(experts) > MOST_GROUPS or any_hooked(experts):
             return []
-        found = [Projection.of(each(experts, name)) for name in ("gate_proj", "up_proj", "down_proj")]
+        found = [Projection.of(each(experts, name)) for name in GROUPED_CLASSES[classes[0]]]
         return [] if None in found else cast(list[Projection], found)
 
     def stack_weights(self) -> None:
         """Once they are loaded, moves each projection's frozen weights into one tensor, so no pass has to copy them."""
-        # A `Projection` would keep the old tensors alive until all three were copied.
+        # A `Projection` would keep the old tensors alive until all were copied.
         for linears in [projection.linears for projection in self.grouped_projections()]:
             lay_side_by_side(linears)
 

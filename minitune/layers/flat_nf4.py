@@ -44,8 +44,8 @@ class FlatNF4(NF4Weight):
         return FlatNF4(torch.cat(padded), tuple(places), weight.shape)
 
     @classmethod
-    def placeholder(cls, shape: torch.Size) -> Self:
-        n_bytes, places = _flat_layout(shape)
+    def placeholder(cls, shape: torch.Size, block: int = nf4.BLOCK) -> Self:
+        n_bytes, places = _flat_layout(shape, block)
         return cls(torch.empty(n_bytes, dtype=torch.uint8, device="meta"), places, shape)
 
     @property
@@ -59,6 +59,6 @@ class FlatNF4(NF4Weight):
 
 
 @cache  # a model may have tens of thousands of experts' matrices, in two shapes
-def _flat_layout(shape: torch.Size) -> tuple[int, tuple[Place, ...]]:
-    flat = FlatNF4.of(NF4Weight.placeholder(shape))
+def _flat_layout(shape: torch.Size, block: int) -> tuple[int, tuple[Place, ...]]:
+    flat = FlatNF4.of(NF4Weight.placeholder(shape, block))
     return len(flat.words), flat.places

@@ -34,15 +34,16 @@ LEAST_COLUMNS = 128  # a narrower piece would leave part of a matmul's tile idle
 
 
 class Groups(NamedTuple):
-    """Which rows are whose. Both tensors stay on the device."""
+    """Which rows are whose. The tensors stay on the device."""
 
     ends: Tensor  # [experts] int32
     is_empty: Tensor  # [experts, 1, 1]
+    owners: Tensor  # [rows] each row's expert
 
     @classmethod
-    def of(cls, bounds: Tensor) -> Self:
+    def of(cls, bounds: Tensor, owners: Tensor) -> Self:
         starts, ends = bounds[:-1], bounds[1:]
-        return cls(ends, (starts == ends)[:, None, None])
+        return cls(ends, (starts == ends)[:, None, None], owners)
 
 
 class Projection(NamedTuple):
@@ -58,7 +59,8 @@ class Projection(NamedTuple):
         first = linears[0]
         if type(first) is not Linear or not are_alike(linears, "inputs", "outputs", "fp8"):
             return None
-        is_usual = first.backend.fuses("linear") and not first.fp8 and set(each(linears, "bias")) == {None}
+        biases_agree = len(set(map(type, each(linears, "bias")))) == 1  # all have one, or none has
+        is_usual = first.backend.fuses("linear") and not first.fp8 and biases_agree
         is_aligned = first.inputs % ALIGN == 0 and first.outputs % ALIGN == 0
         weights = each(linears, "weight")
         loras = each(linears, "lora")
@@ -87,9 +89,11 @@ def _can_join(loras: Sequence[Any], backend: Backend) -> bool:
 
 def grouped_linear(x: Tensor, projection: Projection, groups: Groups) -> Tensor:
     """x: [rows, inputs] -> [rows, outputs], each group of rows through its own layer."""
-    _, weights, loras = projection
+    linears, weights, loras = projection
     trained = weights if isinstance(weights[0], Tensor) and weights[0].requires_grad else []
     y = GroupedWeights.apply(x, groups, projection, *trained)
+    if linears[0].bias is not None:
+        y.add_(F.embedding(groups.owners, torch.stack(each(linears, "bias")).to(y.dtype)))
     if not loras:
         return y
     return y.add_(GroupedLoRA.apply(x, groups, loras[0], *each(loras, "A"), *each(loras, "B")))

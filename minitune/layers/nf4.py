@@ -31,9 +31,9 @@ class NF4Weight(nn.Module):
         return cls(nf4.quantize(weight), weight.shape)
 
     @classmethod
-    def placeholder(cls, shape: torch.Size) -> Self:
+    def placeholder(cls, shape: torch.Size, block: int = nf4.BLOCK) -> Self:
         """The sizes of a quantised matrix, on the meta device."""
-        n_blocks = math.ceil(shape.numel() / nf4.BLOCK)
+        n_blocks = math.ceil(shape.numel() / block)
         with torch.device("meta"):
             parts = nf4.NF4Parts(
                 packed=torch.empty(math.ceil(shape.numel() / 2), dtype=torch.uint8),

@@ -1,5 +1,7 @@
 """The norms and their weights. RMSNorm's maths is in minitune/ops/rmsnorm.py."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -19,6 +21,18 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return rmsnorm(x, self.weight, self.eps, self.backend)
+
+
+class OffsetRMSNorm(RMSNorm):
+    """The norm of Gemma 3 and Qwen3.5. It scales by 1 + weight, so that a weight of zero changes nothing."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rmsnorm(x, 1 + self.weight.float(), self.eps, self.backend)
+
+
+def norm_heads(x: Tensor, norm: Callable[[Tensor], Tensor]) -> Tensor:
+    """x: [tokens, heads, width]. Each head is a row of its own."""
+    return norm(x.flatten(0, 1)).view(x.shape)
 
 
 class LayerNorm(nn.Module):

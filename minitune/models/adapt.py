@@ -16,8 +16,12 @@ from minitune.layers.flat_nf4 import FlatNF4
 from minitune.layers.linear import Linear
 from minitune.layers.lora import LoRA
 from minitune.layers.nf4 import NF4Weight
+from minitune.layers.router import without_routers
 from minitune.layers.token_lora import EmbeddingLoRA, HeadLoRA
 from minitune.models.decoder import Decoder
+from minitune.models.joined_targets import with_joined_names
+from minitune.ops.mxfp4 import MXFP4_BLOCK
+from minitune.ops.nf4 import BLOCK
 
 
 class AdapterSize(NamedTuple):
@@ -67,30 +71,35 @@ def _make_adapter(module: nn.Module, size: AdapterSize, dropout: float, dora: bo
     return DoRA(module, *size, dropout) if dora else LoRA(module.inputs, module.outputs, *size, dropout)
 
 
-def set_storage(model: Decoder, nf4: bool, fp8: bool = False) -> None:
-    """Frozen weights take the activations' type, or NF4. Trained ones stay fp32, where small updates survive."""
+def set_storage(model: Decoder, nf4: bool, fp8: bool = False, mxfp4: bool = False) -> None:
+    """Frozen weights take the activations' type, or NF4. Trained ones stay fp32, where small updates survive.
+
+    With `mxfp4`, the routed experts come in 4 bits of their own, and keep those.
+    """
     for parameter in model.parameters():
         if not parameter.requires_grad:
             parameter.data = parameter.data.to(model.dtype)
-    linears = model.linears().values()
-    for linear in linears:
+    linears = without_routers(model.linears())
+    for linear in linears.values():
         linear.fp8 = fp8
-    stacked = linears_to_stack(model) if nf4 else set()
-    for linear in linears:
-        if nf4 and isinstance(linear.weight, nn.Parameter) and not linear.weight.requires_grad:
+    stacked = linears_to_stack(model) if nf4 or mxfp4 else set()
+    for name, linear in linears.items():
+        is_mxfp4 = mxfp4 and ".experts." in name
+        if (nf4 or is_mxfp4) and isinstance(linear.weight, nn.Parameter) and not linear.weight.requires_grad:
             shape = linear.weight.shape
             del linear.weight  # a module cannot take the place of a registered parameter
-            linear.weight = (FlatNF4 if linear in stacked else NF4Weight).placeholder(shape)
+            kind = FlatNF4 if linear in stacked else NF4Weight
+            linear.weight = kind.placeholder(shape, MXFP4_BLOCK if is_mxfp4 else BLOCK)
 
 
 def _choose_layers(model: Decoder, targets: str | Sequence[str]) -> list[str]:
     """The names of the layers that `lora.targets` means."""
     if targets == "all":
-        return [name for name, linear in model.linears().items() if not _is_trained(linear)]
+        return [name for name, linear in without_routers(model.linears()).items() if not _is_trained(linear)]
     for target in targets:
         if target in ("lm_head", model.names.embedding):
             raise UserError(f"lora.targets: {target} takes no adapter. To train it, move it to lora.also_train.")
-    return _matching("lora.targets", targets, model.linears())
+    return _matching("lora.targets", with_joined_names(targets, model.linears()), model.linears())
 
 
 def _check_layers(model: Decoder, names: list[str], modules: Mapping[str, nn.Module]) -> None:

@@ -10,7 +10,7 @@ Every attribute has the name that it has in Hugging Face checkpoints.
 from torch import Tensor, nn
 
 from minitune.layers.linear import Linear
-from minitune.layers.norm import RMSNorm
+from minitune.layers.norm import RMSNorm, norm_heads
 from minitune.layers.project import project
 from minitune.layers.residual import add_and_norm
 from minitune.models.context import Context
@@ -69,18 +69,22 @@ class Attention(nn.Module):
         projected = project(x, [self.q_proj, self.k_proj, self.v_proj])  # [q_proj(x), k_proj(x), v_proj(x)]
         q, k, v = (y.unflatten(1, (-1, self.head_dim)) for y in projected)  # [tokens, heads, head_dim]
         if self.q_norm and self.k_norm:
-            q = self.q_norm(q.flatten(0, 1)).view_as(q)
-            k = self.k_norm(k.flatten(0, 1)).view_as(k)
+            q = norm_heads(q, self.q_norm)
+            k = norm_heads(k, self.k_norm)
 
-        cos, sin = context.angles
-        q = rope(q, cos, sin, self.backend)
-        k = rope(k, cos, sin, self.backend)
+        q, k = self.add_positions(q, k, context)
         k, v = context.update_kv_cache(self, k, v)
 
-        scale = self.head_dim**-0.5
-        heads = attention(q, k, v, context.segments, scale, self.backend, self.window)
+        heads = attention(q, k, v, context.segments, self.score_scale(), self.backend, self.window)
         (output,) = project(heads.flatten(1), [self.o_proj])
         return output
+
+    def score_scale(self) -> float:
+        return float(self.head_dim**-0.5)
+
+    def add_positions(self, q: Tensor, k: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        cos, sin = context.angles
+        return rope(q, cos, sin, self.backend), rope(k, cos, sin, self.backend)
 
 
 class MLP(nn.Module):

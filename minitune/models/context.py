@@ -1,8 +1,8 @@
-"""What a block knows of the micro-batch, besides its hidden states."""
+"""What a block knows of the micro-batch, besides its hidden states, and what it may give back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
@@ -12,6 +12,8 @@ from minitune.ops.offload import in_chunks
 
 class Cache(Protocol):
     """What generating remembers of earlier tokens. It is minitune/sampling/kv_cache.py; training has none."""
+
+    states: dict[nn.Module, tuple[Tensor, ...]]  # of recurrent layers, with a row for each segment
 
     def update(self, layer: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]: ...
 
@@ -26,6 +28,7 @@ class Context:
     chunk_mlp: bool
     kv_cache: Cache | None
     group_sizes: dict[nn.Module, list[list[int]]] = field(default_factory=dict)  # what layers of experts counted
+    shared: Mapping[str, Any] = field(default_factory=dict)  # from `Spec.prepare`, and from earlier blocks
 
     def query_rows(self, x: Tensor) -> Tensor:
         """The rows of x that attention gives an output for: all of them, except in the last block."""
@@ -39,3 +42,11 @@ class Context:
     def chunked(self, mlp: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """`mlp(x)`. Where memory is short, it runs on a few thousand rows at a time."""
         return in_chunks(mlp, x) if self.chunk_mlp else mlp(x)
+
+
+class BlockOutput(NamedTuple):
+    """What a block returns if it has more to give than its hidden states."""
+
+    hidden: Tensor
+    balance_loss: Tensor | None = None  # of a block of experts: it keeps them equally busy
+    shared: Mapping[str, Tensor] = {}  # for later blocks, which find it in `context.shared`

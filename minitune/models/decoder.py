@@ -22,11 +22,11 @@ from minitune.layers.linear import Linear
 from minitune.layers.lora import LoRA
 from minitune.layers.token_lora import TokenLoRA, chunked_losses
 from minitune.layers.token_rows import TokenRows
-from minitune.models.context import Cache, Context
+from minitune.models.context import BlockOutput, Cache, Context
 from minitune.models.outside import BUILD_RULE, FORWARD_RULE, explaining_slips, is_ours
 from minitune.models.spec import Spec
 from minitune.ops.backend import Backend
-from minitune.ops.loss import head_logits, token_losses
+from minitune.ops.loss import head_logits, soft_cap, token_losses
 from minitune.ops.offload import HostStack
 
 
@@ -49,6 +49,7 @@ class Decoder(nn.Module):
             trunk[self.names.embedding] = nn.Embedding(vocab, spec.hidden, _weight=torch.empty(vocab, spec.hidden))
             trunk[self.names.blocks] = nn.ModuleList(spec.make_block(i, backend) for i in range(spec.layers))
             trunk[self.names.norm] = spec.make_final_norm(backend)
+            trunk.update(spec.make_other_modules(backend))
             self.add_module(self.names.trunk, trunk)
             # A tied model has no head of its own, so there is no second name to keep pointing at one tensor.
             self.lm_head = None if spec.tied else nn.Linear(spec.hidden, vocab, bias=False)
@@ -74,12 +75,15 @@ class Decoder(nn.Module):
         if self.embedding_rows and self.embedding_rows.enabled:
             x = self.embedding_rows(x, tokens)
         lora = _adapter_on(self.embedding)
-        return x if lora is None else lora.adapt(x, tokens, self.embedding.weight)
+        if lora is not None:
+            x = lora.adapt(x, tokens, self.embedding.weight)
+        return self.spec.scale_embeddings(x)
 
     def hidden_states(self, x: Tensor, batch: Batch, kv_cache: Cache | None = None) -> Tensor:
         """Runs the blocks on embeddings `x`, and returns the final states of `batch.rows`."""
         angles = self.spec.rotary.tables(batch.positions) if self.spec.rotary else ()
         context = Context(batch, batch.segments, angles, chunk_mlp=self.offloaded, kv_cache=kv_cache)
+        context = self.spec.prepare(context, x, self.trunk)
         host_stack = HostStack(x.device)
         blocks = self.blocks
         for i, block in enumerate(blocks):
@@ -93,7 +97,7 @@ class Decoder(nn.Module):
                         output = checkpoint(block, x, context, use_reentrant=False)  # it reruns with the same dropout
                 else:
                     output = block(x, context)
-                x = self._take_balance_loss(output)
+                x, context = self._unpack(output, context)
 
         # If the last block gave fewer rows, those that are wanted are looked up among them.
         queries = context.segments.query_index
@@ -104,14 +108,17 @@ class Decoder(nn.Module):
         if _adapter_on(self.lm_head):
             return chunked_losses(self.logits, hidden, targets)
         new_ids, new_weights = self._new_token_weights()
-        return token_losses(hidden, self.head, targets, self.backend, new_ids=new_ids, new_weights=new_weights)
+        cap = self.spec.logit_cap
+        return token_losses(hidden, self.head, targets, self.backend, new_ids=new_ids, new_weights=new_weights, cap=cap)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """For generating and for study. Training calls this only if the head has an adapter."""
         new_ids, new_weights = self._new_token_weights()
         logits = head_logits(hidden, self.head, new_ids, new_weights)
         lora = _adapter_on(self.lm_head)
-        return logits if lora is None else lora.adapt(logits, hidden, self.head)
+        if lora is not None:
+            logits = lora.adapt(logits, hidden, self.head)
+        return soft_cap(logits, self.spec.logit_cap)
 
     def next_logits(self, batch: Batch, kv_cache: Cache) -> Tensor:
         hidden = self.hidden_states(self.embed(batch.tokens), batch, kv_cache)
@@ -120,16 +127,20 @@ class Decoder(nn.Module):
     # An ordinary step needs no more than the above. Next come the parts, whatever this family calls them.
 
     @property
+    def trunk(self) -> nn.Module:
+        return self.get_submodule(self.names.trunk)
+
+    @property
     def embedding(self) -> nn.Embedding:
         return cast(nn.Embedding, self.get_submodule(self.names.embedding_module))
 
     @property
     def blocks(self) -> list[nn.Module]:
-        return list(self.get_submodule(f"{self.names.trunk}.{self.names.blocks}").children())
+        return list(self.trunk.get_submodule(self.names.blocks).children())
 
     @property
     def final_norm(self) -> nn.Module:
-        return self.get_submodule(f"{self.names.trunk}.{self.names.norm}")
+        return self.trunk.get_submodule(self.names.norm)
 
     @property
     def head(self) -> Tensor:
@@ -210,7 +221,7 @@ class Decoder(nn.Module):
             if was_training:
                 self.train()
 
-    # A block of experts returns a second loss beside its hidden states, which keeps its experts equally busy.
+    # Some blocks return more than their hidden states. See `BlockOutput`.
 
     @contextmanager
     def collect_balance_losses(self) -> Iterator[list[Tensor]]:
@@ -222,13 +233,14 @@ class Decoder(nn.Module):
         finally:
             self._balance_losses = outer
 
-    def _take_balance_loss(self, output: Tensor | tuple[Tensor, Tensor | None]) -> Tensor:
+    def _unpack(self, output: Tensor | BlockOutput, context: Context) -> tuple[Tensor, Context]:
+        """The hidden states, and the next block's context. It is a new one, since a recomputed block keeps its own."""
         if isinstance(output, Tensor):
-            return output
-        x, balance_loss = output
+            return output, context
+        x, balance_loss, shared = BlockOutput(*output)
         if balance_loss is not None and self._balance_losses is not None:
             self._balance_losses.append(balance_loss)
-        return x
+        return x, replace(context, shared={**context.shared, **shared})
 
 
 def _adapter_on(module: nn.Module | None) -> TokenLoRA | None:

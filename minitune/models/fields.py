@@ -18,6 +18,17 @@ class Fields:
     values: dict[str, Any]
     where: str  # the file, for messages
 
+    def with_defaults(self, **defaults: object) -> "Fields":
+        """A family's own values for the keys that its files leave out."""
+        return Fields(defaults | self.values, self.where)
+
+    def replacing(self, **values: object) -> "Fields":
+        return Fields(self.values | values, self.where)
+
+    def section(self, key: str) -> "Fields":
+        """An object inside this one. If there is none, it is empty."""
+        return Fields(self.get(key, dict, {}), f"{self.where}: {key}")
+
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         value = self.values.get(key)
         if value is None and default is None:
@@ -47,6 +58,13 @@ class Fields:
         if value <= 0:
             raise self.refuse(key, "a number above 0")
         return value
+
+    def per_layer(self, key: str, default: list[T], *supported: T) -> list[T]:
+        """A list as long as `default`, of these values."""
+        values = self.get(key, list, default)
+        if len(values) != len(default) or any(value not in supported for value in values):
+            raise self.refuse(key, f"{' or '.join(map(str, supported))} for each of the {len(default)} layers")
+        return values
 
     def require(self, key: str, *supported: object) -> None:
         """The key must be absent, or have one of these values."""

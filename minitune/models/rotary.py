@@ -29,14 +29,13 @@ class Rotary:
     trained_length: int = 0  # the context before it was stretched
     slow_turns: float = 0.0  # a pair that turned fewer times than this in that context is slowed in full,
     fast_turns: float = 0.0  # and one that turned more often than this is left alone
+    whole_pairs: bool = True  # YaRN's blend begins and ends at a whole pair
     gain: float = 1.0  # YaRN's sharpening of the turned columns
     latent_gain: float = 1.0  # and, in latent attention, of all columns
 
     @classmethod
     def read(cls, fields: Fields, width: int) -> Self:
-        # transformers 5 writes `rope_parameters`, with theta inside. Earlier versions wrote `rope_scaling`.
-        key = "rope_scaling" if fields.values.get("rope_scaling") else "rope_parameters"
-        rope = Fields(fields.get(key, dict, {}), f"{fields.where}: {key}")
+        rope = fields.section(rope_key(fields))
         for holder in (fields, rope):
             holder.require("partial_rotary_factor", 1)
         if width % 2:
@@ -59,11 +58,23 @@ class Rotary:
             rotary = rotary._with_yarn(rope, fields.size("max_position_embeddings", 2048))
         return rotary
 
+    @classmethod
+    def read_partial(cls, fields: Fields, head_dim: int, usual_share: float) -> Self:
+        """For a family whose attention can turn only the first columns of each head, with `partial_rope`."""
+        key = rope_key(fields)
+        rope = fields.section(key)
+        share = rope.positive("partial_rotary_factor", fields.positive("partial_rotary_factor", usual_share))
+        width = int(head_dim * share)
+        if share > 1 or not width or width % 2:
+            holder = rope if "partial_rotary_factor" in rope.values else fields
+            raise holder.refuse("partial_rotary_factor", f"a share of the {head_dim} columns that is an even number")
+        whole = rope.replacing(partial_rotary_factor=1).values
+        return cls.read(fields.replacing(partial_rotary_factor=1, **{key: whole}), width)
+
     def _with_yarn(self, rope: Fields, max_positions: int) -> Self:
         def gain(strength: float) -> float:
             return 1 + 0.1 * strength * math.log(max(self.factor, 1))
 
-        rope.require("truncate", True)
         if rope.values.get("attn_factor") not in (None, 1):
             notice(
                 f"{rope.where}: attn_factor is not applied. minitune follows transformers, which ignores it. vLLM "
@@ -77,6 +88,7 @@ class Rotary:
             trained_length=rope.size("original_max_position_embeddings", max_positions),
             slow_turns=rope.positive("beta_slow", 1.0),
             fast_turns=rope.positive("beta_fast", 32.0),
+            whole_pairs=rope.get("truncate", bool, True),
             gain=rope.positive("attention_factor", usual),
             latent_gain=gain(mscale_all_dim),
         )
@@ -88,8 +100,10 @@ class Rotary:
             turns = base * self.trained_length / (2 * math.pi)
             slowed = (self.fast_turns - turns) / (self.fast_turns - self.slow_turns)
         elif self.kind == "yarn":  # a straight line in the pair's number
-            first = max(math.floor(self._pair_that_turns(self.fast_turns)), 0)
-            last = min(math.ceil(self._pair_that_turns(self.slow_turns)), self.width - 1)
+            first = max(self._pair_that_turns(self.fast_turns), 0)
+            last = min(self._pair_that_turns(self.slow_turns), self.width - 1)
+            if self.whole_pairs:
+                first, last = math.floor(first), math.ceil(last)
             slowed = (pairs - first) / (last - first or 0.001)
         else:
             return base / self.factor
@@ -102,3 +116,8 @@ class Rotary:
         """cos and sin, [tokens, width / 2]. Always fp32: in bf16, positions 256 and 257 are one number."""
         angles = positions.float()[:, None] * self.frequencies(positions.device)
         return self.gain * angles.cos(), self.gain * angles.sin()
+
+
+def rope_key(fields: Fields) -> str:
+    """transformers 5 writes `rope_parameters`, with theta inside. Earlier versions wrote `rope_scaling`."""
+    return "rope_scaling" if fields.values.get("rope_scaling") else "rope_parameters"

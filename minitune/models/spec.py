@@ -4,9 +4,10 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
-from torch import nn
+from torch import Tensor, nn
 
 from minitune.layers.norm import RMSNorm
+from minitune.models.context import Context
 from minitune.models.fields import Fields
 from minitune.models.rotary import Rotary
 from minitune.ops.backend import Backend
@@ -34,6 +35,10 @@ class Spec(ABC):
     """What every family has. A family is a subclass, with its own fields, `read` and `make_block`."""
 
     names: ClassVar[ModuleNames] = ModuleNames()
+    overflows_fp16: ClassVar[bool] = False  # its activations pass 65,504
+    has_sinks: ClassVar[bool] = False  # in its attention
+    stacks_inputs_first: ClassVar[bool] = False  # its files have experts as [experts, inputs, outputs]
+    respells_rope: ClassVar[bool] = True  # an export's config.json gets RoPE in transformers' old and new spellings
     vocab: int
     hidden: int
     layers: int
@@ -45,6 +50,8 @@ class Spec(ABC):
     tied: bool  # the head is the embedding's matrix
     max_positions: int
     rotary: Rotary | None  # None where positions come from ALiBi
+    logit_cap: float | None = None  # see `soft_cap` in minitune/ops/loss.py
+    multimodal: bool = False  # this is the text model of a checkpoint that has others too
     extra_tokens: int = 0  # rows that the embedding and the head have beyond the checkpoint's `vocab`, or lack
     untied: bool = False  # the checkpoint has one matrix for both, and an adapter makes two of it
 
@@ -60,6 +67,29 @@ class Spec(ABC):
     def make_final_norm(self, backend: Backend) -> nn.Module:
         return RMSNorm(self.hidden, self.norm_eps, backend)
 
+    # Most families need none of the rest.
+
+    def make_other_modules(self, backend: Backend) -> dict[str, nn.Module]:
+        """Any that sit beside the embedding and the blocks, by name."""
+        return {}
+
+    def scale_embeddings(self, x: Tensor) -> Tensor:
+        return x
+
+    def prepare(self, context: Context, x: Tensor, trunk: nn.Module) -> Context:
+        """Once a pass, before the blocks: the context, with whatever else they need. x is the embeddings."""
+        return context
+
+    @property
+    def long_after(self) -> int | None:
+        """The length past which every token of an example is computed otherwise, as under LongRoPE."""
+        return None
+
+    @property
+    def state_shape(self) -> tuple[int, int] | None:
+        """Of one head's state, if any block has the gated delta rule. Only then is its kernel checked and turned on."""
+        return None
+
     @property
     def unused_paths(self) -> set[str]:
         """The fast paths that this model has no use for."""
@@ -71,6 +101,11 @@ class Spec(ABC):
         return False
 
     @property
+    def joins_gate_and_up(self) -> bool:
+        """Whether an expert has one matrix and one adapter for the two, `gate_up_proj`."""
+        return False
+
+    @property
     def balance_alpha(self) -> float:
         """The weight of an expert model's balance loss. While it is on, no token may skip a layer or be shared."""
         return 0.0
@@ -78,6 +113,10 @@ class Spec(ABC):
     def is_extra(self, name: str) -> bool:
         """Whether a checkpoint's tensor is known to be no part of the model, and harmless to leave out."""
         return name.endswith("rotary_emb.inv_freq")  # old files store RoPE's frequencies
+
+    def is_carried(self, name: str) -> bool:
+        """Whether a checkpoint's tensor is no part of the model, and yet belongs in an export of it."""
+        return False
 
     def export_config(self, config: dict[str, Any]) -> dict[str, Any]:
         """This model's config.json, as today's transformers reads it with no code of the model's own."""

@@ -12,9 +12,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from minitune.batch import Segments
 from minitune.ops.backend import FLASH, SPLIT, TILED, Backend
 from minitune.ops.fused.chunked_attention import attend_in_chunks, is_long
-from minitune.ops.fused.flash_attention import flash_attention
+from minitune.ops.fused.flash_attention import WIDEST, flash_attention
 from minitune.ops.fused.split_attention import SplitAttention, can_split
 from minitune.ops.fused.tiled_attention import TiledAttention
+from minitune.ops.sinks import attention_with_sinks
 
 # Not cuDNN, which has been reported to give NaN gradients under an explicit mask.
 SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -29,17 +30,18 @@ def attention(
     backend: Backend,
     window: int | None = None,
     slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """q: [tokens, heads, width]. k and v: [tokens, kv_heads, width], each shared by heads / kv_heads heads.
 
     With a `window`, a query sees only that many keys, its own included. With `slopes` (ALiBi), each head's
-    scores fall by its slope for every token of distance.
+    scores fall by its slope for every token of distance. sinks.py explains gpt-oss's `sinks`.
     """
     if segments.query_index is not None:
         q = q.index_select(0, segments.query_index)
     v = v.contiguous()  # v is a view of q, k and v side by side. Without a copy, backward would keep all three.
 
-    if SPLIT in backend.fast and can_split(k, v, segments, window, slopes):  # a faster form, for CPUs in fp32
+    if SPLIT in backend.fast and can_split(k, v, segments, window, slopes, sinks):  # a faster form, for CPUs in fp32
         return SplitAttention.apply(q, k, v, segments, scale)
 
     # Lay each segment's keys and values end to end.
@@ -47,6 +49,8 @@ def attention(
         k = _gather_rows(k, segments.key_index)
         v = _gather_rows(v, segments.key_index)
 
+    if sinks is not None:
+        return attention_with_sinks(q, k, v, sinks, segments, scale, backend, window)
     if TILED in backend.fast:  # a faster form, for CPUs in bf16
         return TiledAttention.apply(q, k, v, segments, scale, window, slopes)
 
@@ -54,7 +58,7 @@ def attention(
     value_width = v.shape[2]
     if value_width < k.shape[2]:
         v = F.pad(v, (0, k.shape[2] - value_width))
-    if FLASH in backend.fast and slopes is None:  # a faster form, for GPUs
+    if FLASH in backend.fast and slopes is None and k.shape[2] <= WIDEST:  # a faster form, for GPUs
         out = flash_attention(q, k, v, segments, scale, window)
     elif is_long(segments) and "attention" not in backend.edited:  # the plain code, on a few queries at a time
         out = attend_in_chunks(_attend_in_each_segment, q, k, v, segments, scale, window, slopes)

@@ -19,13 +19,15 @@ import torch
 from minitune.errors import UserError
 from minitune.hardware import Hardware
 
-KERNELS = ("rmsnorm", "rope", "swiglu", "nf4", "cross_entropy", "fp8", "lora", "adamw8bit")  # the files of kernels/
+# The files of kernels/.
+KERNELS = ("rmsnorm", "rope", "swiglu", "nf4", "cross_entropy", "fp8", "lora", "adamw8bit", "delta_rule")
 FLASH = "flash_attention"
 TILED = "tiled_attention"
 SPLIT = "split_attention"
+SINKS = "flash_sinks"
 GROUPED = "grouped_experts"
-FAST_PATHS = (*KERNELS, FLASH, TILED, SPLIT, GROUPED)
-COMPILABLE = frozenset(KERNELS) - {"nf4", "lora", "adamw8bit"}  # those twins are Python loops
+FAST_PATHS = (*KERNELS, FLASH, SINKS, TILED, SPLIT, GROUPED)
+COMPILABLE = frozenset(KERNELS) - {"nf4", "lora", "adamw8bit", "delta_rule"}  # those twins are Python loops
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -45,7 +47,7 @@ class Backend:
     @property
     def builds_masks(self) -> bool:
         """Attention may run its plain code, with a mask for a window, for ALiBi and for fewer queries than keys."""
-        return not self.fast & {FLASH, TILED}
+        return not self.fast & {FLASH, SINKS, TILED}
 
     def pick(self, kernel: str, twin: Function) -> Function:
         """`twin`, or if `kernel` is on, the function of the same name in kernels/<kernel>.py."""
@@ -61,7 +63,7 @@ class Backend:
         return replace(self, fast=self.fast - names, compiled=self.compiled - names)
 
     def with_edited(self, ops: frozenset[str]) -> Self:
-        fast_paths = ops | {FLASH, TILED, SPLIT} if "attention" in ops else ops
+        fast_paths = ops | {FLASH, SINKS, TILED, SPLIT} if "attention" in ops else ops
         return replace(self.without(fast_paths), edited=ops)
 
     def __str__(self) -> str:
@@ -100,7 +102,7 @@ def why_not(path: str, hardware: Hardware, dtype: torch.dtype, head_dim: int) ->
         return None if is_native else "needs bf16, on a CPU with units for it"
     if path == SPLIT:
         return None if hardware.kind == "cpu" and dtype == torch.float32 else "needs fp32, on a CPU"
-    if path != FLASH:
+    if path not in (FLASH, SINKS):
         return hardware.triton_problem
     if hardware.amd_arch:
         return "on ROCm, its causal mask is wrong where there are fewer queries than keys"

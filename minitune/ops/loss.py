@@ -27,6 +27,11 @@ def head_logits(
     return logits
 
 
+def soft_cap(logits: Tensor, cap: float | None) -> Tensor:
+    """Gemma keeps its logits between -cap and cap, and leaves the small ones as they are. Most models have no cap."""
+    return logits if cap is None else cap * torch.tanh(logits.float() / cap)
+
+
 def token_losses(
     hidden: Tensor,
     head: Tensor,
@@ -35,11 +40,12 @@ def token_losses(
     chunk_rows: int = CHUNK_ROWS,
     new_ids: Tensor | None = None,
     new_weights: Tensor | None = None,
+    cap: float | None = None,
 ) -> Tensor:
     """The cross-entropy of each row of `hidden` against its target: [tokens] in fp32, differentiable."""
     if backend.fuses("cross_entropy"):
         has_backward = torch.is_grad_enabled()
-        return ChunkedLoss.apply(hidden, head, new_weights, new_ids, targets, backend, chunk_rows, has_backward)
+        return ChunkedLoss.apply(hidden, head, new_weights, new_ids, targets, cap, backend, chunk_rows, has_backward)
 
     logits = head_logits(hidden, head, new_ids, new_weights)
-    return F.cross_entropy(logits.float(), targets, reduction="none")
+    return F.cross_entropy(soft_cap(logits, cap).float(), targets, reduction="none")

@@ -10,6 +10,7 @@ weights would cost another half bit each, so the scales are quantised too, to 8 
 Two codes share a byte, the first in its high half. That makes 4.13 bits a weight, in bitsandbytes' layout.
 """
 
+import math
 from typing import NamedTuple, Self
 
 import torch
@@ -40,6 +41,12 @@ class NF4Parts(NamedTuple):
     group_scales: Tensor  # [weights / 64 / 256] fp32
     offset: Tensor  # [1] fp32: the scales' mean, taken out so that they centre on zero
 
+    @property
+    def block(self) -> int:
+        """The weights that share a scale. gpt-oss's own 4 bits fit these parts too, with half as many: see mxfp4.py."""
+        has_more_scales = self.scale_codes.shape[-1] > math.ceil(2 * self.packed.shape[-1] / BLOCK)
+        return BLOCK // 2 if has_more_scales else BLOCK
+
     @classmethod
     def with_plain_scales(cls, packed: Tensor, levels: Tensor, scales: Tensor) -> Self:
         """For a checkpoint whose scales are not quantised: groups of one block, each at a level of 1."""
@@ -52,7 +59,7 @@ def dequantize(parts: NF4Parts, n_weights: int) -> Tensor:
     high_halves = parts.packed >> 4
     low_halves = parts.packed & 15
     codes = torch.stack([high_halves, low_halves], dim=1).flatten()[:n_weights]
-    scales = block_scales(parts).repeat_interleave(BLOCK)[:n_weights]
+    scales = block_scales(parts).repeat_interleave(parts.block)[:n_weights]
     return parts.levels[codes.int()] * scales
 
 

@@ -22,3 +22,12 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, backend: Backend) -> Tensor:
     cos = cos[:, None]  # every head turns alike
     sin = sin[:, None]
     return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2).to(x.dtype)
+
+
+def partial_rope(x: Tensor, cos: Tensor, sin: Tensor, backend: Backend) -> Tensor:
+    """RoPE on as many of each head's first columns as there are angles for. The others carry no position."""
+    width = 2 * cos.shape[1]
+    if width == x.shape[2]:
+        return rope(x, cos, sin, backend)
+    turned, kept = x.split([width, x.shape[2] - width], dim=2)
+    return torch.cat([rope(turned, cos, sin, backend), kept], dim=2)

@@ -11,6 +11,7 @@ from torch import nn
 from minitune.models.decoder import Decoder
 
 LONGEST_PERIOD = 8  # of a pattern that repeats, such as a window in every other block
+TELLING = ("window", "lends", "closes")  # attributes in which modules with like weights may differ
 
 
 def stand_ins(model: Decoder) -> list[int]:
@@ -49,4 +50,4 @@ def _kinds(model: Decoder) -> list[int]:
 def _form(module: nn.Module) -> tuple[object, ...]:
     tensors = (*module._parameters.values(), *module._buffers.values())
     shapes = tuple((x.shape, x.requires_grad) for x in tensors if x is not None)
-    return type(module), shapes, vars(module).get("window")
+    return type(module), shapes, *map(vars(module).get, TELLING)

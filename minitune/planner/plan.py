@@ -90,7 +90,8 @@ class Planner:
         self.layers = len(model.blocks)
         self.budget = self._budget()
         share = model.has_shortcuts and config.train.share_prefix
-        self.workloads = Workloads(sample, share, model.has_shortcuts, model.backend, ranks.world_size)
+        packing = Packing(share=share, skip=model.has_shortcuts, long_after=model.spec.long_after)
+        self.workloads = Workloads(sample, packing, model.backend, ranks.world_size)
         self.meshes = ExitStack()
         self._forget_traces()
 

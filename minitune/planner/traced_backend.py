@@ -39,13 +39,15 @@ def _nothing(*arguments: Any) -> None:
     return None
 
 
-def _losses(logits: Tensor, targets: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor]:
+def _losses(logits: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     return logits.new_empty(len(logits), dtype=torch.float32), logits
 
 
-def _cross_entropy_of_first_rows(logits: Tensor, targets: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor]:
-    result = _losses(logits, targets, scales)
-    cross_entropy(logits[:TWIN_ROWS], targets[:TWIN_ROWS], None if scales is None else scales[:TWIN_ROWS])
+def _cross_entropy_of_first_rows(
+    logits: Tensor, targets: Tensor, scales: Tensor | None, cap: float | None
+) -> tuple[Tensor, Tensor]:
+    result = _losses(logits)
+    cross_entropy(logits[:TWIN_ROWS], targets[:TWIN_ROWS], None if scales is None else scales[:TWIN_ROWS], cap)
     return result
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import islice
 from typing import Self
@@ -65,17 +65,16 @@ class Workload:
 class Workloads:
     """The sample, packed at each micro-batch size that is asked for."""
 
-    def __init__(self, sample: DataSample, share: bool, skip: bool, backend: Backend, world_size: int) -> None:
+    def __init__(self, sample: DataSample, shortcuts: Packing, backend: Backend, world_size: int) -> None:
         self.sample = sample
-        self.share = share
-        self.skip = skip
+        self.shortcuts = shortcuts
         self.backend = backend
         self.world_size = world_size
         self.batches = cache(self._batches)
         self.heaviest = cache(self._heaviest)
 
     def packing(self, micro_tokens: int) -> Packing:
-        return Packing(micro_tokens, self.share, self.skip)
+        return replace(self.shortcuts, micro_tokens=micro_tokens)
 
     def sizes_to_try(self, device_kind: str) -> tuple[int, int, int]:
         """The smallest that is about as fast as the best, half of that, and the least worth trying."""

@@ -27,7 +27,7 @@ from minitune.errors import RunError, UserError, first_line, notice
 from minitune.io.atomic import PARTIAL, discard, flush, remedy
 from minitune.io.files import read_json
 from minitune.runs import prompt_settings
-from minitune.weights.model_config import code_files
+from minitune.weights.model_config import PROCESSOR_FILES, code_files
 
 CONFIG = "config.json"
 CARD = "README.md"
@@ -128,7 +128,7 @@ class Destination:
             discard(self.staging)
 
     def _model_files(self) -> list[Path]:
-        named = {*SMALL_FILES, *OPTIONAL_FILES}
+        named = {*SMALL_FILES, *OPTIONAL_FILES, *PROCESSOR_FILES}
         with suppress(UserError):
             named |= code_files(read_json(self.path / CONFIG))
         files = [path for path in self.path.iterdir() if path.name in named or WEIGHTS.fullmatch(path.name)]

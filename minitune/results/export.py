@@ -23,7 +23,7 @@ from minitune.runs.files import RunFiles
 from minitune.runs.prompt_settings import write_prompt_settings
 from minitune.weights.model_config import write_model_config
 from minitune.weights.source import ModelSource
-from minitune.weights.write import write_files
+from minitune.weights.write import LazyTensors, write_files
 
 
 def export(
@@ -41,17 +41,18 @@ def export(
             f"--base is original, and {source.files.name} is stored in 4 bits, so it no longer has the original "
             "weights. Add model.name=... with the model that it was made from."
         )
-    destination.check_room(sum(slot.nbytes for slot in merger.slots.values()))
+    tensors = merger.stored.as_stored(LazyTensors(merger.slots, merger.merged), merger.model.dtype)
+    destination.check_room(sum(slot.nbytes for slot in tensors.slots.values()))
     _find_sentencepiece(origin)
 
-    bar = ProgressBar("merging", len(merger.slots), unit="tensor")
+    bar = ProgressBar("merging", len(tensors.slots), unit="tensor")
 
     def fetch(name: str) -> Tensor:
         bar.update()
-        return merger.merged(name)
+        return tensors.fetch(name)
 
     with bar, destination.writing() as folder:
-        write_files(folder, merger.slots, fetch)
+        write_files(folder, tensors.slots, fetch)
         write_model_config(folder, merger.model, source.files, source.tokenizer.bos, stops)
         save_tokenizer(folder, source.tokenizer, template)
         write_text(folder / CARD, model_card(origin, template is not None, stops, base))

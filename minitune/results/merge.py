@@ -23,11 +23,10 @@ from minitune.layers.lora import LoRA
 from minitune.layers.nf4 import NF4Weight
 from minitune.models.outside import is_ours
 from minitune.ops.backend import Backend
-from minitune.weights.load import HEAD, base_weights, check_checkpoint, dense, stored_name
+from minitune.weights.load import base_weights, check_checkpoint
 from minitune.weights.new_tokens import start_rows
 from minitune.weights.source import ModelSource
-
-CPU = torch.device("cpu")
+from minitune.weights.spelling import CPU, HEAD, dense
 
 
 class Merger:
@@ -44,9 +43,8 @@ class Merger:
         self.lora_is_edited = "lora" in edits.ops
         self.rounds_as_trained = rounds_as_trained
         self.source = source
-        self.checkpoint = source.checkpoint
         self.model = source.build(dtype, Backend())  # it stays empty, and only says what goes where
-        check_checkpoint(self.model, self.checkpoint)
+        self.stored = check_checkpoint(self.model, source.checkpoint)
         self.weights = base_weights(self.model)
         self.loras = self.model.loras()
 
@@ -113,8 +111,10 @@ class Merger:
             if tensors and name in tensors.keys:
                 return tensors.read(name).float()
 
-        original = dense(self.checkpoint.read(stored_name(name, self.model, self.checkpoint), CPU)).float()
-        if not isinstance(self.weights[name], NF4Weight) or self.checkpoint.storage.kind == "nf4":
+        stored = self.stored.read(name, CPU)
+        original = dense(stored).float()
+        is_used_as_stored = isinstance(stored, NF4Weight) or self.stored.is_dense_on_purpose(name)
+        if is_used_as_stored or not isinstance(self.weights[name], NF4Weight):
             return original
         rounded = dense(NF4Weight.quantize(original))
         self._count(quantising=rounded - original)

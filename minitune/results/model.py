@@ -111,10 +111,10 @@ class Model:
 
     def write(self, prompts: Sequence[list[int]], sampling: Sampling, stage: Stage) -> Iterator[tuple[int, int]]:
         """(which prompt, its next token). Adapters are on again between tokens, so two answers may be interleaved."""
-        limit = self.origin.source.spec.max_positions
+        spec = self.origin.source.spec
         longest = max(len(prompt) for prompt in prompts)
-        if longest > limit:
-            notice(f"A prompt has {longest:,} tokens, and the model was made for {limit:,}.")
+        if longest > spec.max_positions:
+            notice(f"A prompt has {longest:,} tokens, and the model was made for {spec.max_positions:,}.")
 
         def next_logits(batch: Batch, kv_cache: KVCache) -> torch.Tensor:
             with self._decoder(stage) as model:
@@ -123,7 +123,7 @@ class Model:
                 raise self._not_finite("logits are", stage)
             return logits
 
-        return generate(next_logits, prompts, self.stops, sampling, self._ranks.device)
+        return generate(next_logits, prompts, self.stops, sampling, self._ranks.device, spec.long_after)
 
     def stream_from(self, prompt: list[int], sampling: Sampling, stage: Stage) -> Generator[str, None, bool]:
         """Returns whether the model stopped by itself."""

@@ -32,7 +32,7 @@ class Scores:
 @torch.no_grad()
 def score(model: Decoder, examples: Sequence[Example], micro_tokens: int | str) -> Scores:
     size = micro_tokens if isinstance(micro_tokens, int) else MICRO_TOKENS
-    packing = Packing(size, share=model.has_shortcuts, skip=model.has_shortcuts)
+    packing = Packing(size, share=model.has_shortcuts, skip=model.has_shortcuts, long_after=model.spec.long_after)
     losses = torch.zeros(len(examples), dtype=torch.float64)  # each example's sum
     counts = torch.zeros(len(examples), dtype=torch.float64)
     n_right = 0

@@ -201,7 +201,7 @@ def _announce(job: Job, hardware: Hardware, ranks: Ranks) -> None:
         )
     if spec.balance_alpha:
         notice(
-            f"The experts' balance loss is on (aux_loss_alpha {spec.balance_alpha:g} in config.json), and is logged as "
+            f"The experts' balance loss is on (config.json weights it by {spec.balance_alpha:g}), and is logged as "
             "balance_loss. It counts every token of an example, so every token goes through every layer."
         )
     if hardware.kind == "mps":

@@ -53,7 +53,9 @@ class Samples:
         """One that was cut short ends in dots."""
         self.learner.eval()
         prompt, _ = _prompt_and_answer(example)
-        written = generate(self._next_logits, [prompt], self.stop_tokens, Sampling(MAX_TOKENS), self.ranks.device)
+        sampling = Sampling(MAX_TOKENS)
+        long_after = self.learner.model.spec.long_after
+        written = generate(self._next_logits, [prompt], self.stop_tokens, sampling, self.ranks.device, long_after)
         tokens = [token for _, token in written]
         if tokens[-1] in self.stop_tokens:
             return self.tokenizer.decode(tokens[:-1])

@@ -18,10 +18,16 @@ class _LayerCache:
 
 
 class KVCache:
-    """Each attention layer's keys and values so far, while generating."""
+    """Each attention layer's keys and values so far, while generating, and each recurrent layer's state."""
 
     def __init__(self) -> None:
         self.layers: dict[nn.Module, _LayerCache] = {}
+        self.states: dict[nn.Module, tuple[Tensor, ...]] = {}  # each has a row for each sequence that is running
+
+    def keep_states(self, rows: list[int]) -> None:
+        """The other sequences have ended."""
+        for layer, state in self.states.items():
+            self.states[layer] = tuple(part[rows] for part in state)
 
     def update(self, layer: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Appends the new tokens' keys and values, and returns all of them."""

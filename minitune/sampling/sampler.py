@@ -62,34 +62,45 @@ def generate(
     stop_tokens: Collection[int],
     sampling: Sampling,
     device: torch.device,
+    long_after: int | None = None,
 ) -> Iterator[tuple[int, int]]:
-    """Yields (which prompt, its next token), up to and with a stop token. All the prompts advance together."""
+    """Yields (which prompt, its next token), up to and with a stop token. All the prompts advance together.
+
+    A sequence that grows past the spec's `long_after` is computed anew, since its cached keys are then wrong.
+    """
     kv_cache = KVCache()
     generators = [torch.Generator().manual_seed(sampling.seed) for _ in prompts]
     cache_rows: list[list[int]] = [[] for _ in prompts]  # the cache's row for each token of each sequence
     cache_length = 0
-    running = {sequence: list(prompt) for sequence, prompt in enumerate(prompts)}  # the tokens that are not cached yet
+    running = {sequence: list(prompt) for sequence, prompt in enumerate(prompts)}  # each one's tokens so far
 
     for _ in range(sampling.max_tokens):
         # Run the model on the new tokens, which take the cache's next rows.
+        new_tokens = []
         for sequence, tokens in running.items():
-            cache_rows[sequence] += range(cache_length, cache_length + len(tokens))
-            cache_length += len(tokens)
+            if len(cache_rows[sequence]) == long_after:
+                cache_rows[sequence] = []
+            new_tokens.append(tokens[len(cache_rows[sequence]) :])
+            cache_rows[sequence] += range(cache_length, cache_length + len(new_tokens[-1]))
+            cache_length += len(new_tokens[-1])
         key_rows = [cache_rows[sequence] for sequence in running]
-        batch = _batch(list(running.values()), key_rows, gathers=len(prompts) > 1)
+        batch = _batch(new_tokens, key_rows, gathers=len(key_rows[0]) < cache_length)
         logits = next_logits(batch.to(device), kv_cache)
-        if not kv_cache.layers:
+        if not (kv_cache.layers or kv_cache.states):
             raise UserError("this model cannot generate. Pass its keys and values through context.update_kv_cache.")
 
         # Draw each sequence's next token.
         sampled = {}
         for sequence, sequence_logits in zip(running, logits, strict=True):
             sampled[sequence] = sampling.choose(sequence_logits, generators[sequence])
+            running[sequence].append(sampled[sequence])
         yield from sampled.items()
 
-        running = {sequence: [token] for sequence, token in sampled.items() if token not in stop_tokens}
+        running = {sequence: tokens for sequence, tokens in running.items() if tokens[-1] not in stop_tokens}
         if not running:
             return
+        if len(running) < len(sampled):
+            kv_cache.keep_states([row for row, sequence in enumerate(sampled) if sequence in running])
 
 
 def _batch(new_tokens: list[list[int]], key_rows: list[list[int]], gathers: bool) -> Batch:

@@ -56,6 +56,9 @@ def _local_rows(parameter: Tensor, state: dict[str, Tensor]) -> Rows:
 
 
 def _local_matrix(tensor: Any) -> Tensor:
-    """This rank's rows. A vector is a column here: its blocks are single weights, and their scales are exact."""
+    """This rank's rows. A vector is a column here: its blocks are single weights, and their scales are exact.
+
+    So is a convolution's small weight, which has three dimensions.
+    """
     rows = local_shard(tensor)
-    return rows if rows.ndim == 2 else rows[:, None]
+    return rows if rows.ndim == 2 else rows.view(-1, 1)

@@ -10,25 +10,26 @@ import torch
 
 from minitune.checks.edits import require_edits
 from minitune.config import LoraConfig
-from minitune.errors import UserError
+from minitune.errors import UserError, counted, notice
 from minitune.io.files import read_json
 from minitune.io.hub import ModelFiles
 from minitune.models.adapt import AdapterSize, matches
 from minitune.models.decoder import Decoder
 from minitune.models.fields import Fields
+from minitune.models.joined_targets import with_joined_names
 from minitune.models.spec import Spec
-from minitune.weights.load import HEAD
+from minitune.weights.peft_experts import AdapterShards
 from minitune.weights.peft_format import (
     ADAPTER_CONFIG,
-    ADAPTER_FILES,
     EDITED,
     TOKEN_ROWS,
     LayerPatterns,
     keys_by_our_name,
+    layer_of,
     our_name,
 )
 from minitune.weights.save import adapter_tensors
-from minitune.weights.shards import Shards
+from minitune.weights.spelling import HEAD, TOWER, text_name
 from minitune.weights.trained import TrainedTensors
 
 # Options that are read below, or that say nothing which the saved tensors do not. Any other must be off.
@@ -38,6 +39,7 @@ UNDERSTOOD = {
     *("peft_type", "task_type", "bias", "init_lora_weights", "target_modules", "exclude_modules", "modules_to_save"),
     *("layers_to_transform", "layers_pattern", "base_model_name_or_path", "revision", "inference_mode"),
     *("auto_mapping", "peft_version", "megatron_core", "qalora_group_size", "eva_config", "runtime_config"),
+    "target_parameters",
     EDITED,
 }
 
@@ -51,28 +53,55 @@ class Adapter:
         self.fields = fields
         _refuse_what_is_not_implemented(fields)
         require_edits(fields.get(EDITED, list, []), name)
-        self.shards = Shards(self.files, ADAPTER_FILES)
-        self.stored = keys_by_our_name(self.shards.shard_of)
+        self.shards = AdapterShards(self.files)
+        self.stored: dict[str, str] = {}  # our name for each tensor, and its own. `read_names` fills it.
         self.base_fingerprint: str | None = None  # of the model that it was trained on, which only a run knows
+
+    def read_names(self, spec: Spec) -> None:
+        """For a model of this spec. It comes before all else."""
+        self.shards.unstack(self._target_parameters, lambda name: self._size_of(name).rank, spec.joins_gate_and_up)
+        names = keys_by_our_name(self.shards.keys)
+        self.stored = {name: key for name, key in names.items() if not TOWER.match(name)}
+        if len(self.stored) < len(names):
+            notice(
+                f"{self.files.name} has {counted(len(names) - len(self.stored), 'tensor')} for the model's towers. "
+                "Text does not pass through those, so they are left out, here and in whatever is saved from this."
+            )
 
     # What the model must be like to take it.
 
     @cached_property
     def sizes(self) -> dict[str, AdapterSize]:
         """Of each layer that has an adapter."""
-        ranks = LayerPatterns(self.fields, "rank_pattern")
-        alphas = LayerPatterns(self.fields, "alpha_pattern")
         sizes = {}
-        for layer in (name.rpartition(".lora.")[0] for name in self.stored if name.endswith((".lora.A", ".lora.B"))):
-            rank, alpha = self._usual_size()
-            rank_pattern = ranks.first_match(layer)
-            if rank_pattern is not None:
-                rank = ranks.fields.size(rank_pattern)
-            alpha_pattern = alphas.first_match(layer)
-            if alpha_pattern is not None:
-                alpha = alphas.fields.positive(alpha_pattern)
-            sizes[layer] = AdapterSize(rank, alpha)
+        for name, key in self.stored.items():
+            if not name.endswith((".lora.A", ".lora.B")):
+                continue
+            target = self.shards.cuts[key].parameter if key in self.shards.cuts else layer_of(key)
+            if matches(f"{target}.weight", *self._target_parameters):  # as a router's may be
+                target = f"{target}.weight"
+            sizes[name.rpartition(".lora.")[0]] = self._size_of(target)
         return sizes
+
+    def _size_of(self, target: str) -> AdapterSize:
+        """`target` is a layer or a parameter, as PEFT names it."""
+        ranks, alphas = self._patterns
+        rank, alpha = self._usual_size()
+        rank_pattern = ranks.first_match(target)
+        if rank_pattern is not None:
+            rank = ranks.fields.size(rank_pattern)
+        alpha_pattern = alphas.first_match(target)
+        if alpha_pattern is not None:
+            alpha = alphas.fields.positive(alpha_pattern)
+        return AdapterSize(rank, alpha)
+
+    @cached_property
+    def _patterns(self) -> tuple[LayerPatterns, LayerPatterns]:
+        return LayerPatterns(self.fields, "rank_pattern"), LayerPatterns(self.fields, "alpha_pattern")
+
+    @cached_property
+    def _target_parameters(self) -> list[str]:
+        return [str(name) for name in self.fields.get("target_parameters", list, [])]
 
     def settings(self, asked: LoraConfig) -> LoraConfig:
         """`asked`, with the adapter's sizes, kind and targets. A module that it holds whole is trained in full."""
@@ -91,7 +120,7 @@ class Adapter:
     def overrules(self, asked: LoraConfig) -> list[str]:
         """The keys that are set in `asked`, and that the adapter has otherwise."""
         own = self.settings(asked)
-        patterns = () if asked.targets == "all" else asked.targets
+        patterns = () if asked.targets == "all" else with_joined_names(asked.targets, own.targets)
         all_are_asked_for = all(matches(target, *patterns) for target in own.targets)
         all_are_there = all(any(matches(target, pattern) for target in own.targets) for pattern in patterns)
         root = math.sqrt(own.rank)
@@ -128,7 +157,7 @@ class Adapter:
         whole = [name for name in (f"{embedding}.weight", HEAD) if name in self.stored]
         if len(whole) == 2:
             return not torch.equal(*(self.shards.read(self.stored[name]) for name in whole))
-        copied = self.fields.get("modules_to_save", list, [])
+        copied = [text_name(str(name)) for name in self.fields.get("modules_to_save", list, [])]
         is_copy = any(matches(name.removesuffix(".weight"), *copied) for name in whole)
         return is_copy and not self.fields.values.get("ensure_weight_tying")
 
@@ -173,7 +202,11 @@ class Adapter:
             return []
         indices = self.fields.values.get("trainable_token_indices")
         if isinstance(indices, dict):
-            named = [ids for name, ids in indices.items() if matches(module, name)]
+            named = [
+                ids
+                for name, ids in indices.items()
+                if matches(module, text_name(name), name.removeprefix("language_model."))
+            ]
             indices = next(iter(named or indices.values()), None)  # a tied head has the rows of its embedding
         if not isinstance(indices, list) or not all(type(index) is int for index in indices):
             raise self.fields.refuse("trainable_token_indices", f"a list of ids for {module}")

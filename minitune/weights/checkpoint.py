@@ -3,7 +3,8 @@
 dense   w
 nf4     w (the packed bytes), w.absmax, w.quant_map, and w.quant_state.bitsandbytes__nf4 (JSON, with the
         shape); if the scales are quantised too, w.nested_absmax and w.nested_quant_map
-fp8     w (e4m3), and w_scale_inv with one scale for each block of 128 x 128, as DeepSeek-V3 has
+fp8     w (e4m3), and w_scale_inv with one scale for each block of 128 x 128, as DeepSeek-V3 has, or one for all
+mxfp4   w_blocks and w_scales, each for all of a layer's experts, as gpt-oss has
 """
 
 import hashlib
@@ -20,12 +21,16 @@ from minitune.errors import UserError
 from minitune.io.files import read_json
 from minitune.io.hub import ModelFiles
 from minitune.layers.nf4 import NF4Weight
+from minitune.ops.mxfp4 import MXFP4_BLOCK, as_nf4_parts
 from minitune.ops.nf4 import BLOCK, NF4Parts
 from minitune.weights.shards import Shards
 from minitune.weights.storage import Storage
 
 NF4_STATE = ".quant_state.bitsandbytes__nf4"
 FP8_SCALES = "_scale_inv"
+FP8_INPUT_SCALE = ".activation_scale"  # for servers that run in FP8. Dense weights have no use for it.
+MXFP4_CODES = "_blocks"
+MXFP4_SCALES = "_scales"
 # A side tensor is one that belongs to a quantised weight, and is named after it.
 SIDE_TENSOR = re.compile(
     r"(?P<weight>.*\.weight)(?P<suffix>\.(nested_)?(absmax|quant_map)|\.quant_state\.bitsandbytes__nf4|_scale_inv)"
@@ -50,6 +55,8 @@ class Checkpoint:
     def shape(self, name: str) -> tuple[int, ...]:
         if self._is_nf4(name):
             return self._quant_state(name).shape
+        if name.endswith(MXFP4_CODES):
+            return self._mxfp4_shape(name)
         return self.shards.shape(name)
 
     def read(self, name: str, device: torch.device) -> Tensor | NF4Weight:
@@ -65,6 +72,20 @@ class Checkpoint:
                 name, f"is stored as {tensor.dtype}, which does not fit what config.json says of quantisation"
             )
         return tensor
+
+    def read_mxfp4(self, name: str, expert: int, device: torch.device) -> NF4Weight:
+        """One expert's matrix, [outputs, inputs]."""
+        _, inputs, outputs = self._mxfp4_shape(name)
+        codes = self.shards.read(name)[expert]
+        exponents = self.shards.read(_mxfp4_scales(name))[expert]
+        if codes.dtype != torch.uint8 or exponents.dtype != torch.uint8:
+            raise self.fault(name, "or its scales are not stored as bytes, as MXFP4 is")
+        if exponents.max() == 255:  # the format's NaN
+            raise self.fault(name, "holds NaN or infinity")
+        return NF4Weight(as_nf4_parts(codes.to(device), exponents.to(device)), torch.Size([outputs, inputs]))
+
+    def is_quantized(self, name: str) -> bool:
+        return self._is_nf4(name) or name + FP8_SCALES in self.shards
 
     def fingerprint(self) -> str:
         """Of config.json and the first bytes of up to 64 tensors: enough to tell a model from another tuning of it."""
@@ -86,6 +107,10 @@ class Checkpoint:
         return UserError(f"{where}: {name} {problem}. Download the model again, or choose another.")
 
     def _is_side_tensor(self, name: str) -> bool:
+        if name.endswith(FP8_INPUT_SCALE):
+            return self.storage.kind == "fp8"
+        if name.endswith(MXFP4_SCALES):
+            return name.removesuffix(MXFP4_SCALES) + MXFP4_CODES in self.shards
         match = SIDE_TENSOR.fullmatch(name)
         if match is None or match["weight"] not in self.shards:
             return False
@@ -97,6 +122,18 @@ class Checkpoint:
         if self.storage.kind != "nf4":
             return False
         return name + NF4_STATE in self.shards or f"{name}.absmax" in self.shards
+
+    def _mxfp4_shape(self, name: str) -> tuple[int, ...]:
+        """As a dense checkpoint has it: [experts, inputs, outputs]."""
+        if self.storage.kind != "mxfp4":
+            raise self.fault(name, "is in MXFP4, which does not fit what config.json says of quantisation")
+        if _mxfp4_scales(name) not in self.shards:
+            raise self.fault(_mxfp4_scales(name), "is missing, and its quantised weight means nothing without it")
+        shape = self.shards.shape(_mxfp4_scales(name))
+        if len(shape) != 3 or self.shards.shape(name) != (*shape, MXFP4_BLOCK // 2):
+            raise self.fault(name, f"does not have {MXFP4_BLOCK // 2} bytes for each of its scales")
+        experts, outputs, blocks = shape
+        return experts, blocks * MXFP4_BLOCK, outputs
 
     def _read_part(self, name: str) -> Tensor:
         """One of the tensors that make up a quantised weight, copied out of its file."""
@@ -142,6 +179,10 @@ class Checkpoint:
 
     def _dequantize_fp8(self, name: str, codes: Tensor) -> Tensor:
         scales = self._read_part(name + FP8_SCALES).to(codes.device).float()
+        if not self.storage.fp8_block:
+            if scales.numel() != 1:
+                raise self.fault(name + FP8_SCALES, "has several scales, and config.json gives no weight_block_size")
+            return codes.float() * scales.reshape(())
         block_rows, block_columns = self.storage.fp8_block
         rows, columns = codes.shape
         blocks = (math.ceil(rows / block_rows), math.ceil(columns / block_columns))  # the last ones may be ragged
@@ -153,3 +194,7 @@ class Checkpoint:
         for row_of_blocks, row_of_scales in zip(weight.split(block_rows), scales, strict=True):
             row_of_blocks *= row_of_scales.repeat_interleave(block_columns)[:columns]
         return weight
+
+
+def _mxfp4_scales(codes: str) -> str:
+    return codes.removesuffix(MXFP4_CODES) + MXFP4_SCALES

@@ -22,11 +22,8 @@ from minitune.layers.nf4 import NF4Weight
 from minitune.layers.token_rows import TokenRows
 from minitune.models.decoder import Decoder
 from minitune.models.outside import is_ours
-from minitune.ops.backend import Backend
 from minitune.weights.checkpoint import Checkpoint
-
-HEAD = "lm_head.weight"
-Weight = Tensor | NF4Weight
+from minitune.weights.spelling import CPU, HEAD, Spelling, StoredWeights, Weight, dense
 
 
 def base_weights(model: nn.Module) -> dict[str, Weight]:
@@ -48,15 +45,14 @@ def load_weights(
     device: torch.device,
     seed: int,
     on_loaded: Callable[[str], None] | None = None,
-) -> None:
+) -> StoredWeights:
     """`on_loaded` is told of each weight once it is in place. Rows for `spec.extra_tokens` are left at zero."""
     slots = base_weights(model)
-    check_checkpoint(model, checkpoint)
+    stored = check_checkpoint(model, checkpoint)
     experts_ending_at = _experts_by_last_weight(model)
     for name, slot in progress(slots.items(), "loading", unit="tensor"):
-        stored = stored_name(name, model, checkpoint)
-        loaded = _convert(checkpoint.read(stored, device), slot, model, checkpoint)
-        _check_finite(loaded, stored, model, checkpoint)
+        loaded = _convert(stored.read(name, device), slot, model, stored.is_dense_on_purpose(name))
+        _check_finite(loaded, name, model, stored)
         if isinstance(slot, FlatNF4) and isinstance(loaded, NF4Weight):
             loaded = FlatNF4.of(loaded)
         owner, _, attribute = name.rpartition(".")
@@ -80,20 +76,12 @@ def load_weights(
         for module in model.modules():
             if isinstance(module, LoRA):
                 module.initialize(generator, device)
+    return stored
 
 
 def _experts_by_last_weight(model: Decoder) -> dict[str, RoutedExperts]:
     layers = {name: module for name, module in model.named_modules() if isinstance(module, RoutedExperts)}
     return {f"{name}.{list(base_weights(experts))[-1]}": experts for name, experts in layers.items()}
-
-
-def stored_name(name: str, model: Decoder, checkpoint: Checkpoint) -> str:
-    """A tied model's one matrix may be stored as the embedding, as the head, or as both."""
-    other_name = {model.names.embedding_weight: HEAD, HEAD: model.names.embedding_weight}.get(name, name)
-    is_one_matrix = model.spec.tied or model.spec.untied
-    if is_one_matrix and name not in checkpoint.shards and other_name in checkpoint.shards:
-        return other_name
-    return name
 
 
 @contextmanager
@@ -104,12 +92,12 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-def _convert(stored: Weight, slot: Weight, model: Decoder, checkpoint: Checkpoint) -> Weight:
+def _convert(stored: Weight, slot: Weight, model: Decoder, stays_dense: bool) -> Weight:
     """The stored weight, in the form that its place in the model asks for."""
     if isinstance(slot, NF4Weight):
         if isinstance(stored, NF4Weight):
             return stored
-        if checkpoint.storage.kind == "nf4":  # the checkpoint's author left this layer dense on purpose
+        if stays_dense:
             return nn.Parameter(stored.to(model.dtype, copy=True), requires_grad=False)
         return NF4Weight.quantize(stored)
     tensor = dense(stored).to(slot.dtype, copy=_is_mapped(stored), memory_format=torch.contiguous_format)
@@ -123,23 +111,17 @@ def _is_mapped(weight: Weight) -> bool:
     return isinstance(weight, Tensor) and (weight.is_cpu or not weight.is_contiguous())
 
 
-def dense(weight: Weight) -> Tensor:
-    return weight.dequantize(torch.float32, Backend()) if isinstance(weight, NF4Weight) else weight
-
-
 def check_names(model: Decoder, names: list[str]) -> tuple[list[str], list[str]]:
     """What the model needs and a checkpoint with these names lacks, and what that has and the model does not."""
-    slots = base_weights(model)
-    present = set(names)
-    missing = [name for name in slots if name not in present]
-    extra = [name for name in names if name not in slots and name != HEAD and not model.spec.is_extra(name)]
-    return missing, extra
+    spelling = Spelling(model.spec, base_weights(model), names)
+    return spelling.missing, spelling.extra
 
 
-def check_checkpoint(model: Decoder, checkpoint: Checkpoint) -> None:
+def check_checkpoint(model: Decoder, checkpoint: Checkpoint) -> StoredWeights:
     """Nothing missing or left over, which an index shows before any weight is fetched, and nothing misshapen."""
-    missing, extra = check_names(model, checkpoint.names)
-    missing = [name for name in missing if stored_name(name, model, checkpoint) == name]
+    slots = base_weights(model)
+    stored = StoredWeights(model.spec, slots, checkpoint)
+    missing, extra = stored.missing, stored.extra
     if (missing or extra) and not is_ours(type(model.spec)):
         raise UserError(
             f"{type(model.spec).__name__} does not fit {checkpoint.shards.origin}. Only in the model: "
@@ -147,31 +129,36 @@ def check_checkpoint(model: Decoder, checkpoint: Checkpoint) -> None:
             "module as the file does. Every parameter and buffer is read from it, so compute constants in forward."
         )
     if missing:
-        raise checkpoint.fault(missing[0], "is missing, and the model that config.json describes needs it")
+        raise checkpoint.fault(
+            stored.spelled(missing[0]), "is missing, and the model that config.json describes needs it"
+        )
     if extra:
         raise checkpoint.fault(extra[0], "has no place in the model that config.json describes")
 
     embedding = model.names.embedding_weight
-    for name, slot in base_weights(model).items():
-        expected = (model.spec.vocab, model.spec.hidden) if name in (embedding, HEAD) else tuple(slot.shape)
-        stored = stored_name(name, model, checkpoint)
-        shape = checkpoint.shape(stored)
+    token_matrix = (model.spec.vocab, model.spec.hidden)
+    shapes = {name: token_matrix if name in (embedding, HEAD) else tuple(slot.shape) for name, slot in slots.items()}
+    for name, expected in stored.expected_shapes(shapes).items():
+        shape = checkpoint.shape(name)
         if shape != expected:
-            raise checkpoint.fault(stored, f"has the shape {list(shape)}, and config.json implies {list(expected)}")
-    if (model.spec.tied or model.spec.untied) and HEAD in checkpoint.shards and embedding in checkpoint.shards:
-        head, matrix = (dense(checkpoint.read(name, torch.device("cpu"))) for name in (HEAD, embedding))
+            raise checkpoint.fault(name, f"has the shape {list(shape)}, and config.json implies {list(expected)}")
+    if (model.spec.tied or model.spec.untied) and HEAD in stored.stored and embedding in stored.stored:
+        head, matrix = (dense(checkpoint.read(stored.spelled(name), CPU)) for name in (HEAD, embedding))
         if not torch.equal(head, matrix):
+            path = checkpoint.shards.path(stored.spelled(HEAD))
             raise UserError(
-                f"{checkpoint.shards.path(HEAD)}: config.json ties the head to the embedding, but {HEAD} differs "
+                f"{path}: config.json ties the head to the embedding, but {HEAD} differs "
                 "from it. Set tie_word_embeddings to false in config.json."
             )
+    return stored
 
 
-def _check_finite(loaded: Weight, name: str, model: Decoder, checkpoint: Checkpoint) -> None:
+def _check_finite(loaded: Weight, name: str, model: Decoder, stored: StoredWeights) -> None:
     numbers = loaded.parts.group_scales + loaded.parts.offset if isinstance(loaded, NF4Weight) else loaded.detach()
     if torch.stack(numbers.aminmax()).isfinite().all():
         return
-    if not dense(checkpoint.read(name, torch.device("cpu"))).isfinite().all():
-        raise checkpoint.fault(name, "holds NaN or infinity")
-    path = checkpoint.shards.path(name)
-    raise UserError(f"{path}: {name} is too large for {DTYPE_NAMES[model.dtype]}. Set model.dtype=fp32.")
+    origin = stored.origin(name)
+    if not dense(stored.read(name, CPU)).isfinite().all():
+        raise stored.checkpoint.fault(origin, "holds NaN or infinity")
+    path = stored.checkpoint.shards.path(origin)
+    raise UserError(f"{path}: {origin} is too large for {DTYPE_NAMES[model.dtype]}. Set model.dtype=fp32.")

@@ -10,6 +10,8 @@ from minitune.io.hub import ModelFiles
 from minitune.models.decoder import Decoder
 from minitune.models.rotary import Rotary
 
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")  # the towers'
+
 
 def write_model_config(folder: Path, model: Decoder, base: ModelFiles, bos: int | None, stops: list[int]) -> None:
     """The ids are the tokenizer's and the template's, since those in many old configs are wrong."""
@@ -19,17 +21,22 @@ def write_model_config(folder: Path, model: Decoder, base: ModelFiles, bos: int 
 
     vocab = len(model.head)
     token_ids = {"bos_token_id": bos, "eos_token_id": stops[0] if len(stops) == 1 else stops or None}
-    config = _with_real_padding(config, vocab) | token_ids
-
     dtype = str(model.dtype).removeprefix("torch.")
-    config["dtype"] = dtype
-    config["torch_dtype"] = dtype  # its name before transformers 5
-    config["vocab_size"] = vocab
-    config["tie_word_embeddings"] = model.spec.tied
-    if model.spec.rotary:
-        config.update(_rope_settings(config, model.spec.rotary))
+    settings: dict[str, Any] = {
+        "dtype": dtype,
+        "torch_dtype": dtype,  # its name before transformers 5
+        "tie_word_embeddings": model.spec.tied,
+    }
+    settings |= token_ids
+    config = _with_real_padding(config, vocab) | settings
+    if model.spec.multimodal:
+        config["text_config"] = _with_real_padding(config["text_config"], vocab) | settings | {"vocab_size": vocab}
+    else:
+        config["vocab_size"] = vocab
+        if model.spec.rotary and model.spec.respells_rope:
+            config.update(_rope_settings(config, model.spec.rotary))
 
-    _copy_model_code(config, base, folder)
+    _copy_files([*code_files(config), *(PROCESSOR_FILES if model.spec.multimodal else ())], base, folder)
     write_json(folder / "config.json", config)
     write_json(folder / "generation_config.json", _with_real_padding(_generation_config(base), vocab) | token_ids)
 
@@ -45,6 +52,8 @@ def _with_real_padding(settings: dict[str, Any], vocab: int) -> dict[str, Any]:
 def _rope_settings(config: dict[str, Any], rotary: Rotary) -> dict[str, Any]:
     """transformers 5 reads `rope_parameters`, and earlier versions the other two."""
     scaling = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
+    if not scaling and rotary.kind != "default":  # the family's own default, which stays unspoken
+        return {}
     scaling["rope_type"] = rotary.kind
     scaling.pop("rope_theta", None)
     return {
@@ -62,12 +71,12 @@ def code_files(config: dict[str, Any]) -> set[str]:
     return {f"{module}.py" for module in modules if module.isidentifier()}  # not a path, or another repository's code
 
 
-def _copy_model_code(config: dict[str, Any], base: ModelFiles, folder: Path) -> None:
-    """It is copied, and never run."""
-    for name in code_files(config):
-        code = base.find(name)
-        if code is not None:
-            shutil.copyfile(code, folder / name)
+def _copy_files(names: list[str], base: ModelFiles, folder: Path) -> None:
+    """Those that the base has. Code is copied, and never run."""
+    for name in names:
+        path = base.find(name)
+        if path is not None:
+            shutil.copyfile(path, folder / name)
 
 
 def _generation_config(base: ModelFiles) -> dict[str, Any]:

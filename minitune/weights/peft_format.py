@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from minitune.errors import UserError
 from minitune.models.fields import Fields
+from minitune.weights.spelling import text_name
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -22,9 +23,14 @@ MOST_REPEATS = 4  # in a pattern
 
 def our_name(key: str) -> str:
     """`base_model.model.lm_head.lora_A.weight` -> `lm_head.lora.A`."""
-    name = WRAPPER.sub("", key.removeprefix(PEFT_PREFIX))
+    name = text_name(WRAPPER.sub("", key.removeprefix(PEFT_PREFIX)))
     name = LORA_TENSOR.sub(r".lora_\1", name)
     return name.replace(".lora_", ".lora.", 1)
+
+
+def layer_of(key: str) -> str:
+    """`base_model.model.lm_head.lora_A.weight` -> `lm_head`, spelled as the key has it."""
+    return LORA_TENSOR.sub("", key.removeprefix(PEFT_PREFIX))
 
 
 def peft_name(layer: str, part: str, is_embedding: bool) -> str:

@@ -14,12 +14,18 @@ from minitune.io.atomic import write_json
 from minitune.io.files import read_json
 from minitune.io.hub import ModelFiles
 from minitune.layers.dora import DoRA
+from minitune.layers.lora import LoRA
 from minitune.layers.token_lora import TokenLoRA
 from minitune.models.decoder import Decoder
-from minitune.weights.load import HEAD, base_weights
+from minitune.weights.checkpoint import Checkpoint
+from minitune.weights.load import base_weights
 from minitune.weights.model_config import write_model_config
+from minitune.weights.peft_experts import stackable_layers, stacked
 from minitune.weights.peft_format import ADAPTER_CONFIG, ADAPTER_FILES, EDITED, PEFT_PREFIX, TOKEN_ROWS, peft_name
-from minitune.weights.write import write_tensors
+from minitune.weights.spelling import HEAD, StoredWeights, in_wrapper
+from minitune.weights.write import LazyTensors, write_files
+
+BARE_ROUTERS = (".mlp.gate", ".mlp.router")  # transformers keeps their weights as bare parameters
 
 
 def adapter_tensors(model: Decoder) -> dict[str, Tensor]:
@@ -55,12 +61,14 @@ def save_adapter(model: Decoder, base: ModelFiles, folder: Path | None) -> None:
 
 def write_adapter(model: Decoder, base: ModelFiles, folder: Path | None) -> None:
     """What has not been loaded is left out."""
-    tensors = {PEFT_PREFIX + name: tensor for name, tensor in adapter_tensors(model).items() if not tensor.is_meta}
-    write_tensors(folder, tensors, torch.float32, ADAPTER_FILES[0])
+    loaded = {name: tensor for name, tensor in adapter_tensors(model).items() if not tensor.is_meta}
+    tensors = stacked(LazyTensors.of(loaded, torch.float32), stackable_layers(model))
+    write_files(folder, *tensors.renamed(lambda name: PEFT_PREFIX + _spelled(model, name)), ADAPTER_FILES[0])
     if folder is None:
         return
 
     loras = model.loras()
+    modules, parameters = _targets(model)
     whole = _trained_in_full(model)
     if model.spec.tied and model.head.requires_grad:
         whole.add("lm_head")
@@ -69,16 +77,19 @@ def write_adapter(model: Decoder, base: ModelFiles, folder: Path | None) -> None
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base.name if base.on_hub else str(base.folder.resolve()),
         "revision": base.revision,
-        **_sizes(model),
-        "lora_dropout": next(iter(loras.values())).dropout,
+        **_sizes(model, modules | parameters),
+        "lora_dropout": 0.0 if parameters else next(iter(loras.values())).dropout,  # PEFT has none for parameters
         "bias": "none",
-        "target_modules": _short_names(loras, [*model.linears(), *model.token_matrices()]),
-        "modules_to_save": sorted(whole) or None,
+        "target_modules": _target_modules(model, modules),
+        "modules_to_save": sorted(_spelled(model, name) for name in whole) or None,
         "inference_mode": True,
     }
+    if parameters:
+        config["target_parameters"] = sorted(parameters)
     if any(isinstance(lora, DoRA | TokenLoRA) and lora.magnitude_vector is not None for lora in loras.values()):
         config["use_dora"] = True
-    token_ids = {name: rows.ids.tolist() for name, (_, rows) in model.token_matrices().items() if rows}
+    matrices = model.token_matrices()
+    token_ids = {_spelled(model, name): rows.ids.tolist() for name, (_, rows) in matrices.items() if rows}
     if token_ids:
         config["trainable_token_indices"] = token_ids
     edited = edits_in_model(model.backend)
@@ -87,10 +98,38 @@ def write_adapter(model: Decoder, base: ModelFiles, folder: Path | None) -> None
     write_json(folder / ADAPTER_CONFIG, config)
 
 
-def _sizes(model: Decoder) -> dict[str, Any]:
-    """The commonest rank and alpha, and the layers that have others."""
-    ranks = {layer: len(lora.A) for layer, lora in model.loras().items()}
-    alphas = {layer: lora.alpha for layer, lora in model.loras().items()}
+def _spelled(model: Decoder, name: str) -> str:
+    return in_wrapper(name) if model.spec.multimodal else name
+
+
+def _targets(model: Decoder) -> tuple[dict[str, LoRA], dict[str, LoRA]]:
+    """The adapters by PEFT's names: those on what it takes for linear layers, and those on bare parameters."""
+    modules = model.loras()
+    parameters = {}
+    for parameter, layers in stackable_layers(model).items():
+        parameters[_spelled(model, parameter)], *_ = [modules.pop(layer) for layer in layers]
+    for router in [name for name in modules if name.endswith(BARE_ROUTERS)]:
+        parameters[_spelled(model, f"{router}.weight")] = modules.pop(router)
+    return {_spelled(model, name): lora for name, lora in modules.items()}, parameters
+
+
+def _target_modules(model: Decoder, chosen: Iterable[str]) -> list[str]:
+    """`q_proj` where that means exactly the chosen layers, since servers expect it. Otherwise whole names.
+
+    In a multimodal model it may mean a tower's layers too.
+    """
+    among = [*model.linears(), *model.token_matrices()]
+    if model.spec.joins_gate_and_up:  # to PEFT, such experts are no modules
+        among = [name for name in among if ".experts." not in name]
+    short = {name.rpartition(".")[2] for name in chosen}
+    exact = set(chosen) == {name for name in among if name.rpartition(".")[2] in short}
+    return sorted(short if exact and not model.spec.multimodal else chosen)
+
+
+def _sizes(model: Decoder, targets: dict[str, LoRA]) -> dict[str, Any]:
+    """The commonest rank and alpha, and the targets that have others."""
+    ranks = {target: len(lora.A) for target, lora in targets.items()}
+    alphas = {target: lora.alpha for target, lora in targets.items()}
     options: dict[str, Any] = {}
     if model.rslora and _has_adapted_experts(model):
         # PEFT joins an expert's gate and up, and doubles rank and alpha. That would change rsLoRA's scale.
@@ -116,7 +155,10 @@ def _say_who_cannot_load_it(model: Decoder, config: dict[str, Any], model_type: 
         edited = " and ".join(config[EDITED])
         notice(f"This adapter was trained with an edited {edited}. PEFT would compute something else.")
     is_variant = any(key in config for key in ("use_dora", "rank_pattern", "alpha_pattern"))
-    _say_what_peft_cannot_load(config, model_type, is_variant and _has_adapted_experts(model))
+    has_variant_on_experts = is_variant and _has_adapted_experts(model) and not model.spec.joins_gate_and_up
+    _say_what_peft_cannot_load(config, model_type, has_variant_on_experts)
+    if model.spec.multimodal:
+        notice("In transformers, put this adapter on the model that AutoModelForImageTextToText loads.")
 
     has_whole_weights = config["modules_to_save"] or "trainable_token_indices" in config
     if has_whole_weights or any(layer.endswith("kv_b_proj") for layer in model.loras()):
@@ -134,9 +176,10 @@ def _say_what_peft_cannot_load(config: dict[str, Any], model_type: str, has_vari
     # transformers stacks a layer's routed experts, and PEFT converts their adapters rightly only if all are there.
     targets = config["target_modules"]
     mlp_targets = {"gate_proj", "up_proj", "down_proj"} & set(targets)
-    has_some_projections = model_type.startswith("deepseek_") and 0 < len(mlp_targets) < 3
+    has_some_projections = model_type.startswith(("deepseek_", "qwen3_moe")) and 0 < len(mlp_targets) < 3
     names_experts = any(".experts." in name for name in (*targets, *(config["modules_to_save"] or [])))
-    if has_some_projections or names_experts or has_variant_on_experts:
+    has_dora_on_parameters = "use_dora" in config and "target_parameters" in config
+    if has_some_projections or names_experts or has_variant_on_experts or has_dora_on_parameters:
         notice(
             "PEFT loads adapters on routed experts only if every one has gate_proj, up_proj and down_proj, all of one "
             "size, and none is a DoRA or trained in full. Outside minitune, this adapter must be merged into the base: "
@@ -151,15 +194,10 @@ def _say_what_peft_cannot_load(config: dict[str, Any], model_type: str, has_vari
         notice("transformers does not read Falcon's old config.json. Load this adapter over the model's present one.")
 
 
-def _short_names(chosen: Iterable[str], among: Iterable[str]) -> list[str]:
-    """`q_proj` where that means exactly the chosen layers, since servers expect it. Otherwise whole names."""
-    short = {name.rpartition(".")[2] for name in chosen}
-    exact = set(chosen) == {name for name in among if name.rpartition(".")[2] in short}
-    return sorted(short if exact else chosen)
-
-
 def save_model(model: Decoder, base: ModelFiles, folder: Path | None, bos: int | None, stops: list[int]) -> None:
     """After full fine-tuning: the trained weights, rounded from fp32 to the run's type."""
-    write_tensors(folder, model.state_dict(keep_vars=True), model.dtype)
+    weights = model.state_dict(keep_vars=True)
+    stored = StoredWeights(model.spec, weights, Checkpoint(base))
+    write_files(folder, *stored.as_stored(LazyTensors.of(weights, model.dtype), model.dtype))
     if folder:
         write_model_config(folder, model, base, bos, stops)

@@ -46,10 +46,13 @@ class ModelSource:
         self.spec = read_spec(self.files.config)
         self.storage = Storage.of(self.files)
         self.nf4 = self._is_quantized()
+        self.mxfp4 = self._keeps_mxfp4()
 
         adapter_name = config.model.adapter if frozen else starting_adapter(config)
         say_which_is_used(self.files, adapter_name, is_for_training=not frozen)
         self.adapter = adapter or (Adapter(adapter_name) if adapter_name else None)
+        if self.adapter:
+            self.adapter.read_names(self.spec)
         if self.adapter and self.adapter.unties(self.spec):
             notice(f"{adapter_name} changes the embedding and the head apart, so they are two matrices, and not one.")
             self.spec = replace(self.spec, tied=False, untied=True)
@@ -64,7 +67,7 @@ class ModelSource:
 
     def set_up(self, hardware: Hardware, ranks: Ranks | None) -> Decoder:
         """`build`, with the number type and the backend that suit this hardware."""
-        dtype = choose_dtype(self.config.model.dtype, hardware, self.config.train.kernels)
+        dtype = choose_dtype(self.config.model.dtype, hardware, self.config.train.kernels, self.spec.overflows_fp16)
         backend = checked_backend(self.config, hardware, ranks, dtype, self.spec)
         return self.build(dtype, backend)
 
@@ -77,7 +80,7 @@ class ModelSource:
         elif self.config.train.method == "lora":
             with seeded(self.config.train.seed + 1):
                 self._add_lora(model)
-        set_storage(model, self.nf4, self.config.model.fp8)
+        set_storage(model, self.nf4, self.config.model.fp8, self.mxfp4)
         if self.adapter:
             self.adapter.check(model)
         return model
@@ -90,7 +93,10 @@ class ModelSource:
         on_loaded: Callable[[str], None] | None = None,
     ) -> None:
         """Fills the model. `examples` are those it will be trained on, which show the special tokens that it needs."""
-        load_weights(model, self.checkpoint, device, self.config.train.seed, on_loaded)
+        stored = load_weights(model, self.checkpoint, device, self.config.train.seed, on_loaded)
+        if self.config.train.method == "full" and not self.frozen:
+            for name in stored.carried:
+                self.checkpoint.shape(name)  # this fetches what the result will need, while there is little to lose
         prepare_token_rows(model, self.tokenizer, self.new_tokens, self.trained, examples)
         for tensors in (self.replaced, self.trained):
             if tensors:
@@ -128,7 +134,7 @@ class ModelSource:
     def method(self) -> str:
         if self.config.train.method == "full":
             return "Full fine-tuning"
-        return "QLoRA" if self.nf4 else "LoRA"
+        return "QLoRA" if self.nf4 or self.mxfp4 else "LoRA"
 
     def _add_lora(self, model: Decoder) -> None:
         lora = self._lora_settings()
@@ -175,6 +181,15 @@ class ModelSource:
         if stored.kind == "fp8":
             notice(f"{asked.name} is stored in FP8. It is converted to {'NF4' if nf4 else 'model.dtype'} as it loads.")
         return nf4
+
+    def _keeps_mxfp4(self) -> bool:
+        if self.storage.kind != "mxfp4":
+            return False
+        if self.config.train.method == "full":
+            notice(
+                f"{self.config.model.name} has its experts in MXFP4. They are dequantised, so that they can be trained."
+            )
+        return self.config.train.method != "full" and self.config.model.quantize != "none"
 
     def _count_rows(self) -> int:
         """Of the embedding and the head: as many as the adapter had, or else the base, and more if tokens need them."""

@@ -17,7 +17,7 @@ from minitune.models.fields import Fields
 from minitune.weights.shards import MODEL_FILES, SINGLE, Shards
 
 # Every quantised format keeps scales or codes beside its weights, in tensors whose names end in one of these.
-SIGN_OF_QUANTISING = re.compile(r"\.weight[._]|\.(qweight|qzeros|scales?|SCB|codes|W_q)$")
+SIGN_OF_QUANTISING = re.compile(r"\.weight[._]|\.(qweight|qzeros|scales?|SCB|codes|W_q)$|_proj_scales$")
 UNQUANTISED = "Name the original model and set model.quantize=nf4, or one stored in bitsandbytes' NF4."
 
 
@@ -25,8 +25,8 @@ UNQUANTISED = "Name the original model and set model.quantize=nf4, or one stored
 class Storage:
     """A format of weights that minitune reads."""
 
-    kind: str = "dense"  # or nf4, or fp8
-    fp8_block: tuple[int, ...] = ()
+    kind: str = "dense"  # or nf4, fp8 or mxfp4
+    fp8_block: tuple[int, ...] = ()  # none, where a whole tensor has one scale
     stale: str | None = None  # the format that config.json names, if the weights are dense all the same
 
     @classmethod
@@ -44,6 +44,8 @@ class Storage:
             return cls(stale=method)
         if method == "fp8":
             return cls("fp8", _fp8_block(_quantization_config(path)))
+        if method == "mxfp4" and read_json(path).get("model_type") == "gpt_oss":
+            return cls("mxfp4")
         if method != "nf4":
             raise UserError(
                 f"{path}: the weights are quantised with {method}, which minitune does not read. {UNQUANTISED}"
@@ -52,8 +54,7 @@ class Storage:
 
 
 def _quantization_config(path: Path) -> Fields:
-    model = Fields(read_json(path), str(path))
-    return Fields(model.get("quantization_config", dict, {}), f"{path}: quantization_config")
+    return Fields(read_json(path), str(path)).section("quantization_config")
 
 
 def _method(path: Path) -> str | None:
@@ -72,10 +73,12 @@ def _method(path: Path) -> str | None:
 
 
 def _fp8_block(fields: Fields) -> tuple[int, ...]:
+    fields.require("fmt", "e4m3")
+    if fields.values.get("weight_block_size", []) is None:
+        return ()
     block = fields.get("weight_block_size", list, [])
     if len(block) != 2 or not all(type(size) is int and size > 0 for size in block):
         raise fields.refuse("weight_block_size", "two sizes, such as [128, 128]")
-    fields.require("fmt", "e4m3")
     return tuple(block)
 
 

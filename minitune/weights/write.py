@@ -9,6 +9,7 @@ import json
 import math
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -34,26 +35,39 @@ TYPES = {
 }
 
 
+class LazyTensors(NamedTuple):
+    """Tensors whose shapes and types are known, and whose values are made only when they are asked for."""
+
+    slots: dict[str, Tensor]  # on the meta device
+    fetch: Callable[[str], Tensor]
+
+    @classmethod
+    def of(cls, tensors: dict[str, Tensor], dtype: torch.dtype) -> Self:
+        """What was trained is saved as `dtype`, and what was not, such as V3's selection bias, as it is."""
+        slots = {}
+        for key, tensor in tensors.items():
+            saved_type = dtype if tensor.requires_grad else tensor.dtype
+            slots[key] = torch.empty(tensor.shape, dtype=saved_type, device="meta")
+        return cls(slots, lambda key: full_tensor(tensors[key].detach()))
+
+    def renamed(self, new_name: Callable[[str], str]) -> "LazyTensors":
+        old_names = {new_name(key): key for key in self.slots}
+        return LazyTensors(
+            {new: self.slots[old] for new, old in old_names.items()}, lambda new: self.fetch(old_names[new])
+        )
+
+
 def write_tensors(folder: Path | None, tensors: dict[str, Tensor], dtype: torch.dtype, name: str | None = None) -> None:
-    """What was trained is saved as `dtype`, and what was not, such as V3's selection bias, as it is.
-
-    Ranks with no `folder` write nothing, and only help to gather.
-    """
-    slots = {}
-    for key, tensor in tensors.items():
-        saved_type = dtype if tensor.requires_grad else tensor.dtype
-        slots[key] = torch.empty(tensor.shape, dtype=saved_type, device="meta")
-
-    def fetch(key: str) -> Tensor:
-        return full_tensor(tensors[key].detach())
-
-    write_files(folder, slots, fetch, name)
+    write_files(folder, *LazyTensors.of(tensors, dtype), name)
 
 
 def write_files(
     folder: Path | None, slots: dict[str, Tensor], fetch: Callable[[str], Tensor], name: str | None = None
 ) -> None:
-    """`slots` give the shapes and types. They go in one file called `name`, or else in a model's usual shards."""
+    """`slots` give the shapes and types. They go in one file called `name`, or else in a model's usual shards.
+
+    Ranks with no `folder` write nothing, and only help to gather.
+    """
     files = {name: slots} if name else _split_into_shards(slots)
     for filename, contents in files.items():
         ordered = _widest_type_first(contents)

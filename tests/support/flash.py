@@ -54,9 +54,12 @@ def _forward(mask, q, k, v, q_offsets, k_offsets, max_q, max_k, dropout, causal,
 def _backward(
     mask, dy, q, k, v, out, logsumexp, q_offsets, k_offsets, max_q, max_k, dropout, causal, *unused, **options
 ):
-    p, _, scale = _probabilities(mask, q, k, v, q_offsets, k_offsets, max_q, max_k, causal, options)
+    """Like the kernel, it trusts the `out` and the `logsumexp` that it is given."""
+    p, own_logsumexp, scale = _probabilities(mask, q, k, v, q_offsets, k_offsets, max_q, max_k, causal, options)
+    assert logsumexp.is_contiguous() and logsumexp.dtype == torch.float32
+    p = p * (own_logsumexp - logsumexp).exp()[..., None]
     dp = torch.einsum("qhd,khd->hqk", dy.float(), _spread(v, q))
-    ds = p * (dp - (dp * p).sum(-1, keepdim=True)) * scale
+    ds = p * (dp - (dy.float() * out).sum(-1).T[..., None]) * scale
     dq = torch.einsum("hqk,khd->qhd", ds, _spread(k, q))
     dk, dv = torch.einsum("hqk,qhd->khd", ds, q.float()), torch.einsum("hqk,qhd->khd", p, dy.float())
     dk, dv = (x.unflatten(1, (k.shape[1], -1)).sum(2) for x in (dk, dv))

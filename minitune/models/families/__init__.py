@@ -1,13 +1,23 @@
 """The model families, one file each. `config.json` alone decides which one a checkpoint is: never its name."""
 
 import inspect
+from dataclasses import replace
 from pathlib import Path
 
 from minitune.errors import UserError
 from minitune.io.files import read_json
 from minitune.models.families.deepseek import DeepSeekSpec
 from minitune.models.families.falcon import FalconSpec
+from minitune.models.families.gemma3 import Gemma3Spec
+from minitune.models.families.gemma4 import Gemma4Spec
+from minitune.models.families.gpt_oss import GptOssSpec
 from minitune.models.families.llama import LlamaSpec
+from minitune.models.families.ministral3 import Ministral3Spec
+from minitune.models.families.multimodal import WRAPPERS, text_fields
+from minitune.models.families.phi3 import Phi3Spec
+from minitune.models.families.qwen3_5 import Qwen35Spec
+from minitune.models.families.qwen3_moe import Qwen3MoeSpec
+from minitune.models.families.smollm3 import SmolLM3Spec
 from minitune.models.fields import Fields
 from minitune.models.outside import READ_RULE, explaining_slips
 from minitune.models.spec import Spec
@@ -17,6 +27,15 @@ FAMILIES: dict[str, type[Spec]] = {
     "mistral": LlamaSpec,
     "qwen2": LlamaSpec,
     "qwen3": LlamaSpec,
+    "qwen3_moe": Qwen3MoeSpec,
+    "qwen3_5_text": Qwen35Spec,
+    "qwen3_5_moe_text": Qwen35Spec,
+    "gemma3_text": Gemma3Spec,
+    "gemma4_text": Gemma4Spec,
+    "gpt_oss": GptOssSpec,
+    "ministral3": Ministral3Spec,
+    "phi3": Phi3Spec,
+    "smollm3": SmolLM3Spec,
     "deepseek": DeepSeekSpec,
     "deepseek_v2": DeepSeekSpec,
     "deepseek_v3": DeepSeekSpec,
@@ -42,10 +61,17 @@ def register_family(model_type: str, spec: type[Spec]) -> None:
 def read_spec(path: Path) -> Spec:
     fields = Fields(read_json(path), str(path))
     model_type = fields.get("model_type", str)
+    if model_type in WRAPPERS and model_type not in FAMILIES:
+        return replace(_read_family(text_fields(fields, WRAPPERS[model_type])), multimodal=True)
+    return _read_family(fields)
+
+
+def _read_family(fields: Fields) -> Spec:
+    model_type = fields.get("model_type", str)
     if model_type not in FAMILIES:
         raise UserError(
-            f"{path}: model_type is {model_type}, an architecture that minitune does not have. "
-            f"Choose a model of one of these types: {', '.join(FAMILIES)}. "
+            f"{fields.where}: model_type is {model_type}, an architecture that minitune does not have. "
+            f"Choose a model of one of these types: {', '.join(sorted({*FAMILIES, *WRAPPERS}, key=str.lower))}. "
             "Or, in Python, add it first with minitune.register_family."
         )
     architectures = fields.get("architectures", list, [])

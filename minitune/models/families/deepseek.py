@@ -23,8 +23,9 @@ from minitune.layers.linear import Linear
 from minitune.layers.norm import RMSNorm
 from minitune.layers.project import project
 from minitune.models.context import Context
-from minitune.models.families.experts import ExpertBlock, Experts, ExpertSpec
+from minitune.models.families.experts import Experts, ExpertSpec
 from minitune.models.families.llama import LlamaSpec
+from minitune.models.families.routing import ExpertBlock
 from minitune.models.fields import Fields
 from minitune.models.rotary import Rotary
 from minitune.ops.attention import attention
@@ -79,8 +80,7 @@ class DeepSeekSpec(LlamaSpec):
         else:
             latent = LatentSpec.read(fields)
             heads = fields.size("num_attention_heads")
-            shape = {"head_dim": latent.nope_dim + latent.rope_dim, "num_key_value_heads": heads}
-            spec = super().read(Fields(fields.values | shape, fields.where))
+            spec = super().read(fields.replacing(head_dim=latent.nope_dim + latent.rope_dim, num_key_value_heads=heads))
             spec = replace(spec, latent=latent, rotary=Rotary.read(fields, latent.rope_dim))
         if fields.count("n_routed_experts"):
             first = fields.count("first_k_dense_replace")

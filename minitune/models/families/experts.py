@@ -7,9 +7,7 @@
     V3            scores = sigmoid(x W^T). A bias steers the choice and never enters the weights,
                   and a group is judged by its best two.
 
-Routers left alone come to favour a few experts. The balance loss pushes back, in each example apart:
-
-    alpha * the sum over experts of (its share of the example's choices, 1 if even) * (its mean score)
+Each layer has a balance loss (routing.py), which is alpha if its experts are equally busy.
 """
 
 from dataclasses import dataclass
@@ -20,9 +18,9 @@ from torch import Tensor, nn
 
 from minitune.batch import Batch
 from minitune.layers.experts import RoutedExperts
-from minitune.layers.residual import add_and_norm
-from minitune.models.block import MLP, Block
-from minitune.models.context import Context
+from minitune.models.block import MLP
+from minitune.models.context import BlockOutput, Context
+from minitune.models.families.routing import Balance
 from minitune.models.fields import Fields
 from minitune.ops.backend import Backend
 
@@ -102,8 +100,8 @@ class Router(nn.Module):
             weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)
         if spec.scale != 1:
             weights = spec.scale * weights
-        balance_loss = self._balance_loss(scores, chosen, batch) if batch and spec.balance_alpha else None
-        return chosen, weights, balance_loss
+        loss = self._balance_loss(scores, chosen, batch) if batch and spec.balance_alpha else None
+        return chosen, weights, loss
 
     def _choose(self, scores: Tensor) -> Tensor:
         spec = self.spec
@@ -119,26 +117,13 @@ class Router(nn.Module):
         return scores.topk(spec.per_token, dim=1).indices
 
     def _balance_loss(self, scores: Tensor, chosen: Tensor, batch: Batch) -> Tensor:
-        """Added up over the batch's examples. Padding is left out."""
-        assert batch.segments.key_index is None and batch.last_block_segments.query_index is None, (
-            "it needs every token"
-        )
         spec = self.spec
         if spec.sigmoid:  # V3's paper counts the choices that the scores alone would make
             chosen = scores.topk(spec.per_token, dim=1).indices
             scores = scores / scores.sum(dim=1, keepdim=True)
-
-        # How often each segment chose each expert. These are whole numbers, so the order of adding does not matter.
-        lengths = batch.segments.query_offsets.diff()
-        segment_of_row = torch.repeat_interleave(lengths, output_size=len(scores))
-        cells = chosen.add(segment_of_row[:, None], alpha=spec.routed).flatten()
-        loads = scores.new_zeros(len(lengths) * spec.routed).scatter_(0, cells, 1.0, reduce="add")
-        loads = loads.view(len(lengths), spec.routed)
-        loads[batch.n_examples :].zero_()  # the padding
-
-        # One division by the length makes a share of the load, and the other makes a mean of the scores' sum.
-        weights = spec.balance_alpha * spec.routed / spec.per_token * loads / lengths[:, None] / lengths[:, None]
-        return weights.index_select(0, segment_of_row).flatten() @ scores.flatten()
+        balance = Balance(batch)
+        loads = balance.count(chosen, spec.routed)
+        return balance.loss(loads, scores, spec.balance_alpha * spec.routed / spec.per_token)
 
 
 class Experts(nn.Module):
@@ -150,22 +135,10 @@ class Experts(nn.Module):
         self.experts = RoutedExperts(MLP(hidden, spec.ffn, False, backend) for _ in range(spec.routed))
         self.shared_experts = MLP(hidden, spec.shared * spec.ffn, False, backend) if spec.shared else None
 
-    def forward(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor | None]:
+    def forward(self, x: Tensor, context: Context) -> BlockOutput:
         is_generating = context.kv_cache is not None
-        chosen, weights, balance_loss = self.gate(x, None if is_generating else context.batch)
+        chosen, weights, loss = self.gate(x, None if is_generating else context.batch)
         y = self.experts(x, chosen, weights, context.group_sizes.setdefault(self, []))
         if self.shared_experts is not None:
             y = y + self.shared_experts(x)
-        return y, balance_loss
-
-
-class ExpertBlock(Block):
-    """A block whose MLP is `Experts`. It returns their balance loss beside its hidden states."""
-
-    def forward(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
-        x, normed = add_and_norm(x, None, self.input_layernorm)
-        update = self.self_attn(normed, context)
-        x, normed = add_and_norm(context.query_rows(x), update, self.post_attention_layernorm)
-        del update
-        y, balance_loss = self.mlp(normed, context)
-        return x + y, balance_loss
+        return BlockOutput(y, loss)

@@ -6,7 +6,7 @@ Qwen3     no biases, but each head's q and k are normalised before RoPE
 """
 
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from torch import nn
 
@@ -33,6 +33,11 @@ class LlamaSpec(Spec):
 
     @classmethod
     def read(cls, fields: Fields) -> Self:
+        return cls.read_with(fields)
+
+    @classmethod
+    def read_with(cls, fields: Fields, **own: Any) -> Self:
+        """`own` are the values of the fields that a subclass adds."""
         fields.require("hidden_act", *cls.activations)
         fields.say_if_dropout("attention_dropout")
         kind = fields.get("model_type", str)
@@ -55,13 +60,18 @@ class LlamaSpec(Spec):
             norm_eps=fields.positive("rms_norm_eps", 1e-6),
             tied=fields.get("tie_word_embeddings", bool, False),
             max_positions=fields.size("max_position_embeddings", 2048),
-            rotary=Rotary.read(fields, head_dim),
+            rotary=cls.read_rotary(fields, head_dim),
             qkv_bias=attention_bias or kind == "qwen2",
             output_bias=attention_bias,
             mlp_bias=kind not in ("mistral", "qwen2", "qwen3") and fields.get("mlp_bias", bool, False),
             qk_norm=kind == "qwen3",
             windows=_read_windows(fields, kind, layers),
+            **own,
         )
+
+    @classmethod
+    def read_rotary(cls, fields: Fields, head_dim: int) -> Rotary:
+        return Rotary.read(fields, head_dim)
 
     def make_block(self, index: int, backend: Backend) -> nn.Module:
         return Block(self, self.make_attention(index, backend), self.make_mlp(index, backend), backend)
@@ -78,10 +88,12 @@ def _read_windows(fields: Fields, kind: str, layers: int) -> tuple[int | None, .
     switched_on = kind == "mistral" or (kind.startswith("qwen") and fields.get("use_sliding_window", bool, False))
     if not switched_on or fields.values.get("sliding_window", 4096) is None:
         return (None,) * layers
-    window = fields.size("sliding_window", 4096)
     first_sliding = 0 if kind == "mistral" else fields.get("max_window_layers", int, 28)
-    usual_types = [FULL if i < first_sliding else SLIDING for i in range(layers)]
-    types = fields.get("layer_types", list, usual_types)
-    if len(types) != layers or any(name not in (FULL, SLIDING) for name in types):
-        raise fields.refuse("layer_types", "full_attention or sliding_attention for each layer")
-    return tuple(window if name == SLIDING else None for name in types)
+    return read_layer_windows(fields.with_defaults(sliding_window=4096), [i >= first_sliding for i in range(layers)])
+
+
+def read_layer_windows(fields: Fields, usually_slides: list[bool]) -> tuple[int | None, ...]:
+    """Each layer's window, from `layer_types` if the config has that."""
+    usual_types = [SLIDING if slides else FULL for slides in usually_slides]
+    types = fields.per_layer("layer_types", usual_types, FULL, SLIDING)
+    return tuple(fields.size("sliding_window") if name == SLIDING else None for name in types)

@@ -60,43 +60,48 @@ def attend_in_chunks(
 
 
 class ChunkedAttention(torch.autograd.Function):
-    """`attend(q, k, v)` on one segment. q: [queries, heads, width]. k and v: [keys, kv_heads, width]."""
+    """`attend(q, k, v, *learned)` on one segment. q: [queries, heads, width]. k and v: [keys, kv_heads, width]."""
 
     @staticmethod
-    def forward(ctx: Any, attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+    def forward(
+        ctx: Any, attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, window: int | None, *learned: Tensor
+    ) -> Tensor:
         chunks = _cut_into_chunks(len(q), len(k), window)
         if is_traced(q):  # only the largest chunk shows in the peak
             chunks = chunks[:1]
-        ctx.save_for_backward(q, k, v)
+        ctx.save_for_backward(q, k, v, *learned)
         ctx.attend = attend
         ctx.chunks = chunks
 
         n_queries, heads, _ = q.shape
         out = q.new_empty(n_queries, heads, v.shape[2])
         for chunk in chunks:
-            out[chunk.queries] = attend(q[chunk.queries], k[chunk.keys], v[chunk.keys])
+            out[chunk.queries] = attend(q[chunk.queries], k[chunk.keys], v[chunk.keys], *learned)
         return out
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v = ctx.saved_tensors
+        q, k, v, *learned = ctx.saved_tensors
         dq = q.new_empty(q.shape)
         wide = torch.promote_types(k.dtype, torch.float32)  # sums over many chunks, where 16 bits would add error
         dk = k.new_zeros(k.shape, dtype=wide)
         dv = v.new_zeros(v.shape, dtype=wide)
+        d_learned = [torch.zeros_like(x) for x in learned]
 
         for chunk in ctx.chunks:
-            inputs = [x.detach().requires_grad_() for x in (q[chunk.queries], k[chunk.keys], v[chunk.keys])]
+            inputs = [x.detach().requires_grad_() for x in (q[chunk.queries], k[chunk.keys], v[chunk.keys], *learned)]
             with torch.enable_grad():
                 out = ctx.attend(*inputs)
-            chunk_dq, chunk_dk, chunk_dv = torch.autograd.grad(out, inputs, d_out[chunk.queries])
+            chunk_dq, chunk_dk, chunk_dv, *chunk_d_learned = torch.autograd.grad(out, inputs, d_out[chunk.queries])
             dq[chunk.queries] = chunk_dq
             dk[chunk.keys].add_(chunk_dk)
             dv[chunk.keys].add_(chunk_dv)
+            for total, share in zip(d_learned, chunk_d_learned, strict=True):
+                total += share
             del out, chunk_dq, chunk_dk, chunk_dv  # or they would live on beside the next chunk's
 
-        return None, dq, dk.to(k.dtype), dv.to(v.dtype), None
+        return None, dq, dk.to(k.dtype), dv.to(v.dtype), None, *d_learned
 
 
 def _as_one_segment(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:

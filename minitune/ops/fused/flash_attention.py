@@ -10,23 +10,25 @@ from torch import Tensor
 from minitune.batch import Segments
 
 EVERY_KEY = -1
+WIDEST = 256  # head. Gemma 4 has some layers with wider ones, and those take the plain code.
 
 
 def flash_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float, window: int | None) -> Tensor:
-    most_queries = max(segments.query_lengths)
-    most_keys = max(segments.key_lengths)
-    keys_to_the_left = window - 1 if window and window < most_keys else EVERY_KEY
     return _varlen_attn()(
         q,
         k,
         v,
         segments.query_offsets,
         segments.key_offsets,
-        most_queries,
-        most_keys,
+        max(segments.query_lengths),
+        max(segments.key_lengths),
         scale=scale,
-        window_size=(keys_to_the_left, 0),  # and none to the right: the default is not causal
+        window_size=(keys_to_the_left(segments, window), 0),  # and none to the right: the default is not causal
     )
+
+
+def keys_to_the_left(segments: Segments, window: int | None) -> int:
+    return window - 1 if window and window < max(segments.key_lengths) else EVERY_KEY
 
 
 @cache

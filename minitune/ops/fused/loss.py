@@ -2,6 +2,8 @@
 
     logits = h W^T      loss = logsumexp(logits) - logits[target]      d_logits = softmax(logits) - onehot
 
+Under a soft cap c, the logits are first made c tanh(logits / c), and d_logits is multiplied by 1 - tanh^2.
+
 Autograd would keep several tensors as large as the logits. Here only one chunk's logits exist at a time.
 
 A row's loss depends on that row of h alone. So forward can already find the row's gradient, d_logits W, while the
@@ -35,6 +37,7 @@ class ChunkedLoss(torch.autograd.Function):
         new_weights: Tensor | None,
         new_ids: Tensor | None,
         targets: Tensor,
+        cap: float | None,
         backend: Backend,
         chunk_rows: int,
         has_backward: bool,
@@ -43,6 +46,7 @@ class ChunkedLoss(torch.autograd.Function):
         ctx.kernel = backend.pick("cross_entropy", cross_entropy)
         if ctx.kernel is cross_entropy:
             ctx.kernel = _cross_entropy_in_cache
+        ctx.cap = cap
         ctx.chunks = _chunks(len(hidden), chunk_rows)
 
         weight = head.to(hidden.dtype)
@@ -56,7 +60,7 @@ class ChunkedLoss(torch.autograd.Function):
                 logits.index_copy_(1, new_ids, hidden[chunk] @ new_weights.to(hidden.dtype).T)
 
             scales = torch.full_like(losses[chunk], GRADIENT_SCALE) if has_backward else None
-            losses[chunk], d_logits = ctx.kernel(logits, targets[chunk], scales)
+            losses[chunk], d_logits = ctx.kernel(logits, targets[chunk], scales, cap)
 
             if d_hidden is not None and d_new_logits is not None and new_weights is not None:
                 d_new_logits[chunk] = d_logits[:, new_ids]
@@ -81,16 +85,21 @@ class ChunkedLoss(torch.autograd.Function):
             weight = head.to(hidden.dtype)
             d_head = torch.zeros_like(head, dtype=torch.float32)  # in 16 bits, each chunk would add error
             for chunk in ctx.chunks:
-                _, d_logits = ctx.kernel(hidden[chunk] @ weight.T, targets[chunk], d_losses[chunk])
+                _, d_logits = ctx.kernel(hidden[chunk] @ weight.T, targets[chunk], d_losses[chunk], ctx.cap)
                 d_head += d_logits.T @ hidden[chunk]
                 del d_logits
         d_hidden = (d_hidden * row_weights).to(d_hidden.dtype)
-        return d_hidden, d_head, d_new_weights, None, None, None, None, None
+        return d_hidden, d_head, d_new_weights, None, None, None, None, None, None
 
 
-def cross_entropy(logits: Tensor, targets: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor]:
+def cross_entropy(
+    logits: Tensor, targets: Tensor, scales: Tensor | None, cap: float | None = None
+) -> tuple[Tensor, Tensor]:
     """Each row's loss and, given `scales`, its d_logits times its scale, written over `logits`."""
     shifted = logits.to(torch.float32, copy=scales is None)
+    if cap is not None:
+        tanh = shifted.div_(cap).tanh_()
+        shifted = cap * tanh
     shifted -= shifted.amax(dim=1, keepdim=True)
     at_target = shifted.gather(1, targets[:, None])
     total = shifted.exp_().sum(dim=1, keepdim=True)
@@ -99,15 +108,19 @@ def cross_entropy(logits: Tensor, targets: Tensor, scales: Tensor | None) -> tup
         d_logits = shifted.mul_(scales[:, None] / total)
         # The target's probability less 1 is found from its loss, where nothing cancels.
         d_logits.scatter_(1, targets[:, None], (-losses).expm1() * scales[:, None])
+        if cap is not None:
+            d_logits.addcmul_(d_logits, tanh.square_(), value=-1)
         logits.copy_(d_logits)
     return losses[:, 0], logits
 
 
-def _cross_entropy_in_cache(logits: Tensor, targets: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor]:
+def _cross_entropy_in_cache(
+    logits: Tensor, targets: Tensor, scales: Tensor | None, cap: float | None
+) -> tuple[Tensor, Tensor]:
     losses = []
     for chunk in _chunks(len(logits), TWIN_ROWS):
         chunk_scales = None if scales is None else scales[chunk]
-        chunk_losses, _ = cross_entropy(logits[chunk], targets[chunk], chunk_scales)
+        chunk_losses, _ = cross_entropy(logits[chunk], targets[chunk], chunk_scales, cap)
         losses.append(chunk_losses)
     return torch.cat(losses), logits
 

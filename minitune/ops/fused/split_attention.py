@@ -24,9 +24,11 @@ _forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
-def can_split(k: Tensor, v: Tensor, segments: Segments, window: int | None, slopes: Tensor | None) -> bool:
+def can_split(
+    k: Tensor, v: Tensor, segments: Segments, window: int | None, slopes: Tensor | None, sinks: Tensor | None
+) -> bool:
     hides_no_key = window is None or window >= max(segments.key_lengths)
-    return k.shape == v.shape and hides_no_key and slopes is None
+    return k.shape == v.shape and hides_no_key and slopes is None and sinks is None
 
 
 class SplitAttention(torch.autograd.Function):

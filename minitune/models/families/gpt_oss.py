@@ -1,0 +1,136 @@
+"""gpt-oss: experts in every layer, and attention with sinks (minitune/ops/sinks.py) whose window is off and on in turn.
+
+Everything has a bias. An expert's gate and up alternate column by column, and both are clamped:
+
+    down((clamp(up) + 1) * gate * sigmoid(1.702 gate))
+
+The experts are released in MXFP4 (minitune/ops/mxfp4.py), and stay so unless they are trained in full.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from minitune.layers.experts import RoutedExperts
+from minitune.layers.gate_up_mlp import GateUpMLP
+from minitune.layers.project import project
+from minitune.layers.router import RouterLinear
+from minitune.models.block import Attention
+from minitune.models.context import BlockOutput, Context
+from minitune.models.families.llama import LlamaSpec, read_layer_windows
+from minitune.models.families.routing import ExpertBlock, Routing
+from minitune.models.fields import Fields
+from minitune.models.rotary import rope_key
+from minitune.ops.attention import attention
+from minitune.ops.backend import FLASH, SPLIT, TILED, Backend
+
+USUAL_ROPE = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False}
+
+
+@dataclass(frozen=True)
+class ClampedSwiGLU:
+    """The experts' activation. With a `slope` of 1.702, gate * sigmoid(slope gate) is close to GELU."""
+
+    slope: float
+    limit: float
+
+    def __call__(self, gate_up: Tensor, backend: Backend) -> Tensor:
+        if backend.plain:
+            return self._plain(gate_up)
+        # Autograd would keep five tensors as wide as the result. This keeps only its input.
+        return checkpoint(self._plain, gate_up, use_reentrant=False, preserve_rng_state=False)
+
+    def _plain(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.unflatten(1, (-1, 2)).unbind(dim=2)
+        gate = gate.clamp(max=self.limit)
+        up = up.clamp(-self.limit, self.limit)
+        return (up + 1) * (gate * torch.sigmoid(self.slope * gate))
+
+
+@dataclass(frozen=True, kw_only=True)
+class GptOssSpec(LlamaSpec):
+    """gpt-oss-20b or -120b. `ffn` is one expert's."""
+
+    has_sinks = True
+    stacks_inputs_first = True
+    routing: Routing
+    activation: ClampedSwiGLU
+
+    @classmethod
+    def read(cls, fields: Fields) -> Self:
+        fields = fields.with_defaults(
+            head_dim=64,
+            num_key_value_heads=8,
+            attention_bias=True,
+            rms_norm_eps=1e-5,
+            sliding_window=128,
+            rope_theta=150000.0,
+            max_position_embeddings=131072,
+            num_experts_per_tok=4,
+        )
+        if fields.values.get(rope_key(fields)) is None:
+            fields = fields.replacing(rope_parameters=USUAL_ROPE)
+        activation = ClampedSwiGLU(fields.positive("swiglu_alpha", 1.702), fields.positive("swiglu_limit", 7.0))
+        spec = cls.read_with(fields, routing=Routing.read(fields), activation=activation)
+        return replace(spec, windows=read_layer_windows(fields, [i % 2 == 0 for i in range(spec.layers)]))
+
+    def make_block(self, index: int, backend: Backend) -> nn.Module:
+        experts = Experts(self, self.layers if index == self.layers - 1 else 0, backend)
+        return ExpertBlock(self, SinkAttention(self, self.windows[index], backend), experts, backend)
+
+    @property
+    def unused_paths(self) -> set[str]:
+        return {"swiglu", FLASH, TILED, SPLIT}
+
+    @property
+    def has_experts(self) -> bool:
+        return True
+
+    @property
+    def joins_gate_and_up(self) -> bool:
+        return True
+
+    @property
+    def balance_alpha(self) -> float:
+        return self.routing.balance_alpha
+
+
+class SinkAttention(Attention):
+    """Grouped-query attention with a sink for each head."""
+
+    def __init__(self, spec: GptOssSpec, window: int | None, backend: Backend) -> None:
+        super().__init__(spec, backend, spec.qkv_bias, spec.output_bias, window=window)
+        self.sinks = nn.Parameter(torch.empty(spec.heads))
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        projected = project(x, [self.q_proj, self.k_proj, self.v_proj])
+        q, k, v = (y.unflatten(1, (-1, self.head_dim)) for y in projected)
+        q, k = self.add_positions(q, k, context)
+        k, v = context.update_kv_cache(self, k, v)
+
+        heads = attention(q, k, v, context.segments, self.score_scale(), self.backend, self.window, sinks=self.sinks)
+        (output,) = project(heads.flatten(1), [self.o_proj])
+        return output
+
+
+class Experts(nn.Module):
+    """What takes the place of a block's MLP: a router, and the experts that it picks from."""
+
+    def __init__(self, spec: GptOssSpec, closes: int, backend: Backend) -> None:
+        """`closes` is for the balance loss: see `Routing.with_balance`."""
+        super().__init__()
+        self.routing = spec.routing
+        self.closes = closes
+        self.router = RouterLinear(spec.hidden, spec.routing.experts, True, backend)
+        experts = (
+            GateUpMLP(spec.hidden, spec.ffn, True, backend, spec.activation) for _ in range(spec.routing.experts)
+        )
+        self.experts = RoutedExperts(experts)
+
+    def forward(self, x: Tensor, context: Context) -> BlockOutput:
+        chosen, weights, scores = self.routing.choose(self.router(x))
+        y = self.experts(x, chosen, weights, context.group_sizes.setdefault(self, []))
+        return self.routing.with_balance(y, chosen, scores, context, self.closes)

@@ -1,0 +1,38 @@
+"""Checkpoints that hold a text model beside towers for images or sound. minitune trains the text model alone.
+
+Its settings are the config's `text_config`. minitune/weights/spelling.py finds its tensors, and an export carries the
+towers through as they are.
+"""
+
+from typing import NamedTuple
+
+from minitune.models.fields import Fields
+
+
+class Wrapper(NamedTuple):
+    """A multimodal `model_type`."""
+
+    text_types: tuple[str, ...]  # what its text model may be. The first is the default.
+    architecture: str
+
+
+WRAPPERS = {
+    "qwen3_5": Wrapper(("qwen3_5_text",), "Qwen3_5ForConditionalGeneration"),
+    "qwen3_5_moe": Wrapper(("qwen3_5_moe_text",), "Qwen3_5MoeForConditionalGeneration"),
+    "gemma3": Wrapper(("gemma3_text",), "Gemma3ForConditionalGeneration"),
+    "gemma4": Wrapper(("gemma4_text",), "Gemma4ForConditionalGeneration"),
+    "mistral3": Wrapper(("mistral", "ministral3"), "Mistral3ForConditionalGeneration"),
+}
+
+
+def text_fields(fields: Fields, wrapper: Wrapper) -> Fields:
+    """The config that the text model would have on its own."""
+    architectures = fields.get("architectures", list, [wrapper.architecture])
+    if not any(str(name).endswith(("ForConditionalGeneration", "ForCausalLM")) for name in architectures):
+        raise fields.refuse("architectures", wrapper.architecture)
+    fields.get("text_config", dict)  # it must be there
+    text = fields.section("text_config").with_defaults(model_type=wrapper.text_types[0])
+    text.require("model_type", *wrapper.text_types)
+    if "tie_word_embeddings" in fields.values:  # the head is the wrapper's
+        text = text.replacing(tie_word_embeddings=fields.values["tie_word_embeddings"])
+    return text.replacing(architectures=None)

@@ -1,0 +1,74 @@
+"""Qwen3-MoE: Qwen3's attention, with experts for its MLP. A softmax scores them, and each token gets the best few."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+from torch import Tensor, nn
+
+from minitune.layers.experts import RoutedExperts
+from minitune.layers.router import RouterLinear
+from minitune.models.block import MLP
+from minitune.models.context import BlockOutput, Context
+from minitune.models.families.llama import LlamaSpec
+from minitune.models.families.routing import ExpertBlock, Routing
+from minitune.models.fields import Fields
+from minitune.ops.backend import Backend
+
+
+@dataclass(frozen=True, kw_only=True)
+class Qwen3MoeSpec(LlamaSpec):
+    """A Qwen3 in which some or all of the layers have experts."""
+
+    routing: Routing
+    expert_ffn: int
+    expert_layers: tuple[int, ...]
+
+    @classmethod
+    def read(cls, fields: Fields) -> Self:
+        head_dim = fields.size("head_dim", fields.size("hidden_size") // fields.size("num_attention_heads"))
+        fields = fields.with_defaults(num_key_value_heads=4, max_position_embeddings=32768)
+        layers = range(fields.size("num_hidden_layers"))
+        dense_layers = fields.get("mlp_only_layers", list, [])
+        step = fields.size("decoder_sparse_step", 1)
+        return cls.read_with(
+            fields.replacing(model_type="qwen3", head_dim=head_dim, max_window_layers=0),  # a window is in every layer
+            routing=Routing.read(fields, normalize=fields.get("norm_topk_prob", bool, False)),
+            expert_ffn=fields.size("moe_intermediate_size"),
+            expert_layers=tuple(i for i in layers if i not in dense_layers and (i + 1) % step == 0),
+        )
+
+    def make_block(self, index: int, backend: Backend) -> nn.Module:
+        if index not in self.expert_layers:
+            return super().make_block(index, backend)
+        experts = (MLP(self.hidden, self.expert_ffn, False, backend) for _ in range(self.routing.experts))
+        closes = len(self.expert_layers) if index == self.expert_layers[-1] else 0
+        mlp = QwenExperts(self.hidden, self.routing, experts, closes, backend)
+        return ExpertBlock(self, self.make_attention(index, backend), mlp, backend)
+
+    @property
+    def has_experts(self) -> bool:
+        return bool(self.expert_layers)
+
+    @property
+    def balance_alpha(self) -> float:
+        return self.routing.balance_alpha if self.expert_layers else 0.0
+
+
+class QwenExperts(nn.Module):
+    """What takes the place of a block's MLP: a router, and the experts that it picks from."""
+
+    def __init__(
+        self, hidden: int, routing: Routing, experts: Iterable[nn.Module], closes: int, backend: Backend
+    ) -> None:
+        """`closes` is for the balance loss: see `Routing.with_balance`."""
+        super().__init__()
+        self.routing = routing
+        self.closes = closes
+        self.gate = RouterLinear(hidden, routing.experts, False, backend)
+        self.experts = RoutedExperts(experts)
+
+    def forward(self, x: Tensor, context: Context) -> BlockOutput:
+        chosen, weights, scores = self.routing.choose(self.gate(x))
+        y = self.experts(x, chosen, weights, context.group_sizes.setdefault(self, []))
+        return self.routing.with_balance(y, chosen, scores, context, self.closes)

@@ -1,0 +1,186 @@
+"""The newer families against transformers, which sees one example at a time."""
+
+import json
+
+import pytest
+import torch
+
+from minitune.data.packing import Packing, pack
+from minitune.errors import UserError
+from minitune.hardware import detect
+from minitune.models.families import read_spec
+from minitune.ops.backend import FLASH, GROUPED, SINKS, SPLIT, Backend, choose_backend
+from minitune.sampling.sampler import Sampling, generate
+from tests.support import PLAIN, TRITON, TWINS, assert_all_close, distance, newer, slow_but
+from tests.support.flash import flash_on_cpu
+from tests.support.newer import BALANCED, ONE_OF_EACH, TEXT, VARIANTS
+from tests.support.tiny import (
+    all_logits,
+    load_model,
+    loss_and_gradients,
+    random_examples,
+    sharing_examples,
+    write_config,
+    write_model,
+)
+
+CPU = torch.device("cpu")
+WITH_EXPERTS = ["qwen3-moe", "qwen3.5-moe", "gemma-4-moe", "gpt-oss"]
+
+
+def shortcuts(model):
+    return Packing(share=True, skip=True, long_after=model.spec.long_after)
+
+
+def assert_matches(folder, backend, method):
+    """Packed; behind shared prefixes; and so again, with every block recomputed and its input offloaded."""
+    ours, examples = load_model(folder, backend, method=method), sharing_examples()
+    logits, expected = newer.run(ours, folder, examples)
+    assert_all_close(loss_and_gradients(ours, examples), expected, 3e-5)
+    assert distance(all_logits(ours, examples), logits) < 1e-5
+    if ours.spec.balance_alpha == 0:
+        (batch,) = pack(examples, shortcuts(ours))
+        assert batch.segments.key_index is not None
+        assert_all_close(loss_and_gradients(ours, examples, shortcuts(ours)), expected, 3e-5)
+    ours.recomputed, ours.offloaded = len(ours.blocks), True
+    how = Packing() if ours.spec.balance_alpha else shortcuts(ours)
+    assert_all_close(loss_and_gradients(ours, examples, how), expected, 3e-5)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logits_loss_and_every_gradient(variant, tmp_path):
+    assert_matches(newer.write(tmp_path, VARIANTS[variant]), TWINS, "full")
+
+
+@pytest.mark.parametrize("variant", ONE_OF_EACH)
+def test_qlora(variant, tmp_path):
+    assert_matches(newer.write(tmp_path, VARIANTS[variant]), Backend(frozenset([SPLIT])), "qlora")
+
+
+@pytest.mark.parametrize("variant", slow_but(["qwen3.5", "gemma-4", "gpt-oss"], TEXT))
+def test_the_plain_code(variant, tmp_path):
+    assert_matches(newer.write(tmp_path, VARIANTS[variant]), PLAIN, "full")
+
+
+@pytest.mark.slow
+@pytest.mark.interpreter
+@pytest.mark.parametrize("variant", ONE_OF_EACH)
+def test_qlora_through_the_kernels(variant, tmp_path):
+    ours = load_model(newer.write(tmp_path, VARIANTS[variant]), TRITON, method="qlora")
+    examples = sharing_examples()[:3]
+    _, expected = newer.run(ours, tmp_path, examples)
+    assert_all_close(loss_and_gradients(ours, examples, shortcuts(ours)), expected, 3e-5)
+
+
+@pytest.mark.parametrize("method", ["full", "qlora"])
+@pytest.mark.parametrize("variant", WITH_EXPERTS)
+def test_grouped_experts(variant, method, tmp_path):
+    ours = load_model(newer.write(tmp_path, VARIANTS[variant]), Backend(frozenset([GROUPED])), method=method)
+    layers = [module for name, module in ours.named_modules() if name.endswith(".experts")]
+    assert layers and all(experts.is_grouped for experts in layers)
+    examples = sharing_examples()
+    assert_all_close(loss_and_gradients(ours, examples), newer.run(ours, tmp_path, examples)[1], 3e-5)
+
+
+@pytest.mark.parametrize("variant", ["qwen3-moe", "qwen3-moe, sparser", "qwen3.5-moe", "gpt-oss"])
+def test_the_balance_loss_is_pooled_over_the_layers(variant, tmp_path):
+    assert_matches(newer.write(tmp_path, VARIANTS[variant] | BALANCED), TWINS, "full")
+
+
+@pytest.mark.parametrize(
+    "variant", slow_but(["gemma-4-e with a tower", "gemma-3", "qwen3-moe", "phi-4-mini"], VARIANTS)
+)
+def test_a_config_that_transformers_has_saved_again_means_the_same(variant, tmp_path):
+    resaved = newer.write(tmp_path / "resaved", VARIANTS[variant], resaved=True)
+    assert read_spec(resaved / "config.json") == read_spec(write_config(tmp_path, VARIANTS[variant]))
+
+
+@pytest.mark.parametrize("variant", ONE_OF_EACH)
+def test_generating_gives_the_tokens_of_a_whole_pass(variant, tmp_path):
+    """The second answer stops early, and the first grows past LongRoPE's original length."""
+    ours, theirs = load_model(newer.write(tmp_path, VARIANTS[variant])), newer.load(tmp_path)
+    prompts = [example.tokens.tolist() for example in random_examples((40, 2, 70))]
+
+    def answer(prompt):
+        tokens = list(prompt)
+        for _ in range(8):
+            tokens.append(int(theirs(torch.tensor([tokens])).logits[0, -1].argmax()))
+        return tokens[len(prompt) :]
+
+    expected = [answer(prompt) for prompt in prompts]
+    stop = expected[1][2]
+    expected = [tokens[: tokens.index(stop) + 1] if stop in tokens else tokens for tokens in expected]
+    drawn = []
+
+    def next_logits(batch, kv_cache):
+        drawn.append(ours.next_logits(batch, kv_cache))
+        return drawn[-1]
+
+    written = list(generate(next_logits, prompts, [stop], Sampling(8), CPU, ours.spec.long_after))
+    assert [[token for i, token in written if i == which] for which in range(3)] == expected
+    last_running = min(i for i, _ in written[-len(drawn[-1]) :])
+    whole = theirs(torch.tensor([prompts[last_running] + expected[last_running][:-1]])).logits[0, -1]
+    assert distance(drawn[-1][0], whole) < 1e-5
+
+
+def every_expert(config):
+    """Rounding can tip a router's choice, so in 16 bits every token gets every expert."""
+    return config | {key: 6 for key in ("num_experts_per_tok", "top_k_experts") if key in config}
+
+
+@pytest.mark.parametrize("variant", ["qwen3.5", "gemma-4-e", "gpt-oss", "phi-4-mini"])
+def test_flash_attention_gives_what_its_twin_does(variant, tmp_path):
+    write_model(tmp_path, every_expert(VARIANTS[variant]))
+    examples = sharing_examples()
+    with flash_on_cpu():
+        model = load_model(tmp_path, Backend(frozenset([FLASH, SINKS])), dtype=torch.float16)
+        found = loss_and_gradients(model, examples, shortcuts(model), scale=128)
+    assert_all_close(found, loss_and_gradients(load_model(tmp_path), examples), 0.02)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["fp32", "fp16"])
+@pytest.mark.parametrize("variant", ONE_OF_EACH)
+def test_each_family_on_a_card(variant, dtype, tmp_path):
+    write_model(tmp_path, every_expert(VARIANTS[variant]))
+    backend = choose_backend("triton", detect("cuda"), dtype, read_spec(tmp_path / "config.json").head_dim)
+    model, examples = load_model(tmp_path, backend, "cuda", dtype, "qlora"), sharing_examples()
+    found = loss_and_gradients(model, examples, shortcuts(model), scale=128)
+    expected = loss_and_gradients(load_model(tmp_path, PLAIN, method="qlora"), examples)
+    assert_all_close(found, expected, 1e-4 if dtype == torch.float32 else 0.03)
+
+
+@pytest.mark.parametrize(
+    ("base", "change"),
+    [
+        (newer.SMOLLM3, {"no_rope_layers": [1, 0]}),
+        (newer.QWEN3_MOE, {"num_experts_per_tok": 7}),
+        (newer.QWEN3_5, {"layer_types": ["sliding_attention"] * 3}),
+        (newer.QWEN3_5, {"attn_output_gate": False}),
+        (newer.QWEN3_5, {"linear_num_key_heads": 3}),
+        (newer.QWEN3_5_MOE, {"mlp_only_layers": [0]}),
+        (newer.GEMMA3, {"attn_logit_softcapping": 50.0}),
+        (newer.GEMMA3, {"use_bidirectional_attention": True}),
+        (newer.GEMMA3, {"hidden_activation": "relu"}),
+        (newer.GEMMA4, {"use_bidirectional_attention": "all"}),
+        (newer.GEMMA4, {"num_global_key_value_heads": 4}),
+        (newer.GEMMA4, {"per_layer_config": {"0": {"intermediate_size": 8}}}),
+        (newer.GEMMA4_E, {"num_kv_shared_layers": 4}),
+        (newer.GEMMA4_E, {"vocab_size_per_layer_input": 300}),
+        (newer.GPT_OSS, {"layer_types": ["linear_attention"] * 2}),
+        (newer.PHI3, {"partial_rotary_factor": 0.4}),
+        (newer.PHI3, {"attention_bias": True}),
+        (newer.MINISTRAL3, {"partial_rotary_factor": 0.5}),
+        (VARIANTS["devstral"], {"architectures": ["Mistral3ForSequenceClassification"]}),
+    ],
+    ids=lambda value: json.dumps(value) if len(value) == 1 else "",
+)
+def test_what_is_not_implemented_is_refused_by_name(base, change, tmp_path):
+    with pytest.raises(UserError, match=f"config.json: {next(iter(change))} is "):
+        read_spec(write_config(tmp_path, base | change))
+
+
+def test_a_fault_in_a_wrappers_text_config_is_placed_there(tmp_path):
+    config = newer.wrapped("mistral3", newer.QWEN3_5)
+    with pytest.raises(UserError, match=r"config\.json: text_config: model_type is .* \"mistral\" or \"ministral3\""):
+        read_spec(write_config(tmp_path, config))
