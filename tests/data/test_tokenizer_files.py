@@ -277,3 +277,19 @@ def test_vocab_and_merges_that_cannot_be_used(tmp_path):
     write(tmp_path, "merges.txt", "no such pieces\n")
     with pytest.raises(UserError, match=r"vocab\.json: it and merges\.txt are not a tokenizer"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["chat_template.json", "processor_config.json"])
+def test_a_template_that_only_the_processor_has_is_found_and_saved_for_the_tokenizer(name, base, tmp_path):
+    write(base, name, {"chat_template": TOOL_USE})
+    assert sources(load(base)) == {"default": TEMPLATE}
+
+    write_tokenizer(base, chat_template=None)
+    assert load(base).chat_templates() == {"default": (TOOL_USE, base / name)}
+    assert sources(Tokenizer(ModelFiles(str(base)), legacy=True)) == {}
+    copy = saved(load(base), tmp_path / "saved")
+    assert sources(load(copy)) == {"default": TOOL_USE} and theirs(copy).chat_template == TOOL_USE
+    assert sources(load(saved(load(base), tmp_path / "none", template=None))) == {}
+
+    write(base, "chat_template.jinja", TEMPLATE)
+    assert sources(load(base)) == {"default": TEMPLATE}

@@ -20,6 +20,7 @@ SPECIAL_TOKENS = "special_tokens_map.json"
 ADDED_TOKENS = "added_tokens.json"
 TEMPLATE = "chat_template.jinja"
 NAMED_TEMPLATES = "additional_chat_templates"  # a folder of NAME.jinja
+PROCESSOR_FILES = ("chat_template.json", "processor_config.json")  # a multimodal model may have its template only here
 OPTIONAL_FILES = (SPECIAL_TOKENS, CONFIG, ADDED_TOKENS, TEMPLATE)
 
 # In the order in which they get ids, if the vocabulary lacks them.
@@ -61,6 +62,7 @@ class TokenizerFiles:
         vocabulary = find_vocabulary(model)
         if vocabulary is None:
             raise model.lacks(f"{JSON} or {SENTENCEPIECE}, nor {VOCAB} with {MERGES}")
+        self.model = model
         self.legacy = legacy
         self.paths: dict[str, Path] = {}
         merges = [MERGES] if vocabulary.name == VOCAB else []
@@ -128,6 +130,18 @@ class TokenizerFiles:
         return files
 
     def chat_templates(self) -> dict[str, tuple[str, Path]]:
+        """The tokenizer's, or else those of the model's processor."""
+        templates = self.templates_of_tokenizer()
+        if templates or self.legacy:
+            return templates
+        for name in PROCESSOR_FILES:
+            path = self.model.find(name)
+            stored = read_json(path).get("chat_template") if path else None
+            if path and stored:
+                return _by_name(stored, path)
+        return {}
+
+    def templates_of_tokenizer(self) -> dict[str, tuple[str, Path]]:
         """If any template has a file of its own, those in the config do not count."""
         in_files = {name: (read_text(path), path) for name, path in self.template_files().items()}
         if self.legacy and TEMPLATE not in self.paths:
@@ -138,23 +152,27 @@ class TokenizerFiles:
         stored = self.config.get("chat_template")
         if not stored:
             return {}
-        path = self.paths.get(CONFIG) or self.paths[SPECIAL_TOKENS]
-        if isinstance(stored, list) and all(isinstance(entry, dict) for entry in stored):
-            pairs = [(entry.get("name"), entry.get("template")) for entry in stored]
-        elif isinstance(stored, dict):
-            pairs = list(stored.items())
-        else:
-            pairs = [("default", stored)]
+        return _by_name(stored, self.paths.get(CONFIG) or self.paths[SPECIAL_TOKENS])
 
-        templates = {}
-        for name, source in pairs:
-            if not isinstance(name, str) or not isinstance(source, str):
-                raise UserError(
-                    f"{path}: chat_template is neither a text nor a list of names with templates. "
-                    "Mend the file, or download it again."
-                )
-            templates[name] = (source, path)
-        return templates
+
+def _by_name(stored: Any, path: Path) -> dict[str, tuple[str, Path]]:
+    """The templates in the `chat_template` of the JSON file at `path`."""
+    if isinstance(stored, list) and all(isinstance(entry, dict) for entry in stored):
+        pairs = [(entry.get("name"), entry.get("template")) for entry in stored]
+    elif isinstance(stored, dict):
+        pairs = list(stored.items())
+    else:
+        pairs = [("default", stored)]
+
+    templates = {}
+    for name, source in pairs:
+        if not isinstance(name, str) or not isinstance(source, str):
+            raise UserError(
+                f"{path}: chat_template is neither a text nor a list of names with templates. "
+                "Mend the file, or download it again."
+            )
+        templates[name] = (source, path)
+    return templates
 
 
 def _named_template_files(model: ModelFiles) -> list[str]:

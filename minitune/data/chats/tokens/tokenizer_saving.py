@@ -122,7 +122,8 @@ class SavedTokenizer:
 
         # transformers prefers the files, and llama.cpp the config, so the two must agree.
         in_files = self.files.template_files()
-        if templates == own and not (in_files and "chat_template" in self.config):
+        is_from_processor = bool(own) and not self.files.templates_of_tokenizer()  # its files are not copied
+        if templates == own and not is_from_processor and not (in_files and "chat_template" in self.config):
             return
         self.config.pop("chat_template", None)
         if list(templates) == ["default"]:
