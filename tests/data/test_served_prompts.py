@@ -5,10 +5,13 @@ import random
 import re
 
 import pytest
+import tokenizers
 
 from minitune.data.chats.messages import Chat
 from minitune.data.notes import Notes
 from minitune.errors import UserError
+from tests.data.families import FAMILIES, LAST_EOS, spelled
+from tests.data.helpers import chat, reader_for
 from tests.data.templates import SMALL, STOCK, SYSTEM, TOOLS, Writer, answer, call, reply, small, source_of, user
 from tests.support import slow_but
 
@@ -38,6 +41,13 @@ CHATS = {
 }
 IN_ANY_ORDER = ["replies", "calls", "llama-3.1", "qwen2.5", "qwq", "qwen3-thinking-2507", "hermes-3-tool-use"]
 THINKS_ON_REQUEST = {"closes": {"thinking": True}, "qwen3.5-nothink": {"enable_thinking": True}}
+THINKS_ON_REQUEST["gemma-4-31b"] = {"enable_thinking": True}
+WITH_CHANNELS = ["gemma-4-31b", "gemma-4-e", "gpt-oss", "ministral-3-reasoning"]
+
+
+def in_channel(message, key):
+    tagged = re.fullmatch(r"<think>\n(.*)\n</think>\n\n(.*)", message["content"])
+    return spelled(message | {"reasoning": tagged[1], "content": tagged[2]}, key) if tagged else message
 
 
 @pytest.mark.parametrize("name", [*SMALL, *STOCK])
@@ -61,10 +71,12 @@ def test_the_last_answer_follows_the_prompt_that_transformers_serves(name, tmp_p
         last = max(i for i, message in enumerate(messages) if message["role"] == "assistant")
         reasons = "<think>" in messages[last]["content"]
         variables = THINKS_ON_REQUEST.get(name, {}) if reasons else {}
-        assert bool(variables) == ("=true" in writer.said), kind
+        assert bool(variables) == ("follows its prompt for" in writer.said), kind
         history = messages[:last]
         if (name, kind) == ("closes", "tools, reasoning"):  # or its call would follow </think><think>
             history[1] = call(1)
+        if name in WITH_CHANNELS:
+            history = [in_channel(message, FAMILIES[name].key) for message in history]
         prompt = theirs.apply_chat_template(history, tools, add_generation_prompt=True, tokenize=False, **variables)
         start, end = rendered.answers[-1]
         assert rendered.text[:start] == prompt, kind
@@ -299,3 +311,42 @@ def test_calls_do_not_run_on_through_an_empty_reply_that_is_written_inside_their
     found = writer.render(user("Q1"), call(1), reply(1, ""), call(2), reply(2, ""), question, answer("A"), tools=TOOLS)
     calls = [f'<|tool_call>call:stock{{part:<|"|>bolt {n}<|"|>}}<tool_call|><|tool_response>' for n in (1, 2)]
     assert [found.text[start:end] for start, end in found.answers] == [*calls, "A<turn|>"]
+
+
+# As SmolLM3's: every answer follows an empty thought if thinking is off, and a system turn can switch it off.
+MODES = (
+    "{% set system = messages[0].content if messages[0].role == 'system' else '' %}"
+    "{% set empty = '<think></think>' if '/no_think' in system or enable_thinking is false else '' %}"
+    "{{ system.replace('/no_think', '').strip() or 'Help.' }}{% for m in messages if m.role != 'system' %}"
+    "<|{{ m.role }}|>{{ empty if m.role == 'assistant' }}{{ m.content }}<|end|>{% endfor %}"
+    "{{ '<|assistant|>' + empty if add_generation_prompt }}"
+)
+NO_THINK = {"role": "system", "content": "/no_think"}
+
+
+def test_a_system_turn_may_be_nothing_but_a_switch(tmp_path):
+    writer = Writer(tmp_path, MODES)
+    assert writer.shown(NO_THINK, user("Hi"), answer("Yes")) == f"Help.{HI}<think></think>«Yes<|end|>»"
+    assert not writer.said
+    assert writer.shown(NO_THINK, user("Hi"), answer("Yes", "Hm")).endswith("<think>«Hm\n</think>\n\nYes<|end|>»")
+    assert "follows <think> instead" in writer.said and "enable_thinking=true" not in writer.said
+
+
+def test_earlier_reasoning_stays_if_the_prompt_for_thinking_has_room_for_it(tmp_path):
+    writer = Writer(tmp_path, MODES, template_vars={"enable_thinking": False})
+    turn = f"{HI}«<think>\nHm\n</think>\n\nYes<|end|>»"
+    assert writer.shown(*[user("Hi"), answer("Yes", "Hm")] * 2) == "Help." + turn * 2
+    assert "enable_thinking=true" in writer.said and "drops" not in writer.said
+
+
+def test_reasoning_that_is_learned_though_the_prompt_asks_for_none_is_said(tmp_path):
+    writer = Writer(tmp_path, small(prompt="<think>\n\n</think>"))
+    assert "«Hm\n</think>" in writer.shown(user("Hi"), call(1, "Hm"), reply(1), answer("Yes"))
+    assert "keeps that of an earlier turn, which is learned" in writer.said
+
+
+def test_a_header_that_swallows_an_answers_first_space_is_not_supervised(tmp_path):
+    """Phi-3's markers take the whitespace after them."""
+    header = tokenizers.AddedToken("<|assistant|>", rstrip=True, special=True)
+    reader = reader_for(tmp_path, special=["<|user|>", header, "<|end|>"], chat_template=LAST_EOS)
+    assert reader.spans(reader.one(chat("Hi", " Yes"))) == ["Yes<|end|>"]

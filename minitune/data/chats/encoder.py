@@ -16,6 +16,8 @@ from minitune.config import DataConfig
 from minitune.data.chats.messages import Chat
 from minitune.data.chats.rows.shapes import Text
 from minitune.data.chats.templates.answers import AnswerFinder
+from minitune.data.chats.templates.channel import REASONING
+from minitune.data.chats.templates.channel_answers import ChannelAnswerFinder
 from minitune.data.chats.templates.marks import QUOTED
 from minitune.data.chats.templates.quotes import Quotes
 from minitune.data.chats.templates.spans import Span
@@ -50,7 +52,7 @@ class Encoder:
         self.supervise = config.supervise
         self.max_length = config.max_length
         self.legacy = config.legacy
-        self._by_template: dict[ChatTemplate, tuple[AnswerFinder, Quotes]] = {}
+        self._by_template: dict[tuple[ChatTemplate, bool], tuple[AnswerFinder, Quotes]] = {}
 
     def render(self, row: Chat | Text, source: str, notes: Notes) -> Rendered:
         if isinstance(row, Text):
@@ -72,7 +74,9 @@ class Encoder:
     def _render_chat(self, chat: Chat, source: str, notes: Notes) -> Rendered:
         if self.legacy and chat.variables:
             chat = replace(chat, variables={})
-        finder, quotes = self._for_chat(chat, source)
+        chat, finder, quotes = self._for_chat(chat, source)
+        if self.legacy and not finder.legacy:
+            notes.misread(source)
         for name in chat.variables:
             if name not in finder.template.program.names:
                 notes.add(source, f"chat_template_kwargs: {finder.template.unread(name)}")
@@ -86,15 +90,32 @@ class Encoder:
         text, answers = quotes.guard(text, answers)
         return Rendered(text, answers, source, guarded=quotes)
 
-    def _for_chat(self, chat: Chat, source: str) -> tuple[AnswerFinder, Quotes]:
-        """A model may have a second template, for the chats that have tools."""
+    def _for_chat(self, chat: Chat, source: str) -> tuple[Chat, AnswerFinder, Quotes]:
+        """A model may have a second template, for the chats that have tools. The chat is put in the form for it."""
         assert self.template is not None
         template = self.template.for_tools if chat.tools else self.template
         template.check_variables(chat.variables, f"{source}: chat_template_kwargs")
-        if template not in self._by_template:
-            quotes = Quotes(template.markers, self.tokenizer.vocabulary)
-            self._by_template[template] = (AnswerFinder(template, self.legacy), quotes)
-        return self._by_template[template]
+
+        uses_channel = False
+        if template.channel is not None:
+            apart = template.channel.taken_apart(chat)
+            # A legacy run took reasoning for an answer's text. It goes on as it began with the rows that have none.
+            uses_channel = not self.legacy or any(REASONING in message for message in apart.messages)
+            if uses_channel:
+                chat = apart
+
+        key = (template, uses_channel)
+        if key not in self._by_template:
+            self._by_template[key] = self._finder_and_quotes(template, uses_channel)
+        return chat, *self._by_template[key]
+
+    def _finder_and_quotes(self, template: ChatTemplate, uses_channel: bool) -> tuple[AnswerFinder, Quotes]:
+        channel = template.channel
+        if channel is None or not uses_channel:
+            return AnswerFinder(template, self.legacy), Quotes(template.markers, self.tokenizer.vocabulary)
+
+        markers = template.markers - channel.own_tags  # these end no turn. Like <think>, they always get their ids.
+        return ChannelAnswerFinder(template, channel), Quotes(markers, self.tokenizer.vocabulary)
 
     def encode(self, rows: Sequence[Rendered]) -> Iterator[Example]:
         """The tokenizer's work is done in this call, and the rest as the examples are taken."""
@@ -132,6 +153,8 @@ class Encoder:
         supervised = np.full(len(tokens), self.supervise == "all")
         for start, end in row.answers:
             first = bisect_right(offsets, start, key=itemgetter(1))  # the first token that ends after its start
+            if not self.legacy and first < len(ids) and self._is_header(row.text, ids[first], offsets[first], start):
+                first += 1
             stop = bisect_left(offsets, end, key=itemgetter(0))  # the first that starts at or after its end
             supervised[len(bos) + first : len(bos) + stop] = True
         if eos:
@@ -139,14 +162,22 @@ class Encoder:
         supervised[:1] = False  # nothing comes before it to predict it from
         return Example(tokens, supervised, row.source, row.columns)
 
+    def _is_header(self, text: str, token: int, span: Span, answer_start: int) -> bool:
+        """Phi-3's <|assistant|> swallows the whitespace after it, an answer's too. It is still the prompt's."""
+        start, end = span
+        is_shared = start < answer_start and text[answer_start:end].isspace()
+        return (
+            is_shared and self.template is not None and self.tokenizer.decode([token]).strip() in self.template.markers
+        )
+
     def prompt(self, row: Chat | Text, source: str) -> list[int]:
         """The tokens that a model goes on from."""
         if isinstance(row, Text):
             ids, _ = self.tokenizer.encode(row.prompt or row.answer)
             return self._missing_bos(ids) + ids
 
-        finder, quotes = self._for_chat(row, source)
-        text = finder.prompt(quotes.flag(row), source)
+        chat, finder, quotes = self._for_chat(row, source)
+        text = finder.prompt(quotes.flag(chat), source)
         if QUOTED in text:
             text, _ = quotes.guard(text, [])
             ids, _ = quotes.encode_guarded(text)

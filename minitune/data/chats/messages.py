@@ -1,7 +1,7 @@
 """A chat as templates take it. `turns.py` makes one from the many ways in which people write it.
 
 A message is {role, content}, and its content is always text. Reasoning is in that text, between <think> tags, which
-is where templates look for it. A message may also have:
+is where most templates look for it (for the others, see templates/channel.py). A message may also have:
 
     tool_calls           [{id, type, function: {name, arguments}}], with the arguments as an object
     name, tool_call_id   as the row gave them
@@ -61,6 +61,16 @@ def with_reasoning(reasoning: str, answer: str) -> str:
     if not reasoning:
         return answer
     return f"{THINK}\n{reasoning}\n{END_THINK}\n\n{answer}"
+
+
+def with_string_arguments(message: Message) -> Message:
+    """A turn of calls as DeepSeek's templates take it, which is also only beside a null content."""
+    calls = []
+    for call in message["tool_calls"]:
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        function = call["function"] | {"arguments": arguments}
+        calls.append(call | {"function": function})
+    return message | {"content": message["content"] or None, "tool_calls": calls}
 
 
 def parse_if_text(value: Any, where: str) -> Any:

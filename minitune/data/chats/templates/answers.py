@@ -26,7 +26,18 @@ from minitune.data.chats.templates.tool_turns import ToolTurns
 from minitune.data.notes import Notes
 
 DROPS_REASONING = "drops the reasoning of an earlier turn"
+KEEPS_UNASKED_REASONING = (
+    "prompts for no reasoning, and keeps that of an earlier turn, which is learned. "
+    "To generate with reasoning, switch thinking on in data.template_vars, and in the server too"
+)
 CLOSING_TAG = re.compile(r"(</[^<>]+>|<\w+\|>|\[/\w+\])\s*\Z")
+
+
+def follows_other_prompt(switch: str) -> str:
+    return (
+        f"prompts for no reasoning, so an answer that has some follows its prompt for {switch}=true. "
+        "Set that in data.template_vars to generate with it, and in the server too"
+    )
 
 
 @dataclass
@@ -57,6 +68,8 @@ class AnswerFinder:
         if chat.tools and "tools" not in self.template.program.names:
             raise self.template.error(source, "drops the list of tools. Choose a model whose template has tools")
         chat, has_objects = self.tool_turns.with_results(chat)
+        if not self.legacy:
+            chat = self.tool_turns.with_linked_replies(chat, source)
         found = (self.current if has_objects else self)._find_in_any_form(chat, source)
         reasons_twice = self.legacy and any(reasoning.reasons_twice(found.text, s) for s, _ in found.spans.values())
         if reasons_twice:
@@ -73,6 +86,8 @@ class AnswerFinder:
     def prompt(self, chat: Chat, source: str) -> str:
         """What a server sends for the answer that comes next."""
         chat, _ = self.tool_turns.with_results(chat)
+        if not self.legacy:
+            chat = self.tool_turns.with_linked_replies(chat, source)
         text, _ = self.tool_turns.first_taken(
             chat, source, lambda form: self.template.render(form, source, prompt=True), new_ids=True
         )
@@ -93,7 +108,8 @@ class AnswerFinder:
         try:
             served, whole = mark_served_and_whole(self.template, MarkedChat(chat), source, text, last)
         except MarksChangeText:
-            served, whole = mark_served_and_whole(self.template, MarkedChat(chat, discreet=True), source, text, last)
+            marked = MarkedChat(chat, discreet=True, keywords=self.template.keywords)
+            served, whole = mark_served_and_whole(self.template, marked, source, text, last)
 
         found = Answers()
         self._find_among(served, range(last), last, found)
@@ -123,7 +139,7 @@ class AnswerFinder:
             message = messages[i]
             content = text_of(message)
             has_calls = bool(message.get("tool_calls"))
-            if content and not has_calls and i not in written.ends:
+            if content and not has_calls and i not in written.ends and not written.marked.is_switch(message):
                 found.remarks.add(self._excuse_for_dropping(written, i))
                 continue
             if is_changed(written, i):
@@ -139,8 +155,12 @@ class AnswerFinder:
             previous_end = end
             if has_calls:
                 check_calls(self.template, written, i, written.text[start:end])
-            if i != last and reasoning.has_reasoning(content) and not reasoning.has_reasoning(written.text[start:end]):
+            if i == last or not reasoning.has_reasoning(content):
+                continue
+            if not reasoning.has_reasoning(written.text[start:end]):
                 found.remarks.add(DROPS_REASONING)
+            elif reasoning.closes_reasoning(own_prompt[1]) and message.get("weight", 1):
+                found.remarks.add(KEEPS_UNASKED_REASONING)
 
     def _excuse_for_dropping(self, written: ChatText, i: int) -> str:
         """Mistral's templates write the system turn only into a last user turn. Any other loss is an error."""
@@ -158,6 +178,15 @@ class AnswerFinder:
         self, chat: Chat, served: ChatText, last: int, found: Answers
     ) -> tuple[Chat, str] | None:
         """The chat to render instead, and why, if an answer would reason after a prompt that has closed reasoning."""
+        if reasoning.closes_reasoning(served.text) and reasoning.has_reasoning(text_of(chat.messages[last])):
+            for name in reasoning.SWITCHES:
+                if name not in self.template.program.names or chat.variables.get(name) is True:
+                    continue
+                switched = replace(chat, variables=chat.variables | {name: True})
+                prompt = self.template.render(switched, served.source, last, prompt=True)
+                if not reasoning.closes_reasoning(prompt):  # a system turn's /no_think wins over the switch
+                    return switched, follows_other_prompt(name)
+
         messages = list(chat.messages)
         for i, (start, _) in found.spans.items():
             if reasoning.reasons_twice(served.text, start):
@@ -166,15 +195,6 @@ class AnswerFinder:
                     messages[i] = messages[i] | {"content": answer}
         if messages != chat.messages:
             return replace(chat, messages=messages), DROPS_REASONING
-
-        if reasoning.closes_reasoning(served.text) and reasoning.has_reasoning(text_of(messages[last])):
-            for name in reasoning.SWITCHES:
-                if name in self.template.program.names and chat.variables.get(name) is not True:
-                    remark = (
-                        f"prompts for no reasoning, so an answer that has some follows its prompt for {name}=true. "
-                        "Set that in data.template_vars to generate with it, and in the server too"
-                    )
-                    return replace(chat, variables=chat.variables | {name: True}), remark
         return None
 
     def _put_after_prompt(self, found: Answers, served: str, whole: ChatText, last: int, prompt: Prompt) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from bisect import bisect_left
+from collections.abc import Iterable
 from typing import Any
 
 from minitune.data.chats.messages import Chat, Message
@@ -28,10 +29,14 @@ class MarkedChat:
 
     Some templates look at how a message ends (for `</tool_response>`), or at whether it is empty or equals another.
     `discreet` marks change none of that: they come before the last word, and equal messages get the same one.
+    A system turn of nothing but the template's `keywords`, such as /no_think, is a switch. It has no text to mark.
     """
 
-    def __init__(self, chat: Chat, discreet: bool = False, mark_empty: bool = True) -> None:
+    def __init__(
+        self, chat: Chat, discreet: bool = False, mark_empty: bool = True, keywords: Iterable[str] = ()
+    ) -> None:
         self.plain = chat
+        self.keywords = set(keywords)
         self.discreet = discreet
         self.mark_empty = mark_empty and not discreet  # a tool's empty reply
         self.bodies: dict[int, str] = {}  # a marked message's index -> its text before the mark
@@ -42,7 +47,7 @@ class MarkedChat:
 
     def _mark(self, index: int, message: Message) -> Message:
         content = message["content"]
-        if "tool_calls" in message:
+        if "tool_calls" in message or self.is_switch(message):
             return message
         if not isinstance(content, str):
             value = MarkedDict(content) if isinstance(content, dict) else MarkedList(content)
@@ -60,6 +65,9 @@ class MarkedChat:
                 number = self._numbers.setdefault(content, index)
         self.bodies[index] = body
         return message | {"content": body + self._new_mark(index, number) + content[len(body) :]}
+
+    def is_switch(self, message: Message) -> bool:
+        return bool(self.keywords) and message["role"] == "system" and self.keywords >= set(message["content"].split())
 
     def _new_mark(self, index: int, number: int) -> str:
         self.indices.setdefault(number, []).append(index)

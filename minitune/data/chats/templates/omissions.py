@@ -26,8 +26,17 @@ def check_calls(template: ChatTemplate, found: ChatText, i: int, written: str) -
     messages = found.marked.plain.messages
     content = text_of(messages[i])
     names = Counter(call["function"]["name"] for call in messages[i]["tool_calls"])
-    if any(written.count(name) < count for name, count in names.items()):
-        problem = f"drops the tool calls of message {i + 1}. Choose a model whose template has tools"
+    most_calls = template.call_format.most_calls  # a name that is found may be a word of the reasoning
+    if most_calls == 1 and names.total() > 1:
+        problem = (
+            f"drops the tool calls of message {i + 1} but the first. "
+            "Give each call a turn of its own, with its reply after it"
+        )
+    elif most_calls == 0 or any(written.count(name) < count for name, count in names.items()):
+        problem = (
+            f"drops the tool calls of message {i + 1}. "
+            "Write them in its content as the model does, choose a model whose template has tools"
+        )
     elif _without_spaces(after_reasoning(content)) not in _without_spaces(written):
         problem = f"drops the text beside the tool calls of message {i + 1}, or moves it to another turn. Remove it"
     elif i == len(messages) - 1 and END_THINK in content and END_THINK not in written:

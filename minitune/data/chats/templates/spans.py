@@ -9,7 +9,9 @@ A turn with tool calls has no one end to mark, so it ends at the stop token, or 
 """
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property
 from itertools import islice
 from os.path import commonprefix
 
@@ -28,7 +30,8 @@ SHORT_CHAT = 12  # in messages. Past it, an excerpt stands in for the chat so fa
 class SpanFinder:
     """Finds the characters that the assistant writes, under one template."""
 
-    def __init__(self, template: ChatTemplate, legacy: bool) -> None:
+    def __init__(self, template: ChatTemplate, legacy: bool, closers: Iterable[str] | None = None) -> None:
+        """`closers` may end an earlier answer in place of the stop token. If they are not known, any marker may."""
         self.template = template
         self.legacy = legacy
         self._generation_prompts: dict[tuple[str, str, str], str] = {}
@@ -41,7 +44,7 @@ class SpanFinder:
         if stop_token is not None:
             self.stop = re.compile(f"(?<!{QUOTED}){re.escape(stop_token)}")
             before_stop = after_answer.partition(stop_token)[0]
-            closings = [before_stop + stop_token, *template.markers]
+            closings = [before_stop + stop_token, *(template.markers if closers is None else closers)]
         self.closing = re.compile(rf"\s*(?:{any_of(closings)})" if after_answer else "")
 
     def span(self, found: ChatText, i: int, prompt: Prompt, previous_end: int) -> Span:
@@ -69,6 +72,9 @@ class SpanFinder:
         if length == len(expected) or self.legacy:
             return position + length, expected[length:]
 
+        position, expected = self._past_calls(found, prompt)
+        length = _common_length(expected, found.text, position)
+
         # A template may close the previous message in another way when it is the last. The header comes after both.
         header = self.template.header
         in_prompt = expected.rfind(header)
@@ -81,6 +87,23 @@ class SpanFinder:
                 length = _common_length(expected, found.text, position)
         length = _before_broken_tag(expected, length)
         return position + length, expected[length:]
+
+    def _past_calls(self, found: ChatText, prompt: Prompt) -> Prompt:
+        """The same prompt, from the end of its last turn of calls. The text may lack the reasoning before those."""
+        position, expected = prompt
+        if self._end_of_call_turn is None:
+            return prompt
+        in_prompt = list(self._end_of_call_turn.finditer(expected))
+        in_text = list(self._end_of_call_turn.finditer(found.text, position, found.next_mark(position)))
+        if not in_prompt or len(in_text) < len(in_prompt):
+            return prompt
+        return in_text[len(in_prompt) - 1].end(), expected[in_prompt[-1].end() :]
+
+    @cached_property
+    def _end_of_call_turn(self) -> re.Pattern[str] | None:
+        """If calls have a stop token of their own."""
+        token = self.template.call_format.stop_token
+        return None if token is None or self.legacy else re.compile(f"(?<!{QUOTED}){re.escape(token)}")
 
     def generation_prompt(self, found: ChatText, i: int) -> Prompt:
         """That of answer i, from the last mark before it."""
@@ -104,6 +127,11 @@ class SpanFinder:
         """At the stop token, which must come before the next message's end. Or else where the turn's text ends."""
         limit = found.next_mark(start)
         stop = self.stop and self.stop.search(found.text, start, limit)
+        if self._end_of_call_turn is not None:
+            own_stop = self._end_of_call_turn.search(found.text, start, stop.end() if stop else limit)
+            if own_stop:
+                return own_stop.end()
+
         following = found.marked.plain.messages[i + 1 : i + 2]
         may_be_past_reply = following and following[0]["role"] == "tool" and i + 1 not in found.ends
         if stop and (self.legacy or not may_be_past_reply):

@@ -5,7 +5,7 @@ read off which tokens give a chat its structure, what opens an answer, and which
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
@@ -14,7 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from minitune.config import DataConfig
-from minitune.data.chats.messages import END_THINK, THINK, Chat
+from minitune.data.chats.messages import END_THINK, THINK, Chat, Message
+from minitune.data.chats.templates.call_format import CallFormat, find_call_format
+from minitune.data.chats.templates.channel import REASONING, Channel, find_channel
 from minitune.data.chats.templates.marks import END_MARK, MarkedChat
 from minitune.data.chats.templates.sandbox.budget import OverBudget
 from minitune.data.chats.templates.sandbox.program import Program
@@ -67,8 +69,7 @@ class ChatTemplate:
         self.markers = {token for token in tokenizer.added if self._is_marker(token, tokenizer)}
 
         self.after_answer = END_MARK.split(self.sample)[-1]  # `<|im_end|>\n`, say, or nothing at all
-        first_marker = re.search(any_of(self.markers), self.after_answer.strip())
-        self.stop_token = first_marker[0] if first_marker else None
+        self.stop_token = next(iter(self.find_markers(self.after_answer.strip())), None)
 
     def _render_sample(self) -> tuple[Chat, str]:
         chat = MarkedChat(SAMPLE_CHAT).chat
@@ -96,6 +97,33 @@ class ChatTemplate:
         # The sample has no system turn and no tools. Their markers are in the source, beside tags like <tool_call>.
         return token in self.source and not is_tag and token not in tokenizer.requested
 
+    def find_markers(self, text: str) -> list[str]:
+        return re.findall(any_of(self.markers), text)
+
+    def try_sample(self, messages: Sequence[Message], prompt: bool = False, /, **variables: Any) -> str:
+        """The text of a made-up chat, or "" if the template refuses it."""
+        has_calls = any("tool_calls" in message for message in messages)
+        chat = Chat(list(messages), SAMPLE_TOOLS if has_calls else self.sample_chat.tools, variables)
+        try:
+            return self.render(chat, SETTING, prompt=prompt)
+        except Refusal:
+            return ""
+
+    @cached_property
+    def channel(self) -> Channel | None:
+        """Its own place for reasoning, if that is not between <think> tags."""
+        return find_channel(self.try_sample, self.header, self.find_markers)
+
+    @cached_property
+    def call_format(self) -> CallFormat:
+        return find_call_format(self.try_sample, self.stop_token, self.find_markers)
+
+    @property
+    def stop_tokens(self) -> list[str]:
+        """The one that ends an answer, and the one that ends a turn of tool calls if that is another."""
+        tokens = [self.stop_token, self.call_format.stop_token]
+        return [token for token in tokens if token is not None]
+
     @cached_property
     def header(self) -> str:
         """What opens an answer, such as `<|im_start|>assistant\\n`: the generation prompt, less any `<think>`."""
@@ -118,7 +146,11 @@ class ChatTemplate:
 
     def render(self, chat: Chat, source: str, turns: int | None = None, prompt: bool = False) -> str:
         """The first `turns` messages, and then if `prompt`, the generation prompt, which makes the model answer."""
-        given = {"messages": chat.messages[:turns], "tools": chat.tools, "add_generation_prompt": prompt}
+        messages = chat.messages[:turns]
+        if any(REASONING in message for message in messages):
+            assert self.channel is not None
+            messages = [self.channel.handed_over(message) for message in messages]
+        given = {"messages": messages, "tools": chat.tools, "add_generation_prompt": prompt}
         variables = {"documents": None, **self.tokenizer.named, **self.variables, **chat.variables, **given}
         try:
             return self.program.run(variables)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from minitune.data.chats.messages import Chat, Message
+from minitune.data.chats.messages import Chat, Message, with_string_arguments
 from minitune.data.chats.templates.template import SAMPLE_TOOLS, SETTING, ChatTemplate, Refusal, TemplateLimitError
 from minitune.errors import UserError
 
@@ -67,6 +67,13 @@ class ToolTurns:
         ]
         return self.template.render(Chat(messages, SAMPLE_TOOLS), SETTING, prompt=True)
 
+    def with_linked_replies(self, chat: Chat, source: str) -> Chat:
+        """Gemma 4's template names a reply after the call with its id, and so misnames one that has none."""
+        lacks_id = any(message["role"] == "tool" and "tool_call_id" not in message for message in chat.messages)
+        if lacks_id and self.template.call_format.names_replies_by_id:
+            return _with_new_ids(chat, source)
+        return chat
+
     def first_taken(self, chat: Chat, source: str, attempt: Callable[[Chat], T], new_ids: bool) -> tuple[T, set[str]]:
         """What `attempt` gives for the first form of the chat that it succeeds on, and what the user should know."""
         forms: list[Callable[[Chat], Chat]] = [lambda chat: chat]
@@ -92,17 +99,7 @@ class ToolTurns:
 
 
 def _with_arguments_as_strings(chat: Chat) -> Chat:
-    """DeepSeek's templates also take calls only beside a null content."""
-    messages: list[Message] = []
-    for message in chat.messages:
-        if "tool_calls" in message:
-            calls = []
-            for call in message["tool_calls"]:
-                arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-                function = call["function"] | {"arguments": arguments}
-                calls.append(call | {"function": function})
-            message = message | {"content": message["content"] or None, "tool_calls": calls}
-        messages.append(message)
+    messages = [with_string_arguments(message) if "tool_calls" in message else message for message in chat.messages]
     return replace(chat, messages=messages)
 
 

@@ -148,11 +148,11 @@ class Tokenizer:
         saved.finish()
 
 
-def stop_ids(tokenizer: Tokenizer, end_of_turn: str | None, model: ModelFiles) -> list[int]:
+def stop_ids(tokenizer: Tokenizer, ends_of_turn: Sequence[str] | str | None, model: ModelFiles) -> list[int]:
     """The tokens that end an answer: the template's, EOS, and any other special ones that the model's makers list."""
-    stops = []
-    if end_of_turn:
-        stops.append(tokenizer.id_of(end_of_turn))
+    if isinstance(ends_of_turn, str):
+        ends_of_turn = [ends_of_turn]
+    stops = [tokenizer.id_of(token) for token in ends_of_turn or ()]
     if tokenizer.eos is not None:
         stops.append(tokenizer.eos)
 
