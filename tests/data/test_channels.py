@@ -61,6 +61,25 @@ def test_tags_that_an_answer_speaks_of_are_no_reasoning(content, expected, tmp_p
     assert spans(Writer(tmp_path, PARTS), user("Hi"), answer(content)) == [expected + "</s>"]
 
 
+def test_a_closing_tag_after_another_opening_is_no_reasoning(tmp_path):
+    assert spans(Writer(tmp_path, THOUGHTS), user("Hi"), answer("Use <|channel>x<channel|>.")) == [
+        "Use <|channel>x<channel|>.<turn|>"
+    ]
+
+
+def test_a_turn_that_opens_its_chat_starts_after_the_system_turn_and_the_tools(tmp_path):
+    writer = Writer(tmp_path, CHANNELS)
+    assert spans(writer, call(1), reply(1), answer("Yes"), tools=TOOLS) == [CALL, f"{FINAL}Yes<|return|>"]
+    assert spans(writer, answer("Yes", "Hm")) == [f"{ANALYSIS}Hm{NEXT}{FINAL}Yes<|return|>"]
+
+
+def test_an_opening_answer_whose_reasoning_is_dropped_is_found_by_its_header(tmp_path):
+    chat = [answer("Hello", "Hm"), user("Hi"), answer("Yes", "Hm")]
+    assert spans(Writer(tmp_path, SMALL["keeps"]), *chat, tools=TOOLS)[0] == "Hello<|end|>"
+    with pytest.raises(UserError, match="an answer that opens the chat"):
+        Writer(tmp_path, PARTS).render(call(1), reply(1), answer("Yes"), tools=TOOLS)
+
+
 def test_reasoning_with_no_answer_is_an_error(tmp_path):
     with pytest.raises(UserError, match=r"rows.jsonl:1: message 2 has no answer after its reasoning"):
         Writer(tmp_path, CHANNELS).render(user("Hi"), answer("", "Hm"))

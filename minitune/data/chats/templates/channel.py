@@ -62,7 +62,8 @@ class Channel:
         for opening, closing in spellings:
             before, is_closed, answer = content.partition(closing)
             is_opened = before.lstrip().startswith(opening)  # or else the prompt may have had that tag
-            speaks_of_tags = opening in before or before.endswith((" ", "`", '"', "'"))
+            has_other_tags = any(tag in before for tag in (opening, *self.own_tags))
+            speaks_of_tags = has_other_tags or before.endswith((" ", "`", '"', "'"))
             if is_closed and (is_opened or not speaks_of_tags):
                 return before.lstrip().removeprefix(opening).strip(), answer.lstrip()
         return "", content.removeprefix(self.lead) if self.end_tag else content

@@ -16,6 +16,7 @@ from itertools import islice
 from os.path import commonprefix
 
 from minitune.data.chats.messages import Chat
+from minitune.data.chats.templates.channel import REASONING
 from minitune.data.chats.templates.chat_text import ChatText, text_of
 from minitune.data.chats.templates.marks import QUOTED
 from minitune.data.chats.templates.template import ChatTemplate, Refusal
@@ -110,7 +111,10 @@ class SpanFinder:
         ends = found.ends
         chat = found.marked.plain
         content = text_of(chat.messages[i])
-        if i - 1 not in ends or i not in ends or not found.text.endswith(content, 0, ends[i]):
+        is_intact = i in ends and found.text.endswith(content, 0, ends[i])
+        if i == 0 and not self.legacy and (not is_intact or REASONING in chat.messages[0]):
+            return self._first_header(found)
+        if i - 1 not in ends or not is_intact:
             return self._render_up_to(found, i, prompt=True)
 
         # Rendering is slow. What lies between two messages recurs, and so does the prompt that goes with it.
@@ -122,6 +126,16 @@ class SpanFinder:
                 return start, prompt
             self._generation_prompts[key] = prompt
         return ends[i - 1], self._generation_prompts[key]
+
+    def _first_header(self, found: ChatText) -> Prompt:
+        """For an answer that opens its chat. Before it come the tools, and the template's own system turn."""
+        header = re.search(f"(?<!{QUOTED}){re.escape(self.template.header)}", found.text)
+        if header and header[0]:
+            return header.start(), header[0]
+        if found.marked.plain.tools or "tool_calls" in found.marked.plain.messages[0]:
+            problem = "has no header to show the start of an answer that opens the chat. Put a user's turn first"
+            raise self.template.error(found.source, problem)
+        return 0, ""
 
     def _end_of_calls(self, found: ChatText, i: int, start: int) -> int:
         """At the stop token, which must come before the next message's end. Or else where the turn's text ends."""
