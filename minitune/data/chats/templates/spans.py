@@ -9,11 +9,14 @@ A turn with tool calls has no one end to mark, so it ends at the stop token, or 
 """
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property
 from itertools import islice
 from os.path import commonprefix
 
 from minitune.data.chats.messages import Chat
+from minitune.data.chats.templates.channel import REASONING
 from minitune.data.chats.templates.chat_text import ChatText, text_of
 from minitune.data.chats.templates.marks import QUOTED
 from minitune.data.chats.templates.template import ChatTemplate, Refusal
@@ -28,7 +31,8 @@ SHORT_CHAT = 12  # in messages. Past it, an excerpt stands in for the chat so fa
 class SpanFinder:
     """Finds the characters that the assistant writes, under one template."""
 
-    def __init__(self, template: ChatTemplate, legacy: bool) -> None:
+    def __init__(self, template: ChatTemplate, legacy: bool, closers: Iterable[str] | None = None) -> None:
+        """`closers` may end an earlier answer in place of the stop token. If they are not known, any marker may."""
         self.template = template
         self.legacy = legacy
         self._generation_prompts: dict[tuple[str, str, str], str] = {}
@@ -41,7 +45,7 @@ class SpanFinder:
         if stop_token is not None:
             self.stop = re.compile(f"(?<!{QUOTED}){re.escape(stop_token)}")
             before_stop = after_answer.partition(stop_token)[0]
-            closings = [before_stop + stop_token, *template.markers]
+            closings = [before_stop + stop_token, *(template.markers if closers is None else closers)]
         self.closing = re.compile(rf"\s*(?:{any_of(closings)})" if after_answer else "")
 
     def span(self, found: ChatText, i: int, prompt: Prompt, previous_end: int) -> Span:
@@ -69,6 +73,9 @@ class SpanFinder:
         if length == len(expected) or self.legacy:
             return position + length, expected[length:]
 
+        position, expected = self._past_calls(found, prompt)
+        length = _common_length(expected, found.text, position)
+
         # A template may close the previous message in another way when it is the last. The header comes after both.
         header = self.template.header
         in_prompt = expected.rfind(header)
@@ -82,12 +89,32 @@ class SpanFinder:
         length = _before_broken_tag(expected, length)
         return position + length, expected[length:]
 
+    def _past_calls(self, found: ChatText, prompt: Prompt) -> Prompt:
+        """The same prompt, from the end of its last turn of calls. The text may lack the reasoning before those."""
+        position, expected = prompt
+        if self._end_of_call_turn is None:
+            return prompt
+        in_prompt = list(self._end_of_call_turn.finditer(expected))
+        in_text = list(self._end_of_call_turn.finditer(found.text, position, found.next_mark(position)))
+        if not in_prompt or len(in_text) < len(in_prompt):
+            return prompt
+        return in_text[len(in_prompt) - 1].end(), expected[in_prompt[-1].end() :]
+
+    @cached_property
+    def _end_of_call_turn(self) -> re.Pattern[str] | None:
+        """If calls have a stop token of their own."""
+        token = self.template.call_format.stop_token
+        return None if token is None or self.legacy else re.compile(f"(?<!{QUOTED}){re.escape(token)}")
+
     def generation_prompt(self, found: ChatText, i: int) -> Prompt:
         """That of answer i, from the last mark before it."""
         ends = found.ends
         chat = found.marked.plain
         content = text_of(chat.messages[i])
-        if i - 1 not in ends or i not in ends or not found.text.endswith(content, 0, ends[i]):
+        is_intact = i in ends and found.text.endswith(content, 0, ends[i])
+        if i == 0 and not self.legacy and (not is_intact or REASONING in chat.messages[0]):
+            return self._first_header(found)
+        if i - 1 not in ends or not is_intact:
             return self._render_up_to(found, i, prompt=True)
 
         # Rendering is slow. What lies between two messages recurs, and so does the prompt that goes with it.
@@ -100,10 +127,25 @@ class SpanFinder:
             self._generation_prompts[key] = prompt
         return ends[i - 1], self._generation_prompts[key]
 
+    def _first_header(self, found: ChatText) -> Prompt:
+        """For an answer that opens its chat. Before it come the tools, and the template's own system turn."""
+        header = re.search(f"(?<!{QUOTED}){re.escape(self.template.header)}", found.text)
+        if header and header[0]:
+            return header.start(), header[0]
+        if found.marked.plain.tools or "tool_calls" in found.marked.plain.messages[0]:
+            problem = "has no header to show the start of an answer that opens the chat. Put a user's turn first"
+            raise self.template.error(found.source, problem)
+        return 0, ""
+
     def _end_of_calls(self, found: ChatText, i: int, start: int) -> int:
         """At the stop token, which must come before the next message's end. Or else where the turn's text ends."""
         limit = found.next_mark(start)
         stop = self.stop and self.stop.search(found.text, start, limit)
+        if self._end_of_call_turn is not None:
+            own_stop = self._end_of_call_turn.search(found.text, start, stop.end() if stop else limit)
+            if own_stop:
+                return own_stop.end()
+
         following = found.marked.plain.messages[i + 1 : i + 2]
         may_be_past_reply = following and following[0]["role"] == "tool" and i + 1 not in found.ends
         if stop and (self.legacy or not may_be_past_reply):
