@@ -48,8 +48,9 @@ def _forward(
     for chunk in range(n_chunks):
         here = head + tl.cast(chunk, tl.int64) * HEADS
         parent = tl.load(parents_ptr + chunk)
-        source = _tile(parent * HEADS + head, keys, cols, KEY, VALUE)
-        start = tl.load(ends_ptr + source, mask=in_state & (parent >= 0), other=0.0)
+        start = tl.zeros([KEY_BLOCK, TILE], tl.float32)
+        if parent >= 0:
+            start = tl.load(ends_ptr + _tile(parent * HEADS + head, keys, cols, KEY, VALUE), mask=in_state, other=0.0)
         end = start * tl.load(decays_ptr + here)
         for first_row in range(0, CHUNK, TILE):
             rows = first_row + tl.arange(0, TILE)
@@ -109,12 +110,12 @@ def _backward(
             readers = tl.load(readers_ptr + at_keys, mask=in_keys, other=0.0)
             d_start -= tl.dot(tl.trans(readers), d_values, input_precision="ieee")
         parent = tl.load(parents_ptr + chunk)
-        target = d_ends_ptr + _tile(parent * HEADS + head, keys, cols, KEY, VALUE)
-        in_parent = in_state & (parent >= 0)
-        d_parent = tl.load(target, mask=in_parent, other=0.0) + d_start
-        tl.debug_barrier()  # every thread has loaded before any stores,
-        tl.store(target, d_parent, mask=in_parent)
-        tl.debug_barrier()  # and has stored before any loads again
+        if parent >= 0:
+            target = d_ends_ptr + _tile(parent * HEADS + head, keys, cols, KEY, VALUE)
+            d_parent = tl.load(target, mask=in_state, other=0.0) + d_start
+            tl.debug_barrier()  # every thread has loaded before any stores,
+            tl.store(target, d_parent, mask=in_state)
+            tl.debug_barrier()  # and has stored before any loads again
 
 
 def scan_forward(

@@ -50,7 +50,7 @@ class Model:
         template = choose_template(self.config.data, self.tokenizer, self.origin.now)
         self.encoder = Encoder(self.tokenizer, template, self.config.data)
         self.prompts = Prompts(self.config.data, self.encoder, self.origin.prompts)
-        self.stops = stop_ids(self.tokenizer, template.stop_token if template else None, source.files)
+        self.stops = stop_ids(self.tokenizer, template.stop_tokens if template else None, source.files)
 
     def generate(self, prompt: Prompt, *, columns: Columns | None = None, base: bool = False, **sampling: Any) -> str:
         """The answer, without its stop token. `sampling` takes max_tokens, temperature, top_k, top_p and seed.

@@ -49,8 +49,8 @@ class Job:
 
     @property
     def stop_tokens(self) -> list[int]:
-        end_of_turn = self.data.template.stop_token if self.data.template else None
-        return stop_ids(self.source.tokenizer, end_of_turn, self.source.files)
+        ends_of_turn = self.data.template.stop_tokens if self.data.template else None
+        return stop_ids(self.source.tokenizer, ends_of_turn, self.source.files)
 
 
 def prepare(folder: RunFolder, fork: Fork, ranks: Ranks) -> Job:

@@ -36,7 +36,9 @@ def write_model_config(folder: Path, model: Decoder, base: ModelFiles, bos: int 
         if model.spec.rotary and model.spec.respells_rope:
             config.update(_rope_settings(config, model.spec.rotary))
 
-    _copy_files([*code_files(config), *(PROCESSOR_FILES if model.spec.multimodal else ())], base, folder)
+    _copy_code(code_files(config), base, folder)
+    if model.spec.multimodal:
+        _copy_processor(base, folder)
     write_json(folder / "config.json", config)
     write_json(folder / "generation_config.json", _with_real_padding(_generation_config(base), vocab) | token_ids)
 
@@ -71,8 +73,18 @@ def code_files(config: dict[str, Any]) -> set[str]:
     return {f"{module}.py" for module in modules if module.isidentifier()}  # not a path, or another repository's code
 
 
-def _copy_files(names: list[str], base: ModelFiles, folder: Path) -> None:
-    """Those that the base has. Code is copied, and never run."""
+def _copy_processor(base: ModelFiles, folder: Path) -> None:
+    """Less any template of its own, which would stand in for the one that was trained with."""
+    for name in PROCESSOR_FILES:
+        path = base.find(name)
+        if path is not None:
+            settings = read_json(path)
+            settings.pop("chat_template", None)
+            write_json(folder / name, settings)
+
+
+def _copy_code(names: set[str], base: ModelFiles, folder: Path) -> None:
+    """Those files that the base has. They are never run."""
     for name in names:
         path = base.find(name)
         if path is not None:

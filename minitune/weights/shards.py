@@ -22,6 +22,8 @@ INDEX = "model.safetensors.index.json"
 # In transformers' order, which matters in a folder that has been saved to more than once.
 MODEL_FILES = (SINGLE, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 AGAIN = "Delete it and download it again."
+MANY_TENSORS = 500  # in one file, whose header then takes longer to parse than a tensor does to read
+MOST_MAPPED = 2**28  # bytes that are read from such a file before it is opened anew
 
 
 class Shards:
@@ -31,6 +33,7 @@ class Shards:
         self.files = files
         self._shapes: dict[str, dict[str, tuple[int, ...]]] = {}  # by shard, and then by tensor
         self._unmappable: dict[Path, dict[str, Tensor]] = {}  # at most one file, which had to be read whole
+        self._kept_open: _OpenFile | None = None  # one with many tensors, such as an adapter on experts
         self.origin = _find_first(files, candidates)  # an index, or the only shard
         if self.origin.suffix == ".json":
             self.shard_of = _read_index(self.origin)
@@ -56,9 +59,12 @@ class Shards:
             return self._unpickle(path)[name]
         # The tensor is a view of the mapped file. Opening the file anew for each one lets its pages go
         # with the tensor; under one handle, the whole dense shard would end up in this process's memory.
-        with _open(path) as file:
-            tensor: Tensor = file.get_tensor(name)
-        return tensor
+        file = self._kept_open
+        if file is None or file.path != path or file.bytes_read > MOST_MAPPED:
+            file = _OpenFile(path)
+        if len(self._shapes_in(self.shard_of[name])) > MANY_TENSORS:
+            self._kept_open = file
+        return file.read(name)
 
     def _shapes_in(self, shard: str) -> dict[str, tuple[int, ...]]:
         if shard not in self._shapes:
@@ -69,9 +75,9 @@ class Shards:
         read_start(path)  # refuses a Git LFS pointer as such, and not as a damaged file
         if path.suffix != ".safetensors":
             return {name: tuple(tensor.shape) for name, tensor in self._unpickle(path).items()}
-        with _open(path) as file:
-            names = file.keys()
-            return {name: tuple(file.get_slice(name).get_shape()) for name in names}
+        file = _OpenFile(path).handle
+        names = file.keys()
+        return {name: tuple(file.get_slice(name).get_shape()) for name in names}
 
     def _unpickle(self, path: Path) -> dict[str, Tensor]:
         if path in self._unmappable:
@@ -113,10 +119,25 @@ def _read_index(path: Path) -> dict[str, str]:
     return shard_of
 
 
+class _OpenFile:
+    """A mapped safetensors file. It closes when it and the tensors that were read from it are let go."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.bytes_read = 0
+        with _naming_damage(path):
+            self.handle: Any = safe_open(path, framework="pt")
+
+    def read(self, name: str) -> Tensor:
+        with _naming_damage(self.path):
+            tensor: Tensor = self.handle.get_tensor(name)
+        self.bytes_read += tensor.nbytes
+        return tensor
+
+
 @contextmanager
-def _open(path: Path) -> Iterator[Any]:
+def _naming_damage(path: Path) -> Iterator[None]:
     try:
-        with safe_open(path, framework="pt") as file:
-            yield file
+        yield
     except SafetensorError as error:
         raise UserError(f"{path}: cut off or damaged ({first_line(error)}). {AGAIN}") from None

@@ -1,18 +1,21 @@
 """The configs and tensor indexes of real models, on the meta device."""
 
 import json
+import re
 
 import pytest
 import torch
 
+from minitune.layers.router import RouterLinear
 from minitune.models.decoder import Decoder
 from minitune.models.families import read_spec
 from minitune.ops.backend import FLASH, Backend
 from minitune.weights.checkpoint import Storage
 from minitune.weights.load import check_names
-from tests.support import TWINS, real
+from tests.support import TWINS
+from tests.support.real_configs import config_of, cut_short
 from tests.support.steps import step_on_meta
-from tests.support.tiny import meta_model, random_examples, write_config
+from tests.support.tiny import meta_model, random_examples
 
 PARAMETERS = {
     "DeepSeek-R1-Distill-Llama-8B": 8_030_261_248,
@@ -34,7 +37,31 @@ PARAMETERS = {
     "pygmalion-7b": 6_738_415_616,
     "unsloth-llama-3-8b-Instruct-bnb-4bit": 8_030_261_248,
 }
+PARAMETERS |= {  # of the text model
+    "Devstral-Small-2-24B-Instruct": 23_572_403_200,
+    "Phi-3-mini-128k-instruct": 3_821_079_552,
+    "Qwen3-30B-A3B": 30_532_122_624,
+    "Qwen3-30B-A3B-FP8": 30_532_122_624,
+    "Qwen3.5-27B": 26_895_998_464,
+    "Qwen3.5-35B-A3B": 34_660_610_688,
+    "Qwen3.5-9B": 8_953_803_264,
+    "SmolLM3-3B": 3_075_098_624,
+    "gemma-3-1b-it": 999_885_952,
+    "gemma-3-27b-it": 27_009_346_304,
+    "gemma-4-26B-A4B": 25_233_141_760,
+    "gemma-4-31B-it": 30_697_345_280,
+    "gpt-oss-20b": 20_914_757_184,
+    "phi-4": 14_659_507_200,
+}
+STORAGE = {
+    "DeepSeek-V3": "fp8",
+    "Devstral-Small-2-24B-Instruct": "fp8",
+    "Qwen3-30B-A3B-FP8": "fp8",
+    "gpt-oss-20b": "mxfp4",
+    "unsloth-llama-3-8b-Instruct-bnb-4bit": "nf4",
+}
 INDEXES = {
+    "SmolLM3-3B": "model.safetensors.index.json",
     "DeepSeek-V2-Lite": "model.safetensors.index.json",
     "deepseek-coder-6.7b-instruct": "model.safetensors.index.json",
     "falcon-40b-RW": "pytorch_model.bin.index.json",
@@ -42,6 +69,8 @@ INDEXES = {
     "pygmalion-7b": "model.safetensors.index.json",
 }
 ONE_OF_EACH = ["Llama-3.1-8B", "Mistral-7B-v0.1", "Qwen3-8B", "falcon-7b-instruct-RW", "DeepSeek-V2-Lite"]
+ONE_OF_EACH += ["Qwen3.5-9B", "gemma-4-31B-it", "gpt-oss-20b"]
+MANY_EXPERTS = {"DeepSeek-V3", "Qwen3-30B-A3B-FP8", "Qwen3.5-35B-A3B"}
 
 
 def every_config(quick):
@@ -51,27 +80,20 @@ def every_config(quick):
 
 def test_the_files_named_here_exist():
     """Or a misspelt name would only skip its tests."""
-    needed = [f"{name}/config.json" for name in PARAMETERS]
-    needed += [f"{name}/{index}" for name, index in INDEXES.items()]
-    assert not [name for name in needed if not (real("configs") / name).exists()]
+    needed = [config_of(name) for name in PARAMETERS]
+    needed += [config_of(name).with_name(index) for name, index in INDEXES.items()]
+    assert not [path for path in needed if not path.exists()]
 
 
-@pytest.mark.parametrize("name", every_config(quick=PARAMETERS.keys() - {"DeepSeek-V3"}))
+@pytest.mark.parametrize("name", every_config(quick=PARAMETERS.keys() - MANY_EXPERTS))
 def test_parameter_counts_and_tensor_names(name):
-    path = real(f"configs/{name}/config.json")
+    path = config_of(name)
     model = Decoder(read_spec(path), torch.bfloat16, TWINS)
     assert sum(p.numel() for p in model.parameters()) == PARAMETERS[name] and all(p.is_meta for p in model.parameters())
-    assert Storage.read(path).kind == ("fp8" if name == "DeepSeek-V3" else "nf4" if "bnb" in name else "dense")
+    assert Storage.read(path).kind == STORAGE.get(name, "dense")
     if name in INDEXES:
         index = path.with_name(INDEXES[name])
         assert check_names(model, list(json.loads(index.read_text())["weight_map"])) == ([], [])
-
-
-def cut_short(name, folder):
-    """Two layers, of which an expert model's second has the experts."""
-    config = json.loads(real(f"configs/{name}/config.json").read_text())
-    layers = {"n_layer" if "n_layer" in config else "num_hidden_layers": 2}
-    return write_config(folder, config | layers | {"first_k_dense_replace": 1})
 
 
 def assert_takes_a_qlora_step(path):
@@ -79,7 +101,8 @@ def assert_takes_a_qlora_step(path):
     model.recomputed = len(model.blocks)
     numbers = step_on_meta(model, random_examples((300, 100)), 512)
     trained = [p for p in model.parameters() if p.requires_grad]
-    assert all(p.grad.shape == p.shape for p in trained) and len(trained) == 2 * len(model.linears())
+    adapted = [linear for linear in model.linears().values() if not isinstance(linear, RouterLinear)]
+    assert all(p.grad.shape == p.shape for p in trained) and len(trained) == 2 * len(adapted)
     assert ("balance_loss" in numbers) == ("aux_loss_alpha" in path.read_text())
 
 
@@ -89,9 +112,9 @@ def test_a_qlora_step_on_two_layers(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in PARAMETERS if not any(word in name for word in ("V2", "V3", "moe"))])
+@pytest.mark.parametrize("name", [name for name in PARAMETERS if not re.search("V2|V3|moe|-A[0-9]|oss", name)])
 def test_a_qlora_step_on_a_whole_dense_model(name):
-    assert_takes_a_qlora_step(real(f"configs/{name}/config.json"))
+    assert_takes_a_qlora_step(config_of(name))
 
 
 def test_experts_take_about_half_a_byte_a_weight(tmp_path):

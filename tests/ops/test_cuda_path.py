@@ -7,7 +7,9 @@ import sys
 
 import pytest
 
-from tests.support import ROOT, real
+from tests.support import ROOT, slow_but
+from tests.support.newer import QWEN3_5
+from tests.support.real_configs import cut_short
 from tests.support.tiny import LLAMA_8B, write_config
 
 SHARED_MEMORY_KIB = {"T4": 64, "A100": 163, "RTX4090": 99, "H100": 227}  # the most that one block may have
@@ -71,6 +73,11 @@ OTHER_FAMILIES = [
     "Mistral-7B-v0.1",
     "DeepSeek-V2-Lite",
     "DeepSeek-V3",
+    "Qwen3.5-35B-A3B",
+    "gemma-3-27b-it",
+    "gemma-4-26B-A4B",
+    "gpt-oss-20b",
+    "Phi-3-mini-128k-instruct",
 ]
 
 
@@ -78,12 +85,19 @@ OTHER_FAMILIES = [
 @pytest.mark.parametrize("card", ["T4", "H100"])
 @pytest.mark.parametrize("name", OTHER_FAMILIES)
 def test_the_other_families_compile_at_their_real_widths(name, card, tmp_path):
-    config = json.loads(real(f"configs/{name}/config.json").read_text())
-    short = {"n_layer" if "n_layer" in config else "num_hidden_layers": 2, "first_k_dense_replace": 1}
-    write_config(tmp_path, config | short | {"n_routed_experts": 16})
+    cut_short(name, tmp_path, n_routed_experts=16)
     kernels = trace(card, tmp_path)["kernels"]
     assert {"rope._rotate", "nf4._dequantize", "cross_entropy._cross_entropy"} <= {kernel["name"] for kernel in kernels}
     assert not [kernel for kernel in kernels if kernel["shared"] > SHARED_MEMORY_KIB[card] * 1024]
+
+
+@pytest.mark.parametrize("card", slow_but(["T4"], SHARED_MEMORY_KIB))
+def test_the_delta_rules_kernels_fit_the_card_at_their_real_widths(card, tmp_path):
+    sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_key_heads": 16}
+    write_config(tmp_path, QWEN3_5 | sizes | {"linear_num_value_heads": 48})
+    kernels = [kernel for kernel in trace(card, tmp_path)["kernels"] if kernel["name"].startswith("delta_rule.")]
+    assert {kernel["name"] for kernel in kernels} == {"delta_rule._forward", "delta_rule._backward"}
+    assert not [kernel for kernel in kernels if kernel["spilled"] or kernel["shared"] > SHARED_MEMORY_KIB[card] * 1024]
 
 
 @pytest.mark.slow

@@ -9,12 +9,13 @@ from tests.support import DTYPES, EACH_FUSED_PATH, EACH_PATH, PLAIN, TWINS, dist
 from tests.support.memory import Watch
 
 
-def errors(h, head, targets, weights, backend, device="cpu", chunk=256):
+def errors(h, head, targets, weights, backend, device="cpu", chunk=256, cap=None):
     """Our losses and both gradients, as distances from float64 autograd."""
     ours = [x.detach().to(device).requires_grad_() for x in (h, head)]
     wide = [x.detach().to(h.dtype).double().requires_grad_() for x in (h, head)]
-    losses = token_losses(*ours, targets.to(device), backend, chunk)
-    expected = F.cross_entropy(wide[0] @ wide[1].T, targets, reduction="none")
+    losses = token_losses(*ours, targets.to(device), backend, chunk, cap=cap)
+    logits = wide[0] @ wide[1].T
+    expected = F.cross_entropy(cap * (logits / cap).tanh() if cap else logits, targets, reduction="none")
     (losses * weights.to(device)).sum().backward()
     (expected * weights.double()).sum().backward()
     return [distance(losses, expected), *(distance(a.grad, b.grad) for a, b in zip(ours, wide, strict=True))]
@@ -40,6 +41,25 @@ def test_large_vocab(backend, device, vocab):
     # An fp32 matmul over so many columns has an error of its own, which plain PyTorch shows.
     assert all(
         error < rounding(torch.float32) + 1.5 * floor < 1e-4 for error, floor in zip(ours, pytorchs, strict=True)
+    )
+
+
+@EACH_PATH
+@DTYPES
+def test_a_soft_cap(backend, device, dtype):
+    skip_without(dtype, device)
+    h, head, targets = torch.randn(4, 24).to(dtype), torch.randn(101, 24) / 2, torch.tensor([3, 100, 0, 3])
+    assert max(errors(h, head, targets, torch.rand(4), backend, device, chunk=2, cap=3.0)) < rounding(dtype)
+
+
+@EACH_FUSED_PATH
+def test_gemmas_cap_at_its_262144_columns(backend, device):
+    h, head = 2 * torch.randn(3, 8), torch.randn(262_144, 8)
+    head[-1] = 1000 * h[0]  # so far out that exp(2 logit / cap) overflows
+    arguments = (h, head, torch.tensor([0, 262_143, 131_072]), torch.rand(3))
+    ours, pytorchs = (errors(*arguments, way, device, cap=30.0) for way in (backend, PLAIN))
+    assert all(
+        error < rounding(torch.float32) + 1.5 * floor < 1e-3 for error, floor in zip(ours, pytorchs, strict=True)
     )
 
 

@@ -84,8 +84,9 @@ def launch_the_rest(backend, dtype):
 def main(card, folder):
     hardware, config = getattr(support, card), Path(folder) / "config.json"
     compiled = compile_instead_of_launching(hardware)
-    dtype = choose_dtype("auto", hardware, "auto")
-    backend = choose_backend("auto", hardware, dtype, read_spec(config).head_dim)
+    spec = read_spec(config)
+    dtype = choose_dtype("auto", hardware, "auto", spec.overflows_fp16)
+    backend = choose_backend("auto", hardware, dtype, spec.head_dim)
     report = {}
     for method in ("qlora", "full"):
         model = meta_model(config, backend, dtype, method, rank=16, dropout=0.05)
