@@ -4,12 +4,12 @@
 Nothing here needs the weights, so a misspelt target is an error before anything is downloaded.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from torch import nn
 
-from minitune.errors import UserError, notice, suggest
+from minitune.errors import notice
 from minitune.layers.dora import DoRA
 from minitune.layers.experts import linears_to_stack
 from minitune.layers.flat_nf4 import FlatNF4
@@ -19,7 +19,7 @@ from minitune.layers.nf4 import NF4Weight
 from minitune.layers.router import without_routers
 from minitune.layers.token_lora import EmbeddingLoRA, HeadLoRA
 from minitune.models.decoder import Decoder
-from minitune.models.joined_targets import with_joined_names
+from minitune.models.targets import check_layers, choose_layers, matching
 from minitune.ops.mxfp4 import MXFP4_BLOCK
 from minitune.ops.nf4 import BLOCK
 
@@ -49,9 +49,9 @@ def add_lora(
     model.requires_grad_(False)
     _unfreeze(model, also_train)
     if sizes is None:
-        sizes = dict.fromkeys(_choose_layers(model, targets), AdapterSize(rank, alpha))
+        sizes = dict.fromkeys(choose_layers(model, targets), AdapterSize(rank, alpha))
     modules = dict(model.named_modules())
-    _check_layers(model, list(sizes), modules)
+    check_layers(model, list(sizes), modules)
 
     model.rslora = rslora
     for name, size in sizes.items():
@@ -92,51 +92,11 @@ def set_storage(model: Decoder, nf4: bool, fp8: bool = False, mxfp4: bool = Fals
             linear.weight = kind.placeholder(shape, MXFP4_BLOCK if is_mxfp4 else BLOCK)
 
 
-def _choose_layers(model: Decoder, targets: str | Sequence[str]) -> list[str]:
-    """The names of the layers that `lora.targets` means."""
-    if targets == "all":
-        return [name for name, linear in without_routers(model.linears()).items() if not _is_trained(linear)]
-    for target in targets:
-        if target in ("lm_head", model.names.embedding):
-            raise UserError(f"lora.targets: {target} takes no adapter. To train it, move it to lora.also_train.")
-    return _matching("lora.targets", with_joined_names(targets, model.linears()), model.linears())
-
-
-def _check_layers(model: Decoder, names: list[str], modules: Mapping[str, nn.Module]) -> None:
-    if not names:
-        raise UserError("lora.targets: no layer is left for an adapter. Name some, or set train.method=full.")
-    adaptable = {*model.linears(), *model.token_matrices()}
-    for name in names:
-        if name not in adaptable:
-            raise UserError(f"lora.targets: {name} matches nothing in this model that takes an adapter.")
-        if _is_trained(modules[name]):
-            raise UserError(f"lora.targets: {name} is in lora.also_train too. Take it out of one of them.")
-
-
-def _is_trained(module: nn.Module) -> bool:
-    return any(parameter.requires_grad for parameter in module.parameters())
-
-
 def _unfreeze(model: Decoder, patterns: Sequence[str]) -> None:
     modules = {name: module for name, module in model.named_modules() if name}
     if model.spec.tied:
         modules["lm_head"] = model.embedding
-    for name in _matching("lora.also_train", patterns, modules):
+    for name in matching("lora.also_train", patterns, modules):
         modules[name].requires_grad_(True)
     if model.spec.tied and model.head.requires_grad:
         notice("lora.also_train: this model's embedding and head are one matrix, so both are trained.")
-
-
-def matches(name: str, *patterns: str) -> bool:
-    """As in PEFT, a pattern is a module's whole name or its last parts: `q_proj`, `layers.0.mlp`."""
-    return f".{name}".endswith(tuple(f".{pattern}" for pattern in patterns))
-
-
-def _matching(key: str, patterns: Sequence[str], names: Iterable[str]) -> list[str]:
-    names = list(names)
-    for pattern in patterns:
-        if not any(matches(name, pattern) for name in names):
-            last_parts = [name.rpartition(".")[2] for name in names]
-            hint = suggest(pattern, [part for part in last_parts if not part.isdigit()])
-            raise UserError(f"{key}: {pattern} matches nothing in this model. {hint}")
-    return [name for name in names if matches(name, *patterns)]

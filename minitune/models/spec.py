@@ -38,6 +38,7 @@ class Spec(ABC):
     overflows_fp16: ClassVar[bool] = False  # its activations pass 65,504
     has_sinks: ClassVar[bool] = False  # in its attention
     stacks_inputs_first: ClassVar[bool] = False  # its files have experts as [experts, inputs, outputs]
+    keeps_dense_experts: ClassVar[bool] = False  # those of a 4-bit checkpoint that has no others
     respells_rope: ClassVar[bool] = True  # an export's config.json gets RoPE in transformers' old and new spellings
     vocab: int
     hidden: int

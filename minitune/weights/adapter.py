@@ -13,12 +13,12 @@ from minitune.config import LoraConfig
 from minitune.errors import UserError, counted, notice
 from minitune.io.files import read_json
 from minitune.io.hub import ModelFiles
-from minitune.models.adapt import AdapterSize, matches
+from minitune.models.adapt import AdapterSize
 from minitune.models.decoder import Decoder
 from minitune.models.fields import Fields
-from minitune.models.joined_targets import with_joined_names
 from minitune.models.spec import Spec
-from minitune.weights.peft_experts import AdapterShards
+from minitune.models.targets import matches, with_joined_names
+from minitune.weights.peft_experts import AdapterShards, stacked_parameter
 from minitune.weights.peft_format import (
     ADAPTER_CONFIG,
     EDITED,
@@ -59,6 +59,8 @@ class Adapter:
 
     def read_names(self, spec: Spec) -> None:
         """For a model of this spec. It comes before all else."""
+        if self._target_parameters and not spec.has_experts:
+            raise self.fields.refuse("target_parameters", "none, in a model without experts")
         self.shards.unstack(self._target_parameters, lambda name: self._size_of(name).rank, spec.joins_gate_and_up)
         names = keys_by_our_name(self.shards.keys)
         self.stored = {name: key for name, key in names.items() if not TOWER.match(name)}
@@ -77,11 +79,18 @@ class Adapter:
         for name, key in self.stored.items():
             if not name.endswith((".lora.A", ".lora.B")):
                 continue
-            target = self.shards.cuts[key].parameter if key in self.shards.cuts else layer_of(key)
-            if matches(f"{target}.weight", *self._target_parameters):  # as a router's may be
-                target = f"{target}.weight"
-            sizes[name.rpartition(".lora.")[0]] = self._size_of(target)
+            sizes[name.rpartition(".lora.")[0]] = self._size_of_tensor(key)
         return sizes
+
+    def _size_of_tensor(self, key: str) -> AdapterSize:
+        if key in self.shards.cuts:
+            return self._size_of(self.shards.cuts[key].parameter)
+        layer = layer_of(key)
+        parameter, parts = stacked_parameter(layer) or (f"{layer}.weight", 1)  # a router's may be a parameter too
+        if not matches(parameter, *self._target_parameters):
+            return self._size_of(layer)
+        rank, alpha = self._size_of(parameter)
+        return AdapterSize(rank // parts, alpha / parts)
 
     def _size_of(self, target: str) -> AdapterSize:
         """`target` is a layer or a parameter, as PEFT names it."""

@@ -5,6 +5,8 @@
 
 Both are named after the experts' module, and not after the projection. Where both projections are adapted, one wrapper
 is around the other: `experts.base_layer.lora_A` is gate_up_proj's, and `experts.lora_A` is down_proj's.
+
+Where a model's gate and up are apart, their adapters are saved apart, and PEFT joins them into one of twice the rank.
 """
 
 import re
@@ -17,8 +19,8 @@ from torch import Tensor
 from minitune.io.hub import ModelFiles
 from minitune.layers.experts import RoutedExperts
 from minitune.layers.lora import LoRA
-from minitune.models.adapt import matches
 from minitune.models.decoder import Decoder
+from minitune.models.targets import matches
 from minitune.weights.peft_format import ADAPTER_FILES, PEFT_PREFIX, peft_name
 from minitune.weights.shards import Shards
 from minitune.weights.write import LazyTensors
@@ -26,6 +28,16 @@ from minitune.weights.write import LazyTensors
 GATE_UP = "gate_up_proj"
 DOWN = "down_proj"
 STACKED = re.compile(r"(?P<experts>.*\.experts)(?P<inner>\.base_layer)?\.lora_A\.weight")
+
+SPLIT = re.compile(r"(?P<experts>.*\.experts)\.[0-9]+\.(?P<part>gate|up|down)_proj")
+
+
+def stacked_parameter(layer: str) -> tuple[str, int] | None:
+    """For one expert's gate, up or down: what PEFT makes it a part of, and how many times its rank that has."""
+    found = SPLIT.fullmatch(layer)
+    if found is None:
+        return None
+    return (f"{found['experts']}.{DOWN}", 1) if found["part"] == "down" else (f"{found['experts']}.{GATE_UP}", 2)
 
 
 # Reading.
@@ -99,15 +111,14 @@ class AdapterShards(Shards):
 
 def stackable_layers(model: Decoder) -> dict[str, list[str]]:
     """For each stacked parameter whose experts all have a plain LoRA of one size: those experts' layers."""
-    if not model.spec.joins_gate_and_up:  # then PEFT itself stacks them as it loads
-        return {}
+    gate_and_up = [GATE_UP] if model.spec.joins_gate_and_up else ["gate_proj", "up_proj"]
     loras = model.loras()
     found = {}
     for name, experts in model.named_modules():
         if not isinstance(experts, RoutedExperts):
             continue
-        for projection in (GATE_UP, DOWN):
-            layers = [f"{name}.{e}.{projection}" for e in range(len(experts))]
+        for projection, parts in ((GATE_UP, gate_and_up), (DOWN, [DOWN])):
+            layers = [f"{name}.{e}.{part}" for e in range(len(experts)) for part in parts]
             if all(type(loras.get(layer)) is LoRA for layer in layers):
                 sizes = {(len(loras[layer].A), loras[layer].alpha) for layer in layers}
                 if len(sizes) == 1:

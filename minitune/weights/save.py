@@ -1,6 +1,7 @@
 """A trained model -> a folder that PEFT or transformers loads. Ranks with no folder only help to gather."""
 
 import statistics
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,13 @@ from minitune.io.atomic import write_json
 from minitune.io.files import read_json
 from minitune.io.hub import ModelFiles
 from minitune.layers.dora import DoRA
-from minitune.layers.lora import LoRA
 from minitune.layers.token_lora import TokenLoRA
+from minitune.models.adapt import AdapterSize
 from minitune.models.decoder import Decoder
 from minitune.weights.checkpoint import Checkpoint
 from minitune.weights.load import base_weights
 from minitune.weights.model_config import write_model_config
-from minitune.weights.peft_experts import stackable_layers, stacked
+from minitune.weights.peft_experts import stackable_layers, stacked, stacked_parameter
 from minitune.weights.peft_format import ADAPTER_CONFIG, ADAPTER_FILES, EDITED, PEFT_PREFIX, TOKEN_ROWS, peft_name
 from minitune.weights.spelling import HEAD, StoredWeights, in_wrapper
 from minitune.weights.write import LazyTensors, write_files
@@ -62,7 +63,9 @@ def save_adapter(model: Decoder, base: ModelFiles, folder: Path | None) -> None:
 def write_adapter(model: Decoder, base: ModelFiles, folder: Path | None) -> None:
     """What has not been loaded is left out."""
     loaded = {name: tensor for name, tensor in adapter_tensors(model).items() if not tensor.is_meta}
-    tensors = stacked(LazyTensors.of(loaded, torch.float32), stackable_layers(model))
+    tensors = LazyTensors.of(loaded, torch.float32)
+    if model.spec.joins_gate_and_up:
+        tensors = stacked(tensors, stackable_layers(model))
     write_files(folder, *tensors.renamed(lambda name: PEFT_PREFIX + _spelled(model, name)), ADAPTER_FILES[0])
     if folder is None:
         return
@@ -102,15 +105,30 @@ def _spelled(model: Decoder, name: str) -> str:
     return in_wrapper(name) if model.spec.multimodal else name
 
 
-def _targets(model: Decoder) -> tuple[dict[str, LoRA], dict[str, LoRA]]:
+def _targets(model: Decoder) -> tuple[dict[str, AdapterSize], dict[str, AdapterSize]]:
     """The adapters by PEFT's names: those on what it takes for linear layers, and those on bare parameters."""
-    modules = model.loras()
+    modules = {name: AdapterSize(len(lora.A), lora.alpha) for name, lora in model.loras().items()}
+    if _folds_rslora(model):
+        modules = {name: AdapterSize(rank, alpha * rank**0.5) for name, (rank, alpha) in modules.items()}
     parameters = {}
-    for parameter, layers in stackable_layers(model).items():
-        parameters[_spelled(model, parameter)], *_ = [modules.pop(layer) for layer in layers]
+    for parameter, layers in _expert_parameters(model, modules).items():
+        (rank, alpha), *_ = [modules.pop(layer) for layer in layers]
+        _, parts = stacked_parameter(layers[0]) or (parameter, 1)
+        parameters[_spelled(model, parameter)] = AdapterSize(parts * rank, parts * alpha)
     for router in [name for name in modules if name.endswith(BARE_ROUTERS)]:
         parameters[_spelled(model, f"{router}.weight")] = modules.pop(router)
-    return {_spelled(model, name): lora for name, lora in modules.items()}, parameters
+    return {_spelled(model, name): size for name, size in modules.items()}, parameters
+
+
+def _expert_parameters(model: Decoder, sizes: dict[str, AdapterSize]) -> dict[str, list[str]]:
+    """The stacked parameters to name as targets, each with its experts' layers."""
+    stackable = stackable_layers(model)
+    if model.spec.joins_gate_and_up:
+        return stackable
+    # PEFT finds them by itself from `gate_proj`, `up_proj` and `down_proj`, which is also what servers read.
+    is_usual = len(set(sizes.values())) == 1 and not any("." in name for name in _target_modules(model, sizes))
+    layers = Counter(parameter.rpartition(".")[0] for parameter in stackable)
+    return {} if is_usual or set(layers.values()) != {2} else stackable  # it joins only a layer that has all three
 
 
 def _target_modules(model: Decoder, chosen: Iterable[str]) -> list[str]:
@@ -126,15 +144,12 @@ def _target_modules(model: Decoder, chosen: Iterable[str]) -> list[str]:
     return sorted(short if exact and not model.spec.multimodal else chosen)
 
 
-def _sizes(model: Decoder, targets: dict[str, LoRA]) -> dict[str, Any]:
+def _sizes(model: Decoder, targets: dict[str, AdapterSize]) -> dict[str, Any]:
     """The commonest rank and alpha, and the targets that have others."""
-    ranks = {target: len(lora.A) for target, lora in targets.items()}
-    alphas = {target: lora.alpha for target, lora in targets.items()}
+    ranks = {target: size.rank for target, size in targets.items()}
+    alphas = {target: size.alpha for target, size in targets.items()}
     options: dict[str, Any] = {}
-    if model.rslora and _has_adapted_experts(model):
-        # PEFT joins an expert's gate and up, and doubles rank and alpha. That would change rsLoRA's scale.
-        alphas = {layer: alpha * ranks[layer] ** 0.5 for layer, alpha in alphas.items()}
-    elif model.rslora:
+    if model.rslora and not _folds_rslora(model):
         options["use_rslora"] = True
 
     sizes: dict[str, Any] = {}
@@ -146,6 +161,11 @@ def _sizes(model: Decoder, targets: dict[str, LoRA]) -> dict[str, Any]:
     return sizes | options
 
 
+def _folds_rslora(model: Decoder) -> bool:
+    """Into alpha. PEFT joins an expert's gate and up, and doubles rank and alpha, which would change rsLoRA's scale."""
+    return model.rslora and _has_adapted_experts(model)
+
+
 def _has_adapted_experts(model: Decoder) -> bool:
     return any(".experts." in layer for layer in model.loras())
 
@@ -155,8 +175,8 @@ def _say_who_cannot_load_it(model: Decoder, config: dict[str, Any], model_type: 
         edited = " and ".join(config[EDITED])
         notice(f"This adapter was trained with an edited {edited}. PEFT would compute something else.")
     is_variant = any(key in config for key in ("use_dora", "rank_pattern", "alpha_pattern"))
-    has_variant_on_experts = is_variant and _has_adapted_experts(model) and not model.spec.joins_gate_and_up
-    _say_what_peft_cannot_load(config, model_type, has_variant_on_experts)
+    modules, _ = _targets(model)
+    _say_what_peft_cannot_load(config, model_type, is_variant and any(".experts." in name for name in modules))
     if model.spec.multimodal:
         notice("In transformers, put this adapter on the model that AutoModelForImageTextToText loads.")
 

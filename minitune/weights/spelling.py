@@ -11,7 +11,7 @@ A model that is written out is spelled as its base was, and *carries* what was n
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -147,8 +147,14 @@ class StoredWeights(Spelling):
         return _one_below_the_other(first, *others) if others else first
 
     def is_dense_on_purpose(self, name: str) -> bool:
-        """If it is dense, a 4-bit checkpoint's author left it so. bitsandbytes cannot quantise stacked experts."""
-        return self.checkpoint.storage.kind == "nf4" and self.pieces[name][0].expert is None
+        """If it is dense, a 4-bit checkpoint's author left it so."""
+        return self.checkpoint.storage.kind == "nf4" and not (EXPERT.fullmatch(name) and self._lacks_4_bit_experts)
+
+    @cached_property
+    def _lacks_4_bit_experts(self) -> bool:
+        """transformers stacks a layer's experts, and bitsandbytes then cannot quantise any."""
+        has_some = any(".experts." in name and self.checkpoint.is_quantized(name) for name in self.checkpoint.names)
+        return not has_some and not self.spec.keeps_dense_experts
 
     def _read_piece(self, piece: Piece, device: torch.device) -> Weight:
         if piece.expert is None:

@@ -407,7 +407,7 @@ def run_with_grouped_experts(config, ranks):
     counted = Mock(wraps=F.grouped_mm)
     with (
         patch("minitune.checks.choose.choose_backend", lambda *_: FAST),
-        patch("minitune.checks.choose.mlp_is_edited", lambda _: False),
+        patch("minitune.checks.choose.mlp_is_edited", lambda *_: False),
         patch("minitune.checks.selftest.check", lambda *_: selftest.Result(0.0, None)),
         patch.object(F, "grouped_mm", counted),
     ):

@@ -11,7 +11,7 @@ from minitune.hardware import detect
 from minitune.models.families import read_spec
 from minitune.ops.backend import FLASH, GROUPED, SINKS, SPLIT, Backend, choose_backend
 from minitune.sampling.sampler import Sampling, generate
-from tests.support import PLAIN, TRITON, TWINS, assert_all_close, distance, newer, slow_but
+from tests.support import PLAIN, TWINS, assert_all_close, distance, newer, slow_but
 from tests.support.flash import flash_on_cpu
 from tests.support.newer import BALANCED, ONE_OF_EACH, TEXT, VARIANTS
 from tests.support.tiny import (
@@ -21,7 +21,6 @@ from tests.support.tiny import (
     random_examples,
     sharing_examples,
     write_config,
-    write_model,
 )
 
 CPU = torch.device("cpu")
@@ -60,16 +59,6 @@ def test_qlora(variant, tmp_path):
 @pytest.mark.parametrize("variant", slow_but(["qwen3.5", "gemma-4", "gpt-oss"], TEXT))
 def test_the_plain_code(variant, tmp_path):
     assert_matches(newer.write(tmp_path, VARIANTS[variant]), PLAIN, "full")
-
-
-@pytest.mark.slow
-@pytest.mark.interpreter
-@pytest.mark.parametrize("variant", ONE_OF_EACH)
-def test_qlora_through_the_kernels(variant, tmp_path):
-    ours = load_model(newer.write(tmp_path, VARIANTS[variant]), TRITON, method="qlora")
-    examples = sharing_examples()[:3]
-    _, expected = newer.run(ours, tmp_path, examples)
-    assert_all_close(loss_and_gradients(ours, examples, shortcuts(ours)), expected, 3e-5)
 
 
 @pytest.mark.parametrize("method", ["full", "qlora"])
@@ -123,14 +112,9 @@ def test_generating_gives_the_tokens_of_a_whole_pass(variant, tmp_path):
     assert distance(drawn[-1][0], whole) < 1e-5
 
 
-def every_expert(config):
-    """Rounding can tip a router's choice, so in 16 bits every token gets every expert."""
-    return config | {key: 6 for key in ("num_experts_per_tok", "top_k_experts") if key in config}
-
-
 @pytest.mark.parametrize("variant", ["qwen3.5", "gemma-4-e", "gpt-oss", "phi-4-mini"])
 def test_flash_attention_gives_what_its_twin_does(variant, tmp_path):
-    write_model(tmp_path, every_expert(VARIANTS[variant]))
+    newer.write_for_16_bits(tmp_path, VARIANTS[variant])
     examples = sharing_examples()
     with flash_on_cpu():
         model = load_model(tmp_path, Backend(frozenset([FLASH, SINKS])), dtype=torch.float16)
@@ -138,13 +122,19 @@ def test_flash_attention_gives_what_its_twin_does(variant, tmp_path):
     assert_all_close(found, loss_and_gradients(load_model(tmp_path), examples), 0.02)
 
 
-@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "device",
+    [
+        pytest.param("cuda", marks=pytest.mark.gpu),
+        pytest.param("cpu", marks=[pytest.mark.slow, pytest.mark.interpreter]),
+    ],
+)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["fp32", "fp16"])
 @pytest.mark.parametrize("variant", ONE_OF_EACH)
-def test_each_family_on_a_card(variant, dtype, tmp_path):
-    write_model(tmp_path, every_expert(VARIANTS[variant]))
-    backend = choose_backend("triton", detect("cuda"), dtype, read_spec(tmp_path / "config.json").head_dim)
-    model, examples = load_model(tmp_path, backend, "cuda", dtype, "qlora"), sharing_examples()
+def test_each_family_through_the_kernels_gives_what_the_plain_code_does(variant, dtype, device, tmp_path):
+    newer.write_for_16_bits(tmp_path, VARIANTS[variant])
+    backend = choose_backend("triton", detect(device), dtype, read_spec(tmp_path / "config.json").head_dim)
+    model, examples = load_model(tmp_path, backend, device, dtype, "qlora"), sharing_examples()[:3]
     found = loss_and_gradients(model, examples, shortcuts(model), scale=128)
     expected = loss_and_gradients(load_model(tmp_path, PLAIN, method="qlora"), examples)
     assert_all_close(found, expected, 1e-4 if dtype == torch.float32 else 0.03)

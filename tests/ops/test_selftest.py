@@ -15,7 +15,7 @@ from minitune.errors import UserError
 from minitune.hardware import Hardware, detect
 from minitune.models.families import read_spec
 from minitune.ops import fp8
-from minitune.ops.backend import FAST_PATHS, FLASH, GROUPED, KERNELS, SPLIT, TILED, Backend, choose_backend
+from minitune.ops.backend import FAST_PATHS, FLASH, GROUPED, KERNELS, SINKS, SPLIT, TILED, Backend, choose_backend
 from minitune.ops.fused.flash_attention import flash_attention
 from minitune.sampling.sampler import Sampling, generate
 from tests.support import A100, H100, ON_CPU, ROOT, T4, TWINS
@@ -30,12 +30,12 @@ SMALL = selftest.Widths(hidden=40, ffn=24, heads=4, kv_heads=2, head_dim=8, voca
 @pytest.mark.parametrize(
     ("setting", "hardware", "dtype", "head_dim", "expected"),
     [
-        ("auto", A100, torch.bfloat16, 128, {*USUAL, FLASH}),
+        ("auto", A100, torch.bfloat16, 128, {*USUAL, FLASH, SINKS}),
         ("auto", A100, torch.float32, 128, USUAL),
         ("auto", A100, torch.bfloat16, 100, USUAL),
-        ("auto", H100, torch.bfloat16, 128, {*KERNELS, FLASH, GROUPED}),
+        ("auto", H100, torch.bfloat16, 128, {*KERNELS, FLASH, SINKS, GROUPED}),
         ("auto", T4, torch.float16, 128, USUAL),
-        ("auto", replace(A100, triton_problem="no Triton"), torch.bfloat16, 128, {FLASH}),
+        ("auto", replace(A100, triton_problem="no Triton"), torch.bfloat16, 128, {FLASH, SINKS}),
         ("auto", CPU, torch.bfloat16, 128, {TILED}),
         ("auto", CPU, torch.float32, 128, {SPLIT}),
         ("triton", CPU, torch.float32, 128, {*USUAL, SPLIT}),
@@ -74,7 +74,8 @@ def test_a_kernel_that_fails_at_start_up_gives_way_to_its_twin(fault, tiny, monk
     monkeypatch.setattr("minitune.kernels.swiglu.swiglu_backward", broken)
     where = A100, ON_CPU, torch.float16, read_spec(tiny / "config.json")
     with flash_on_cpu():
-        assert checked_backend(settings("auto"), *where).fast == {*USUAL, FLASH} - {"swiglu", "adamw8bit"}
+        unused = {"adamw8bit", "delta_rule"}
+        assert checked_backend(settings("auto"), *where).fast == {*USUAL, FLASH} - {"swiglu", *unused}
         said = capsys.readouterr().err
         assert "swiglu" in said and words in said
         with pytest.raises(UserError, match=rf"train.kernels is triton.*swiglu.*{words}"):
@@ -164,8 +165,8 @@ def test_the_table(monkeypatch, capsys):
     table = capsys.readouterr().out
     assert (
         torch.__version__.split("+")[0] in table
-        and table.count(" ok\n") == 22 + detect().bf16
-        and table.count("not used") == 14 - detect().bf16
+        and table.count(" ok\n") == 25 + detect().bf16
+        and table.count("not used") == 17 - detect().bf16
     )
     monkeypatch.setattr("minitune.kernels.rope.rotate", raises)
     assert main(["selftest"]) == 1

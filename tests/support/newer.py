@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from minitune.layers.nf4 import NF4Weight
 from tests.support import reference
 from tests.support.families import SIZES
-from tests.support.tiny import write_config, write_tokenizer
+from tests.support.tiny import write_config, write_model, write_tokenizer
 
 SIZES = SIZES | {"pad_token_id": None, "bos_token_id": 300, "eos_token_id": 301}
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
@@ -22,6 +22,7 @@ QWEN3_MOE |= {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size
 QWEN3_5 = SIZES | {"model_type": "qwen3_5_text", "head_dim": 16, "num_hidden_layers": 3}
 QWEN3_5 |= {"layer_types": [LINEAR, LINEAR, FULL], "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 QWEN3_5 |= {"linear_key_head_dim": 24, "linear_value_head_dim": 12}
+QWEN3_5 |= {"rms_norm_eps": 1e-4}  # a first token's read can be nearly zero, and its norm would magnify rounding
 QWEN3_5 |= {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}}
 QWEN3_5["rope_parameters"] |= {"mrope_section": [2, 1, 1], "mrope_interleaved": True}
 QWEN3_5_MOE = QWEN3_5 | {"model_type": "qwen3_5_moe_text", "num_experts": 6, "num_experts_per_tok": 2}
@@ -128,6 +129,19 @@ def write(folder, config, resaved=False, **saving):
     if not resaved:
         write_config(folder, config)
     return write_tokenizer(folder)
+
+
+def write_for_16_bits(folder, config):
+    """A model that does not magnify rounding, and needs no transformers. Every token gets every expert."""
+    write_model(folder, config | {key: 6 for key in ("num_experts_per_tok", "top_k_experts") if key in config})
+
+    def calmer(name, tensor):
+        if name.endswith("A_log"):
+            return tensor - 4
+        return tensor / 4 if re.search(r"q_(norm|proj)\.weight|experts.*gate_up_proj\.weight", name) else tensor
+
+    rewrite(folder, lambda tensors: {name: calmer(name, tensor) for name, tensor in tensors.items()})
+    return folder
 
 
 def rewrite(folder, change):

@@ -21,7 +21,7 @@ import minitune.results.model
 import minitune.runs.run
 from minitune import hardware
 from minitune.training.optimizer import Optimizer
-from tests.support import H100, hurry, pretend_device
+from tests.support import H100, hurry, newer, pretend_device
 from tests.support.families import VARIANTS
 from tests.support.flash import flash_on_cpu
 from tests.support.jobs import ROWS, Job, write_jsonl
@@ -56,6 +56,15 @@ CASES = {
         FEW_EXPERTS | {"num_hidden_layers": 1, "first_k_dense_replace": 0},
         [QLORA, BF16, SGD, KERNELS],
     ),
+    "qwen3.5": (newer.QWEN3_5_MOE, [QLORA, BF16, SGD]),
+    "qwen3.5-kernels": (newer.QWEN3_5 | {"num_hidden_layers": 1, "layer_types": [newer.LINEAR]}, [SGD, KERNELS]),
+    "qwen3.5-full": (newer.QWEN3_5, [FULL, ADAMW_8BIT, OFFLOAD]),
+    "gemma-3": (newer.GEMMA3, [BF16, SGD]),
+    "gemma-4-e-offloaded": (newer.GEMMA4_E, [QLORA, BF16, SGD, OFFLOAD]),
+    "gemma-4-moe": (newer.GEMMA4_MOE, [QLORA, BF16, SGD]),
+    "gpt-oss": (newer.GPT_OSS, [QLORA, BF16, SGD]),
+    "ministral-3": (newer.MINISTRAL3, [SGD]),
+    "phi-4-mini": (newer.PHI4_MINI, [SGD]),
     "plain": (EXPERTS, [QLORA, SGD, "train.kernels=plain"]),
 }
 

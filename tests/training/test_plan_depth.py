@@ -9,7 +9,7 @@ from minitune.hardware import Hardware
 from minitune.planner import few_experts, trace
 from minitune.planner.depth import stand_ins
 from minitune.training.objective import Objective, next_token_loss
-from tests.support import H100, RTX4090, T4, slow_but
+from tests.support import H100, RTX4090, T4, newer, slow_but
 from tests.support.families import MOE, ONE_OF_EACH, QWEN2, VARIANTS
 from tests.support.plans import planner_for
 from tests.support.tiny import LLAMA
@@ -30,6 +30,10 @@ WAYS = {
     "full, in one pass": (CPU, [FULL, "train.recompute=none", "train.batch_size=2"]),
 }
 CASES = {f"{family}: {way}": (VARIANTS[family], *WAYS[way]) for family in ONE_OF_EACH for way in WAYS}
+UNSAID = {"layer_types": None, "no_rope_layers": None, "full_attention_interval": 2}
+NEWER = {name: newer.VARIANTS[name] | UNSAID for name in ("smollm3", "qwen3.5", "gemma-3", "gpt-oss")}
+NEWER["gpt-oss"] |= {"num_local_experts": 4}
+CASES |= {f"{name}: {way}": (shape, *WAYS[way]) for name, shape in NEWER.items() for way in ("kept", "offloaded")}
 WINDOWS = QWEN2 | {"use_sliding_window": True, "max_window_layers": 3}
 CASES |= {
     "windows above": (WINDOWS, T4, ["train.recompute=none"]),
@@ -66,6 +70,16 @@ def test_a_few_blocks_give_what_the_whole_depth_does(case, tmp_path, monkeypatch
     expected = planner_for(tmp_path, deep(shape), hardware, *SIZES, *settings).plan()
     assert_bounds(found, expected, within=0.001)
     assert astuple(found.work) == pytest.approx(astuple(expected.work), rel=0.01)
+
+
+@pytest.mark.parametrize("way", slow_but(["kept"], WAYS))
+def test_blocks_that_borrow_keys_are_traced_with_those_that_lend_them(way, tmp_path, monkeypatch):
+    types = ([newer.SLIDING] * 3 + [newer.FULL]) * 4
+    shape = deep(newer.GEMMA4_E, len(types)) | {"layer_types": types, "num_kv_shared_layers": 8}
+    hardware, settings = WAYS[way]
+    found = planner_for(tmp_path, shape, hardware, *SIZES, *settings).plan()
+    trace_everything(monkeypatch)
+    assert_bounds(found, planner_for(tmp_path, shape, hardware, *SIZES, *settings).plan(), within=0.05)
 
 
 MIXED = {"llama": (LLAMA, [QLORA]), "sharded": (LLAMA, [FULL, *SHARDED]), "falcon": (VARIANTS["falcon-7b"], [])}

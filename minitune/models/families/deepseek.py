@@ -67,6 +67,7 @@ class LatentSpec:
 class DeepSeekSpec(LlamaSpec):
     """A Llama in which attention may be latent, and some layers' MLPs are experts."""
 
+    keeps_dense_experts = True  # stored adapters were trained on them so
     latent: LatentSpec | None = None
     experts: ExpertSpec | None = None
     expert_layers: frozenset[int] = frozenset()
