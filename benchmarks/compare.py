@@ -2,9 +2,10 @@
 
     python benchmarks/compare.py --train gsm8k-train.jsonl    # SmolLM2-135M on github.com/openai/grade-school-math
     python benchmarks/compare.py                              # nothing is fetched: random weights at 8B's shapes
+    python benchmarks/compare.py --qwen3.5 --methods lora     # nor here: a mid-sized random Qwen3.5
 
 The trainers take turns, each in a fresh process, on the same examples in each step. A peer tries larger and larger
-passes until one is slower, and keeps its fastest. With no --train, the kernels are timed too. Exits with 1 if a trainer
+passes until one is slower, and keeps its fastest. At 8B's shapes, the kernels are timed too. Exits with 1 if a trainer
 fails, if the first step's losses differ by over 0.02, or if minitune's are on average over 0.02 above another's.
 """
 
@@ -19,7 +20,7 @@ from statistics import mean, median
 from typing import Any
 
 from harness.markdown import table
-from harness.shapes import GIB, LLAMA_8B
+from harness.shapes import GIB, LLAMA_8B, MID_QWEN3_5
 from harness.trials import (
     BENCHMARKS,
     LOSS_LIMIT,
@@ -55,12 +56,14 @@ Results = dict[str, list[Result]]  # each trainer's, one for each repeat
 Ladder = list[Job]  # settings to try in turn, for as long as each is faster than the last
 
 
-def peers_on(machine: dict[str, Any]) -> dict[str, list[Ladder]]:
+def peers_on(machine: dict[str, Any], plain_loop: bool) -> dict[str, list[Ladder]]:
     """Those that are installed, the plainest first."""
     installed = [name for name, peer in reversed(PEERS.items()) if is_installed(*peer.packages)]
     if machine["device"] != "cuda":
         if "TRL" not in installed:
             return {}
+        if plain_loop:
+            return {PLAIN_LOOP: [ladder(PEERS[PLAIN_LOOP].flags, False)], "TRL": [ladder({}, False)]}
         return {"TRL": [ladder({}, False)], "TRL, our allocator settings": [ladder({"tuned": True}, False)]}
 
     if "TRL" in installed:
@@ -190,7 +193,9 @@ def qlora_shares(lora: Results, qlora: Results) -> str:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--train", type=Path)
+    workload = parser.add_mutually_exclusive_group()
+    workload.add_argument("--train", type=Path)
+    workload.add_argument("--qwen3.5", dest="qwen3_5", action="store_true")
     parser.add_argument("--methods", nargs="+", choices=list(METHODS), default=list(METHODS))
     peers_help = "the methods that the peers run too; with none named, minitune runs alone"
     parser.add_argument("--peers-in", nargs="*", choices=list(METHODS), default=list(METHODS), help=peers_help)
@@ -214,6 +219,8 @@ def parse_arguments() -> argparse.Namespace:
 
 def make_job(args: argparse.Namespace, folder: Path, machine: dict[str, Any]) -> Job:
     job = job_in(folder, machine)
+    if args.qwen3_5:
+        return job | {"qwen3_5": MID_QWEN3_5, "steps": args.steps, "longest": 400}
     if not args.train:
         return job | {"shape": asdict(replace(LLAMA_8B, layers=args.layers)), "steps": args.steps, "longest": 1100}
     with args.train.open(encoding="utf-8") as file:
@@ -228,7 +235,7 @@ def main() -> int:
     args = parse_arguments()
     machine = answer("machine", {"device": "auto", "dtype": args.dtype})
     print(f"{machine['name']}, {machine['dtype']}, torch {machine['torch']}", flush=True)
-    peers = peers_on(machine)
+    peers = peers_on(machine, plain_loop=args.qwen3_5)
     if args.peers_in and not peers:
         print("No peer is installed. `bash scripts/setup.sh benchmark` installs TRL.", flush=True)
     contenders = {}
@@ -254,7 +261,7 @@ def main() -> int:
         print(f"\n{qlora_shares(by_method['lora'], by_method['qlora'])}", flush=True)
 
     passed = all(all_ran_and_agree(results) for results in by_method.values())
-    if not args.train:
+    if not args.train and not args.qwen3_5:
         passed &= subprocess.run([sys.executable, BENCHMARKS / "kernel_times.py"]).returncode == 0
     return 0 if passed else 1
 

@@ -20,6 +20,7 @@ ALPHA = 32
 BATCH = 8
 LR = 2e-4
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+TARGETS += ["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"]  # Qwen3.5's
 IGNORED = -100  # transformers' label for a token that is not supervised
 Job = dict[str, Any]
 

@@ -1,19 +1,24 @@
-"""A Llama of random weights that every trainer can load, and rows to train it on. Nothing is fetched.
+"""A model of random weights that every trainer can load, and rows to train it on. Nothing is fetched.
 
-All blocks have the same weights. `torch.save` stores a tensor once however many names it has, so an 8B model takes
-2.4 GiB on disk and not 15. On a card each block gets its own copy, so speed and memory are those of any 8B model.
+A Llama's blocks all have the same weights. `torch.save` stores a tensor once however many names it has, so an 8B model
+takes 2.4 GiB on disk and not 15. On a card each block gets its own copy, so speed and memory are those of any 8B model.
 """
 
 import json
 import random
+import re
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 import torch
+from safetensors.torch import save_file
 from torch import Tensor
 
 from harness.shapes import Shape
 from minitune.layers.nf4 import NF4Weight
+from minitune.models.decoder import Decoder
+from minitune.models.families import read_spec
 from minitune.ops.backend import Backend
 
 TEMPLATE = (
@@ -42,6 +47,25 @@ def write_model(folder: Path, shape: Shape, dtype: torch.dtype, device: torch.de
     for layer in range(shape.layers):
         tensors |= {f"model.layers.{layer}.{name}.weight": tensor for name, tensor in block.items()}
     torch.save(tensors, folder / "pytorch_model.bin")
+
+
+def write_qwen3_5(folder: Path, config: dict[str, Any], dtype: torch.dtype) -> None:
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    _write_tokenizer(folder)
+
+    torch.manual_seed(0)
+    tensors = {}
+    for name, slot in Decoder(read_spec(folder / "config.json"), dtype, Backend()).state_dict().items():
+        if slot.ndim > 1:
+            gain = 1 / config["num_hidden_layers"] if re.search("(o|out|down)_proj", name) else 1
+            tensor = torch.randn(slot.shape) * gain * slot.shape[-1] ** -0.5
+        elif name.endswith("A_log"):  # heads that forget in a token, and heads that remember hundreds
+            tensor = torch.linspace(-6, 1, len(slot))
+        else:  # the other norms scale by 1 + weight
+            tensor = torch.full(slot.shape, float(name.endswith("linear_attn.norm.weight")))
+        tensors[name] = tensor.to(dtype)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 def write_rows(path: Path, count: int, longest: int) -> None:

@@ -55,5 +55,22 @@ class Shape:
         return in_blocks * (0.52 if nf4 else 2) + 2 * 2 * self.vocab * self.hidden
 
 
+# The widths of Qwen3.5-0.8B, with a third of its layers, and an eighth of its vocabulary.
+MID_QWEN3_5 = {
+    "model_type": "qwen3_5_text",
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "vocab_size": 32768,
+    "tie_word_embeddings": True,
+    "bos_token_id": 256,
+    "eos_token_id": 257,
+}
 LLAMA_8B = Shape("Llama 3.1 8B", hidden=4096, ffn=14336, layers=32, heads=32, kv_heads=8, vocab=128256)
 MINIATURE = Shape("a miniature Llama", hidden=64, ffn=128, layers=2, heads=4, kv_heads=2, vocab=320)

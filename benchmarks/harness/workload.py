@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from kernel_times import best_time
 from trainers import BATCH, IGNORED, RANK, Job, settings_of
 
-from harness.random_model import write_model, write_rows
+from harness.random_model import write_model, write_qwen3_5, write_rows
 from harness.shapes import Shape
 from minitune.config.reader import read_config
 from minitune.data.dataset import load_dataset
@@ -64,13 +64,16 @@ def matmul_limit(width: int, device: torch.device, dtype: torch.dtype) -> float:
 
 
 def prepare(job: Job) -> dict[str, Any]:
-    """Writes the tokens for the peers, and first the random model and rows if the job has a `shape`.
+    """Writes the tokens for the peers, and first the random model and rows if the job has a `shape` or `qwen3_5`.
 
     Returns each step's tokens, and the least FLOPs that training on them takes.
     """
     dtype = DTYPES[job["dtype"]]
     if "shape" in job:
         write_model(Path(job["model"]), Shape(**job["shape"]), dtype, torch.device(job["device"]))
+    if "qwen3_5" in job:
+        write_qwen3_5(Path(job["model"]), job["qwen3_5"], dtype)
+    if "longest" in job:
         write_rows(Path(job["rows"]), job["steps"] * BATCH, job["longest"])
 
     config = read_config(None, settings_of(job | {"nf4": False}))
@@ -100,7 +103,8 @@ def _least_flops(model: Decoder, examples: list[Example]) -> int:
     frozen = sum(linear.inputs * linear.outputs for linear in model.linears().values())
     trained = sum(RANK * (linear.inputs + linear.outputs) for linear in model.linears().values())
     linears = (4 * frozen + 6 * trained) * sum(len(example) for example in examples)
-    attention = 6 * spec.heads * spec.head_dim * spec.layers * sum(len(example) ** 2 for example in examples)
+    attending = sum(hasattr(block, "self_attn") for block in model.blocks)  # the delta rule's own are left out
+    attention = 6 * spec.heads * spec.head_dim * attending * sum(len(example) ** 2 for example in examples)
     head = 4 * model.head.numel() * sum(example.n_supervised for example in examples)
     return int(linears + attention + head)
 

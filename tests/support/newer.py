@@ -138,7 +138,10 @@ def write_for_16_bits(folder, config):
     def calmer(name, tensor):
         if name.endswith("A_log"):
             return tensor - 4
-        return tensor / 4 if re.search(r"q_(norm|proj)\.weight|experts.*gate_up_proj\.weight", name) else tensor
+        if config["model_type"] in ("qwen3_5_text", "qwen3_5_moe_text", "gemma3_text") and "layernorm" in name:
+            tensor = tensor - 1  # these scale by 1 + weight
+        adds_to_the_residual = re.search(r"(o|out|down)_proj\.weight|post_(feedforward|per_layer)", name)
+        return tensor / 4 if adds_to_the_residual or re.search(r"q_(norm|proj)\.weight", name) else tensor
 
     rewrite(folder, lambda tensors: {name: calmer(name, tensor) for name, tensor in tensors.items()})
     return folder

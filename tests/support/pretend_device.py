@@ -56,6 +56,8 @@ def install():
         is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd")
         if namespace == "aten" and not is_composite:
             library.impl(full_name, partial(_run, getattr(getattr(aten, packet), overload or "default")), KEY)
+    for op in (aten.convolution.default, aten.convolution_backward.default):  # these choose a backend by themselves
+        library.impl(op, partial(_run, op), KEY)
     _libraries.extend([any_op, library])
 
 
