@@ -11,14 +11,16 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import minitune
 from minitune.cli import main
 from minitune.config.reader import read_config
 from minitune.data.dataset import load_dataset
 from minitune.layers.nf4 import NF4Weight
 from minitune.weights.source import ModelSource
-from tests.support import ROOT, TWINS, assert_all_close, real, reference, rounding
+from tests.support import ROOT, TWINS, assert_all_close, newer, real, reference, rounding
 from tests.support.checkpoints import edit, edit_config, save_in_4_bits
 from tests.support.jobs import Job
+from tests.support.real_configs import config_of
 from tests.support.tiny import LLAMA, LLAMA_8B, write_config, write_model, write_tokenizer
 
 # A recipe's real config, and a template and a tokenizer like its model's. None is the tests' own tokenizer.
@@ -32,6 +34,9 @@ RECIPES = {
     "large-vocab": ("deepseek-llm-7b-chat", "deepseek-llm-chat", "deepseek-coder"),
     "added-token": ("pygmalion-7b", None, "mistral-v1"),
     "deepseek-v2-lite": ("DeepSeek-V2-Lite", "deepseek-v2-lite", "deepseek-coder"),
+    "qwen3.5-9b-qlora": ("Qwen3.5-9B", "../newer/templates/qwen3.5-think", None),
+    "gemma-4-31b-qlora": ("gemma-4-31B-it", "../newer/templates/gemma-4-31b", None),
+    "gpt-oss-20b-qlora": ("gpt-oss-20b", "../newer/templates/gpt-oss", None),
 }
 TOKENIZER_FILES = {
     "mistral-v1": ["tokenizer.model"],
@@ -39,6 +44,8 @@ TOKENIZER_FILES = {
     "deepseek-coder": ["tokenizer.json", "tokenizer_config.json"],
 }
 R1_TOKENS = ["<｜User｜>", "<｜Assistant｜>", "<｜end▁of▁sentence｜>"]
+NEWER_TOKENS = ["<|im_start|>", "<|im_end|>", "<|turn>", "<turn|>", "<|channel>", "<channel|>"]
+NEWER_TOKENS += [f"<|{name}|>" for name in ("start", "message", "channel", "end", "return", "call")]
 # As R1's does, it drops an answer's reasoning, and opens a new answer with <think>.
 REASONING_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content.split('</think>')[-1] }}<|end|>"
@@ -330,7 +337,7 @@ def test_sharded_on_as_many_ranks_as_in_the_report(recipe, ranks, tied, tmp_path
 
 
 def real_config(name):
-    return json.loads(real(f"configs/{name}/config.json").read_text())
+    return json.loads(config_of(name).read_text())
 
 
 def add_real_tokenizer(recipe, folder):
@@ -338,7 +345,7 @@ def add_real_tokenizer(recipe, folder):
     for path in folder.glob("tokenizer*"):
         path.unlink()
     if tokenizer is None:
-        write_tokenizer(folder, special=[*R1_TOKENS, "<|eot_id|>"])
+        write_tokenizer(folder, special=[*R1_TOKENS, "<|eot_id|>", *NEWER_TOKENS])
     else:
         for name in TOKENIZER_FILES[tokenizer]:
             shutil.copyfile(real(f"tokenizers/{tokenizer}/{name}"), folder / name)
@@ -365,6 +372,28 @@ def test_a_recipe_fits_its_models_real_config(recipe, tmp_path):
     assert source.nf4 == (recipe != "added-token" and not is_full)
     assert any(linear.lora for linear in model.linears().values()) != is_full
     assert len(load_dataset(config.data, source.tokenizer, len(model.head), 0).train) >= 3
+
+
+@pytest.mark.parametrize(
+    ("recipe", "variant"),
+    [
+        ("qwen3.5-9b-qlora", "qwen3.5 with a tower"),
+        ("gemma-4-31b-qlora", "gemma-4-moe with a tower"),
+        ("gpt-oss-20b-qlora", "gpt-oss"),
+    ],
+)
+def test_a_newer_recipe_runs_with_its_stock_template_and_its_export_stops_as_trained(recipe, variant, tmp_path):
+    base = add_real_tokenizer(recipe, newer.write(tmp_path / "base", newer.VARIANTS[variant]))
+    job = Job(base, tmp_path)
+    run_recipe(recipe, job, *IN_FP32)
+    merged = minitune.load(job.output).export(tmp_path / "merged")
+    loss = reference.mean_loss(newer.load(merged), examples_of(job)).item()
+    assert loss == pytest.approx(job.metrics("eval_loss")[-1], rel=2e-5)
+
+    tokenizer = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(merged)
+    stops = tokenizer.convert_ids_to_tokens(json.loads((merged / "generation_config.json").read_text())["eos_token_id"])
+    expected = {"qwen": ["<|im_end|>"], "gemm": ["<turn|>"], "gpt-": ["<|return|>", "<|call|>"]}[recipe[:4]]
+    assert stops[: len(expected)] == expected and "<|end|>" not in stops
 
 
 def step_at_real_width(recipe, tmp_path, config_name=None, **changes):

@@ -103,8 +103,7 @@ def _least_flops(model: Decoder, examples: list[Example]) -> int:
     frozen = sum(linear.inputs * linear.outputs for linear in model.linears().values())
     trained = sum(RANK * (linear.inputs + linear.outputs) for linear in model.linears().values())
     linears = (4 * frozen + 6 * trained) * sum(len(example) for example in examples)
-    attending = sum(hasattr(block, "self_attn") for block in model.blocks)  # the delta rule's own are left out
-    attention = 6 * spec.heads * spec.head_dim * attending * sum(len(example) ** 2 for example in examples)
+    attention = 6 * spec.heads * spec.head_dim * spec.attention_layers * sum(len(example) ** 2 for example in examples)
     head = 4 * model.head.numel() * sum(example.n_supervised for example in examples)
     return int(linears + attention + head)
 

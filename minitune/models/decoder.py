@@ -24,6 +24,7 @@ from minitune.layers.token_lora import TokenLoRA, chunked_losses
 from minitune.layers.token_rows import TokenRows
 from minitune.models.context import BlockOutput, Cache, Context
 from minitune.models.outside import BUILD_RULE, FORWARD_RULE, explaining_slips, is_ours
+from minitune.models.reference import adapters_in, without_adapters, without_training
 from minitune.models.spec import Spec
 from minitune.ops.backend import Backend
 from minitune.ops.loss import head_logits, soft_cap, token_losses
@@ -170,7 +171,7 @@ class Decoder(nn.Module):
         """Whether rows may be shared or skipped. A balance loss counts every one."""
         return not (self.backend.plain or self.spec.balance_alpha)
 
-    # Reference models, for objectives that compare: DPO, or a KL penalty.
+    # Reference models, for objectives that compare: DPO, or a KL penalty. Their balance losses are thrown away.
 
     @contextmanager
     def as_started(self) -> Iterator[None]:
@@ -180,7 +181,7 @@ class Decoder(nn.Module):
                 "as_started() needs a copy of the weights as the run began. None was kept, because the objective "
                 "did not call it when the planner traced a step. Call it in every step."
             )
-        with self.swap_in_start(), self._as_reference():
+        with self.swap_in_start(), without_training(self), self.collect_balance_losses():
             yield
 
     @contextmanager
@@ -191,35 +192,13 @@ class Decoder(nn.Module):
                 "adapters_off(): weights besides the adapters are trained, so the base model is no longer here. "
                 "Use as_started()."
             )
-        was_enabled = {adapter: adapter.enabled for adapter in self._adapters()}
-        try:
-            for adapter in was_enabled:
-                adapter.enabled = False
-            with self._as_reference():
-                yield
-        finally:
-            for adapter, enabled in was_enabled.items():
-                adapter.enabled = enabled
+        with without_adapters(self), without_training(self), self.collect_balance_losses():
+            yield
 
     @property
     def trains_only_adapters(self) -> bool:
-        in_adapters = {parameter for adapter in self._adapters() for parameter in adapter.parameters()}
+        in_adapters = {parameter for adapter in adapters_in(self) for parameter in adapter.parameters()}
         return all(parameter in in_adapters for parameter in self.parameters() if parameter.requires_grad)
-
-    def _adapters(self) -> list[LoRA | TokenRows]:
-        return [module for module in self.modules() if isinstance(module, LoRA | TokenRows)]
-
-    @contextmanager
-    def _as_reference(self) -> Iterator[None]:
-        was_training = self.training
-        if was_training:
-            self.eval()
-        try:
-            with torch.no_grad(), self.collect_balance_losses():  # the reference's are thrown away
-                yield
-        finally:
-            if was_training:
-                self.train()
 
     # Some blocks return more than their hidden states. See `BlockOutput`.
 

@@ -92,6 +92,10 @@ class Spec(ABC):
         return None
 
     @property
+    def attention_layers(self) -> int:
+        return self.layers
+
+    @property
     def unused_paths(self) -> set[str]:
         """The fast paths that this model has no use for."""
         return set()

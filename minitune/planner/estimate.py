@@ -166,5 +166,6 @@ def attention_flops(model: Decoder, batch: Batch, recomputed: int) -> int:
     pairs = 0
     for queries, keys in zip(batch.segments.query_lengths, batch.segments.key_lengths, strict=True):
         pairs += queries * (2 * keys - queries + 1) // 2
-    products = 6 * model.spec.layers + 2 * recomputed
-    return 2 * pairs * model.spec.heads * model.spec.head_dim * products
+    spec = model.spec
+    products = (6 * spec.layers + 2 * recomputed) * spec.attention_layers // spec.layers
+    return 2 * pairs * spec.heads * spec.head_dim * products

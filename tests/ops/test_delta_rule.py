@@ -113,12 +113,12 @@ def test_the_convolution_reads_only_its_own_example(backend, device, seed):
     assert_close_with_gradients(found, expected, inputs, wide, rounding(torch.float32))
 
 
-def watch_a_pass(lengths):
-    with torch.device("meta"):
+def watch_a_pass(lengths, device="cpu"):
+    with torch.device(device):
         inputs = [x.requires_grad_() for x in random_inputs(sum(lengths))]
-        weight = torch.empty(40, 1, TAPS, requires_grad=True)
+        weight = torch.randn(40, 1, TAPS, requires_grad=True)
     with Watch() as watch:
-        tree = RowTree(Segments.of(lengths, lengths, None), TAPS, torch.device("meta"))
+        tree = RowTree(Segments.of(lengths, lengths, None), TAPS, torch.device(device))
         out, _ = gated_delta_rule(*inputs, tree, TWINS)
         causal_convolution(out.flatten(1), weight, tree, TWINS).sum().backward()
     return watch
@@ -126,6 +126,10 @@ def watch_a_pass(lengths):
 
 def test_launches_do_not_grow_with_the_number_of_examples():
     assert watch_a_pass([150, 3]).ops.total() == watch_a_pass([150, 3, 70, 129] * 50).ops.total()
+
+
+def test_tracing_takes_no_longer_for_a_long_example():
+    assert watch_a_pass([640], "meta").ops.total() == watch_a_pass([64000], "meta").ops.total()
 
 
 def test_memory_is_linear_in_the_length():

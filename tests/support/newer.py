@@ -132,8 +132,9 @@ def write(folder, config, resaved=False, **saving):
 
 
 def write_for_16_bits(folder, config):
-    """A model that does not magnify rounding, and needs no transformers. Every token gets every expert."""
-    write_model(folder, config | {key: 6 for key in ("num_experts_per_tok", "top_k_experts") if key in config})
+    """A model that does not magnify rounding, and needs no transformers. No choice or clamp can be tipped."""
+    no_ties = {"num_experts_per_tok": 6, "top_k_experts": 6, "swiglu_limit": 30.0}
+    write_model(folder, config | {key: value for key, value in no_ties.items() if key in config})
 
     def calmer(name, tensor):
         if name.endswith("A_log"):

@@ -117,6 +117,10 @@ class Qwen35Spec(LlamaSpec):
         return self.delta.key_dim, self.delta.value_dim
 
     @property
+    def attention_layers(self) -> int:
+        return self.layer_types.count(FULL)
+
+    @property
     def has_experts(self) -> bool:
         return self.routing is not None
 

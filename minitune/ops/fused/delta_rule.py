@@ -34,7 +34,8 @@ def chunked_delta_rule(
 ) -> tuple[Tensor, Tensor]:
     """`gated_delta_rule`. A long batch goes a few heads at a time."""
     key_heads = k.shape[1]
-    at_once = math.ceil(key_heads / math.ceil(v.numel() / MOST_VALUES))
+    n_values = chunks.rows.numel() * v.shape[1:].numel()
+    at_once = math.ceil(key_heads / math.ceil(n_values / MOST_VALUES))
     grouped = (x.view(len(x), key_heads, -1, x.shape[2]) for x in (q, k, v, g[..., None], beta[..., None]))
     parts = zip(*(x.split(at_once, dim=1) for x in grouped), strict=True)
     outputs, last_states = zip(*(ChunkedDeltaRule.apply(*part, chunks, backend) for part in parts), strict=True)

@@ -7,11 +7,13 @@ A chunk's S is its parent's S'. Where a prefix is shared, several chunks have on
 The twins take a level at a time, so their launches grow with the longest example, and not with the number of examples.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
+
+from minitune.hardware import is_traced
 
 
 def scan_forward(
@@ -26,7 +28,7 @@ def scan_forward(
     written = values.clone()
     starts = values.new_zeros(n_chunks, heads, readers.shape[3], value_width)
     ends = torch.empty_like(starts)
-    for level in _slices(levels):
+    for level in _slices(levels, is_traced(values)):
         if level.start:
             torch.index_select(ends, 0, parents[level], out=starts[level])
             written[level] -= readers[level] @ starts[level]
@@ -47,7 +49,7 @@ def scan_backward(
     """Each chunk's whole dU, and its dS'."""
     d_values = d_written.clone()
     d_ends = torch.zeros_like(d_starts)
-    for level in reversed(list(_slices(levels))):
+    for level in reversed(_slices(levels, is_traced(d_written))):
         d_values[level] += writers[level] @ d_ends[level]
         if level.start:
             d_start = torch.addcmul(d_starts[level], decays[level, :, None, None], d_ends[level])
@@ -56,5 +58,9 @@ def scan_backward(
     return d_values, d_ends
 
 
-def _slices(levels: Sequence[int]) -> Iterator[slice]:
-    return (slice(start, stop) for start, stop in pairwise([0, *accumulate(levels)]))
+def _slices(levels: Sequence[int], only_for_memory: bool) -> list[slice]:
+    """Each level's chunks. In a trace, the first level and the widest of the others stand for all."""
+    first, *others = (slice(start, stop) for start, stop in pairwise([0, *accumulate(levels)]))
+    if only_for_memory and others:
+        others = [max(others, key=lambda level: level.stop - level.start)]
+    return [first, *others]
