@@ -36,12 +36,12 @@ class Rotary:
     @classmethod
     def read(cls, fields: Fields, width: int) -> Self:
         rope = fields.section(rope_key(fields))
+        kind_key = "rope_type" if "rope_type" in rope.values else "type"
+        rope.require(kind_key, "default", "linear", "llama3", "yarn")
         for holder in (fields, rope):
             holder.require("partial_rotary_factor", 1)
         if width % 2:
             raise fields.refuse("head_dim", "an even head size")
-        kind_key = "rope_type" if "rope_type" in rope.values else "type"
-        rope.require(kind_key, "default", "linear", "llama3", "yarn")
         kind = rope.get(kind_key, str, None if "factor" in rope.values else "default")
 
         rotary = cls(width, rope.positive("rope_theta", fields.positive("rope_theta", 10000.0)), kind)

@@ -170,6 +170,13 @@ def test_what_is_not_implemented_is_refused_by_name(base, change, tmp_path):
         read_spec(write_config(tmp_path, base | change))
 
 
+def test_a_misspelt_kind_of_rope_is_blamed_before_the_settings_that_it_would_allow(tmp_path):
+    full = {"rope_type": "proportionl", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
+    config = newer.GEMMA4 | {"rope_parameters": {"full_attention": full, "sliding_attention": {"rope_theta": 1e4}}}
+    with pytest.raises(UserError, match='rope_type is "proportionl"'):
+        read_spec(write_config(tmp_path, config))
+
+
 def test_a_fault_in_a_wrappers_text_config_is_placed_there(tmp_path):
     config = newer.wrapped("mistral3", newer.QWEN3_5)
     with pytest.raises(UserError, match=r"config\.json: text_config: model_type is .* \"mistral\" or \"ministral3\""):
