@@ -22,7 +22,7 @@ import minitune
 from minitune.data.dataset import load_dataset
 from minitune.data.example import Example
 from minitune.data.packing import Packing, pack
-from minitune.sampling.sampler import Sampling
+from minitune.sampling.draw import Sampling
 
 CHATS = Path(__file__).resolve().parents[1] / "configs" / "samples" / "reasoning.jsonl"
 QUESTION = [{"role": "user", "content": "What is 36 + 27?"}]
@@ -70,7 +70,7 @@ def main() -> int:
         tuned = minitune.load(run)
         examples = list(load_dataset(tuned.config.data, tuned.tokenizer, 2**31, 0).train)
         prompt = tuned.prompts.encode(QUESTION)
-        our_answer = [token for _, token in tuned.write([prompt], Sampling(MOST_TOKENS), "tuned")]
+        our_answer = [drawn.token for drawn in tuned.write([prompt], Sampling(MOST_TOKENS), "tuned")]
         text = tuned.tokenizer.decode(our_answer)
         merged = tuned.export(Path(folder, "merged"))
         del tuned

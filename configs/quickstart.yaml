@@ -19,4 +19,7 @@ train:
   lr: 1e-3
   eval_every: 15
   samples: 3
+eval:
+  metrics: [exact_match]
+  max_tokens: 24
 output: runs/quickstart

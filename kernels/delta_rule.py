@@ -27,6 +27,7 @@ def _forward(
     writers_ptr: tl.tensor,
     decays_ptr: tl.tensor,
     parents_ptr: tl.tensor,
+    firsts_ptr: tl.tensor,
     written_ptr: tl.tensor,
     starts_ptr: tl.tensor,
     ends_ptr: tl.tensor,
@@ -49,6 +50,9 @@ def _forward(
         here = head + tl.cast(chunk, tl.int64) * HEADS
         parent = tl.load(parents_ptr + chunk)
         start = tl.zeros([KEY_BLOCK, TILE], tl.float32)
+        if firsts_ptr is not None:  # the chunks with no parent come first
+            at_first = _tile(here, keys, cols, KEY, VALUE)
+            start = tl.load(firsts_ptr + at_first, mask=in_state & (parent < 0), other=0.0)
         if parent >= 0:
             start = tl.load(ends_ptr + _tile(parent * HEADS + head, keys, cols, KEY, VALUE), mask=in_state, other=0.0)
         end = start * tl.load(decays_ptr + here)
@@ -119,7 +123,13 @@ def _backward(
 
 
 def scan_forward(
-    values: Tensor, readers: Tensor, writers: Tensor, decays: Tensor, parents: Tensor, levels: Sequence[int]
+    values: Tensor,
+    readers: Tensor,
+    writers: Tensor,
+    decays: Tensor,
+    parents: Tensor,
+    levels: Sequence[int],
+    firsts: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     n_chunks, heads, _, value_width = values.shape
     inputs = [x.contiguous() for x in (values, readers, writers, decays, parents)]
@@ -127,7 +137,9 @@ def scan_forward(
     starts = values.new_empty(n_chunks, heads, readers.shape[3], value_width)
     ends = torch.empty_like(starts)
     grid, constants = _launch(values, readers)
-    _forward[grid](*inputs, written, starts, ends, n_chunks, **constants)
+    _forward[grid](
+        *inputs, None if firsts is None else firsts.contiguous(), written, starts, ends, n_chunks, **constants
+    )
     return written, starts, ends
 
 

@@ -1,8 +1,9 @@
 """The Python API: the commands, as functions, and the types that forks need. docs/python.md describes it."""
 
 import gc
+import json
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from minitune.models.fields import Fields as Fields
 from minitune.models.rotary import Rotary as Rotary
 from minitune.models.spec import ModuleNames as ModuleNames
 from minitune.models.spec import Spec as Spec
+from minitune.objectives.scorers import Function, as_settings
 from minitune.ops.attention import attention as attention
 from minitune.ops.backend import Backend as Backend
 from minitune.ops.rope import rope as rope
@@ -48,13 +50,18 @@ def train(
     data: Iterable[Mapping[str, Any]] | None = None,
     eval_data: Iterable[Mapping[str, Any]] | None = None,
     on_step: OnStep | None = None,
+    metrics: Sequence[str | Function] | None = None,
 ) -> Path:
     """Trains or resumes, and returns the run's folder. `config` is a YAML file, a recipe's name, or a dict.
 
     `data` and `eval_data` are rows in memory, in place of data.train and data.eval. `on_step` gets each step's line of
-    metrics.jsonl.
+    metrics.jsonl. `metrics` are scorers, in place of eval.metrics, which in a dict may hold functions too.
     """
-    fork = Fork(objective, optimizer)
+    config, functions = _without_functions(config)
+    if metrics is not None:
+        names, functions = as_settings(metrics)
+        overrides += (f"eval.metrics={json.dumps(names)}",)
+    fork = Fork(objective, optimizer, functions)
     if on_step is not None and not callable(on_step):
         raise UserError(f"on_step is a {type(on_step).__name__}. Pass a function that takes a dict, such as print.")
 
@@ -72,6 +79,17 @@ def train(
     return Path(settings.output).expanduser()
 
 
+def _without_functions(config: Any) -> tuple[Any, dict[str, Function]]:
+    """A config's settings are text, so each function in its eval.metrics gives way to a name."""
+    if not isinstance(config, Mapping):
+        return config, {}
+    if isinstance(config.get("eval"), Mapping):
+        section, functions = _without_functions({f"eval.{key}": value for key, value in config["eval"].items()})
+        return {**config, "eval": {key.removeprefix("eval."): value for key, value in section.items()}}, functions
+    names, functions = as_settings(config.get("eval.metrics"))
+    return {**config, "eval.metrics": names} if functions else config, functions
+
+
 def load(name: str | Path, *overrides: str) -> Model:
-    """A run's folder, finished or stopped, an adapter's folder, or any model."""
+    """A run's folder, finished or stopped, a checkpoint, an adapter's folder, or any model."""
     return Model(name, overrides)

@@ -102,6 +102,7 @@ def make_parser() -> argparse.ArgumentParser:
     _plan_arguments(commands.add_parser("plan", help="trace a step's memory and work, before any download"))
     _generate_arguments(commands.add_parser("generate", help="answer a prompt or a file of them, or chat"))
     _eval_arguments(commands.add_parser("eval", help="score the base and the tuned model"))
+    _compare_arguments(commands.add_parser("compare", help="set runs' settings, scores and curves side by side"))
     _export_arguments(commands.add_parser("export", help="write a merged Hugging Face checkpoint"))
     selftest = commands.add_parser("selftest", help="check each fast path against its twin on this hardware")
     selftest.set_defaults(action=_selftest)
@@ -116,7 +117,7 @@ def _config_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _run_arguments(parser: argparse.ArgumentParser) -> None:
     """For the commands that start from a run or a model."""
-    parser.add_argument("run", metavar="RUN", help="a run's folder, finished or stopped, an adapter's, or any model")
+    parser.add_argument("run", metavar="RUN", help="a run's folder, one of its checkpoints, an adapter, or any model")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="a setting, such as train.device=cpu")
 
 
@@ -203,6 +204,7 @@ def _generate_arguments(parser: argparse.ArgumentParser) -> None:
     either.add_argument("--file", metavar="FILE", help="prompts, one a line in a .txt, or rows as in the training data")
     column_help = "a column of data.prompt or data.system; may be repeated"
     parser.add_argument("--column", action="append", default=[], metavar="NAME=TEXT", help=column_help)
+    parser.add_argument("--tools", type=Path, metavar="FILE", help="JSON: the tools that the model may call")
     parser.add_argument("--show-prompt", action="store_true", help="show all that the model is given")
     parser.add_argument("--compare", action="store_true", help="give the base model's answer too")
     parser.add_argument("--max-tokens", type=int, default=256, metavar="N", help="the longest answer (default: 256)")
@@ -219,11 +221,12 @@ def _generate(args: argparse.Namespace) -> int:
             raise UserError(f"{word}: expected key=value, as in train.device=cpu. A prompt follows --prompt.")
     from minitune.results import commands
     from minitune.results.model import Model
-    from minitune.sampling.sampler import Sampling
+    from minitune.sampling.draw import Sampling
 
     sampling = Sampling(args.max_tokens, args.temperature, args.top_k, args.top_p, args.seed)
     model = Model(args.run, args.overrides)
-    options = commands.Options(sampling, args.compare, args.show_prompt)
+    tools = commands.read_tools_file(args.tools) if args.tools else None
+    options = commands.Options(sampling, args.compare, args.show_prompt, tools)
     commands.generate(model, args.prompt, args.file, args.column, options)
     return 0
 
@@ -231,17 +234,34 @@ def _generate(args: argparse.Namespace) -> int:
 def _eval_arguments(parser: argparse.ArgumentParser) -> None:
     _run_arguments(parser)
     parser.add_argument("--data", metavar="FILE", help="in place of the run's held-out data")
-    parser.add_argument("--worst", type=_count, default=5, metavar="N", help="examples to list (default: 5)")
+    parser.add_argument(
+        "--worst", type=_count, default=5, metavar="N", help="examples and wrong answers to list (default: 5)"
+    )
     parser.add_argument("--json", action="store_true", help="one line of JSON")
     parser.set_defaults(action=_evaluate)
 
 
 def _evaluate(args: argparse.Namespace) -> int:
-    from minitune.results.commands import show_scores
     from minitune.results.model import Model
+    from minitune.results.score_report import show_scores
 
     model = Model(args.run, args.overrides)
     show_scores(model, args.data, args.worst, args.json)
+    return 0
+
+
+def _compare_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, finished or stopped")
+    plot_help = "where to draw the curves (default: compare.png)"
+    parser.add_argument("--plot", type=Path, default=Path("compare.png"), metavar="FILE", help=plot_help)
+    parser.add_argument("--json", action="store_true", help="one line of JSON")
+    parser.set_defaults(action=_compare)
+
+
+def _compare(args: argparse.Namespace) -> int:
+    from minitune.results.compare import compare
+
+    compare(args.runs, args.plot.expanduser(), args.json)
     return 0
 
 

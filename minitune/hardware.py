@@ -2,14 +2,14 @@
 
 Choices are made from a `Hardware` value and never from a tensor's device, so a test can describe an A100
 and send the meta device down the CUDA path. What that device cannot do is behind one function each:
-`to_device`, `to_host`, `AsyncCopy` and `group_sizes`.
+`to_device`, `to_host`, `AsyncCopy`, `group_sizes` and `capture_graph`.
 """
 
 import ctypes
 import os
 import platform
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -55,6 +55,13 @@ class Hardware:
         if self.amd_arch:
             return self.amd_arch.startswith(AMD_WITH_FP8)
         return self.capability >= (8, 9)
+
+    @property
+    def usual_budget(self) -> int:
+        """What `train.memory=auto` means, in bytes."""
+        if self.kind == "cuda":  # the rest is for the CUDA context and fragmentation
+            return max(0, int(0.95 * self.memory - 2**30))
+        return int(0.8 * self.memory)  # and here for Python and other programs
 
     def with_in_use(self, in_use: int) -> Self:
         """The same card, when something else holds so many bytes of it."""
@@ -219,6 +226,24 @@ class AsyncCopy:
 @cache
 def _copy_stream(card: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(card)
+
+
+def can_capture_graph(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def capture_graph(run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    """Records what `run` launches, and runs none of it. Each call of the result does, into the same output."""
+    graph = torch.cuda.CUDAGraph()
+    # The outer stream is put back even if recording fails. Other threads, such as NCCL's, may go on meanwhile.
+    with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        output = run()
+
+    def replay() -> Tensor:
+        graph.replay()
+        return output
+
+    return replay
 
 
 def is_traced(tensor: Tensor) -> bool:

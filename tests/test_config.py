@@ -31,6 +31,7 @@ def test_defaults(tmp_path):
             "quantize": "auto",
             "fp8": False,
         },
+        "eval": {"metrics": (), "max_tokens": 256, "best": None, "patience": None},
         "lora": {"rank": 16, "alpha": 32, "dropout": 0.0, "targets": "all", "also_train": ()}
         | {"rslora": False, "dora": False},
         "data": dict.fromkeys(["eval", "prompt", "response", "reasoning", "text", "system", "weight", "messages"])
@@ -42,6 +43,7 @@ def test_defaults(tmp_path):
         )
         | dict.fromkeys(["steps", "warmup_steps", "eval_every", "max_time"])
         | {"save_every": "30min", "devices": 1, "compile": False, "debug": False, "share_prefix": True, "report_to": ()}
+        | {"keep": 2}
         | {"method": "lora", "batch_size": 8, "epochs": 1, "schedule": "cosine", "warmup_ratio": 0.03}
         | {"optimizer": "adamw", "weight_decay": 0.0, "max_grad_norm": 1.0, "shuffle": True, "seed": 0, "samples": 0},
         "output": "runs/job",

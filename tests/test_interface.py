@@ -31,7 +31,8 @@ DATA += ["messages=null", "ignore_keys=[rating]", "template_vars={}", "train={pa
 DATA += [f"too_long={x}" for x in ("truncate", "drop", "error")]
 TRAIN = ["batch_size=3", "epochs=2", "steps=null", "lr=auto", "warmup_ratio=0.5", "warmup_steps=1", "weight_decay=0.1"]
 TRAIN += ["max_grad_norm=null", "shuffle=false", "seed=7", "eval_every=1", "samples=1", "report_to=[]", "save_every=1"]
-TRAIN += ["save_every=30min", "max_time=2h", "devices=all", "devices=2", "micro_tokens=64", "memory=22GiB"]
+TRAIN += ["save_every=30min", "max_time=2h", "devices=all", "devices=2", "micro_tokens=64", "memory=22GiB", "keep=1"]
+EVAL = ["metrics=exact_match", "max_tokens=3", "best=eval_loss", "patience=3"]
 CHOICES = {
     "method": "lora full",
     "schedule": "cosine linear constant",
@@ -46,7 +47,7 @@ CHOICES = {
     "debug": "false true",
 }
 TRAIN += [f"{key}={value}" for key, values in CHOICES.items() for value in values.split()]
-SECTIONS = {"model": MODEL, "lora": LORA, "data": DATA, "train": TRAIN}
+SECTIONS = {"model": MODEL, "lora": LORA, "data": DATA, "train": TRAIN, "eval": EVAL}
 SETTINGS = [f"{section}.{setting}" for section, settings in SECTIONS.items() for setting in settings]
 QUICK = ["model.quantize=nf4", "train.method=full", "train.warmup_ratio=0.5"]  # the others run under `-m slow`
 
@@ -69,6 +70,8 @@ METRICS = {
     "train.warmup_ratio=0.5": ("lr", [0.005, 0.01, 0.01]),
     "train.warmup_steps=1": ("lr", [0.01, 0.01, 0.005]),
     "train.schedule=constant": ("lr", [0.01, 0.01, 0.01]),
+    "eval.metrics=exact_match": ("eval_exact_match", [0, 0]),
+    "eval.patience=3": ("step", [0, 1, 1, 2, 2, 3, 3]),
     "train.eval_every=1": ("step", [0, 1, 1, 2, 2, 3, 3]),
 }
 # Of the adapter's config.

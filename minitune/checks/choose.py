@@ -11,7 +11,7 @@ from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, notice
 from minitune.hardware import DTYPES, Hardware
 from minitune.models.spec import Spec
-from minitune.ops.backend import GROUPED, SINKS, Backend, choose_backend
+from minitune.ops.backend import CACHED, CASCADE, GROUPED, ONEDNN, SINKS, Backend, choose_backend
 from minitune.ops.fused.chunked_attention import LONG
 
 GIB = 2**30
@@ -56,7 +56,9 @@ def choose_dtype(setting: str, hardware: Hardware, kernels: str, overflows_fp16:
     return torch.bfloat16 if hardware.bf16 else torch.float16
 
 
-def checked_backend(config: Config, hardware: Hardware, ranks: Ranks | None, dtype: torch.dtype, spec: Spec) -> Backend:
+def checked_backend(
+    config: Config, hardware: Hardware, ranks: Ranks | None, dtype: torch.dtype, spec: Spec, generates: bool = False
+) -> Backend:
     """The fastest ways that this hardware should have, less any that disagree with the plain code.
 
     With no `ranks`, the hardware is only a description, and its kernels are taken on trust.
@@ -71,6 +73,8 @@ def checked_backend(config: Config, hardware: Hardware, ranks: Ranks | None, dty
         backend = backend.without({"fp8"})
     if config.train.optimizer != "adamw8bit":
         backend = backend.without({"adamw8bit"})
+    if not (generates or config.train.samples or config.eval.metrics):
+        backend = backend.without({CACHED, CASCADE, ONEDNN})
     if not spec.has_experts:
         backend = backend.without({GROUPED})
     if not spec.has_sinks:

@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 
 from minitune.batch import Segments
+from minitune.checks.decoding import decoding_step
 from minitune.checks.experts import grouped_case, nf4_stack_case
 from minitune.layers.nf4 import NF4Weight
 from minitune.ops import adamw8bit, fp8
 from minitune.ops.attention import attention
-from minitune.ops.backend import FLASH, GROUPED, SINKS, SPLIT, TILED, Backend
+from minitune.ops.backend import CACHED, CASCADE, FLASH, GROUPED, ONEDNN, SINKS, SPLIT, TILED, Backend
 from minitune.ops.delta_rule import gated_delta_rule
+from minitune.ops.fused import onednn
 from minitune.ops.fused.lora import join_adapters, store_gradients
 from minitune.ops.fused.rmsnorm import FusedAddRMSNorm
 from minitune.ops.loss import token_losses
@@ -177,6 +179,25 @@ def _delta_rule(bench: Bench) -> list[Tensor]:
     return bench.forward_and_backward(outputs, [q, k, v, -g / 50, beta])
 
 
+def _onednn(bench: Bench) -> list[Tensor]:
+    """With W packed and as it lies, for one row and for several that are some of a wider tensor's columns."""
+    weight, bias = bench.random(ROWS + 1, bench.widths.hidden), bench.random(ROWS + 1)
+    x = bench.random(ROWS, bench.widths.hidden + 3)[:, 3:]
+    forms = [(weight, None), (onednn.pack(weight, bench.backend), bias)]
+    return [onednn.linear(rows, *form, bench.backend).float() for form in forms for rows in (x[:1], x)]
+
+
+@torch.no_grad()
+def _cached_attention(bench: Bench) -> list[Tensor]:
+    widths = bench.widths
+    segments, n_rows = decoding_step(bench.device)
+    q = bench.random(len(segments.query_lengths), widths.heads, widths.head_dim)
+    k, v = (bench.random(n_rows, widths.kv_heads, widths.head_dim) for _ in range(2))
+    per_head = bench.random(widths.heads, dtype=torch.float32).abs()
+    variants = [(None, None, None), (20, per_head / 8, None), (20, None, per_head)]  # a window, slopes and sinks
+    return [attention(q, k, v, segments, widths.head_dim**-0.5, bench.backend, *one).float() for one in variants]
+
+
 def _sinks(bench: Bench) -> list[Tensor]:
     widths = bench.widths
     q = bench.random(ATTENTION_ROWS, widths.heads, widths.head_dim)
@@ -249,10 +270,14 @@ def _training_segments() -> list[Segments]:
 
 
 def _decoding_segments() -> list[Segments]:
-    """One query against many keys, for which flash has kernels of its own: one answer, and two that share a cache."""
+    """One query against many keys, for which flash has kernels of its own: one answer, two, and a first token."""
     rows = torch.arange(ATTENTION_ROWS)
     key_index = torch.cat([rows[:140], rows[170::2], rows[140:170], rows[171::2]])
-    return [Segments.of([1], [ATTENTION_ROWS]), Segments.of([1, 1], [143, 33], key_index)]
+    return [
+        Segments.of([1], [ATTENTION_ROWS]),
+        Segments.of([1, 1], [143, 33], key_index),
+        Segments.of([1], [1], rows[:1]),
+    ]
 
 
 CASES: dict[str, Callable[[Bench], list[Tensor]]] = {
@@ -266,6 +291,9 @@ CASES: dict[str, Callable[[Bench], list[Tensor]]] = {
     "adamw8bit": _adamw8bit,
     "cross_entropy": _cross_entropy,
     "delta_rule": _delta_rule,
+    CACHED: _cached_attention,
+    CASCADE: _cached_attention,
+    ONEDNN: _onednn,
     SINKS: _sinks,
     FLASH: partial(_attention, kinds=("usual", "window", "narrow values")),
     TILED: partial(_attention, kinds=("usual", "window", "narrow values", "ALiBi")),

@@ -77,6 +77,10 @@ KEYS = {
     "resume_from_checkpoint auto_resume_from_checkpoints": "nothing: the same command resumes a stopped run",
     "save_steps save_strategy saves_per_epoch": "`train.save_every`",
     "eval_steps eval_strategy evaluation_strategy evals_per_epoch": "`train.eval_every`",
+    "save_total_limit": "`train.keep`",
+    "load_best_model_at_end metric_for_best_model greater_is_better": "`eval.best`",
+    "early_stopping_patience early_stopping_steps": "`eval.patience`",
+    "predict_with_generate compute_metrics": "`eval.metrics`",
     "logging_steps": "nothing: every step is in `metrics.jsonl`",
     "wandb_project use_wandb use_tensorboard": "`train.report_to`",
 }

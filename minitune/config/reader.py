@@ -40,6 +40,8 @@ def read_config(
         settings = parse_yaml(text, name)
     for override in overrides:
         setting = parse_override(override)
+        if setting.key == "data.eval" and setting.raw is None:  # the file's scorers go with the data that they judge
+            settings = {key: one for key, one in settings.items() if not (key.startswith("eval.") and one.where)}
         settings[setting.key] = setting
 
     values: dict[str, Any] = {"output": _default_output(origin)}

@@ -214,6 +214,7 @@ class TrainConfig:
     samples: Natural = 0
     report_to: tuple[str, ...] = ()
     save_every: Count | Time | None = "30min"
+    keep: Count = 2
     max_time: Time | None = None
     # How the run is laid out. These change its speed and memory, and never its maths.
     device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
@@ -252,6 +253,16 @@ class TrainConfig:
 
 
 @dataclass(frozen=True)
+class EvalConfig:
+    """`eval:` how the model's own answers are judged, and what is done about the best evaluation."""
+
+    metrics: tuple[str, ...] = ()
+    max_tokens: Count = 256
+    best: str | None = None
+    patience: Count | None = None
+
+
+@dataclass(frozen=True)
 class Config:
     """All of a run's settings. Each section checks its own, and this checks those that cross sections."""
 
@@ -260,6 +271,7 @@ class Config:
     output: str
     lora: LoraConfig = field(default_factory=LoraConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
 
     def __post_init__(self) -> None:
         if self.train.method == "full" and self.model.quantize == "nf4":
@@ -275,6 +287,12 @@ class Config:
         for key in ("eval_every", "samples"):
             if getattr(self.train, key) and self.data.eval is None:
                 raise UserError(f"train.{key} needs held-out data. Set data.eval, or remove train.{key}.")
+
+    def check_eval(self) -> None:
+        """For training. `minitune eval` may be given its data later."""
+        for key in ("metrics", "best", "patience"):
+            if getattr(self.eval, key) and self.data.eval is None:
+                raise UserError(f"eval.{key} needs held-out data. Set data.eval, or remove eval.{key}.")
 
     def say_what_is_unused(self) -> None:
         if self.train.method == "full" and self.lora != LoraConfig():

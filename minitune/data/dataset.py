@@ -36,6 +36,7 @@ class Dataset:
     template: ChatTemplate | None
     longest: int  # in tokens
     hashes: dict[str, str]  # of the train and the eval examples, in order. A run resumes only on the same ones.
+    report: str = ""
 
     @property
     def parts(self) -> list[Examples]:
@@ -70,14 +71,15 @@ def load_dataset(
     train = repeated(train, [source.repeat for source in as_sources(config.train)], seed)
     if config.weight is not None:
         _check_weights(config.weight, train, held_out)
-    report(config, train, held_out)
+    said = "\n".join(report(config, train, held_out))
+    notice(said)
 
     longest = int(train.column("length").max())
     hashes = {"train": _hash(train), "eval": ""}
     if held_out is not None:
         longest = max(longest, int(held_out.column("length").max()))
         hashes["eval"] = _hash(held_out)
-    return Dataset(train, held_out or [], template, longest, hashes)
+    return Dataset(train, held_out or [], template, longest, hashes, said)
 
 
 def load_held_out(config: DataConfig, encoder: Encoder, vocab: int, seed: int, columns: Sequence[str] = ()) -> Examples:
@@ -96,7 +98,7 @@ def load_held_out(config: DataConfig, encoder: Encoder, vocab: int, seed: int, c
         whole = _load_as_in_training(config, encoder, vocab, columns)
         _, held_out_order = split(len(whole), config.eval, seed)
         examples = Examples(whole.folder, held_out_order, with_numbers=False)
-    describe("eval", examples, with_notes=True)
+    notice("\n".join(describe("eval", examples, with_notes=True)))
     return examples
 
 

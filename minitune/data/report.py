@@ -1,6 +1,6 @@
 """What is said about the data before training starts: its size, its lengths, its duplicates, and the notes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,36 +8,40 @@ import numpy as np
 from minitune.config import DataConfig, Source, as_sources
 from minitune.data.cache import Examples
 from minitune.data.mixing import source_numbers
-from minitune.errors import counted, notice
+from minitune.errors import counted
 
 
-def report(config: DataConfig, train: Examples, held_out: Examples | None) -> None:
-    describe("train", train, with_notes=True, sources=as_sources(config.train))
+def report(config: DataConfig, train: Examples, held_out: Examples | None) -> Iterator[str]:
+    yield from describe("train", train, with_notes=True, sources=as_sources(config.train))
     if held_out is None:
         return
     is_split_of_train = held_out.folder == train.folder  # then its notes have just been said
     sources = as_sources(config.eval if isinstance(config.eval, str | tuple) else config.train)
-    describe("eval", held_out, with_notes=not is_split_of_train, sources=[replace(one, repeat=1) for one in sources])
-    _report_overlap(train, held_out)
+    yield from describe(
+        "eval", held_out, with_notes=not is_split_of_train, sources=[replace(one, repeat=1) for one in sources]
+    )
+    yield from _report_overlap(train, held_out)
 
 
-def describe(name: str, examples: Examples, with_notes: bool, sources: Sequence[Source] = ()) -> None:
+def describe(name: str, examples: Examples, with_notes: bool, sources: Sequence[Source] = ()) -> Iterator[str]:
     lengths = examples.column("length")
-    notice(f"{name}: {_size(examples)}")
+    yield f"{name}: {_size(examples)}"
     if len(sources) > 1 or any(source.repeat != 1 for source in sources):
-        _report_sources(examples, sources)
+        yield from _report_sources(examples, sources)
     percentiles = np.percentile(lengths, [0, 50, 90, 99, 100], method="inverted_cdf")
     shortest, p50, p90, p99, longest = percentiles.astype(int).tolist()
-    notice(f"  lengths: shortest {shortest:,}, p50 {p50:,}, p90 {p90:,}, p99 {p99:,}, longest {longest:,}")
-    _report_duplicates(Examples(examples.folder, np.unique(examples.places())))  # without those that `repeat` made
+    yield f"  lengths: shortest {shortest:,}, p50 {p50:,}, p90 {p90:,}, p99 {p99:,}, longest {longest:,}"
+    yield from _report_duplicates(
+        Examples(examples.folder, np.unique(examples.places()))
+    )  # without those that `repeat` made
 
     if not with_notes:
         return
     about = examples.about
     if about["skipped"]:
-        notice(f"  bad rows: {about['skipped']:,} of {about['rows']:,} skipped")
+        yield f"  bad rows: {about['skipped']:,} of {about['rows']:,} skipped"
     for line in about["notes"]:
-        notice(f"  {line}")
+        yield f"  {line}"
 
 
 def _size(examples: Examples) -> str:
@@ -50,7 +54,7 @@ def _size(examples: Examples) -> str:
     )
 
 
-def _report_sources(examples: Examples, sources: Sequence[Source]) -> None:
+def _report_sources(examples: Examples, sources: Sequence[Source]) -> Iterator[str]:
     numbers = source_numbers(examples)
     for number, source in enumerate(sources):
         own = Examples(examples.folder, examples.places()[numbers == number])
@@ -58,10 +62,10 @@ def _report_sources(examples: Examples, sources: Sequence[Source]) -> None:
         line = f"  {name}: {_size(own)}"
         if source.repeat != 1:
             line += f", with repeat {source.repeat:g} ({len(np.unique(own.places())):,} different)"
-        notice(line)
+        yield line
 
 
-def _report_duplicates(examples: Examples) -> None:
+def _report_duplicates(examples: Examples) -> Iterator[str]:
     # A stable sort puts each example's repeats right after it.
     hashes = examples.column("hash")
     order = hashes.argsort(kind="stable")
@@ -72,16 +76,16 @@ def _report_duplicates(examples: Examples) -> None:
         return
     first = int(repeats.min())
     original = _source_of(hashes[first], examples)
-    notice(f"  duplicates: {len(repeats):,}, all kept. The first, {examples[first].source}, repeats {original}.")
+    yield f"  duplicates: {len(repeats):,}, all kept. The first, {examples[first].source}, repeats {original}."
 
 
-def _report_overlap(train: Examples, held_out: Examples) -> None:
+def _report_overlap(train: Examples, held_out: Examples) -> Iterator[str]:
     hashes = held_out.column("hash")
     shared = np.flatnonzero(np.isin(hashes, train.column("hash")))
     if len(shared) == 0:
         return
     first = int(shared[0])
-    notice(
+    yield (
         f"  overlap: train also has {len(shared):,} of the {counted(len(held_out), 'eval example')}, which flatters "
         f"the eval loss. The first, {held_out[first].source}, equals {_source_of(hashes[first], train)}."
     )

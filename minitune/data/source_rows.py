@@ -57,7 +57,7 @@ class SourceRows:
             for record in records:
                 place = f"{file.name}:{record.line}"
                 try:
-                    yield self._render(reader, record, place)
+                    yield self.render(reader, record, place)
                 except TemplateLimitError:
                     raise
                 except UserError as error:
@@ -120,7 +120,7 @@ class SourceRows:
             return False
         return True
 
-    def _render(self, reader: RowReader, record: Record, place: str) -> Row:
+    def render(self, reader: RowReader, record: Record, place: str) -> Row:
         if record.problem:
             raise UserError(f"{place}: {record.problem}")
         cells = Cells(record, place, self.notes)

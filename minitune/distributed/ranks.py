@@ -5,7 +5,7 @@ go between that and an ordinary tensor, and pass an ordinary one through, so mos
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -106,6 +106,12 @@ def is_sharded(tensor: Tensor) -> bool:
 def local_shard(tensor: Any) -> Tensor:
     """This rank's rows."""
     return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def local_bytes(tensors: Iterable[Tensor], device: torch.device) -> int:
+    """What this rank's rows of them take of the device's memory."""
+    shards = [local_shard(tensor) for tensor in tensors]
+    return sum(shard.nbytes for shard in shards if shard.device.type == device.type)
 
 
 def full_tensor(tensor: Any) -> Tensor:

@@ -91,10 +91,14 @@ def grouped_linear(x: Tensor, projection: Projection, groups: Groups) -> Tensor:
     """x: [rows, inputs] -> [rows, outputs], each group of rows through its own layer."""
     linears, weights, loras = projection
     trained = weights if isinstance(weights[0], Tensor) and weights[0].requires_grad else []
-    y = GroupedWeights.apply(x, groups, projection, *trained)
+    folded = linears[0].copies and linears[0].copies.stack(linears, x.dtype)  # only while generating
+    if folded is None:
+        y = GroupedWeights.apply(x, groups, projection, *trained)
+    else:
+        y = F.grouped_mm(x, folded.mT, offs=groups.ends)
     if linears[0].bias is not None:
         y.add_(F.embedding(groups.owners, torch.stack(each(linears, "bias")).to(y.dtype)))
-    if not loras:
+    if not loras or folded is not None:
         return y
     return y.add_(GroupedLoRA.apply(x, groups, loras[0], *each(loras, "A"), *each(loras, "B")))
 

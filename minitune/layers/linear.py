@@ -5,6 +5,8 @@ LoRA     W is dense and frozen, and an adapter is trained
 QLoRA    W is frozen in 4 bits, and an adapter is trained
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -25,6 +27,7 @@ class Linear(nn.Module):
         self.weight: nn.Parameter | NF4Weight = nn.Parameter(torch.empty(outputs, inputs))
         self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
         self.lora: LoRA | None = None
+        self.copies: Any = None  # while generating: see folded.py
         self.fp8 = False  # the matmuls with W run in 8 bits, which only the fused form can do
 
     def forward(self, x: Tensor) -> Tensor:

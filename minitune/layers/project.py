@@ -15,6 +15,9 @@ from minitune.layers.lora import LoRA
 
 def project(x: Tensor, linears: Sequence[Linear]) -> Sequence[Tensor]:
     """`[linear(x) for linear in linears]`, by the fastest way that is known to give the same."""
+    folded: Sequence[Tensor] | None = linears[0].copies and linears[0].copies.project(x, linears)
+    if folded:  # only while generating
+        return folded
     backend = linears[0].backend
     adapters = [linear.adapter for linear in linears]
 

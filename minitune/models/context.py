@@ -2,20 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from minitune.batch import Batch, Segments
+from minitune.models.cache import Cache
 from minitune.ops.offload import in_chunks
-
-
-class Cache(Protocol):
-    """What generating remembers of earlier tokens. It is minitune/sampling/kv_cache.py; training has none."""
-
-    states: dict[nn.Module, tuple[Tensor, ...]]  # of recurrent layers, with a row for each segment
-
-    def update(self, layer: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]: ...
 
 
 @dataclass(frozen=True)
@@ -26,7 +19,7 @@ class Context:
     segments: Segments  # the batch's, or for the last block its `last_block_segments`
     angles: tuple[Tensor, ...]  # RoPE's cos and sin, if the model has it
     chunk_mlp: bool
-    kv_cache: Cache | None
+    kv_cache: Cache | None  # only while generating
     group_sizes: dict[nn.Module, list[list[int]]] = field(default_factory=dict)  # what layers of experts counted
     shared: Mapping[str, Any] = field(default_factory=dict)  # from `Spec.prepare`, and from earlier blocks
 
@@ -36,7 +29,7 @@ class Context:
         return x if index is None else x.index_select(0, index)
 
     def update_kv_cache(self, layer: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """While generating, stores the new keys and values, and returns them after the earlier ones."""
+        """While generating, stores the new keys and values, and returns all of the layer's."""
         return (k, v) if self.kv_cache is None else self.kv_cache.update(layer, k, v)
 
     def chunked(self, mlp: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

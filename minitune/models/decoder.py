@@ -18,11 +18,13 @@ from torch.utils.checkpoint import checkpoint
 from minitune.batch import Batch
 from minitune.errors import UserError
 from minitune.hardware import to_device
+from minitune.layers.folded import FoldedCopies
 from minitune.layers.linear import Linear
 from minitune.layers.lora import LoRA
 from minitune.layers.token_lora import TokenLoRA, chunked_losses
 from minitune.layers.token_rows import TokenRows
-from minitune.models.context import BlockOutput, Cache, Context
+from minitune.models.cache import Cache
+from minitune.models.context import BlockOutput, Context
 from minitune.models.outside import BUILD_RULE, FORWARD_RULE, explaining_slips, is_ours
 from minitune.models.reference import adapters_in, without_adapters, without_training
 from minitune.models.spec import Spec
@@ -64,6 +66,7 @@ class Decoder(nn.Module):
         self.embedding_on_host = False
 
         self.swap_in_start: Callable[[], AbstractContextManager[None]] | None = None  # see `as_started`
+        self.copies: FoldedCopies | None = None  # while generating
         self._balance_losses: list[Tensor] | None = None
 
     # The forward pass.
@@ -115,7 +118,7 @@ class Decoder(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         """For generating and for study. Training calls this only if the head has an adapter."""
         new_ids, new_weights = self._new_token_weights()
-        logits = head_logits(hidden, self.head, new_ids, new_weights)
+        logits = (self.copies.head_logits if self.copies else head_logits)(hidden, self.head, new_ids, new_weights)
         lora = _adapter_on(self.lm_head)
         if lora is not None:
             logits = lora.adapt(logits, hidden, self.head)

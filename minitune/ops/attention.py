@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from minitune.batch import Segments
 from minitune.ops.backend import FLASH, SPLIT, TILED, Backend
+from minitune.ops.fused.cached_attention import attend_in_place, can_read_in_place
 from minitune.ops.fused.chunked_attention import attend_in_chunks, is_long
 from minitune.ops.fused.flash_attention import WIDEST, flash_attention
 from minitune.ops.fused.split_attention import SplitAttention, can_split
@@ -37,6 +38,8 @@ def attention(
     With a `window`, a query sees only that many keys, its own included. With `slopes` (ALiBi), each head's
     scores fall by its slope for every token of distance. sinks.py explains gpt-oss's `sinks`.
     """
+    if can_read_in_place(k, v, segments, backend):  # a faster form, for generating
+        return attend_in_place(q, k, v, segments, scale, backend, window, slopes, sinks)
     if segments.query_index is not None:
         q = q.index_select(0, segments.query_index)
     v = v.contiguous()  # v is a view of q, k and v side by side. Without a copy, backward would keep all three.

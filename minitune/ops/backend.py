@@ -19,15 +19,18 @@ import torch
 from minitune.errors import UserError
 from minitune.hardware import Hardware
 
+CACHED = "cached_attention"
 # The files of kernels/.
-KERNELS = ("rmsnorm", "rope", "swiglu", "nf4", "cross_entropy", "fp8", "lora", "adamw8bit", "delta_rule")
+KERNELS = ("rmsnorm", "rope", "swiglu", "nf4", "cross_entropy", "fp8", "lora", "adamw8bit", "delta_rule", CACHED)
 FLASH = "flash_attention"
 TILED = "tiled_attention"
 SPLIT = "split_attention"
 SINKS = "flash_sinks"
+CASCADE = "cascade_attention"
+ONEDNN = "onednn_linear"
 GROUPED = "grouped_experts"
-FAST_PATHS = (*KERNELS, FLASH, SINKS, TILED, SPLIT, GROUPED)
-COMPILABLE = frozenset(KERNELS) - {"nf4", "lora", "adamw8bit", "delta_rule"}  # those twins are Python loops
+FAST_PATHS = (*KERNELS, FLASH, SINKS, TILED, SPLIT, CASCADE, ONEDNN, GROUPED)
+COMPILABLE = frozenset(KERNELS) - {"nf4", "lora", "adamw8bit", "delta_rule", CACHED}  # those twins are Python loops
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -63,7 +66,7 @@ class Backend:
         return replace(self, fast=self.fast - names, compiled=self.compiled - names)
 
     def with_edited(self, ops: frozenset[str]) -> Self:
-        fast_paths = ops | {FLASH, SINKS, TILED, SPLIT} if "attention" in ops else ops
+        fast_paths = ops | {FLASH, SINKS, TILED, SPLIT, CACHED, CASCADE} if "attention" in ops else ops
         return replace(self.without(fast_paths), edited=ops)
 
     def __str__(self) -> str:
@@ -84,7 +87,7 @@ def choose_backend(
         raise UserError(f"train.kernels is triton, but {hardware.triton_problem}. Set train.kernels=auto.")
 
     # Off CUDA, Triton has only its interpreter, which is for checking kernels and far slower than the twins.
-    wanted = (TILED, SPLIT) if setting == "auto" and hardware.kind != "cuda" else FAST_PATHS
+    wanted = (TILED, SPLIT, CASCADE, ONEDNN) if setting == "auto" and hardware.kind != "cuda" else FAST_PATHS
     fast = frozenset(path for path in wanted if why_not(path, hardware, dtype, head_dim) is None)
     compiled = COMPILABLE if compile else frozenset()
     return Backend(fast - compiled, compiled=compiled)
@@ -102,6 +105,12 @@ def why_not(path: str, hardware: Hardware, dtype: torch.dtype, head_dim: int) ->
         return None if is_native else "needs bf16, on a CPU with units for it"
     if path == SPLIT:
         return None if hardware.kind == "cpu" and dtype == torch.float32 else "needs fp32, on a CPU"
+    if path == CASCADE:
+        return None if hardware.kind == "cpu" else "needs a CPU"
+    if path == ONEDNN:
+        is_native = dtype == torch.float32 or (dtype == torch.bfloat16 and hardware.bf16)
+        has_it = hardware.kind == "cpu" and torch.backends.mkldnn.is_available()
+        return None if has_it and is_native else "needs a CPU with oneDNN, and fp32, or bf16 with units for it"
     if path not in (FLASH, SINKS):
         return hardware.triton_problem
     if hardware.amd_arch:

@@ -19,21 +19,30 @@ from minitune.ops.row_tree import NONE, RowTree
 
 
 def gated_delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, tree: RowTree, backend: Backend
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    tree: RowTree,
+    backend: Backend,
+    firsts: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The outputs, like v, and each segment's last state, which only generating needs and which has no gradient.
 
-    q and k: [tokens, key heads, width]. v: [tokens, heads, width]. g and beta: [tokens, heads] in fp32.
+    q and k: [tokens, key heads, width]. v: [tokens, heads, width]. g and beta: [tokens, heads] in fp32. Generating also
+    gives `firsts`: the state that each segment starts from. Those then share no prefix.
     """
     if backend.fuses("delta_rule"):
-        return chunked_delta_rule(q, k, v, g, beta, tree.chunks, backend)
+        return chunked_delta_rule(q, k, v, g, beta, tree.chunks, backend, firsts)
 
     _, heads, value_width = v.shape
     states = {NONE: v.new_zeros(1, heads, k.shape[2], value_width, dtype=torch.float32)}  # after each row
+    given = {} if firsts is None else dict(zip(tree.bounds, firsts.split(1), strict=False))  # before a row
     outputs = []
     tokens = zip(q.split(1), k.split(1), v.split(1), g.split(1), beta.split(1), strict=True)
     for row, token in enumerate(tokens):
-        output, states[row] = delta_step(states[tree.previous[row]], *token)
+        output, states[row] = delta_step(given.get(row, states[tree.previous[row]]), *token)
         outputs.append(output)
     last_states = [states[end - 1].detach() for end in tree.bounds[1:]]
     return torch.cat(outputs), torch.cat(last_states)

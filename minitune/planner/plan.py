@@ -122,9 +122,7 @@ class Planner:
     def _budget(self) -> int:
         if self.config.memory != "auto":
             return size_in_bytes(self.config.memory)
-        if self.hardware.kind == "cuda":  # the rest is for the CUDA context and fragmentation
-            return max(0, int(0.95 * self.hardware.memory - GIB))
-        return int(0.8 * self.hardware.memory)  # and here for Python and other programs
+        return self.hardware.usual_budget
 
     # Choosing.
 

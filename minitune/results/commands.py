@@ -1,21 +1,22 @@
-"""What `minitune generate` and `minitune eval` print."""
+"""What `minitune generate` prints."""
 
 import json
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
+from minitune.data.chats.prompts import Tools
 from minitune.data.chats.typed_columns import Columns
 from minitune.data.files.record import folded
-from minitune.errors import UserError, counted, notice, printable
+from minitune.errors import UserError, counted, first_line, notice, printable
+from minitune.io.files import read_text
 from minitune.results.model import Model, Stage
-from minitune.results.scores import Scores
-from minitune.sampling.sampler import Sampling
-
-# How many of a file's prompts are answered at once, and how many tokens they may have in all.
-MOST_PROMPTS = 16
-MOST_TOKENS = 8192
+from minitune.sampling.draw import Sampling
+from minitune.sampling.sampler import whole_answers
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Options:
     sampling: Sampling
     compare: bool = False
     show_prompt: bool = False
+    tools: Tools | None = None
 
     @property
     def stages(self) -> list[Stage]:
@@ -39,11 +41,25 @@ def generate(model: Model, prompt: str | None, file: str | None, column_flags: S
     if file is not None:
         answer_file(model, file, columns, options)
     elif prompt is not None:
-        answer(model, model.prompts.encode(prompt, columns, strict=True), options)
+        answer(model, model.prompts.encode(prompt, columns, strict=True, tools=options.tools), options)
     elif model.prompts.typed.fill_the_prompt(columns):
-        answer(model, model.prompts.encode(columns), options)
+        answer(model, model.prompts.encode(columns, tools=options.tools), options)
     else:
         chat(model, columns, options)
+
+
+def read_tools_file(path: Path) -> Tools:
+    """A list of them, one alone, or a request that has `tools`."""
+    try:
+        value = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise UserError(
+            f"{path}:{getattr(error, 'lineno', 1)}: not valid JSON ({first_line(error)}). Mend it."
+        ) from None
+    tools = value.get("tools", [value]) if isinstance(value, dict) else value
+    if not tools or not isinstance(tools, list):
+        raise UserError(f'{path}: expected a list of tools, such as [{{"name": "...", "parameters": {{...}}}}].')
+    return tools
 
 
 def _with_column(model: Model, columns: Columns, flag: str) -> Columns:
@@ -98,11 +114,11 @@ def chat(model: Model, columns: Columns, options: Options) -> None:
         elif prompts.is_chat:
             text, row = prompts.wrap(line, columns)
             question = {"role": "user", "content": text}
-            reply = answer(model, prompts.encode_messages([*messages, question], row), options)
+            reply = answer(model, prompts.encode_messages([*messages, question], row, options.tools), options)
             if reply.strip():
                 messages += [question, {"role": "assistant", "content": reply}]
         else:
-            answer(model, prompts.encode(line, columns), options)
+            answer(model, prompts.encode(line, columns, tools=options.tools), options)
 
 
 def _set_in_chat(model: Model, columns: Columns, flag: str) -> Columns:
@@ -120,85 +136,29 @@ def _set_in_chat(model: Model, columns: Columns, flag: str) -> Columns:
 
 def answer_file(model: Model, path: str, columns: Columns, options: Options) -> None:
     """A line of JSON for each prompt. The whole file is checked before any weight is read."""
-    rows = list(model.prompts.of_file(path, columns))
+    rows = list(model.prompts.of_file(path, columns, options.tools))
     if not rows:
         raise UserError(f"{path}:1: the file has no prompts. Add some.")
-    start = 0
-    while start < len(rows):
-        longest = max(len(ids) for _, _, ids in rows[start : start + MOST_PROMPTS])
-        group = rows[start : start + min(MOST_PROMPTS, max(1, MOST_TOKENS // longest))]
-        start += len(group)
+    prompts = [row.tokens for row in rows]
+    base_answers = []
+    if options.compare:
+        base_answers = list(whole_answers(model.write(prompts, options.sampling, "base"), len(rows)))
+        model.drop_copies()
 
-        prompts = [ids for _, _, ids in group]
-        lines: list[dict[str, Any]] = [{"source": source, "prompt": text} for source, text, _ in group]
+    for i, ids in enumerate(whole_answers(model.write(prompts, options.sampling, "tuned"), len(rows))):
+        row = rows[i]
+        line: dict[str, Any] = {"source": row.source, "prompt": row.text}
         if options.show_prompt:
-            for line, prompt in zip(lines, prompts, strict=True):
-                line["full_prompt"] = model.tokenizer.decode(prompt)
-        for stage in options.stages:
-            answers: list[list[int]] = [[] for _ in group]
-            for i, token in model.write(prompts, options.sampling, stage):
-                answers[i].append(token)
-            prefix = "base_" if stage == "base" else ""
-            for line, prompt, ids in zip(lines, prompts, answers, strict=True):
-                line[f"{prefix}answer"] = model.text_of(prompt, ids)
-                line[f"{prefix}stopped"] = ids[-1] in model.stops
-        print("\n".join(json.dumps(line) for line in lines), flush=True)
-
-
-def show_scores(model: Model, data: str | None, n_worst: int, as_json: bool) -> None:
-    scores = _score_each_stage(model, data)
-    last = list(scores.values())[-1]
-    worst = sorted(range(len(last.examples)), key=lambda i: -last.examples[i][1])[:n_worst]
-    if as_json:
-        print(json.dumps(_as_json(scores, last, worst), allow_nan=False))
-        return
-
-    print(f"{counted(len(last.examples), 'example')}, {counted(last.tokens, 'supervised token')}\n")
-    print(f"{'':<8}{'loss':>8}{'perplexity':>13}{'accuracy':>11}")
-    for label, one in scores.items():
-        print(f"{label:<8}{_figure(one.loss, 8, 4)}{_figure(one.perplexity, 13, 3)}{one.accuracy:>11.1%}")
-    if model.origin.start:
-        print("\nbase is the raw model, with no adapter.")
-        if "start" in scores:
-            adapter = printable(str(model.origin.start.model.adapter))
-            print(f"start is the model as this run began, with the adapter {adapter}.")
-    if worst:
-        print("\nThe worst examples, by mean loss:\n" + "".join(f"{label:>8}" for label in scores))
-    for i in worst:
-        losses = "".join(_figure(one.examples[i][1], 8, 4) for one in scores.values())
-        print(f"{losses}  {printable(last.examples[i][0])}")
-
-
-def _figure(value: float, width: int, decimals: int) -> str:
-    """Right-aligned, with a space before it however large it is."""
-    text = f"{value:,.{decimals}f}"
-    if len(text) >= width:
-        text = f"{value:.1e}"
-    return " " + text.rjust(width - 1)
-
-
-def _score_each_stage(model: Model, data: str | None) -> dict[str, Scores]:
-    examples = model.held_out(data)
-    if model.origin.base is None:
-        return {"model": model.score(examples, "tuned")}
-    start = {}
-    if model.origin.start:  # first, so that its memory is free again when the others are loaded
-        try:
-            start["start"] = model.score(examples, "start")
-        except UserError as error:
-            notice(f"The model as this run began cannot be scored: {error}")
-    return {"base": model.score(examples, "base"), **start, "tuned": model.score(examples, "tuned")}
-
-
-def _as_json(scores: dict[str, Scores], last: Scores, worst: list[int]) -> dict[str, Any]:
-    figures: dict[str, Any] = {}
-    for label, one in scores.items():
-        figures[label] = {"loss": one.loss, "perplexity": one.perplexity, "accuracy": one.accuracy}
-    listed = []
-    for i in worst:
-        losses = {label: one.examples[i][1] for label, one in scores.items()}
-        listed.append({"source": last.examples[i][0], **losses})
-    return figures | {"examples": len(last.examples), "tokens": last.tokens, "worst": listed}
+            line["full_prompt"] = model.tokenizer.decode(row.tokens)
+        for prefix, written in {"base_": base_answers[i], "": ids}.items() if options.compare else [("", ids)]:
+            line[f"{prefix}answer"] = model.text_of(row.tokens, written)
+            line[f"{prefix}stopped"] = written[-1] in model.stops
+        if row.expected is not None:
+            line["expected"] = row.expected
+        for name, cell in row.other_columns.items():
+            line[f"column_{name}" if name in line else name] = cell
+        with tqdm.external_write_mode():  # so that a terminal's progress bar is not written over
+            print(json.dumps(line, default=str), flush=True)
 
 
 def _typed_lines() -> Iterator[str]:

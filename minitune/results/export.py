@@ -92,7 +92,7 @@ def _check_apart(origin: Origin, to: Path) -> None:
         inputs.append(Path(origin.base.model.name).expanduser())
     if origin.run:
         files = RunFiles(origin.run)
-        inputs += [files.checkpoints, *files.results, files.rows]
+        inputs += [files.checkpoints, *files.results, files.rows, *files.best.glob("step-*")]
     for folder in map(_real, inputs):
         if to.is_relative_to(folder) or folder.is_relative_to(to):
             raise UserError(

@@ -2,8 +2,8 @@
 
 import math
 import tempfile
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -12,9 +12,10 @@ from typing import Any, Literal
 import torch
 
 from minitune.batch import Batch
-from minitune.config import Source
+from minitune.config import DataConfig, Source
+from minitune.config.settings import size_in_bytes
 from minitune.data.chats.encoder import Encoder
-from minitune.data.chats.prompts import Prompt, Prompts
+from minitune.data.chats.prompts import Prompt, Prompts, Tools
 from minitune.data.chats.rows.mapping import ScoredAsTrained
 from minitune.data.chats.templates.template import choose_template
 from minitune.data.chats.tokens.tokenizer import stop_ids
@@ -22,15 +23,20 @@ from minitune.data.chats.typed_columns import Columns
 from minitune.data.dataset import load_held_out
 from minitune.data.example import Example
 from minitune.data.files.in_memory import write_rows
-from minitune.distributed.ranks import Ranks
+from minitune.data.questions import find_questions
+from minitune.distributed.ranks import Ranks, local_bytes
 from minitune.errors import RunError, UserError, notice
-from minitune.hardware import detect, device_kind
+from minitune.hardware import Hardware, detect, device_kind
+from minitune.models.cache import Cache
 from minitune.models.decoder import Decoder
+from minitune.objectives.judging import Judge, means_of
+from minitune.objectives.scorers import Function, Scorer, as_settings, find_scorers
 from minitune.results.export import export
 from minitune.results.origin import find_origin
 from minitune.results.scores import Scores, score
-from minitune.sampling.kv_cache import KVCache
-from minitune.sampling.sampler import Sampling, generate
+from minitune.sampling.draw import Sampling
+from minitune.sampling.sampler import Drawn, Sampler, whole_answers
+from minitune.sampling.set_up import set_up_sampler
 from minitune.weights.source import ModelSource
 
 Data = str | Path | Iterable[Mapping[str, Any]]  # a file, or rows
@@ -51,27 +57,67 @@ class Model:
         self.encoder = Encoder(self.tokenizer, template, self.config.data)
         self.prompts = Prompts(self.config.data, self.encoder, self.origin.prompts)
         self.stops = stop_ids(self.tokenizer, template.stop_tokens if template else None, source.files)
+        self._samplers: dict[Stage, Sampler] = {}
 
-    def generate(self, prompt: Prompt, *, columns: Columns | None = None, base: bool = False, **sampling: Any) -> str:
-        """The answer, without its stop token. `sampling` takes max_tokens, temperature, top_k, top_p and seed.
+    def generate(self, prompt: Prompt, **options: Any) -> str:
+        """The answer, without its stop token. The options are `stream`'s."""
+        return "".join(self.stream(prompt, **options))
+
+    def stream(
+        self,
+        prompt: Prompt,
+        *,
+        columns: Columns | None = None,
+        tools: Tools | None = None,
+        base: bool = False,
+        **sampling: Any,
+    ) -> Iterator[str]:
+        """The answer in pieces, as they are written. `sampling` takes max_tokens, temperature, top_k, top_p and seed.
 
         `columns` are those of data.prompt and data.system, by name.
         """
-        return "".join(self.stream(prompt, columns=columns, base=base, **sampling))
-
-    def stream(
-        self, prompt: Prompt, *, columns: Columns | None = None, base: bool = False, **sampling: Any
-    ) -> Iterator[str]:
-        """The same answer, in pieces as they are written."""
-        tokens = self.prompts.encode(prompt, columns)
+        tokens = self.prompts.encode(prompt, columns, tools=tools)
         return self.stream_from(tokens, Sampling(**sampling), "base" if base else "tuned")
 
-    def full_prompt(self, prompt: Prompt, *, columns: Columns | None = None) -> str:
-        """All that `generate` gives the model, turn markers included. No weight is read."""
-        return self.tokenizer.decode(self.prompts.encode(prompt, columns))
+    def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        columns: Columns | None = None,
+        tools: Tools | None = None,
+        base: bool = False,
+        log_probabilities: bool = False,
+        **sampling: Any,
+    ) -> list[Any]:
+        """An answer to each, written together. With `log_probabilities`, each is a pair: the text, and its tokens'."""
+        if isinstance(prompts, str | Mapping):
+            raise UserError("generate_many takes a list of prompts. For one, call generate.")
+        encoded = [self.prompts.encode(prompt, columns, tools=tools) for prompt in prompts]
+        settings = Sampling(**sampling)
+        drawn: list[list[Drawn]] = [[] for _ in encoded]
+        for one in self.write(encoded, settings, "base" if base else "tuned") if encoded else ():
+            drawn[one.sequence].append(one)
+        texts = [self.text_of(prompt, [one.token for one in own]) for prompt, own in zip(encoded, drawn, strict=True)]
+        if not log_probabilities:
+            return texts
+        return [(text, [one.log_probability for one in own]) for text, own in zip(texts, drawn, strict=True)]
 
-    def evaluate(self, data: Data | None = None, *, base: bool = False, start: bool = False) -> Scores:
-        """On the run's held-out examples, or on `data`. `base` is the raw model, and `start` that as the run began."""
+    def full_prompt(self, prompt: Prompt, *, columns: Columns | None = None, tools: Tools | None = None) -> str:
+        """All that `generate` gives the model, turn markers included. No weight is read."""
+        return self.tokenizer.decode(self.prompts.encode(prompt, columns, tools=tools))
+
+    def evaluate(
+        self,
+        data: Data | None = None,
+        *,
+        base: bool = False,
+        start: bool = False,
+        metrics: Sequence[str | Function] | None = None,
+    ) -> Scores:
+        """On the run's held-out examples, or on `data`. `base` is the raw model, and `start` that as the run began.
+
+        `metrics` are scorers, in place of eval.metrics.
+        """
         if base and start:
             raise UserError("evaluate: base and start are two models. Ask for one at a time.")
         stage: Stage = "tuned"
@@ -79,7 +125,11 @@ class Model:
             stage = "start"
         elif base or start:
             stage = "base"
-        return self.score(self.held_out(data), stage)
+        scorers = self.scorers(metrics)
+        with tempfile.TemporaryDirectory(prefix="minitune-") as folder:
+            file = data if data is None or isinstance(data, str | Path) else write_rows(data, "data", Path(folder))
+            examples = self.held_out(file)
+            return self.score(examples, stage, self.judge(file, examples, scorers))
 
     def export(self, to: str | Path, *, base: str = "trained", overwrite: bool = False) -> Path:
         """A merged Hugging Face checkpoint. After QLoRA, `base` is the 4-bit one as `trained`, or its `original`."""
@@ -87,50 +137,48 @@ class Model:
 
     # What the commands call.
 
-    def held_out(self, data: Data | None) -> Sequence[Example]:
-        settings = self.config.data
+    def held_out(self, file: str | Path | None) -> Sequence[Example]:
         columns = self.origin.manifest.columns if self.origin.manifest else []
-        with tempfile.TemporaryDirectory(prefix="minitune-") as folder:
-            if data is not None and not isinstance(data, str | Path):
-                data = write_rows(data, "data", Path(folder))
-            if data:
-                settings = replace(settings, eval=(Source(str(data)),))
-            elif settings.legacy:
-                settings = ScoredAsTrained(**vars(settings))
-            if self.origin.settings:
-                settings = self.origin.settings.for_scoring(settings)
-            return load_held_out(settings, self.encoder, self.origin.source.vocab, self.config.train.seed, columns)
+        settings = self._settings_to_score(file)
+        return load_held_out(settings, self.encoder, self.origin.source.vocab, self.config.train.seed, columns)
 
-    def score(self, examples: Sequence[Example], stage: Stage) -> Scores:
-        with self._decoder(stage) as model:
+    def judge(self, file: str | Path | None, examples: Sequence[Example], scorers: list[Scorer]) -> Judge | None:
+        """For the `held_out` examples of that file."""
+        if not scorers:
+            return None
+        questions = find_questions(self._settings_to_score(file), self.encoder, examples)
+        return Judge(questions, scorers, self.encoder, self.stops)
+
+    def score(self, examples: Sequence[Example], stage: Stage, judge: Judge | None = None) -> Scores:
+        model = self._decoder(stage)
+        with self._as_stage(stage, model)():
             scores = score(model, examples, self.config.train.micro_tokens)
         if not math.isfinite(scores.loss):
             source = next(source for source, loss in scores.examples if not math.isfinite(loss))
             raise self._not_finite(f"loss on {source} is", stage)
-        return scores
+        if judge is None:
+            return scores
 
-    def write(self, prompts: Sequence[list[int]], sampling: Sampling, stage: Stage) -> Iterator[tuple[int, int]]:
-        """(which prompt, its next token). Adapters are on again between tokens, so two answers may be interleaved."""
+        prompts = [question.tokens for question in judge.questions]
+        stream = self._sampler(stage, model).generate(prompts, self.stops, Sampling(self.config.eval.max_tokens))
+        answers = judge.judge(list(whole_answers(stream, len(prompts))))
+        metrics = {name: mean.value for name, mean in means_of(answers).items()}
+        return replace(scores, metrics=metrics, answers=tuple(answers))
+
+    def write(self, prompts: Sequence[list[int]], sampling: Sampling, stage: Stage) -> Iterator[Drawn]:
+        """The answers' tokens. Adapters are on again between tokens, so two calls may be interleaved."""
         spec = self.origin.source.spec
-        longest = max(len(prompt) for prompt in prompts)
+        longest = max(map(len, prompts), default=0)
         if longest > spec.max_positions:
             notice(f"A prompt has {longest:,} tokens, and the model was made for {spec.max_positions:,}.")
-
-        def next_logits(batch: Batch, kv_cache: KVCache) -> torch.Tensor:
-            with self._decoder(stage) as model:
-                logits = model.next_logits(batch, kv_cache)
-            if not logits.amax(dim=1).isfinite().all():  # the maximum is NaN if any is
-                raise self._not_finite("logits are", stage)
-            return logits
-
-        return generate(next_logits, prompts, self.stops, sampling, self._ranks.device, spec.long_after)
+        return self._sampler(stage, self._decoder(stage)).generate(prompts, self.stops, sampling)
 
     def stream_from(self, prompt: list[int], sampling: Sampling, stage: Stage) -> Generator[str, None, bool]:
         """Returns whether the model stopped by itself."""
         ids = []
         shown = 0
-        for _, token in self.write([prompt], sampling, stage):
-            ids.append(token)
+        for drawn in self.write([prompt], sampling, stage):
+            ids.append(drawn.token)
             text = self.text_of(prompt, ids)
             if not text.endswith("\ufffd"):  # half a character waits for its other bytes
                 yield text[shown:]
@@ -139,11 +187,29 @@ class Model:
         return ids[-1] in self.stops
 
     def text_of(self, prompt: list[int], ids: list[int]) -> str:
-        """Some decoders drop a leading space, so text that goes on from a prompt is decoded after its last token."""
-        ids = [token for token in ids if token not in self.stops]
-        before = self.tokenizer.decode(prompt[-1:])
-        text = self.tokenizer.decode(prompt[-1:] + ids)
-        return text[len(before) :] if text.startswith(before) else self.tokenizer.decode(ids)
+        return self.tokenizer.decode_after(prompt, [token for token in ids if token not in self.stops])
+
+    def drop_copies(self) -> None:
+        """Frees the dense copies that generating has made, so that another stage has room for its own."""
+        self._samplers.clear()
+
+    def scorers(self, metrics: Sequence[str | Function] | None = None) -> list[Scorer]:
+        if metrics is not None:
+            return find_scorers("metrics", *as_settings(metrics))
+        if self.origin.unasked_scorers:
+            notice(
+                "A run's own code is not run unless it is named again, so its scorers are left out: "
+                f"{', '.join(self.origin.unasked_scorers)}. Name them in eval.metrics=..., as file.py:function."
+            )
+        return find_scorers("eval.metrics", self.config.eval.metrics, {})
+
+    def _settings_to_score(self, file: str | Path | None) -> DataConfig:
+        settings = self.config.data
+        if file:
+            settings = replace(settings, eval=(Source(str(file)),))
+        elif settings.legacy:
+            settings = ScoredAsTrained(**vars(settings))
+        return self.origin.settings.for_scoring(settings) if self.origin.settings else settings
 
     def _not_finite(self, what_is: str, stage: Stage) -> RunError:
         whose = "model's" if self.origin.base is None else f"{stage} model's"
@@ -154,20 +220,49 @@ class Model:
 
     # The weights.
 
-    @contextmanager
-    def _decoder(self, stage: Stage) -> Iterator[Decoder]:
+    def _decoder(self, stage: Stage) -> Decoder:
+        """Use it inside `_as_stage`."""
         trained = self.origin.source.trained
         if stage == "tuned":
-            yield self._tuned
-        elif self.origin.base is None:
+            return self._tuned
+        if self.origin.base is None:
             raise UserError(f"{self.config.model.name} is not a run or an adapter, so it has no base to compare with.")
-        elif stage == "start":  # it is not kept, since it is only ever scored
-            yield self._load(self.origin.start_source())
-        elif trained and trained.are_only_adapters:
-            with self._tuned.adapters_off():
-                yield self._tuned
-        else:  # weights were trained in place, so the base is a second model
-            yield self._base
+        if stage == "start":  # it is not kept, since it is only ever scored
+            return self._load(self.origin.start_source())
+        return self._tuned if trained and trained.are_only_adapters else self._base  # or else a second model
+
+    def _as_stage(self, stage: Stage, model: Decoder) -> Callable[[], AbstractContextManager[None]]:
+        """The tuned model is the base while its adapters are off."""
+        return model.adapters_off if stage == "base" and model is vars(self).get("_tuned") else nullcontext
+
+    def _sampler(self, stage: Stage, model: Decoder) -> Sampler:
+        """It is kept, and with it the dense copies that it makes."""
+        if stage in self._samplers:
+            return self._samplers[stage]
+        as_stage = self._as_stage(stage, model)
+
+        def next_logits(batch: Batch, kv_cache: Cache) -> torch.Tensor:
+            with as_stage(), torch.inference_mode():
+                return model.next_logits(batch, kv_cache)
+
+        held = {model, *(vars(self)[name] for name in ("_tuned", "_base") if name in vars(self))}
+        in_use = sum(local_bytes(one.state_dict().values(), self._ranks.device) for one in held)
+        in_use += sum(sampler.copies_bytes for sampler in self._samplers.values())
+        sampler = set_up_sampler(model, self._ranks.device, self._budget - in_use, next_logits)
+        sampler.if_not_finite = str(self._not_finite("logits are", stage))
+        if stage != "start":
+            self._samplers[stage] = sampler
+        return sampler
+
+    @cached_property
+    def _budget(self) -> int:
+        memory = self.config.train.memory
+        return self._hardware.usual_budget if memory == "auto" else size_in_bytes(memory)
+
+    @cached_property
+    def _hardware(self) -> Hardware:
+        """As it was before any weight was loaded."""
+        return detect(self.config.train.device)
 
     @cached_property
     def _ranks(self) -> Ranks:
@@ -183,6 +278,6 @@ class Model:
         return self._load(self.origin.base_source())
 
     def _load(self, source: ModelSource) -> Decoder:
-        model = source.set_up(detect(self.config.train.device), self._ranks)
+        model = source.set_up(self._hardware, self._ranks, generates=True)
         source.load(model, self._ranks.device)
         return model.eval()

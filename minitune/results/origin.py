@@ -1,6 +1,6 @@
 """What a name on the command line stands for: a base model, the settings it was trained with, and what was learned.
 
-It may be a finished run, a stopped run, an adapter's folder, or any model.
+It may be a finished run, a stopped run, a checkpoint, an adapter's folder, or any model.
 """
 
 import glob
@@ -10,8 +10,6 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from minitune.checks.edits import require_edits
 from minitune.config import Config, DataConfig, LoraConfig, as_sources
 from minitune.config.parsing import Setting, parse_override
@@ -20,9 +18,9 @@ from minitune.config.schema import KEYS, typed_value
 from minitune.config.settings import SHAPE_KEYS
 from minitune.data.chats.prompts import PromptFormat
 from minitune.data.files.in_memory import is_written_rows
-from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, notice
-from minitune.runs.checkpoint import Checkpoints
+from minitune.objectives.builtin_scorers import BUILT_IN
+from minitune.runs.checkpoint import run_of, trained_tensors
 from minitune.runs.earlier import open_source, with_base
 from minitune.runs.files import RunFiles
 from minitune.runs.manifest import Manifest
@@ -42,6 +40,9 @@ CHANGEABLE = (
     "train.kernels",
     "train.debug",
     "train.micro_tokens",
+    "train.memory",
+    "eval.metrics",
+    "eval.max_tokens",
 )
 # A run's layout was for another job, and perhaps another machine.
 FOR_USE = (
@@ -51,6 +52,7 @@ FOR_USE = (
     "train.device=auto",
     "train.kernels=auto",
     "train.micro_tokens=auto",
+    "train.memory=auto",
 )
 
 
@@ -66,6 +68,7 @@ class Origin:
     manifest: Manifest | None = None  # the run's
     checks_base: bool = False  # against the manifest's hash
     settings: PromptSettings | None = None  # of a model or an adapter that is used without its run
+    unasked_scorers: Sequence[str] = ()  # the run's own code, which never runs just because its folder was opened
 
     @property
     def prompts(self) -> PromptFormat | None:
@@ -105,8 +108,9 @@ class Origin:
 def find_origin(name: str, overrides: Sequence[str]) -> Origin:
     path = Path(name).expanduser()
     _check_keys(path, [parse_override(override) for override in overrides])
-    if RunFiles(path).manifest.exists():
-        return _of_run(RunFiles(path), overrides)
+    run = run_of(path)
+    if run:
+        return _of_run(RunFiles(run), path, overrides)
 
     of_data = [setting for setting in overrides if setting.startswith("data.")]
     origin = _of_model(name, [setting for setting in overrides if setting not in of_data])
@@ -119,7 +123,7 @@ def find_origin(name: str, overrides: Sequence[str]) -> Origin:
 def _check_keys(path: Path, settings: list[Setting]) -> None:
     """A key that would have no effect on what `path` holds is refused."""
     allowed = list(CHANGEABLE)
-    if not RunFiles(path).manifest.exists():  # what a run has settled is open here
+    if not run_of(path):  # what a run has settled is open here
         allowed += ["model.fp8", "train.compile"]
         if any(setting.key == "data.eval" for setting in settings):
             allowed.append("train.seed")  # it draws a held-out fraction
@@ -153,7 +157,8 @@ def _of_model(name: str, overrides: Sequence[str]) -> Origin:
     return Origin(ModelSource(config, frozen=True))
 
 
-def _of_run(files: RunFiles, overrides: Sequence[str]) -> Origin:
+def _of_run(files: RunFiles, named: Path, overrides: Sequence[str]) -> Origin:
+    """`named` is the run's folder, or one of its checkpoints."""
     keys = [setting.partition("=")[0].strip() for setting in overrides]
     manifest = Manifest.read(files.manifest)
     if not files.settings.exists():
@@ -166,27 +171,27 @@ def _of_run(files: RunFiles, overrides: Sequence[str]) -> Origin:
     config = read_config(files.settings, [*FOR_USE, *unpinned, *overrides])
     config = manifest.with_its_rules(_with_paths_from(Path(manifest.directory), config, files, keys))
     config = replace(config, data=_with_sources_mapping(config.data, keys))
+    unasked = [] if "eval.metrics" in keys else [name for name in config.eval.metrics if name not in BUILT_IN]
+    metrics = tuple(name for name in config.eval.metrics if name not in unasked)
+    config = replace(config, eval=replace(config.eval, metrics=metrics))
     is_lora = config.train.method == "lora"
     result = files.result(config.train.method)
-    if result.exists():
+    is_result = named == files.path and result.exists()
+    if is_result:
         source = _finished_source(config, result, keys)
     else:
         source = open_source(config, frozen=not is_lora)
-        checkpoints = Checkpoints(files.checkpoints, Ranks(torch.device("cpu")))
-        progress = checkpoints.latest()
-        if progress is None:
-            raise UserError(f"{files.path}: this run has neither a result nor a checkpoint. Train it again.")
-        notice(f"{files.path} has not finished. Using its checkpoint after step {progress.step:,}.")
-        source.trained = checkpoints.trained_tensors(progress)
+        source.trained = trained_tensors(files.path, named)
 
-    reads_base = is_lora or not result.exists()
+    reads_base = is_lora or not is_result
     return Origin(
         source,
         base=_without_adapter(config),
         start=config if starting_adapter(config) else None,
         run=files.path,
-        result=result if result.exists() else None,
+        result=result if is_result else None,
         manifest=manifest,
+        unasked_scorers=unasked,
         checks_base=reads_base and "model.name" not in keys and "model.revision" not in keys,
     )
 

@@ -12,6 +12,7 @@ from minitune.data.example import Example
 from minitune.data.packing import Packing, pack
 from minitune.io.progress import progress
 from minitune.models.decoder import Decoder
+from minitune.objectives.judging import Answer, Mean, means_of
 from minitune.ops.fused.loss import CHUNK_ROWS
 
 GROUP = 64  # examples packed at once
@@ -27,6 +28,22 @@ class Scores:
     accuracy: float  # the share of them that were the model's first choice
     tokens: int
     examples: tuple[tuple[str, float], ...] = field(repr=False)  # each one's file:line and mean loss, in order
+    # What the scorers made of the model's own answers, if there are any scorers.
+    metrics: dict[str, float] = field(default_factory=dict, hash=False)
+    answers: tuple[Answer, ...] = field(default=(), repr=False, hash=False)
+
+    @property
+    def token_accuracy(self) -> float:
+        return self.accuracy
+
+    @property
+    def means(self) -> dict[str, Mean]:
+        return means_of(self.answers)
+
+    @property
+    def intervals(self) -> dict[str, tuple[float, float]]:
+        """Of each metric, at 95%."""
+        return {name: (mean.low, mean.high) for name, mean in self.means.items()}
 
 
 @torch.no_grad()

@@ -8,10 +8,13 @@ from minitune.data.files.in_memory import is_written_rows
 # These may change on resuming: they leave the steps already taken as they would have been.
 LAYOUT_KEYS = {"device", "devices", "shard", "offload", "micro_tokens", "recompute", "memory", "share_prefix"}
 BACKEND_KEYS = {"kernels", "compile", "debug"}
-REPORTING_KEYS = {"save_every", "max_time", "eval_every", "samples", "report_to"}
-FREE_KEYS = {f"train.{key}" for key in LAYOUT_KEYS | BACKEND_KEYS | REPORTING_KEYS}
-# And these make the run longer or shorter.
-LENGTH_KEYS = {"train.steps", "train.epochs"}
+REPORTING_KEYS = {"save_every", "keep", "max_time", "eval_every", "samples", "report_to"}
+FREE_KEYS = {f"train.{key}" for key in LAYOUT_KEYS | BACKEND_KEYS | REPORTING_KEYS} | {
+    "eval.metrics",
+    "eval.max_tokens",
+}
+# And these change where the run ends, or what it ends with. So they open a finished run again.
+LENGTH_KEYS = {"train.steps", "train.epochs", "eval.best", "eval.patience"}
 
 OR_RESTART = "Change output, or pass --restart to replace that run."
 
@@ -19,7 +22,7 @@ OR_RESTART = "Change output, or pass --restart to replace that run."
 def changed_keys(stored: Config, asked: Config) -> list[str]:
     """The keys that would change the result."""
     changed = []
-    for section in ("model", "lora", "data", "train"):
+    for section in ("model", "lora", "data", "train", "eval"):
         stored_values = vars(getattr(stored, section))
         for name, value in vars(getattr(asked, section)).items():
             key = f"{section}.{name}"

@@ -1,4 +1,4 @@
-"""Going on from an earlier run: `model.adapter` may name a run's folder, and `model.name` may then be left out.
+"""Going on from an earlier run: `model.adapter` may name a run or a checkpoint, and `model.name` may then be left out.
 
 `with_base` fills in the base, as soon as a config is read. `open_source` is `ModelSource` for such a config.
 The earlier run's folder is only ever read.
@@ -17,14 +17,13 @@ from minitune.checks.edits import require_edits
 from minitune.config import Config
 from minitune.config.reader import read_config
 from minitune.data.chats.templates.template import choose_template, save_tokenizer
-from minitune.distributed.ranks import Ranks
-from minitune.errors import UserError, notice
+from minitune.errors import UserError
 from minitune.io.files import read_json
 from minitune.io.hub import ModelFiles
 from minitune.layers.token_rows import TokenRows
 from minitune.models.fields import Fields
 from minitune.ops.backend import Backend
-from minitune.runs.checkpoint import Checkpoints
+from minitune.runs.checkpoint import run_of, trained_tensors
 from minitune.runs.files import RunFiles
 from minitune.runs.manifest import Manifest
 from minitune.runs.prompt_settings import write_prompt_settings
@@ -44,8 +43,9 @@ def with_base(config: Config) -> Config:
         return config
 
     folder = Path(adapter).expanduser()
-    if RunFiles(folder).manifest.exists():
-        base = EarlierRun(folder).config.model
+    run = run_of(folder)
+    if run:
+        base = EarlierRun(run).config.model
         quantize = base.quantize if model.quantize == "auto" else model.quantize
         model = replace(model, name=base.name, revision=model.revision or base.revision, quantize=quantize)
     elif holds_both(folder):
@@ -67,11 +67,14 @@ def open_source(config: Config, frozen: bool = False) -> ModelSource:
 def adapter_of_run(config: Config, later_runs: tuple[Path, ...] = ()) -> Adapter | None:
     """None, unless `model.adapter` names a run. `later_runs` are those that lead here, each begun from the next."""
     name = config.model.adapter
-    if name is None or not RunFiles(Path(name).expanduser()).manifest.exists():
+    named = Path(name or "").expanduser()
+    folder = run_of(named) if name else None
+    if folder is None:
         return None
-    run = EarlierRun(Path(name).expanduser())
+    run = EarlierRun(folder)
     result = run.files.result("lora")
-    adapter = Adapter(str(result)) if result.exists() else run.latest_adapter(config, later_runs)
+    is_result = named == folder and result.exists()
+    adapter = Adapter(str(result)) if is_result else run.adapter_at(named, config, later_runs)
     adapter.base_fingerprint = run.manifest.base
     return adapter
 
@@ -99,17 +102,16 @@ class EarlierRun:
             data = replace(data, chat_template=self._found(data.chat_template))
         self.config = self.manifest.with_its_rules(replace(config, model=model, data=data))
 
-    def latest_adapter(self, asked: Config, later_runs: tuple[Path, ...]) -> Adapter:
-        """What the run would have saved, had it ended at its last checkpoint. That goes in a temporary folder."""
+    def adapter_at(self, named: Path, asked: Config, later_runs: tuple[Path, ...]) -> Adapter:
+        """What the run would have saved, had it ended at that checkpoint or its last. It goes in a temporary folder."""
         path = self.files.path
         if path.resolve() in later_runs:
             raise UserError(f"model.adapter: {path} began from a run that began from it. Finish one of them first.")
         require_edits(self.manifest.edited or [], path)
-        checkpoints = Checkpoints(self.files.checkpoints, Ranks(torch.device("cpu")))
-        progress = checkpoints.latest()
-        if progress is None:
-            raise UserError(f"model.adapter: the run in {path} has neither a result nor a checkpoint. Train it again.")
-        notice(f"{path} has not finished. Using its checkpoint after step {progress.step:,}.")
+        try:
+            trained = trained_tensors(path, named)
+        except UserError as error:
+            raise UserError(f"model.adapter: {error}") from None
 
         # The base may have moved since, so it is taken from where the new run has it.
         model = replace(self.config.model, name=asked.model.name, revision=asked.model.revision)
@@ -118,13 +120,13 @@ class EarlierRun:
 
         folder = Path(tempfile.mkdtemp(prefix="minitune-"))
         try:
-            self._write(source, checkpoints.trained_tensors(progress), folder)
+            self._write(source, trained, folder)
             adapter = Adapter(str(folder))
         except BaseException:
             shutil.rmtree(folder)
             raise
         weakref.finalize(adapter, shutil.rmtree, folder, ignore_errors=True)
-        adapter.files.name = str(path)  # for messages
+        adapter.files.name = str(named)  # for messages
         return adapter
 
     def _write(self, source: ModelSource, trained: TrainedTensors, folder: Path) -> None:

@@ -27,6 +27,11 @@ class RunFiles:
         return self.path / "checkpoints"
 
     @property
+    def best(self) -> Path:
+        """Checkpoints with no optimizer state: the weights of the best evaluation."""
+        return self.path / "best"
+
+    @property
     def rows(self) -> Path:
         """Data that was passed to `minitune.train` in memory."""
         return self.path / "rows"
@@ -39,6 +44,26 @@ class RunFiles:
     @property
     def plot(self) -> Path:
         return self.path / "loss.png"
+
+    @property
+    def summary(self) -> Path:
+        return self.path / "summary.json"
+
+    @property
+    def data_report(self) -> Path:
+        return self.path / "data-report.txt"
+
+    @property
+    def samples(self) -> Path:
+        return self.path / "samples.jsonl"
+
+    @property
+    def answers(self) -> Path:
+        """What `eval.metrics` judged, with a file for each evaluation."""
+        return self.path / "answers"
+
+    def answers_after(self, step: int) -> Path:
+        return self.answers / f"step-{step:09}.jsonl"
 
     @property
     def tensorboard(self) -> Path:

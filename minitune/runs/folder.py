@@ -17,7 +17,7 @@ from minitune.data.chats.prompts import prompt_format_of
 from minitune.data.dataset import Dataset
 from minitune.data.files.in_memory import is_written_rows
 from minitune.distributed.ranks import Ranks
-from minitune.errors import UserError, notice
+from minitune.errors import UserError, notice, printable
 from minitune.io.atomic import atomic_write, discard, flush, write_text
 from minitune.runs.changed_data import check_resumable_data, record_examples
 from minitune.runs.changes import LENGTH_KEYS, OR_RESTART, changed_keys
@@ -40,6 +40,7 @@ class RunFolder:
         self.files = RunFiles(self.path)
         self.result = self.files.result(config.train.method)
         self.checkpoints = Checkpoints(self.files.checkpoints, ranks)
+        self.best = Checkpoints(self.files.best, ranks)
         self.finished = False
         self.progress: Progress | None = None  # where to resume from
         now = datetime.now().isoformat()
@@ -86,6 +87,7 @@ class RunFolder:
                     f"output: {self.path} holds the {kind} that this run starts from. Choose another folder."
                 )
         ours = [files.settings, files.metrics, files.checkpoints, files.tensorboard, files.plot, files.examples]
+        ours += [files.summary, files.data_report, files.samples, files.answers, *self.best.all()]
         taken = [path for path in [*ours, *files.results] if path.exists()]
         if taken and not files.manifest.exists():
             raise UserError(f"output: {taken[0]} exists and is not from a minitune run. Choose another folder.")
@@ -181,7 +183,9 @@ class RunFolder:
             record_examples(data, self.files)
         elif self.result.exists():
             self._keep_earlier_result()
+        self._discard_answers(after=self.progress.step if self.progress else -1)
         self._write_settings(source.files.revision)
+        write_text(self.files.data_report, printable(data.report) + "\n")
 
     # Writing.
 
@@ -199,7 +203,14 @@ class RunFolder:
     def _discard_earlier_run(self) -> None:
         for folder in (self.files.checkpoints, *self.files.results, self.files.tensorboard):
             discard(folder)
-        self.files.plot.unlink(missing_ok=True)
+        self.best.keep_only([])
+        for file in (self.files.plot, self.files.summary, self.files.samples):
+            file.unlink(missing_ok=True)
+
+    def _discard_answers(self, after: int) -> None:
+        for path in self.files.answers.glob(f"step-{9 * '[0-9]'}.jsonl"):
+            if int(path.stem.removeprefix("step-")) > after:
+                path.unlink()
 
     def _keep_earlier_result(self) -> None:
         for number in itertools.count(1):

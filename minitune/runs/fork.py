@@ -10,16 +10,18 @@ from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, notice
 from minitune.models.families import FAMILIES
 from minitune.models.spec import Spec
+from minitune.objectives.scorers import Function
 from minitune.training import optimizer
 from minitune.training.objective import Objective
 
 
 @dataclass(frozen=True)
 class Fork:
-    """An objective and an optimizer that were passed in, and the patches and families of the process that did so."""
+    """The objective, optimizer and scorers passed in, and the patches and families of the process that did so."""
 
     objective: Objective | None = None
     make_optimizer: optimizer.MakeOptimizer = optimizer.make_optimizer
+    scorers: dict[str, Function] = field(default_factory=dict)  # by what eval.metrics calls them
     patches: list[Patch] = field(default_factory=find_patches)
     constants: list[Patch] = field(default_factory=find_constants)
     families: dict[str, type[Spec]] = field(default_factory=FAMILIES.copy)

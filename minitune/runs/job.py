@@ -9,18 +9,23 @@ from typing import Any
 from minitune.checks.choose import check_device
 from minitune.checks.edits import edits_in_model
 from minitune.config import Config
+from minitune.data.chats.encoder import Encoder
 from minitune.data.chats.tokens.tokenizer import stop_ids
 from minitune.data.dataset import Dataset, find_sources, load_dataset
+from minitune.data.questions import find_questions
 from minitune.distributed.ranks import Ranks
 from minitune.errors import RunError, UserError, counted, first_line, notice
 from minitune.hardware import DTYPE_NAMES, Hardware, detect, is_out_of_memory, tune_for_cpu, tune_for_cuda, weakest
 from minitune.models.decoder import Decoder
 from minitune.objectives import choose_objective
+from minitune.objectives.judging import Judge
+from minitune.objectives.scorers import Scorer, find_scorers
 from minitune.planner.advice import what_to_lower
 from minitune.planner.layout import place
 from minitune.planner.plan import GIB, Plan, Planner
 from minitune.planner.workload import DataSample
 from minitune.runs import trackers
+from minitune.runs.best import LOSS, Criterion
 from minitune.runs.changed_data import check_same_data, how_to_start_anew, misread_rows
 from minitune.runs.earlier import open_source
 from minitune.runs.folder import RunFolder
@@ -42,6 +47,8 @@ class Job:
     schedule: Schedule
     learner: Learner
     plan: Plan
+    hardware: Hardware
+    judge: Judge | None  # of eval.metrics
 
     @property
     def model(self) -> Decoder:
@@ -49,8 +56,7 @@ class Job:
 
     @property
     def stop_tokens(self) -> list[int]:
-        ends_of_turn = self.data.template.stop_tokens if self.data.template else None
-        return stop_ids(self.source.tokenizer, ends_of_turn, self.source.files)
+        return _stop_tokens(self.source, self.data)
 
 
 def prepare(folder: RunFolder, fork: Fork, ranks: Ranks) -> Job:
@@ -65,6 +71,7 @@ def prepare(folder: RunFolder, fork: Fork, ranks: Ranks) -> Job:
     trackers.check_installed(config.train.report_to)
     check_device(config, hardware)
     objective = choose_objective(config, fork.objective)
+    scorers = _find_scorers(config, fork)
 
     # The small files: config.json, the tokenizer and the data.
     with ranks.main_first():
@@ -73,6 +80,10 @@ def prepare(folder: RunFolder, fork: Fork, ranks: Ranks) -> Job:
     _check_same_on_every_rank(ranks, "data", data.hashes)
     schedule = Schedule(config.train, data.train)
     folder.check_resumable(data, schedule.total)
+    judge = None
+    if scorers:
+        encoder = Encoder(source.tokenizer, data.template, config.data)
+        judge = Judge(find_questions(config.data, encoder, data.eval), scorers, encoder, _stop_tokens(source, data))
 
     # The model, with no weights in it yet, and how it will fit in memory.
     model = source.set_up(hardware, ranks)
@@ -90,7 +101,7 @@ def prepare(folder: RunFolder, fork: Fork, ranks: Ranks) -> Job:
         advice = what_to_lower(config, source.nf4, plan.trace.at_peak)
         raise UserError(f"this job does not fit: {plan.problem}. {advice}")
 
-    job = Job(config, source, data, schedule, Learner(model, objective), plan)
+    job = Job(config, source, data, schedule, Learner(model, objective), plan, hardware, judge)
     _announce(job, hardware, ranks)
     folder.create()
     return job
@@ -120,6 +131,19 @@ def check_finished(folder: RunFolder, fork: Fork) -> None:
         notice(f"An earlier minitune trained this run, and misread {misread}.")
     else:
         check_same_data(data, hashes, folder.files, config)
+
+
+def _find_scorers(config: Config, fork: Fork) -> list[Scorer]:
+    config.check_eval()
+    scorers = find_scorers("eval.metrics", config.eval.metrics, fork.scorers)
+    if fork.objective is None:  # which may log figures of its own. A scorer's parts show only when it runs, too.
+        criterion = Criterion.of(config.eval.best)
+        replace(criterion, key=criterion.key.partition(".")[0]).check([LOSS, *(f"eval_{s.name}" for s in scorers)])
+    return scorers
+
+
+def _stop_tokens(source: ModelSource, data: Dataset) -> list[int]:
+    return stop_ids(source.tokenizer, data.template.stop_tokens if data.template else None, source.files)
 
 
 def _load_data(folder: RunFolder, source: ModelSource, fork: Fork) -> Dataset:

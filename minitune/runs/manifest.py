@@ -12,8 +12,9 @@ from minitune.errors import UserError
 from minitune.io.atomic import write_json
 from minitune.io.files import read_json
 
-FORMAT = 3
-READABLE_FORMATS = (1, 2, 3)  # format 1 lacks the fields from `columns` on, and format 2 those from `data` on
+FORMAT = 4
+# Format 1 lacks the fields from `columns` on, and format 2 those from `data` on. Format 4 added config.yaml's `eval`.
+READABLE_FORMATS = (1, 2, 3, 4)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import importlib.util
 import math
 import time
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -57,9 +58,11 @@ class MetricsLog(ExitStack):
         if self.ranks.to_caller is not None:
             self.ranks.to_caller(dict(line))
 
-    def evaluation(self, number: int, metrics: dict[str, float]) -> None:
+    def evaluation(self, number: int, metrics: dict[str, float], shown: Mapping[str, object]) -> None:
+        """`shown` are said beside the loss."""
         self._write(number, metrics)
-        notice(f"step {number}: eval loss {loss_text(metrics['eval_loss'])}")
+        others = "".join(f"; {name} {value}" for name, value in shown.items())
+        notice(f"step {number}: eval loss {loss_text(metrics['eval_loss'])}{others}")
 
     def _write(self, number: int, metrics: dict[str, float]) -> dict[str, Any]:
         """Returns the line of `metrics.jsonl`."""

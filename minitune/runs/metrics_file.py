@@ -55,7 +55,7 @@ class MetricsFile:
             if line is None or (_has_numbers(line, ("step",)) and line["step"] > progress.step):
                 continue
             texts.append(text + b"\n")
-            if _has_numbers(line, STEP_KEYS) or _has_numbers(line, EVAL_KEYS):
+            if _is_whole(line):
                 self.lines.append(line)
 
         kept = b"".join(texts)
@@ -70,6 +70,16 @@ class MetricsFile:
                 f"{self.path} has lost lines, and holds {n_logged:,} of the {counted(progress.step, 'step')} so far. "
                 "Training does not depend on them."
             )
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """The steps and evaluations that can be read. The file is left as it is."""
+    texts = re.split(rb"[\n\0]+", path.read_bytes()) if path.exists() else []
+    return [line for line in map(_parse, texts) if line is not None and _is_whole(line)]
+
+
+def _is_whole(line: dict[str, Any]) -> bool:
+    return _has_numbers(line, STEP_KEYS) or _has_numbers(line, EVAL_KEYS)
 
 
 def _parse(text: bytes) -> dict[str, Any] | None:

@@ -1,45 +1,98 @@
-"""`loss.png`, drawn from `metrics.jsonl`."""
+"""`loss.png`, drawn from `metrics.jsonl`, and the same curves for several runs at once."""
 
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from minitune.errors import printable
 from minitune.io.atomic import atomic_write
 
 POINTS = 400  # a longer run is drawn as the means of this many stretches
 PANELS = {"loss": "loss", "lr": "learning rate", "grad_norm": "gradient norm", "speed": "tokens/s"}  # key: title
+LOG_RANGE = 10  # losses that differ by more than this factor get a log axis
+
+Lines = list[dict[str, Any]]
 
 
-def draw(lines: list[dict[str, Any]], path: Path) -> None:
+def draw(lines: Lines, path: Path) -> None:
+    lines = [line | {"speed": line["tokens"] / line["seconds"]} if "loss" in line else line for line in lines]
+    scores = _score_keys([lines])
+    figure, panels = _figure(len(PANELS) + bool(scores))
+    for axes, key in zip(panels, PANELS, strict=False):
+        _curve(axes, lines, key, label="train")
+        if key == "loss" and _curve(axes, lines, "eval_loss", label="eval"):
+            axes.legend()
+        _finish(axes, PANELS[key], is_loss=key == "loss")
+    if scores:
+        curves = [_curve(panels[-1], lines, key) for key in scores]
+        _legend(panels[-1], curves, [key.removeprefix("eval_") for key in scores])
+        _finish(panels[-1], "held-out scores")
+    _save(figure, path)
+
+
+def draw_together(runs: Mapping[str, Lines], path: Path) -> None:
+    """A colour for each run. The first panel has the losses, and each scorer has one more."""
+    scores = _score_keys(list(runs.values()))
+    figure, (losses, *panels) = _figure(1 + len(scores))
+    curves = []
+    for number, lines in enumerate(runs.values()):
+        curves.append(_curve(losses, lines, "loss", color=f"C{number}", alpha=0.5))
+        _curve(losses, lines, "eval_loss", color=f"C{number}", linestyle="--")
+        for axes, key in zip(panels, scores, strict=True):
+            _curve(axes, lines, key, color=f"C{number}")
+    _legend(losses, curves, list(runs))
+    _finish(losses, "loss: training, and held-out in dashes", is_loss=True)
+    for axes, key in zip(panels, scores, strict=True):
+        _finish(axes, key.removeprefix("eval_"))
+    _save(figure, path)
+
+
+def _score_keys(runs: Sequence[Lines]) -> list[str]:
+    """An evaluation's figures but its loss, and without the parts of a score."""
+    keys = dict.fromkeys(key for lines in runs for line in lines for key in line)
+    return [key for key in keys if key.startswith("eval_") and key != "eval_loss" and "." not in key]
+
+
+def _figure(n_panels: int) -> tuple[Any, list[Any]]:
     from matplotlib.figure import Figure  # not pyplot, which would take over a notebook's figures
 
-    steps = []
-    for line in lines:
-        if "loss" in line:
-            speed = line["tokens"] / line["seconds"]
-            steps.append(line | {"speed": speed})
-    evaluations = [line for line in lines if line.get("eval_loss") is not None]
+    n_rows = math.ceil(n_panels / 2)
+    figure = Figure(figsize=(10, max(3 * n_rows, 5)), layout="tight")
+    return figure, [figure.add_subplot(n_rows, min(n_panels, 2), 1 + i) for i in range(n_panels)]
 
-    figure = Figure(figsize=(10, 6), layout="tight")
-    for axes, key in zip(figure.subplots(2, 2).flat, PANELS, strict=True):
-        x, y = _smoothed(steps, key)
-        marker = "." if len(x) < 30 else None
-        axes.plot(x, y, marker=marker, label="train")
-        if key == "loss" and evaluations:
-            eval_steps = [line["step"] for line in evaluations]
-            eval_losses = [line["eval_loss"] for line in evaluations]
-            axes.plot(eval_steps, eval_losses, marker="o", label="eval")
-            axes.legend()
-        axes.set(title=PANELS[key], xlabel="step", ylim=(0, None))
-        axes.grid(alpha=0.3)
+
+def _curve(axes: Any, lines: Lines, key: str, **style: Any) -> Any:
+    """None if no line has `key`."""
+    points = np.array([(line["step"], line[key]) for line in lines if type(line.get(key)) in (int, float)], dtype=float)
+    if not len(points):
+        return None
+    x, y = np.array([stretch.mean(axis=0) for stretch in np.array_split(points, min(POINTS, len(points)))]).T
+    marker = "o" if key.startswith("eval_") else "." if len(x) < 30 else None
+    return axes.plot(x, y, marker=marker, **style)[0]
+
+
+def _legend(axes: Any, curves: list[Any], names: list[str]) -> None:
+    """The names are users' text, in which matplotlib would take $ for maths, and hide one that starts with _."""
+    named = [(curve, name) for curve, name in zip(curves, names, strict=True) if curve]
+    legend = axes.legend([curve for curve, _ in named], ["."] * len(named))
+    for text, (_, name) in zip(legend.get_texts(), named, strict=True):
+        text.set(text=printable(name), parse_math=False)
+
+
+def _finish(axes: Any, title: str, is_loss: bool = False) -> None:
+    lowest, highest = axes.dataLim.intervaly
+    if is_loss and lowest > 0 and highest > LOG_RANGE * lowest:
+        axes.set_yscale("log")
+    elif lowest >= 0:
+        axes.set_ylim(0, None)
+    axes.set_title(printable(title), parse_math=False)
+    axes.set_xlabel("step")
+    axes.grid(alpha=0.3)
+
+
+def _save(figure: Any, path: Path) -> None:
     with atomic_write(path) as partial:
-        figure.savefig(partial, format="png")
-
-
-def _smoothed(steps: list[dict[str, Any]], key: str) -> tuple[np.ndarray, np.ndarray]:
-    """The step numbers and the values of `key`, as at most POINTS points."""
-    points = np.array([(line["step"], line[key]) for line in steps], dtype=float)  # [steps, 2]
-    stretches = np.array_split(points, min(POINTS, len(points)))
-    means = np.array([stretch.mean(axis=0) for stretch in stretches])
-    return means[:, 0], means[:, 1]
+        figure.savefig(partial, format=path.suffix.removeprefix(".") or "png")

@@ -16,7 +16,7 @@ from minitune.errors import printable
 from minitune.io.terminal import outliving
 from minitune.runs.callback import OnStep, saving_if_it_raises
 from minitune.runs.earlier import with_base
-from minitune.runs.finite import check_eval_loss
+from minitune.runs.evaluator import Evaluator
 from minitune.runs.folder import RunFolder
 from minitune.runs.fork import Fork
 from minitune.runs.job import Job, check_finished, explaining_out_of_memory, load_job, prepare
@@ -25,7 +25,8 @@ from minitune.runs.result import say_if_there_is_no_room
 from minitune.runs.samples import Samples
 from minitune.runs.saver import Saver
 from minitune.runs.summary import summary
-from minitune.training.loop import evaluate, train
+from minitune.runs.summary_file import write_summary
+from minitune.training.loop import train
 from minitune.training.optimizer import Optimizer
 
 
@@ -56,46 +57,41 @@ def run_rank(config: Config, restart: bool, fork: Fork, ranks: Ranks) -> None:
             optimizer = Optimizer(job.model, job.config.train, ranks, fork.make_optimizer)
             folder.begin(job.source, job.data)
             say_if_there_is_no_room(job, folder)
-            samples = Samples(job, ranks)  # a few answers from before training, to show at the end
+            samples = Samples(job, folder)  # a few answers from before training, to show at the end
             saver = Saver(folder, job, optimizer, started)
             steps_done = saver.restore()
 
             # Train. Until all is on the disk, a signal only asks the run to stop.
             with saver.catching_signals(), MetricsLog(folder, job.schedule.total) as log:
-                steps_done = _fit(job, optimizer, steps_done, log, saver, ranks)
+                write_summary(job, folder, log.lines)
+                evaluator = Evaluator(saver, log)
+                steps_done = _fit(job, optimizer, steps_done, log, saver, evaluator)
                 log.bar.close()
-                if steps_done < job.schedule.total:
+                if steps_done < job.schedule.total and not evaluator.is_out_of_patience:
+                    write_summary(job, folder, log.lines)
                     saver.report_stop(steps_done)
                     return
 
-                # Save.
-                saver.finish()
+                # Save the last step's weights, or the best evaluation's.
+                ending = evaluator.finish(steps_done)
+                write_summary(job, folder, log.lines, ending)
 
             samples.show_before_and_after()
-            print(printable(summary(log.lines, job.schedule.total, folder)))
+            print(printable(summary(log.lines, job.schedule.total, folder, ending)))
 
 
-def _fit(job: Job, optimizer: Optimizer, steps_done: int, log: MetricsLog, saver: Saver, ranks: Ranks) -> int:
+def _fit(job: Job, optimizer: Optimizer, done: int, log: MetricsLog, saver: Saver, evaluator: Evaluator) -> int:
     """The loop, and what happens between its steps. Returns the last step taken."""
-    packing = job.plan.packing
-    eval_every = job.config.train.eval_every
-    if job.data.eval and steps_done == 0:
-        _evaluate(job, 0, log, ranks)
+    evaluator.start(done)
+    if evaluator.is_out_of_patience:
+        return done
 
     log.start_clock()
-    for step, metrics in train(job.learner, optimizer, job.schedule.steps(after=steps_done), packing, ranks):
+    for step, metrics in train(job.learner, optimizer, job.schedule.steps(after=done), job.plan.packing, log.ranks):
         log.step(step.number, metrics)
-        is_last = step.number == job.schedule.total
-        if job.data.eval and (is_last or (eval_every and step.number % eval_every == 0)):
-            _evaluate(job, step.number, log, ranks)
-        must_stop = saver.save_if_due(step)
+        evaluator.after_step(step.number)
+        must_stop = evaluator.is_out_of_patience or saver.save_if_due(step)
         if must_stop:
             return step.number
         log.start_clock()
     return job.schedule.total
-
-
-def _evaluate(job: Job, step: int, log: MetricsLog, ranks: Ranks) -> None:
-    metrics = evaluate(job.learner, job.data.eval, job.plan.packing, ranks)
-    log.evaluation(step, metrics)
-    check_eval_loss(job, step, metrics["eval_loss"])

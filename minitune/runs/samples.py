@@ -1,15 +1,14 @@
 """`train.samples`: the model's own answers to a few held-out prompts, to compare before and after training."""
 
-from torch import Tensor
+import json
 
-from minitune.batch import Batch
 from minitune.data.example import Example
-from minitune.distributed.ranks import Ranks
-from minitune.errors import printable
+from minitune.errors import first_line, notice, printable
+from minitune.io.atomic import write_text
+from minitune.runs.answering import answers_to
+from minitune.runs.folder import RunFolder
 from minitune.runs.job import Job
 from minitune.runs.last_message import last_message, without_markers
-from minitune.sampling.kv_cache import KVCache
-from minitune.sampling.sampler import Sampling, generate
 
 MAX_TOKENS = 24  # few, because under FSDP each one gathers the whole model
 MAX_CHARACTERS = 200  # that are shown of a prompt, and of the expected answer
@@ -18,27 +17,33 @@ MAX_CHARACTERS = 200  # that are shown of a prompt, and of the expected answer
 class Samples:
     """The first few held-out examples, and what the model answered to them when this was made."""
 
-    def __init__(self, job: Job, ranks: Ranks) -> None:
-        self.learner = job.learner
+    def __init__(self, job: Job, folder: RunFolder) -> None:
+        self.job = job
+        self.folder = folder
         self.tokenizer = job.source.tokenizer
         self.template = job.data.template
         self.stop_tokens = job.stop_tokens
-        self.ranks = ranks
         self.examples = job.data.eval[: job.config.train.samples]
-        self.answers_before = [self._answer(example) for example in self.examples]
+        self.answers_before = self._answers()
 
     def show_before_and_after(self) -> None:
-        for example, answer_before in zip(self.examples, self.answers_before, strict=True):
+        """They are kept in the run's folder too."""
+        lines = []
+        for example, before, after in zip(self.examples, self.answers_before, self._answers(), strict=True):
             prompt, expected = self._texts(example)
-            if len(prompt) > MAX_CHARACTERS:
-                prompt = "..." + prompt[-MAX_CHARACTERS:]
-            answer_after = self._answer(example)
+            sample = {"source": example.source, "prompt": prompt, "before": before, "after": after}
+            lines.append(json.dumps(sample | {"expected": expected}) + "\n")
 
             print(printable(example.source))
-            _print_line("prompt", prompt)
-            _print_line("before", answer_before)
-            _print_line("after", answer_after)
+            _print_line("prompt", prompt if len(prompt) <= MAX_CHARACTERS else "..." + prompt[-MAX_CHARACTERS:])
+            _print_line("before", before)
+            _print_line("after", after)
             _print_line("expected", expected[:MAX_CHARACTERS])
+        try:
+            if lines and self.folder.ranks.is_main:
+                write_text(self.folder.files.samples, "".join(lines))
+        except OSError as error:
+            notice(f"{self.folder.files.samples} cannot be written ({first_line(error)}).")
 
     def _texts(self, example: Example) -> tuple[str, str]:
         """The last message of the prompt, and the expected answer."""
@@ -49,21 +54,16 @@ class Samples:
         prompt = self.tokenizer.decode(prompt_tokens)
         return last_message(prompt, self.template), without_markers(expected, self.template)
 
-    def _answer(self, example: Example) -> str:
+    def _answers(self) -> list[str]:
         """One that was cut short ends in dots."""
-        self.learner.eval()
-        prompt, _ = _prompt_and_answer(example)
-        sampling = Sampling(MAX_TOKENS)
-        long_after = self.learner.model.spec.long_after
-        written = generate(self._next_logits, [prompt], self.stop_tokens, sampling, self.ranks.device, long_after)
-        tokens = [token for _, token in written]
-        if tokens[-1] in self.stop_tokens:
-            return self.tokenizer.decode(tokens[:-1])
-        return self.tokenizer.decode(tokens) + "..."
-
-    def _next_logits(self, batch: Batch, kv_cache: KVCache) -> Tensor:
-        """Every rank goes by rank 0's, to keep in step."""
-        return self.ranks.broadcast(self.learner.next_logits(batch, kv_cache))
+        if not self.examples:
+            return []
+        prompts = [_prompt_and_answer(example)[0] for example in self.examples]
+        texts = []
+        for tokens in answers_to(prompts, MAX_TOKENS, self.job, self.folder.ranks):
+            has_stopped = tokens[-1] in self.stop_tokens
+            texts.append(self.tokenizer.decode(tokens[:-1]) if has_stopped else self.tokenizer.decode(tokens) + "...")
+        return texts
 
 
 def _print_line(label: str, text: str) -> None:

@@ -4,6 +4,8 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from typing import Any
 
 import torch
 
@@ -13,6 +15,8 @@ from minitune.distributed.ranks import shard_like
 from minitune.errors import Interrupted, RunError, UserError, first_line, notice
 from minitune.io.signals import Caught, catching_signals
 from minitune.layers.token_rows import TokenRows
+from minitune.runs.best import Evaluation
+from minitune.runs.checkpoint import Checkpoints
 from minitune.runs.finite import check_weights
 from minitune.runs.folder import RunFolder
 from minitune.runs.job import Job
@@ -38,21 +42,16 @@ class Saver:
         self.saved_step = 0  # that of the newest checkpoint
         self.caught = Caught()
         self.is_first_step = True
+        self.evaluations: list[Evaluation] = []
 
-    @torch.no_grad()
     def restore(self) -> int:
         """Returns the number of steps already taken."""
         progress = self.folder.progress
         if progress is None:
             return 0
 
-        tensors = self._model_tensors()
-        shapes = {name: tensor.shape for name, tensor in tensors.items()}
-        for key, value in self.folder.checkpoints.read(progress.step, shapes, self.optimizer.parameters.named):
-            if key in tensors:
-                tensors[key].copy_(shard_like(tensors[key], value))
-            else:
-                self.optimizer_state.restore_tensor(key, value)
+        self._read(self.folder.checkpoints, progress.step)
+        self.evaluations += map(Evaluation.from_json, progress.evaluations)
         try:
             self.optimizer_state.restore_values(progress.optimizer)
         except (AttributeError, KeyError, TypeError, ValueError):
@@ -94,20 +93,29 @@ class Saver:
             self.folder.ranks.barrier()
         return must_stop
 
-    def finish(self) -> None:
-        """After the last step: a checkpoint, so that the run can be extended, and then the result."""
-        total = self.job.schedule.total
-        (last_step,) = self.job.schedule.steps(after=total - 1)
-        check_weights(self.job, total, last_step.examples, self.folder.ranks)
-        if self.config.save_every is not None and self.saved_step < total:
+    def save_best(self, step: int) -> None:
+        self.folder.best.save(self._progress(step, {}), self._model_tensors())
+        self.folder.ranks.barrier()
+
+    def save_before_failing(self, step: int) -> None:
+        if self.config.save_every is not None and self.saved_step < step:
+            self._save(step)
+            self.folder.ranks.barrier()
+
+    def finish(self, last: int, chosen: int) -> None:
+        """A checkpoint of the `last` step, so that the run can be extended, and then the `chosen` step's result."""
+        check_weights(self.job, last, next(self.job.schedule.steps(after=last - 1)).examples, self.folder.ranks)
+        if self.config.save_every is not None and self.saved_step < last:
             try:
-                self._save(total)
+                self._save(last)
             except (RunError, OSError) as error:
                 if not is_written_alone(self.job, self.folder):
                     raise
                 cause = first_line(error.__context__ or error)
                 notice(f"The last checkpoint cannot be written ({cause}). Only extending the run needs it.")
-        save_result(self.job, self.folder, has_checkpoint=self.saved_step == total)
+        if chosen != last:
+            self._read(self.folder.best, chosen)
+        save_result(self.job, self.folder, has_checkpoint=self.saved_step == last)
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
@@ -129,11 +137,27 @@ class Saver:
             return step % every == 0
         return time.monotonic() - self.last_saved >= seconds(every)
 
+    @torch.no_grad()
+    def _read(self, checkpoints: Checkpoints, step: int) -> None:
+        tensors = self._model_tensors()
+        shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        for key, value in checkpoints.read(step, shapes, self.optimizer.parameters.named):
+            if key in tensors:
+                tensors[key].copy_(shard_like(tensors[key], value))
+            else:
+                self.optimizer_state.restore_tensor(key, value)
+
     def _save(self, step: int) -> None:
         optimizer_tensors, optimizer_values = self.optimizer_state.save()
+        self.folder.checkpoints.save(self._progress(step, optimizer_values), self._model_tensors() | optimizer_tensors)
+        self.folder.checkpoints.keep_newest(step, self.config.keep)
+        self.saved_step = step
+        self.last_saved = time.monotonic()
+
+    def _progress(self, step: int, optimizer_values: dict[str, Any]) -> Progress:
         loss_scale = self.optimizer.loss_scale
         children = self.job.model.named_children()
-        progress = Progress(
+        return Progress(
             step=step,
             loss_scale=loss_scale.value if loss_scale.active else None,
             calm_steps=loss_scale.calm_steps,
@@ -141,10 +165,8 @@ class Saver:
             data=self.job.data.hashes,
             token_ids={name: rows.ids.tolist() for name, rows in children if isinstance(rows, TokenRows)},
             optimizer=optimizer_values,
+            evaluations=[asdict(evaluation) for evaluation in self.evaluations],
         )
-        self.folder.checkpoints.save(progress, self._model_tensors() | optimizer_tensors)
-        self.saved_step = step
-        self.last_saved = time.monotonic()
 
     def _model_tensors(self) -> dict[str, torch.Tensor]:
         """What is trained, and the rest of each adapter: an edited one may have buffers, or a frozen A."""

@@ -10,7 +10,7 @@ from typing import Any
 from minitune.errors import UserError, first_line
 from minitune.io.atomic import write_json
 
-FORMAT = 3  # formats 1 and 2 lack the checksums, and format 1 lacks `optimizer` too
+FORMAT = 4  # format 3 lacks `evaluations`, format 2 the checksums too, and format 1 also `optimizer`
 STATE = "state.json"
 CHUNK_BYTES = 2**20
 
@@ -30,6 +30,7 @@ class Progress:
     data: dict[str, str]  # a hash of the train and of the eval examples
     token_ids: dict[str, list[int]]  # whose rows `embedding_rows` and `head_rows` hold
     optimizer: dict[str, Any] = field(default_factory=dict)  # see optimizer_state.py
+    evaluations: list[dict[str, Any]] = field(default_factory=list)  # those so far: see best.py
 
 
 def write_state(folder: Path, progress: Progress) -> None:

@@ -9,20 +9,28 @@ from typing import Any
 from tqdm import tqdm
 
 from minitune.errors import counted
+from minitune.runs.best import Ending
 from minitune.runs.folder import RunFolder
 
 
-def summary(lines: list[dict[str, Any]], total_steps: int, folder: RunFolder) -> str:
+def summary(lines: list[dict[str, Any]], total_steps: int, folder: RunFolder, ending: Ending) -> str:
     """`lines` are those of metrics.jsonl, which may have lost some."""
     steps = [line for line in lines if "loss" in line]
     evaluations = [line for line in lines if "eval_loss" in line]
     said = []
     if steps:
-        said.append(_speed(steps, total_steps))
+        said.append(_speed(steps, ending.last_step))
+    if ending.last_step < total_steps:
+        said.append(
+            f"Stopped early, at step {ending.last_step:,} of {total_steps:,}: {ending.criterion.name} had no new best "
+            f"in {counted(folder.config.eval.patience or 0, 'evaluation')}."
+        )
     if evaluations:
         said.append(f"Eval loss {_course(evaluations, 'eval_loss', 0, total_steps)}.")
     elif steps:
         said.append(f"Training loss {_course(steps, 'loss', 1, total_steps)}.")
+    said += _about_the_best(ending, is_chosen=folder.config.eval.best is not None)
+    said += _scores(ending)
 
     program = _program()
     run = shlex.quote(str(folder.path))
@@ -40,6 +48,37 @@ def summary(lines: list[dict[str, Any]], total_steps: int, folder: RunFolder) ->
 def loss_text(loss: float) -> str:
     """A run that diverges has losses of thirty digits."""
     return f"{loss:.4f}" if abs(loss) < 1e5 else f"{loss:.3e}"
+
+
+def _about_the_best(ending: Ending, is_chosen: bool) -> list[str]:
+    best, last = ending.best, ending.after(ending.last_step)
+    if best is None:
+        return []
+    key, name = ending.criterion.key, ending.criterion.name
+    said = f"The best {name} was {loss_text(best.values[key])}, at step {best.step:,}"
+    if last and last is not best and key in last.values:
+        said += f", against {loss_text(last.values[key])} at the end"
+
+    if is_chosen:
+        lines = [f"{said}. The result has the weights of step {ending.result_step:,}."]
+    elif best is last:
+        return []
+    else:
+        kept = f" Its weights are in {ending.best_path}." if ending.best_path else ""
+        lines = [f"{said}.{kept} With eval.best=eval_loss, the result is the best one."]
+    if best.step == 0:
+        lines.append(f"Step 0 is the model before training, so this run did not improve its {name}.")
+    return lines
+
+
+def _scores(ending: Ending) -> list[str]:
+    """Each scorer's, before training and for the result."""
+    before, result = ending.after(0), ending.after(ending.result_step)
+    lines = []
+    for name, mean in result.means.items() if result else ():
+        earlier = f"{before.means[name]} before, and " if before and name in before.means else ""
+        lines.append(f"{name}: {earlier}{mean} after.")
+    return ["Held-out answers, with 95% intervals:", *(f"  {line}" for line in lines)] if lines else []
 
 
 def _speed(steps: list[dict[str, Any]], total_steps: int) -> str:

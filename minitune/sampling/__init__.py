@@ -1,1 +1,1 @@
-"""Writing text a token at a time: the KV cache and the sampler."""
+"""Writing text a token at a time. Read sampler.py first, and then kv_cache.py and draw.py."""

@@ -1,49 +1,104 @@
-"""What generation remembers between tokens. Latent attention keeps its expanded keys here, like any other."""
+"""What generating remembers between tokens. Each layer has one tensor of keys and one of values, which never move.
 
+    rows      | slot 0 ....... | slot 1 ....... | ... | prefix | prefix |
+    states    | slot 0 | slot 1 | ... | prefix | prefix | zeros |
+
+A running sequence has a slot, for the part of its prompt that it shares with no other, and for its answer. A recurrent
+layer has no rows: it keeps a state for each slot, and for the end of each prefix. Whatever a layer hands over is stored
+as it is, so heads of any width are served, and a layer that borrows another's keys stores nothing.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-SPARE_ROWS = 256  # so that growing, which copies, is rare
+from minitune.hardware import to_device
+from minitune.sampling.prefixes import Prefix, Tokens, path_to
 
-
-@dataclass
-class _LayerCache:
-    """One layer's keys and values, [rows, kv_heads, width], of which the first `length` rows are filled."""
-
-    keys: Tensor
-    values: Tensor
-    length: int = 0
+Key = tuple[nn.Module, str]  # a layer, and what it stores
 
 
 class KVCache:
-    """Each attention layer's keys and values so far, while generating, and each recurrent layer's state."""
+    """The tensors, and where each slot and each prefix lies in them."""
 
-    def __init__(self) -> None:
-        self.layers: dict[nn.Module, _LayerCache] = {}
-        self.states: dict[nn.Module, tuple[Tensor, ...]] = {}  # each has a row for each sequence that is running
+    def __init__(
+        self, n_slots: int, slot_rows: int, prefixes: Sequence[Prefix], device: torch.device, is_long: bool = False
+    ) -> None:
+        """`is_long`: all its sequences are past the spec's `long_after`."""
+        self.n_slots = n_slots
+        self.slot_rows = slot_rows
+        self.device = device
+        self.is_long = is_long
 
-    def keep_states(self, rows: list[int]) -> None:
-        """The other sequences have ended."""
-        for layer, state in self.states.items():
-            self.states[layer] = tuple(part[rows] for part in state)
+        *starts, self.n_rows = accumulate((len(p.tokens) - p.start for p in prefixes), initial=n_slots * slot_rows)
+        self.first_row = dict(zip(prefixes, starts, strict=True))
+        self.state_after: dict[Prefix | None, int] = {p: n_slots + i for i, p in enumerate([*prefixes, None])}
+        self.n_states = n_slots + len(prefixes) + 1
+
+        # A layer's tensors are allocated when it first runs, since only it knows their shapes.
+        self.keys_and_values: dict[Key, Tensor] = {}
+        self.states: dict[Key, Tensor] = {}
+
+        # The row for each position of the sequence in each slot, on the host and on the device.
+        longest = slot_rows + max((len(prefix.tokens) for prefix in prefixes), default=0)
+        self.host_table = np.zeros((n_slots, longest), dtype=np.int32)
+        self.table = torch.zeros(n_slots, longest, dtype=torch.int32, device=device)
+
+    def rows_of(self, prefix: Prefix | None) -> Tokens:
+        """The row for each of its tokens."""
+        runs = [self.first_row[node] + np.arange(len(node.tokens) - node.start) for node in path_to(prefix)]
+        return np.concatenate([np.zeros(0, dtype=np.int64), *runs])
+
+    def assign(self, slot: int, prefix: Prefix | None) -> Tokens:
+        """Gives a slot to a new sequence, and returns the row for each position that it may come to have."""
+        rows = np.concatenate([self.rows_of(prefix), slot * self.slot_rows + np.arange(self.slot_rows)])
+        self.host_table[slot, : len(rows)] = rows
+        self.table[slot] = to_device(torch.from_numpy(self.host_table[slot]), self.device)
+        return rows
+
+    @property
+    def bytes_per_row(self) -> int:
+        return sum(stored[0].nbytes for stored in self.keys_and_values.values())
+
+    @property
+    def bytes_per_state(self) -> int:
+        return sum(stored[0].nbytes for stored in self.states.values())
+
+
+@dataclass(frozen=True)
+class CacheView:
+    """The cache as the layers see it in one pass: `context.kv_cache`."""
+
+    cache: KVCache
+    rows: Tensor  # [tokens] where each token's key and value go
+    states_from: Tensor  # [segments] the state that each starts from,
+    states_to: Tensor  # and where it leaves its own
+    is_decoding: bool
+
+    @property
+    def is_long(self) -> bool:
+        return self.cache.is_long
 
     def update(self, layer: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """Appends the new tokens' keys and values, and returns all of them."""
-        if layer not in self.layers:
-            self.layers[layer] = _LayerCache(k[:0], v[:0])
-        cache = self.layers[layer]
-        start = cache.length
-        end = start + len(k)
-        if end > len(cache.keys):
-            cache.keys = _grown(cache.keys[:start], len(k) + SPARE_ROWS)
-            cache.values = _grown(cache.values[:start], len(v) + SPARE_ROWS)
-        cache.keys[start:end] = k
-        cache.values[start:end] = v
-        cache.length = end
-        return cache.keys[:end], cache.values[:end]
+        """Stores the new tokens' keys and values, and returns the layer's whole cache. The segments index that."""
+        return self._store((layer, "keys"), k), self._store((layer, "values"), v)
 
+    def read_state(self, layer: nn.Module, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """[segments, *shape]. It is zero before a sequence's first token."""
+        cache = self.cache
+        if (layer, name) not in cache.states:
+            cache.states[layer, name] = torch.zeros(cache.n_states, *shape, dtype=dtype, device=cache.device)
+        return cache.states[layer, name].index_select(0, self.states_from)
 
-def _grown(x: Tensor, more_rows: int) -> Tensor:
-    return torch.cat([x, x.new_empty(more_rows, *x.shape[1:])])
+    def write_state(self, layer: nn.Module, name: str, state: Tensor) -> None:
+        self.cache.states[layer, name].index_copy_(0, self.states_to, state)
+
+    def _store(self, key: Key, new: Tensor) -> Tensor:
+        stored = self.cache.keys_and_values
+        if key not in stored:  # zeros, since a row that is masked out is still multiplied
+            stored[key] = new.new_zeros(self.cache.n_rows, *new.shape[1:])
+        return stored[key].index_copy_(0, self.rows, new)

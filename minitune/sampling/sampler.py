@@ -1,122 +1,202 @@
-"""Writing text a token at a time. Each layer remembers its keys and values, so a new token is one new row.
+"""Writing many answers at once, a token at a time.
 
-It is the attention seam again: a sequence's segment has its new tokens as queries, and gathers all its keys.
+A step reads all the weights to write one token, and can write a token for many sequences at little more cost. So as
+many run together as the cache has slots, and when one ends, a waiting one takes its slot: continuous batching.
+
+    plan       find what the prompts share (prefixes.py), and size a cache that fits the memory (kv_cache.py)
+    prefill    put each shared prefix in the cache, and each prompt's own part as it gets a slot (passes.py)
+    decode     run each sequence's last token through the model, and draw its next (draw.py)
 """
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from functools import cached_property
+from itertools import groupby, islice
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from minitune.batch import Batch, Segments
-from minitune.errors import UserError
+from minitune.errors import RunError, UserError, notice
+from minitune.io.progress import ProgressBar
+from minitune.models.spec import Spec
+from minitune.sampling.cuda_graph import GraphedSteps
+from minitune.sampling.draw import Sampling, draw, random_streams
 from minitune.sampling.kv_cache import KVCache
+from minitune.sampling.passes import Forward, Running, Span, decode, idle_pass, prefill
+from minitune.sampling.prefixes import Prefix, length_of, longest_shared, path_to
+
+GROUP = 1024  # prompts that are planned together
+LONGEST_STRETCH = 4096  # new tokens that a slot has room for. An answer that needs more goes on in a new cache.
+LOGITS_BYTES = 32  # for each logit, while a token is drawn
 
 
-@dataclass(frozen=True)
-class Sampling:
-    """How long an answer may be, and how each of its tokens is drawn."""
+class Drawn(NamedTuple):
+    """One new token."""
 
-    max_tokens: int = 256
-    temperature: float = 0.0  # 0 always takes the likeliest token
-    top_k: int | None = None
-    top_p: float = 1.0
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        rules = {
-            "max_tokens": (self.max_tokens >= 1, "from 1 up"),
-            "temperature": (0 <= self.temperature < math.inf, "from 0 up"),
-            "top_k": (self.top_k is None or self.top_k >= 1, "from 1 up"),
-            "top_p": (0 < self.top_p <= 1, "above 0, up to 1"),
-            "seed": (0 <= self.seed < 2**32, "from 0 to 4294967295"),
-        }
-        for name, (holds, words) in rules.items():
-            if not holds:
-                raise UserError(f"{name} is {getattr(self, name)}. Set it to a number {words}.")
-        if self.temperature == 0 and (self.top_k or self.top_p < 1):
-            raise UserError(
-                "top_k and top_p limit sampling, and at a temperature of 0 there is none. "
-                "Set a temperature, such as 0.7."
-            )
-
-    def choose(self, logits: Tensor, generator: torch.Generator) -> int:
-        """logits: [vocabulary]. It draws on the CPU, so a seed means the same on every device."""
-        if self.temperature == 0:
-            return int(logits.argmax())
-        top_k = min(self.top_k or len(logits), len(logits))
-        top_logits, ids = logits.cpu().double().topk(top_k)
-        probabilities = ((top_logits - top_logits[0]) / self.temperature).softmax(dim=0)
-        mass_of_likelier = probabilities.cumsum(dim=0) - probabilities
-        probabilities[mass_of_likelier >= self.top_p] = 0
-        return int(ids[torch.multinomial(probabilities, 1, generator=generator)])
+    sequence: int  # which prompt's
+    token: int
+    log_probability: float
+    is_last: bool
 
 
-@torch.no_grad()
-def generate(
-    next_logits: Callable[[Batch, KVCache], Tensor],
-    prompts: Sequence[Sequence[int]],
-    stop_tokens: Collection[int],
-    sampling: Sampling,
-    device: torch.device,
-    long_after: int | None = None,
-) -> Iterator[tuple[int, int]]:
-    """Yields (which prompt, its next token), up to and with a stop token. All the prompts advance together.
+@dataclass(eq=False)
+class Request:
+    """A prompt, and its answer so far."""
 
-    A sequence that grows past the spec's `long_after` is computed anew, since its cached keys are then wrong.
-    """
-    kv_cache = KVCache()
-    generators = [torch.Generator().manual_seed(sampling.seed) for _ in prompts]
-    cache_rows: list[list[int]] = [[] for _ in prompts]  # the cache's row for each token of each sequence
-    cache_length = 0
-    running = {sequence: list(prompt) for sequence, prompt in enumerate(prompts)}  # each one's tokens so far
+    number: int
+    tokens: list[int]
+    limit: int  # the most that there may come to be of those
+    stream: np.random.Generator
 
-    for _ in range(sampling.max_tokens):
-        # Run the model on the new tokens, which take the cache's next rows.
-        new_tokens = []
-        for sequence, tokens in running.items():
-            if len(cache_rows[sequence]) == long_after:
-                cache_rows[sequence] = []
-            new_tokens.append(tokens[len(cache_rows[sequence]) :])
-            cache_rows[sequence] += range(cache_length, cache_length + len(new_tokens[-1]))
-            cache_length += len(new_tokens[-1])
-        key_rows = [cache_rows[sequence] for sequence in running]
-        batch = _batch(new_tokens, key_rows, gathers=len(key_rows[0]) < cache_length)
-        logits = next_logits(batch.to(device), kv_cache)
-        if not (kv_cache.layers or kv_cache.states):
-            raise UserError("this model cannot generate. Pass its keys and values through context.update_kv_cache.")
 
-        # Draw each sequence's next token.
-        sampled = {}
-        for sequence, sequence_logits in zip(running, logits, strict=True):
-            sampled[sequence] = sampling.choose(sequence_logits, generators[sequence])
-            running[sequence].append(sampled[sequence])
-        yield from sampled.items()
+@dataclass
+class Sampler:
+    """A model, and the limits that it generates within."""
 
-        running = {sequence: tokens for sequence, tokens in running.items() if tokens[-1] not in stop_tokens}
-        if not running:
+    forward: Forward  # `Decoder.next_logits`, with no gradients
+    spec: Spec
+    device: torch.device
+    memory: int  # bytes, for the cache and the logits
+    copies_bytes: int = 0  # what `forward` may keep besides
+    most_slots: int = 64
+    prefill_tokens: int = 1024  # in one pass
+    uses_graph: bool = False
+    if_not_finite: str = "the model's logits are not finite. If it overflows in fp16, set model.dtype=fp32."
+
+    def generate(self, prompts: Sequence[Sequence[int]], stops: Collection[int], sampling: Sampling) -> Iterator[Drawn]:
+        """Each answer's tokens, up to and with a stop token, as they are drawn."""
+        numbered = enumerate(zip(prompts, random_streams(prompts, sampling.seed), strict=True))
+        requests = (Request(i, list(p), len(p) + sampling.max_tokens, stream) for i, (p, stream) in numbered)
+        for _ in range(0, len(prompts), GROUP):
+            unfinished = list(islice(requests, GROUP))
+            while unfinished:
+                unfinished.sort(key=lambda request: (self._is_long(request), request.tokens))
+                for _, alike in groupby(unfinished, key=self._is_long):
+                    yield from self._write(list(alike), stops, sampling)
+                unfinished = [r for r in unfinished if r.tokens[-1] not in stops and len(r.tokens) < r.limit]
+
+    def _write(self, requests: list[Request], stops: Collection[int], sampling: Sampling) -> Iterator[Drawn]:
+        """Takes each request on until it ends, or fills its slot."""
+        # Plan. A prompt's last token is left for the first decoding step.
+        prefixes = longest_shared([np.array(request.tokens[:-1], dtype=np.int64) for request in requests])
+        prefix_of = dict(zip(requests, prefixes, strict=True))
+        pause_at = {request: self._pause_at(request) for request in requests}
+        cache = self._cache_for(prefix_of, pause_at)
+        if cache is None:
+            yield from self._write(requests[: len(requests) // 2], stops, sampling)
+            yield from self._write(requests[len(requests) // 2 :], stops, sampling)
             return
-        if len(running) < len(sampled):
-            kv_cache.keep_states([row for row, sequence in enumerate(sampled) if sequence in running])
+        self._prefill_prefixes(cache)
+        step: Callable[[Forward, list[Running], KVCache], Tensor] = GraphedSteps() if self.uses_graph else decode
+
+        waiting = deque(requests)
+        running: dict[Request, Running] = {}
+        while waiting or running:
+            # Fill the free slots. A prefill costs a pass, so it waits until there are a few.
+            if waiting and cache.n_slots - len(running) >= math.ceil(cache.n_slots / 8):
+                free = sorted(set(range(cache.n_slots)) - {sequence.slot for sequence in running.values()})
+                admitted = [waiting.popleft() for _ in free[: len(waiting)]]
+                running |= self._admit(dict(zip(admitted, free, strict=False)), prefix_of, cache)
+                running = dict(sorted(running.items(), key=lambda item: item[1].slot))
+
+            # Draw each sequence's next token.
+            logits = step(self.forward, list(running.values()), cache)
+            tokens, log_probabilities = draw(logits, sampling, [request.stream for request in running])
+            if not all(map(math.isfinite, log_probabilities)):
+                raise RunError(self.if_not_finite)
+
+            # Hand them out, and free the slots of those that have ended.
+            for request, token, log_probability in zip(list(running), tokens, log_probabilities, strict=True):
+                request.tokens.append(token)
+                running[request].advance(token)
+                is_last = token in stops or len(request.tokens) == request.limit
+                if is_last or len(request.tokens) == pause_at[request]:
+                    del running[request]
+                yield Drawn(request.number, token, log_probability, is_last)
+
+    def _prefill_prefixes(self, cache: KVCache) -> None:
+        """A level of the tree at a time, since a node starts from the state that its parent ends with."""
+        by_depth = sorted(cache.first_row, key=lambda prefix: len(path_to(prefix)))
+        for _, level in groupby(by_depth, key=lambda prefix: len(path_to(prefix))):
+            after = cache.state_after
+            spans = [Span(p.tokens[p.start :], cache.rows_of(p), after[p.parent], after[p]) for p in level]
+            prefill(self.forward, spans, cache, self.prefill_tokens)
+
+    def _admit(
+        self, slots: dict[Request, int], prefix_of: dict[Request, Prefix | None], cache: KVCache
+    ) -> dict[Request, Running]:
+        admitted = {}
+        spans = []
+        for request, slot in slots.items():
+            prefix = prefix_of[request]
+            rows = cache.assign(slot, prefix)
+            state = cache.state_after[prefix]
+            *earlier, last_token = request.tokens
+            own_tokens = np.array(earlier[length_of(prefix) :], dtype=np.int64)
+            if len(own_tokens):
+                spans.append(Span(own_tokens, rows[: len(earlier)], state, slot))
+                state = slot
+            admitted[request] = Running(slot, prefix, state, last_token, len(earlier))
+        prefill(self.forward, spans, cache, self.prefill_tokens)
+        return admitted
+
+    # How much room a sequence gets, and how many get any.
+
+    def _is_long(self, request: Request) -> bool:
+        return self.spec.long_after is not None and len(request.tokens) > self.spec.long_after
+
+    def _pause_at(self, request: Request) -> int:
+        """The length at which it leaves this cache. Past the spec's `long_after`, the keys there would be wrong."""
+        length = min(request.limit, len(request.tokens) + LONGEST_STRETCH)
+        if self.spec.long_after is None or self._is_long(request):
+            return length
+        return min(length, self.spec.long_after + 1)
+
+    def _cache_for(self, prefix_of: dict[Request, Prefix | None], pause_at: dict[Request, int]) -> KVCache | None:
+        """With as many slots as fit, or None if these prompts' prefixes would take over half of the memory."""
+        row_bytes, state_bytes = self._sizes
+        prefixes = list(dict.fromkeys(node for prefix in prefix_of.values() for node in path_to(prefix)))
+        shared_bytes = state_bytes + sum(state_bytes + (len(p.tokens) - p.start) * row_bytes for p in prefixes)
+        if shared_bytes > self.memory / 2 and len(set(prefix_of.values())) > 1:
+            return None
+
+        slot_rows = max(pause_at[request] - 1 - length_of(prefix) for request, prefix in prefix_of.items())
+        slot_bytes = slot_rows * row_bytes + state_bytes + self.spec.vocab * LOGITS_BYTES
+        n_slots = min(len(prefix_of), self.most_slots, (self.memory - shared_bytes) // slot_bytes)
+        if n_slots < 1:
+            notice(
+                f"One answer needs {(shared_bytes + slot_bytes) / 2**30:.2f} GiB for its KV cache, where train.memory "
+                f"leaves {self.memory / 2**30:.2f}. If memory runs out, ask for fewer tokens."
+            )
+            self.memory = shared_bytes + slot_bytes
+        return KVCache(max(n_slots, 1), slot_rows, prefixes, self.device, self._is_long(next(iter(prefix_of))))
+
+    @cached_property
+    def _sizes(self) -> tuple[int, int]:
+        """The bytes of a row and of a state, in all the layers. One token shows what each of them stores."""
+        batch, view = idle_pass(self.device)
+        self.forward(batch, view)
+        cache = view.cache
+        if not (cache.keys_and_values or cache.states):
+            raise UserError("this model cannot generate. Pass its keys and values through context.update_kv_cache.")
+        return cache.bytes_per_row, cache.bytes_per_state
 
 
-def _batch(new_tokens: list[list[int]], key_rows: list[list[int]], gathers: bool) -> Batch:
-    query_lengths = [len(tokens) for tokens in new_tokens]
-    key_lengths = [len(rows) for rows in key_rows]
-    key_index = torch.tensor([row for rows in key_rows for row in rows]) if gathers else None
-    positions = [torch.arange(n_keys - n, n_keys) for n, n_keys in zip(query_lengths, key_lengths, strict=True)]
-    last_rows = torch.tensor(list(accumulate(query_lengths))) - 1
-    nothing = torch.zeros(0, dtype=torch.long)
-    return Batch(
-        tokens=torch.tensor([token for tokens in new_tokens for token in tokens]),
-        positions=torch.cat(positions),
-        segments=Segments.of(query_lengths, key_lengths, key_index),
-        last_block_segments=Segments.of([1] * len(key_lengths), key_lengths, key_index, last_rows),
-        rows=last_rows,
-        targets=nothing,
-        owners=nothing,
-        n_examples=len(new_tokens),
-    )
+def whole_answers(stream: Iterable[Drawn], n_prompts: int) -> Iterator[list[int]]:
+    """Each answer's tokens, in the order of the prompts, as soon as it and those before it have ended."""
+    answers: list[list[int]] = [[] for _ in range(n_prompts)]
+    ended = set()
+    n_given = 0
+    with ProgressBar("answering", n_prompts, "answer", delay=1) as bar:
+        for drawn in stream:
+            answers[drawn.sequence].append(drawn.token)
+            if drawn.is_last:
+                ended.add(drawn.sequence)
+                bar.update()
+            while n_given in ended:
+                yield answers[n_given]
+                n_given += 1

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from minitune.batch import Batch
 from minitune.checks import validate
 from minitune.data.example import Example
-from minitune.models.context import Cache
+from minitune.models.cache import Cache
 from minitune.models.decoder import Decoder
 
 Metrics = dict[str, Tensor]  # more sums, divided like the loss and logged beside it

@@ -65,10 +65,10 @@ class ModelSource:
             self.tokenizer_files = self.adapter.files
         self.spec = replace(self.spec, extra_tokens=self._count_rows() - self.spec.vocab)
 
-    def set_up(self, hardware: Hardware, ranks: Ranks | None) -> Decoder:
-        """`build`, with the number type and the backend that suit this hardware."""
+    def set_up(self, hardware: Hardware, ranks: Ranks | None, generates: bool = False) -> Decoder:
+        """`build`, with the number type and the backend that suit this hardware. `generates`: whatever the config."""
         dtype = choose_dtype(self.config.model.dtype, hardware, self.config.train.kernels, self.spec.overflows_fp16)
-        backend = checked_backend(self.config, hardware, ranks, dtype, self.spec)
+        backend = checked_backend(self.config, hardware, ranks, dtype, self.spec, generates)
         return self.build(dtype, backend)
 
     @paused_gc()  # a mixture of experts is tens of thousands of modules, and none of them is garbage

@@ -172,7 +172,7 @@ def test_numeric_columns_are_nothing_to_prompts(reader, tmp_path):
     assert prompt_format["columns"] == ["a", "q"]
     prompts = Prompts(DataConfig("", **settings), encoder_of(reader), prompt_format)
     path = write_jsonl(tmp_path / "prompts.jsonl", [{"q": "Why?"}])
-    assert list(prompts.of_file(str(path))) == [(f"{path}:1", "Why?", prompts.encode("Why?"))]
+    assert [row[:3] for row in prompts.of_file(str(path))] == [(f"{path}:1", "Why?", prompts.encode("Why?"))]
 
 
 def test_preview_shows_the_numbers(reader, capsys):

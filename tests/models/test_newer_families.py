@@ -10,20 +10,11 @@ from minitune.errors import UserError
 from minitune.hardware import detect
 from minitune.models.families import read_spec
 from minitune.ops.backend import FLASH, GROUPED, SINKS, SPLIT, Backend, choose_backend
-from minitune.sampling.sampler import Sampling, generate
 from tests.support import PLAIN, TWINS, assert_all_close, distance, newer, slow_but
 from tests.support.flash import flash_on_cpu
 from tests.support.newer import BALANCED, ONE_OF_EACH, TEXT, VARIANTS
-from tests.support.tiny import (
-    all_logits,
-    load_model,
-    loss_and_gradients,
-    random_examples,
-    sharing_examples,
-    write_config,
-)
+from tests.support.tiny import all_logits, load_model, loss_and_gradients, sharing_examples, write_config
 
-CPU = torch.device("cpu")
 WITH_EXPERTS = ["qwen3-moe", "qwen3.5-moe", "gemma-4-moe", "gpt-oss"]
 
 
@@ -82,34 +73,6 @@ def test_the_balance_loss_is_pooled_over_the_layers(variant, tmp_path):
 def test_a_config_that_transformers_has_saved_again_means_the_same(variant, tmp_path):
     resaved = newer.write(tmp_path / "resaved", VARIANTS[variant], resaved=True)
     assert read_spec(resaved / "config.json") == read_spec(write_config(tmp_path, VARIANTS[variant]))
-
-
-@pytest.mark.parametrize("variant", ONE_OF_EACH)
-def test_generating_gives_the_tokens_of_a_whole_pass(variant, tmp_path):
-    """The second answer stops early, and the first grows past LongRoPE's original length."""
-    ours, theirs = load_model(newer.write(tmp_path, VARIANTS[variant])), newer.load(tmp_path)
-    prompts = [example.tokens.tolist() for example in random_examples((40, 2, 70))]
-
-    def answer(prompt):
-        tokens = list(prompt)
-        for _ in range(8):
-            tokens.append(int(theirs(torch.tensor([tokens])).logits[0, -1].argmax()))
-        return tokens[len(prompt) :]
-
-    expected = [answer(prompt) for prompt in prompts]
-    stop = expected[1][2]
-    expected = [tokens[: tokens.index(stop) + 1] if stop in tokens else tokens for tokens in expected]
-    drawn = []
-
-    def next_logits(batch, kv_cache):
-        drawn.append(ours.next_logits(batch, kv_cache))
-        return drawn[-1]
-
-    written = list(generate(next_logits, prompts, [stop], Sampling(8), CPU, ours.spec.long_after))
-    assert [[token for i, token in written if i == which] for which in range(3)] == expected
-    last_running = min(i for i, _ in written[-len(drawn[-1]) :])
-    whole = theirs(torch.tensor([prompts[last_running] + expected[last_running][:-1]])).logits[0, -1]
-    assert distance(drawn[-1][0], whole) < 1e-5
 
 
 @pytest.mark.parametrize("variant", ["qwen3.5", "gemma-4-e", "gpt-oss", "phi-4-mini"])

@@ -25,6 +25,7 @@ LAUNCHES = {
     "lora._join",
     "lora._store",
     "cross_entropy._cross_entropy",
+    "cached_attention._attend",
 }
 
 

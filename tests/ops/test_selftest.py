@@ -15,11 +15,23 @@ from minitune.errors import UserError
 from minitune.hardware import Hardware, detect
 from minitune.models.families import read_spec
 from minitune.ops import fp8
-from minitune.ops.backend import FAST_PATHS, FLASH, GROUPED, KERNELS, SINKS, SPLIT, TILED, Backend, choose_backend
+from minitune.ops.backend import (
+    CASCADE,
+    FAST_PATHS,
+    FLASH,
+    GROUPED,
+    KERNELS,
+    ONEDNN,
+    SINKS,
+    SPLIT,
+    TILED,
+    Backend,
+    choose_backend,
+)
 from minitune.ops.fused.flash_attention import flash_attention
-from minitune.sampling.sampler import Sampling, generate
 from tests.support import A100, H100, ON_CPU, ROOT, T4, TWINS
 from tests.support.flash import bottom_right, flash_on_cpu, top_left
+from tests.support.sampling import sampler_of, write
 from tests.support.tiny import load_model, loss_and_gradients, random_examples, sharing_examples
 
 USUAL = set(KERNELS) - {"fp8"}
@@ -36,9 +48,9 @@ SMALL = selftest.Widths(hidden=40, ffn=24, heads=4, kv_heads=2, head_dim=8, voca
         ("auto", H100, torch.bfloat16, 128, {*KERNELS, FLASH, SINKS, GROUPED}),
         ("auto", T4, torch.float16, 128, USUAL),
         ("auto", replace(A100, triton_problem="no Triton"), torch.bfloat16, 128, {FLASH, SINKS}),
-        ("auto", CPU, torch.bfloat16, 128, {TILED}),
-        ("auto", CPU, torch.float32, 128, {SPLIT}),
-        ("triton", CPU, torch.float32, 128, {*USUAL, SPLIT}),
+        ("auto", CPU, torch.bfloat16, 128, {TILED, CASCADE, ONEDNN}),
+        ("auto", CPU, torch.float32, 128, {SPLIT, CASCADE, ONEDNN}),
+        ("triton", CPU, torch.float32, 128, {*USUAL, SPLIT, CASCADE, ONEDNN}),
         ("plain", A100, torch.bfloat16, 128, set()),
     ],
 )
@@ -74,7 +86,7 @@ def test_a_kernel_that_fails_at_start_up_gives_way_to_its_twin(fault, tiny, monk
     monkeypatch.setattr("minitune.kernels.swiglu.swiglu_backward", broken)
     where = A100, ON_CPU, torch.float16, read_spec(tiny / "config.json")
     with flash_on_cpu():
-        unused = {"adamw8bit", "delta_rule"}
+        unused = {"adamw8bit", "delta_rule", "cached_attention"}
         assert checked_backend(settings("auto"), *where).fast == {*USUAL, FLASH} - {"swiglu", *unused}
         said = capsys.readouterr().err
         assert "swiglu" in said and words in said
@@ -142,7 +154,7 @@ def test_the_check_tries_every_shape_of_segment_that_training_and_generating_mak
         for examples in (random_examples(), sharing_examples(), one_token_answers):
             loss_and_gradients(model, examples, Packing(160, share=True, skip=True))
         for prompts in ([[5, 6, 7]], [[5, 6, 7], [8, 9]]):
-            list(generate(model.next_logits, prompts, [], Sampling(max_tokens=2), ON_CPU.device))
+            write(sampler_of(model), prompts, max_tokens=2)
         used = set(shapes)
         shapes.clear()
         selftest.check(FLASH, SMALL, ON_CPU.device, torch.bfloat16)
@@ -165,8 +177,8 @@ def test_the_table(monkeypatch, capsys):
     table = capsys.readouterr().out
     assert (
         torch.__version__.split("+")[0] in table
-        and table.count(" ok\n") == 25 + detect().bf16
-        and table.count("not used") == 17 - detect().bf16
+        and table.count(" ok\n") == 32 + 2 * detect().bf16
+        and table.count("not used") == 19 - 2 * detect().bf16
     )
     monkeypatch.setattr("minitune.kernels.rope.rotate", raises)
     assert main(["selftest"]) == 1

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import minitune
 from minitune.errors import RunError
-from minitune.sampling.sampler import Sampling
+from minitune.sampling.draw import Sampling
 from minitune.weights import write
 from tests.data.test_tokenizer_files import write_llama_2, write_vocab_and_merges
 from tests.support import assert_all_close, distance, float64, real, reference, slow_but
@@ -46,7 +46,7 @@ def assert_is_what_was_trained(job, to):
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
     assert ours.prompts.encode(chat) == prompt
     expected = theirs.generate(torch.tensor([prompt]), max_new_tokens=16, do_sample=False)[0, len(prompt) :]
-    assert [token for _, token in ours.write([prompt], Sampling(16), "tuned")] == expected.tolist()
+    assert [drawn.token for drawn in ours.write([prompt], Sampling(16), "tuned")] == expected.tolist()
 
 
 @pytest.mark.parametrize("variant", slow_but(["qwen3", "falcon-7b", "v3"], IN_TRANSFORMERS))
@@ -64,7 +64,7 @@ def test_the_families_that_transformers_cannot_judge(job, variant, tmp_path):
     logits, _ = float64.run(merged.requires_grad_(), tmp_path / "merged", examples)
     assert distance(all_logits(ours._tuned, examples), logits) < 2e-5
     prompt = examples[0].tokens.tolist()
-    written = [token for _, token in ours.write([prompt], Sampling(8), "tuned")]
+    written = [drawn.token for drawn in ours.write([prompt], Sampling(8), "tuned")]
     (whole,) = random_examples([len(prompt) + len(written)])
     whole.tokens[:] = prompt + written
     assert float64.run(merged, tmp_path / "merged", [whole])[0][len(prompt) - 1 :].argmax(dim=1).tolist() == written

@@ -10,11 +10,10 @@ from safetensors.torch import load_file, save_file
 import minitune
 from minitune.results.model import Model
 from minitune.results.scores import Scores
-from minitune.sampling.sampler import Sampling
+from minitune.sampling.sampler import Drawn
 from tests.support import reference
-from tests.support.families import VARIANTS
 from tests.support.jobs import ROWS, Job, write_jsonl
-from tests.support.tiny import write_model
+from tests.support.tiny import TEMPLATE
 
 MEMORISE = "train.method=full", "data.system=Count.", "data.prompt=Q: {question}"
 
@@ -81,32 +80,66 @@ def test_a_chat_remembers_its_turns_until_told_to_start_again(trained, command, 
     assert command("generate", trained.output).out == f"{first['answer']}\n{in_context}\n{second['answer']}\n"
 
 
-@pytest.mark.parametrize("variant", ["mistral", "falcon-rw", "v3, balanced"])
-def test_prompts_answered_together_get_their_own_answers(variant, tmp_path):
-    model = minitune.load(write_model(tmp_path, VARIANTS[variant]), "model.dtype=fp32", "train.device=cpu")
-    prompts, model.stops = [[5, 6, 7] * 100, [8], [9] * 12], list(range(30))
-    together = list(model.write(prompts, Sampling(20), "tuned"))
-    for i, prompt in enumerate(prompts):
-        assert [token for at, token in together if at == i] == [
-            token for _, token in model.write([prompt], Sampling(20), "tuned")
-        ]
-
-
-def test_sampling_is_seeded_and_draws_from_transformers_distribution(tiny):
-    model = minitune.load(tiny)
-    answers = [model.generate("Hello", temperature=1.5, seed=seed, max_tokens=12) for seed in (1, 1, 2)]
-    assert answers[0] == answers[1] != answers[2]
-
-    transformers, logits, generator = pytest.importorskip("transformers"), torch.randn(1, 12), torch.Generator()
-    warpers = (
-        transformers.TemperatureLogitsWarper(0.7),
-        transformers.TopKLogitsWarper(6),
-        transformers.TopPLogitsWarper(0.8),
+def test_many_prompts_get_the_answers_that_each_gets_alone(trained):
+    model, questions = minitune.load(trained.output), [row["question"] for row in ROWS]
+    assert model.generate_many(iter(questions)) == [row["answer"] for row in ROWS] and model.generate_many([]) == []
+    options = {"base": True, "temperature": 1.5, "seed": 1, "max_tokens": 12}
+    first, second, other = model.generate_many([questions[0], questions[0], {"question": "Hi"}], **options)
+    assert (
+        second
+        != first
+        == model.generate(questions[0], **options)
+        != model.generate(questions[0], **options | {"seed": 2})
     )
-    expected = transformers.LogitsProcessorList(warpers)(None, logits.clone()).softmax(dim=1)[0]
-    draws = torch.tensor([Sampling(1, 0.7, 6, 0.8).choose(logits[0], generator) for _ in range(4000)])
-    found = draws.bincount(minlength=12) / len(draws)
-    assert torch.equal(found > 0, expected > 0) and (found - expected).abs().max() < 0.03
+    assert other == model.generate("Hi", **options)
+    with pytest.raises(minitune.UserError, match="a list of prompts"):
+        model.generate_many("Hi")
+
+
+def test_log_probabilities_are_the_losses_of_the_answers_tokens(trained):
+    model = minitune.load(trained.output)
+    answers = model.generate_many([row["question"] for row in ROWS], log_probabilities=True)
+    assert [text for text, _ in answers] == [row["answer"] for row in ROWS]
+    losses = [loss for _, loss in model.evaluate().examples]
+    assert [-sum(own) / len(own) for _, own in answers] == pytest.approx(losses, abs=1e-5)
+
+
+def test_a_files_answers_come_with_the_expected_one_and_the_other_columns(trained, command, tmp_path):
+    rows = [ROWS[0] | {"id": 7, "source": "mail"}, {"question": ROWS[1]["question"], "id": [8]}]
+    path = write_jsonl(tmp_path / "rows.jsonl", rows)
+    first, second = map(json.loads, command("generate", trained.output, "--file", path).out.splitlines())
+    assert first == {
+        "source": f"{path}:1",
+        "prompt": f"Q: {ROWS[0]['question']}",
+        "answer": ROWS[0]["answer"],
+        "stopped": True,
+        "expected": ROWS[0]["answer"],
+        "id": 7,
+        "column_source": "mail",
+    }
+    assert "expected" not in second and second["id"] == [8]
+
+
+def test_a_long_file_shows_its_progress(trained, command, monkeypatch):
+    monkeypatch.setattr("minitune.io.progress.LINE_SECONDS", 0)
+    assert "10/10" in command("generate", trained.output, "--file", trained.data).err
+
+
+def test_tools_reach_the_template_or_are_refused(tiny, tmp_path, command):
+    tool = {"name": "weather", "description": "Looks it up.", "parameters": {"type": "object", "properties": {}}}
+    (tmp_path / "tools.json").write_text(json.dumps([tool]), "utf-8-sig")
+    (tmp_path / "t.jinja").write_text("{% for t in tools or [] %}[{{ t.function.name }}]{% endfor %}" + TEMPLATE)
+    setting = f"data.chat_template={tmp_path / 't.jinja'}"
+    model = minitune.load(tiny, setting)
+    assert model.full_prompt("Hi", tools=[tool]) == "[weather]" + model.full_prompt("Hi")
+    answer = model.generate("Hi", tools=[tool], max_tokens=9)
+    assert model.generate_many(["Hi"], tools=[tool], max_tokens=9) == [answer] != [model.generate("Hi", max_tokens=9)]
+
+    flags = "--prompt", "Hi", "--tools", tmp_path / "tools.json", "--show-prompt", "--max-tokens", 1
+    assert "[weather]" in command("generate", tiny, setting, *flags).err
+    assert "drops the list of tools" in command("generate", tiny, *flags, code=2).err
+    (tmp_path / "tools.json").write_text('[\n{"name": }]')
+    assert "tools.json:2: not valid JSON" in command("generate", tiny, setting, *flags, code=2).err
 
 
 @pytest.mark.parametrize(
@@ -203,7 +236,8 @@ def test_control_characters_never_reach_the_terminal(tiny, tmp_path, command, mo
     text = "a\x1b]0;TITLE\x07\x9b2J\rb"
 
     def write(model, prompts, sampling, stage):
-        return ((0, token) for token in model.tokenizer.encode(text)[0])
+        ids = model.tokenizer.encode(text)[0]
+        return (Drawn(0, token, 0.0, i == len(ids)) for i, token in enumerate(ids, start=1))
 
     monkeypatch.setattr(Model, "write", write)
     streamed = command("generate", tiny, "--prompt", text, "--show-prompt")
@@ -232,7 +266,7 @@ def test_huge_figures_stay_in_their_columns(trained, command, monkeypatch, loss)
     perplexity = math.exp(min(loss, 700))
     monkeypatch.setattr(Model, "score", lambda *_: Scores(loss, perplexity, 1.0, 2, (("a:1", loss),)))
     lines = command("eval", trained.output).out.splitlines()
-    header, row, worst = lines[2], lines[3], lines[-1]
+    header, row, worst = lines[2], lines[3], lines[-3]
     assert len(row) == len(header) and worst.split()[2] == "a:1"
     figures = [float(word.replace(",", "")) for word in row.split()[1:3] + worst.split()[:2]]
     assert figures == pytest.approx([loss, perplexity, loss, loss], rel=0.05)

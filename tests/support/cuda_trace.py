@@ -12,6 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -25,6 +26,10 @@ from minitune.layers.project import project
 from minitune.layers.stacks import stack_windows
 from minitune.models.families import read_spec
 from minitune.ops.backend import choose_backend
+from minitune.sampling.kv_cache import KVCache
+from minitune.sampling.passes import Running, Span, decode, prefill
+from minitune.sampling.prefixes import Prefix
+from minitune.sampling.set_up import set_up_sampler
 from minitune.training.adamw8bit import AdamW8bit
 from tests import support
 from tests.support.memory import Watch
@@ -81,6 +86,14 @@ def launch_the_rest(backend, dtype):
     list(stack_windows(experts, windows, dtype, backend))
 
 
+def generate(model):
+    """A prefill behind a prefix, and a decoding step."""
+    sampler, prefix = set_up_sampler(model, torch.device("meta"), 2**40), Prefix(np.arange(20), None)
+    cache = KVCache(2, 64, [prefix], sampler.device)
+    prefill(sampler.forward, [Span(np.arange(9), cache.assign(0, prefix)[:29], 2, 0)], cache, 1024)
+    decode(sampler.forward, [Running(0, prefix, 0, token=1, position=29)], cache)
+
+
 def main(card, folder):
     hardware, config = getattr(support, card), Path(folder) / "config.json"
     compiled = compile_instead_of_launching(hardware)
@@ -98,6 +111,7 @@ def main(card, folder):
             step_on_meta(model, random_examples((2048, 1500, 501, 2)), 2048, evaluate=True)
         report[method] = {"weights": weights, "peak": weights + watch.peak, "ops": watch.ops}
     launch_the_rest(backend, dtype)
+    generate(meta_model(config, backend, dtype, "qlora", rank=16).eval())
     print(json.dumps(report | {"kernels": [resources(*entry) for entry in compiled.values()]}))
 
 

@@ -49,7 +49,7 @@ CASES = {
     "fp8": (LLAMA, [FULL, "model.fp8=true", BF16, SGD]),
     "fp16": (VARIANTS["mistral"], ["model.dtype=fp16", SGD]),
     "alibi": (VARIANTS["falcon-rw"], [SGD]),
-    "samples": (LLAMA, ["train.samples=2", SGD]),
+    "samples": (LLAMA, ["train.samples=2", "eval.metrics=exact_match", "eval.max_tokens=3", "eval.best=loss", SGD]),
     "weighted": (LLAMA, ["data.weight=weight", SGD]),
     "dense-kernels": (LLAMA | {"num_hidden_layers": 1}, [QLORA, "model.dtype=fp16", ADAMW_8BIT, KERNELS]),
     "experts-kernels": (
@@ -98,6 +98,7 @@ def whole_day(model, folder, settings):
     tuned = minitune.load(job.output)
     losses = [*job.metrics("loss"), *job.metrics("eval_loss"), tuned.evaluate().loss]
     answers = [tuned.generate("What follows 3?", max_tokens=4, temperature=t) for t in (0, 0.8)]
+    answers += tuned.generate_many(["What follows 3? " * 3] * 2, max_tokens=2, temperature=1, top_k=9, top_p=0.9)
     return {
         "backends": {str(call.args[0].parameters.backend) for call in step.call_args_list},
         "steps": (steps_before_the_stop, step.call_count),

@@ -50,7 +50,7 @@ def test_any_damage_to_any_file_is_noticed(job, monkeypatch, capsys):
     whole = contents(newest)
     stored = json.loads(whole[newest / "state.json"])
     others = {path.name: data for path, data in whole.items() if path.name != "state.json"}
-    assert len(others) > 2 and stored["format"] == 3
+    assert len(others) > 2 and stored["format"] == 4
     assert stored["files"] == {name: {"bytes": len(data), "crc32": zlib.crc32(data)} for name, data in others.items()}
 
     for path, data in whole.items():

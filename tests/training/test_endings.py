@@ -17,7 +17,7 @@ import torch
 
 import minitune
 from minitune.cli import main
-from minitune.runs import run
+from minitune.runs import evaluator
 from minitune.runs.metrics_file import MetricsFile
 from minitune.training.objective import next_token_loss
 from minitune.weights import write
@@ -100,7 +100,7 @@ def test_checking_the_weights_changes_no_result_and_calls_no_objective(job):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP], ids=lambda number: number.name)
 def test_a_signal_in_the_last_evaluation_or_write_lets_the_run_finish(job, number, monkeypatch):
     expected = job.train()
-    for module, name in ((run, "evaluate"), (write, "_write_file")):
+    for module, name in ((evaluator, "evaluate"), (write, "_write_file")):
         original = getattr(module, name)
 
         def signalled(*arguments, original=original):

@@ -18,7 +18,6 @@ from minitune.ops.fused import chunked_attention
 from minitune.planner.cards import named_card
 from minitune.planner.plan import GIB, Planner
 from minitune.planner.workload import DataSample
-from minitune.sampling.sampler import Sampling, generate
 from minitune.training.objective import Objective
 from minitune.weights.source import ModelSource
 from tests.support import assert_all_close, slow_but
@@ -26,6 +25,7 @@ from tests.support.allocator import run_peaks
 from tests.support.families import VARIANTS
 from tests.support.held import bytes_held
 from tests.support.jobs import write_jsonl
+from tests.support.sampling import sampler_of, write
 from tests.support.steps import Stepper
 from tests.support.tiny import LLAMA, load_model, loss_and_gradients, sharing_examples, write_config, write_model
 
@@ -136,7 +136,7 @@ def test_chunks_leave_a_models_loss_and_gradients_as_they_are(name, recomputed, 
 
 def answers(model, *lengths, max_tokens):
     prompts = [np.random.default_rng(length).integers(0, 300, length).tolist() for length in lengths]
-    return list(generate(model.next_logits, prompts, (), Sampling(max_tokens), torch.device("cpu")))
+    return write(sampler_of(model, prefill_tokens=2048), prompts, max_tokens)[0]
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -132,7 +132,7 @@ def test_any_other_change_is_refused_by_name(job, stop_after, capsys):
     write_jsonl(job.data, [*ROWS[:-1], ROWS[-1] | {"answer": "edited"}])
     assert "data.train gives other tokens" in job.refusal(capsys)
     write_jsonl(job.data, ROWS)
-    edit_config(job.output / "checkpoints" / "step-000000001", "state.json", format=4)
+    edit_config(job.output / "checkpoints" / "step-000000001", "state.json", format=5)
     assert "later format" in job.refusal(capsys)
 
 

@@ -32,6 +32,8 @@ def test_the_folder_the_metrics_and_the_two_streams(job, tiny, capsys):
         "adapter",
         "checkpoints",
         "config.yaml",
+        "data-report.txt",
+        "summary.json",
         "examples.npy",
         "metrics.jsonl",
         "run.json",

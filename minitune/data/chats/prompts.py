@@ -3,15 +3,18 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain, islice
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from minitune.config import DataConfig, Source, as_sources
 from minitune.data.cache import Examples
 from minitune.data.chats.encoder import Encoder
 from minitune.data.chats.messages import Chat
+from minitune.data.chats.row_answers import RowAnswers
 from minitune.data.chats.rows.cells import Cells
+from minitune.data.chats.rows.fields import Place
 from minitune.data.chats.rows.prompt_rows import PromptReader
 from minitune.data.chats.rows.shapes import Text
+from minitune.data.chats.rows.tools import read_tools
 from minitune.data.chats.tokens.tokenizer import Tokenizer
 from minitune.data.chats.typed_columns import TYPED, Columns, TypedColumns
 from minitune.data.files.readers import extension_of, read_records
@@ -21,6 +24,17 @@ from minitune.data.notes import Notes
 from minitune.errors import UserError, notice
 
 Prompt = str | list[dict[str, Any]] | Columns  # a text, a chat's messages, or a row
+Tools = list[dict[str, Any]]
+
+
+class FilePrompt(NamedTuple):
+    """One row of a file of prompts."""
+
+    source: str  # file:line
+    text: str  # what is shown as the prompt
+    tokens: list[int]
+    expected: str | None = None  # its own answer, if it has one
+    other_columns: Mapping[str, Any] = {}
 
 
 class PromptFormat(TypedDict):
@@ -59,7 +73,9 @@ class Prompts:
         self.other_mappings = [config.of_source(one) for one in as_sources(config.train) if one.mapping and not has_own]
         self._must_say_unmapped = bool(self.other_mappings) and config.shared_mapping() is None
 
-    def encode(self, prompt: Prompt, columns: Columns | None = None, strict: bool = False) -> list[int]:
+    def encode(
+        self, prompt: Prompt, columns: Columns | None = None, strict: bool = False, tools: Tools | None = None
+    ) -> list[int]:
         """A text is wrapped, and a row is read as a file's is. Messages are taken as they are, but for the system turn.
 
         `columns` fill data.prompt and data.system. With `strict`, a text that leaves too many of them empty is refused.
@@ -67,16 +83,16 @@ class Prompts:
         columns = columns or {}
         self.typed.check(columns)
         if isinstance(prompt, Mapping):
-            return self._encode_row(prompt, columns)
+            return self._encode_row(prompt, columns, tools)
         if not isinstance(prompt, str):
-            return self.encode_messages(prompt, columns)
+            return self.encode_messages(prompt, columns, tools)
 
         text, row = self.wrap(prompt, columns, strict)
         if self.is_chat:
-            return self.encode_messages([{"role": "user", "content": text}], row)
+            return self.encode_messages([{"role": "user", "content": text}], row, tools)
         if self.is_plain:
-            return self._tokens(Text("", prompt), TYPED)
-        return self._tokens(Text(text, ""), TYPED)
+            return self._tokens(Text("", prompt), TYPED, tools)
+        return self._tokens(Text(text, ""), TYPED, tools)
 
     def wrap(self, text: str, columns: Columns, strict: bool = False) -> tuple[str, Columns]:
         """The text inside data.prompt, and the row that was made to fill it."""
@@ -96,14 +112,14 @@ class Prompts:
             return text + "\n\n", row  # as Alpaca's rows get
         return text, row
 
-    def encode_messages(self, messages: list[dict[str, Any]], row: Columns) -> list[int]:
+    def encode_messages(self, messages: list[dict[str, Any]], row: Columns, tools: Tools | None = None) -> list[int]:
         """`row` fills data.system."""
         record = Record(1, {"messages": messages, "system": self.typed.system(row)})
         reader = PromptReader(replace(self.without_mapping, system=None), self.encoder.template)
         chat = reader.read(Cells(record, TYPED, Notes()))
-        return self._tokens(chat, TYPED)
+        return self._tokens(chat, TYPED, tools)
 
-    def _encode_row(self, row: Columns, columns: Columns) -> list[int]:
+    def _encode_row(self, row: Columns, columns: Columns, tools: Tools | None) -> list[int]:
         if not row or not all(isinstance(name, str) for name in row):
             raise UserError('a dict as the prompt gives columns by name, as in {"question": "Why?"}.')
         record = _with_columns(Record(1, dict(row)), columns)
@@ -113,22 +129,22 @@ class Prompts:
         if "system" in reader.mapping:
             record = _with_columns(record, self.typed.empty_system_columns(record.columns))
         reader.begin_file(TYPED, [record])
-        return self._tokens(reader.read(Cells(record, TYPED, Notes())), TYPED)
+        return self._tokens(reader.read(Cells(record, TYPED, Notes())), TYPED, tools)
 
-    def of_file(self, path: str, columns: Columns | None = None) -> Iterator[tuple[str, str, list[int]]]:
-        """Each prompt's file:line, text and tokens. A text file has one a line, and any other is read as data is.
+    def of_file(self, path: str, columns: Columns | None = None, tools: Tools | None = None) -> Iterator[FilePrompt]:
+        """A text file has a prompt on each line, and any other is read as data is.
 
-        `columns` are for the rows that lack them.
+        `columns` and `tools` are for the rows that lack them.
         """
         columns = columns or {}
         self.typed.check(columns)
         notes = Notes()
         for file in find_files("--file", Source(path)):
-            yield from self._read_file(file, columns, notes)
+            yield from self._read_file(file, columns, tools, notes)
         for line in notes.lines():
             notice(line)
 
-    def _read_file(self, file: DataFile, columns: Columns, notes: Notes) -> Iterator[tuple[str, str, list[int]]]:
+    def _read_file(self, file: DataFile, columns: Columns, tools: Tools | None, notes: Notes) -> Iterator[FilePrompt]:
         readers = [self._reader(config) for config in (self.config, self.without_mapping, *self.other_mappings)]
         rest = read_records(file, {column for reader in readers for column in reader.usable_columns}, notes)
         first = list(islice(rest, FIRST_RECORDS))
@@ -137,18 +153,22 @@ class Prompts:
         records = chain(first, rest)
         is_named_txt = extension_of(file.name) == "txt"
         if is_named_txt and list(first[0].columns) == ["text"] and first[0].line == 1:
-            yield from self._read_lines(records, file.name, columns)
+            yield from self._read_lines(records, file.name, columns, tools)
             return
 
         first = [_with_columns(record, columns) for record in first]
         reader = self._reader_for(first)
         reader.begin_file(f"{file.name}:{first[0].line}", first)
+        answers = RowAnswers(reader, self.encoder, first)
         for record in records:
             source = f"{file.name}:{record.line}"
             if record.problem:
                 raise UserError(f"{source}: {record.problem}")
-            row = reader.read(Cells(_with_columns(record, columns), source, notes))
-            yield source, _last_text(row), self._tokens(row, source)
+            cells = Cells(_with_columns(record, columns), source, notes)
+            row = reader.read(cells)
+            expected, answer_columns = answers.of(cells.record, source)
+            others = {name: cell for name, cell in record.columns.items() if name not in cells.taken | answer_columns}
+            yield FilePrompt(source, _last_text(row), self._tokens(row, source, tools), expected, others)
 
     def _reader(self, config: DataConfig) -> PromptReader:
         reader = PromptReader(config, self.encoder.template)
@@ -170,17 +190,32 @@ class Prompts:
         has_known_shape = bool(columns & (unmapped.usable_columns - unmapped.mapping.placeholders))
         return unmapped if has_known_shape and not columns & mapped_columns else mapped
 
-    def _read_lines(self, parts: Iterable[Record], name: str, columns: Columns) -> Iterator[tuple[str, str, list[int]]]:
+    def _read_lines(
+        self, parts: Iterable[Record], name: str, columns: Columns, tools: Tools | None
+    ) -> Iterator[FilePrompt]:
         text = "".join(part.columns["text"] for part in parts)
         for number, line in enumerate(text.split("\n"), start=1):
             prompt = line.rstrip("\r")
             if prompt.strip():
-                yield f"{name}:{number}", prompt, self.encode(prompt, columns, strict=True)
+                yield FilePrompt(f"{name}:{number}", prompt, self.encode(prompt, columns, strict=True, tools=tools))
 
-    def _tokens(self, row: Chat | Text, source: str) -> list[int]:
+    def _tokens(self, row: Chat | Text, source: str, tools: Tools | None) -> list[int]:
+        if tools and not (isinstance(row, Chat) and row.tools):
+            return self._tokens_with_tools(row, source, tools)
         if isinstance(row, Text) and not self.keeps_space:
             row = replace(row, prompt=row.prompt.removesuffix(" "))
         return self.encoder.prompt(row, source)
+
+    def _tokens_with_tools(self, row: Chat | Text, source: str, tools: Tools) -> list[int]:
+        if isinstance(row, Text) or self.encoder.template is None:
+            raise UserError("tools: this prompt goes through no chat template, which would list them. Leave them out.")
+        place = Place(Cells(Record(1, {}), "tools", Notes()), self.config)
+        tokens = self.encoder.prompt(replace(row, tools=read_tools(tools, place)), source)
+        if tokens == self.encoder.prompt(row, source):
+            raise self.encoder.template.error(
+                source, "drops the list of tools. Choose a model whose template has tools"
+            )
+        return tokens
 
 
 def _with_columns(record: Record, columns: Columns) -> Record:

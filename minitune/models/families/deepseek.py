@@ -17,6 +17,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minitune.layers.linear import Linear
@@ -161,9 +162,12 @@ class LatentAttention(nn.Module):
         # Add the columns that carry the position.
         q = torch.cat([q_nope, self._rope(q_rope, context)], dim=2)  # [tokens, heads, nope_dim + rope_dim]
         k = torch.cat([k_nope, self._rope(k_rope[:, None], context).expand(-1, self.heads, -1)], dim=2)
-        k, v = context.update_kv_cache(self, k, v)
+        if context.kv_cache is not None:  # the cache is read in place only if its values are as wide as its keys
+            k, v = context.update_kv_cache(self, k, F.pad(v, (0, k.shape[2] - sizes.value_dim)))
 
         heads = attention(q, k, v, context.segments, self.scale, self.backend)
+        if heads.shape[2] > sizes.value_dim:
+            heads = heads[..., : sizes.value_dim]
         (output,) = project(heads.flatten(1), [self.o_proj])
         return output
 

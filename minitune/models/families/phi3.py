@@ -7,12 +7,13 @@ Phi-4-mini turns only three quarters of each head.
 
 import math
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from minitune.hardware import to_device
+from minitune.hardware import is_traced, to_device
 from minitune.layers.gate_up_mlp import GateUpMLP
 from minitune.layers.linear import Linear
 from minitune.layers.project import project
@@ -52,10 +53,17 @@ class LongRotary(Rotary):
 
     def tables_for(self, positions: Tensor, is_long: Tensor) -> tuple[Tensor, Tensor]:
         """As `tables`. `is_long` says for each row whether its example is."""
-        factors = to_device(torch.tensor([self.short_factors, self.long_factors]), positions.device)
+        both = (self.short_factors, self.long_factors)
+        factors = positions.new_empty(2, self.width // 2) if is_traced(positions) else _kept(both, positions.device)
         frequencies = self.frequencies(positions.device) / factors  # [2, width / 2]
         angles = positions.float()[:, None] * frequencies[is_long.long()]
         return self.gain * angles.cos(), self.gain * angles.sin()
+
+
+@cache
+def _kept(factors: tuple[tuple[float, ...], ...], device: torch.device) -> Tensor:
+    """They stay on the device, since a CUDA graph cannot replay a copy from a tensor that is gone."""
+    return to_device(torch.tensor(factors), device)
 
 
 def _read_factors(rope: Fields, key: str, n_pairs: int) -> tuple[float, ...]:
@@ -101,10 +109,13 @@ class Phi3Spec(LlamaSpec):
     def prepare(self, context: Context, x: Tensor, trunk: nn.Module) -> Context:
         if not isinstance(self.rotary, LongRotary):
             return context
-        segments = context.segments
-        is_long = segments.key_offsets.diff() > self.rotary.trained_length
-        row_is_long = is_long.repeat_interleave(segments.query_offsets.diff(), output_size=len(x))
-        return replace(context, angles=self.rotary.tables_for(context.batch.positions, row_is_long))
+        positions = context.batch.positions
+        if context.kv_cache is not None:  # a segment may then be only the start of its text
+            row_is_long = torch.full_like(positions, context.kv_cache.is_long)
+        else:
+            is_long = context.segments.key_offsets.diff() > self.rotary.trained_length
+            row_is_long = is_long.repeat_interleave(context.segments.query_offsets.diff(), output_size=len(x))
+        return replace(context, angles=self.rotary.tables_for(positions, row_is_long))
 
 
 class JoinedAttention(nn.Module):

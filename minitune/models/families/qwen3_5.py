@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from minitune.batch import Segments
 from minitune.layers.gate_up_mlp import GateUpMLP
 from minitune.layers.linear import Linear
 from minitune.layers.norm import OffsetRMSNorm, RMSNorm, norm_heads
@@ -22,6 +23,7 @@ from minitune.layers.project import project
 from minitune.layers.residual import add_and_norm
 from minitune.layers.router import RouterLinear
 from minitune.models.block import MLP
+from minitune.models.cache import Cache
 from minitune.models.context import BlockOutput, Context
 from minitune.models.families.llama import FULL, LlamaSpec
 from minitune.models.families.qwen3_moe import QwenExperts
@@ -30,7 +32,7 @@ from minitune.models.fields import Fields
 from minitune.models.rotary import Rotary
 from minitune.ops.attention import attention
 from minitune.ops.backend import Backend
-from minitune.ops.convolution import causal_convolution, convolve, read_windows
+from minitune.ops.convolution import causal_convolution, convolve
 from minitune.ops.delta_rule import delta_step, gated_delta_rule
 from minitune.ops.rmsnorm import rmsnorm
 from minitune.ops.rope import partial_rope
@@ -108,9 +110,12 @@ class Qwen35Spec(LlamaSpec):
         return OffsetRMSNorm(self.hidden, self.norm_eps, backend)
 
     def prepare(self, context: Context, x: Tensor, trunk: nn.Module) -> Context:
-        if context.kv_cache is not None and context.kv_cache.states:  # each row is then one sequence's next token
-            return context
-        return replace(context, shared={"tree": RowTree(context.segments, self.delta.taps, x.device)})
+        segments = context.segments
+        if context.kv_cache is not None:
+            if context.kv_cache.is_decoding:
+                return context
+            segments = Segments.of(segments.query_lengths)  # what comes before each is in the cache, and not in x
+        return replace(context, shared={"tree": RowTree(segments, self.delta.taps, x.device)})
 
     @property
     def state_shape(self) -> tuple[int, int] | None:
@@ -184,30 +189,34 @@ class GatedDeltaNet(nn.Module):
         beta = b.float().sigmoid()  # how much each token writes,
         g = -self.A_log.float().exp() * F.softplus(a.float() + self.dt_bias)  # and the log of how much it keeps
 
-        is_decoding = context.kv_cache is not None and self in context.kv_cache.states
-        read = self._next_tokens(qkv, g, beta, context) if is_decoding else self._whole_texts(qkv, g, beta, context)
+        if context.kv_cache is None:
+            tree = context.shared["tree"]
+            q, k, v = self._heads(causal_convolution(qkv, self.conv1d.weight, tree, self.backend))
+            read, _ = gated_delta_rule(q, k, v, g, beta, tree, self.backend)
+        else:
+            read = self._go_on(qkv, g, beta, context, context.kv_cache)
 
         normed = norm_heads(context.query_rows(read), self.norm).flatten(1)
         (output,) = project(swiglu(context.query_rows(z), normed, self.backend), [self.out_proj])
         return output
 
-    def _whole_texts(self, qkv: Tensor, g: Tensor, beta: Tensor, context: Context) -> Tensor:
-        tree = context.shared["tree"]
-        q, k, v = self._heads(causal_convolution(qkv, self.conv1d.weight, tree, self.backend))
-        read, states = gated_delta_rule(q, k, v, g, beta, tree, self.backend)
-        if context.kv_cache is not None:
-            last_rows = [end - 1 for end in tree.bounds[1:]]
-            context.kv_cache.states[self] = (read_windows(qkv, tree.windows(last_rows)), states)
-        return read
-
-    def _next_tokens(self, qkv: Tensor, g: Tensor, beta: Tensor, context: Context) -> Tensor:
+    def _go_on(self, qkv: Tensor, g: Tensor, beta: Tensor, context: Context, cache: Cache) -> Tensor:
         """While generating, all that is kept of a sequence is the convolution's last inputs, and the state."""
-        assert context.kv_cache is not None
-        inputs, states = context.kv_cache.states[self]
-        inputs = torch.cat([inputs[:, 1:], qkv[:, None]], dim=1)
-        q, k, v = self._heads(convolve(inputs, self.conv1d.weight))
-        read, states = delta_step(states, q, k, v, g, beta)
-        context.kv_cache.states[self] = (inputs, states)
+        sizes = self.sizes
+        inputs = cache.read_state(self, "inputs", (sizes.taps, qkv.shape[1]), qkv.dtype)
+        states = cache.read_state(self, "states", (sizes.heads, sizes.key_dim, sizes.value_dim), torch.float32)
+        if cache.is_decoding:
+            inputs = torch.cat([inputs[:, 1:], qkv[:, None]], dim=1)
+            read, states = delta_step(states, *self._heads(convolve(inputs, self.conv1d.weight)), g, beta)
+        else:
+            pairs = zip(inputs, qkv.split(context.batch.segments.query_lengths), strict=True)
+            texts = [torch.cat([earlier[1:], new]) for earlier, new in pairs]
+            convolved = torch.cat([convolve(text.unfold(0, sizes.taps, 1).mT, self.conv1d.weight) for text in texts])
+            inputs = torch.stack([text[-sizes.taps :] for text in texts])
+            tree = context.shared["tree"]
+            read, states = gated_delta_rule(*self._heads(convolved), g, beta, tree, self.backend, states)
+        cache.write_state(self, "inputs", inputs)
+        cache.write_state(self, "states", states)
         return read
 
     def _heads(self, convolved: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -30,14 +30,16 @@ MOST_VALUES = 2**23  # at a time. Backward holds some twenty tensors of that siz
 
 
 def chunked_delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, chunks: Chunks, backend: Backend
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, chunks: Chunks, backend: Backend, firsts: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """`gated_delta_rule`. A long batch goes a few heads at a time."""
     key_heads = k.shape[1]
     n_values = chunks.rows.numel() * v.shape[1:].numel()
     at_once = math.ceil(key_heads / math.ceil(n_values / MOST_VALUES))
     grouped = (x.view(len(x), key_heads, -1, x.shape[2]) for x in (q, k, v, g[..., None], beta[..., None]))
-    parts = zip(*(x.split(at_once, dim=1) for x in grouped), strict=True)
+    pieces = [x.split(at_once, dim=1) for x in grouped]
+    first_states = [None] * len(pieces[0]) if firsts is None else firsts.split(at_once * v.shape[1] // key_heads, dim=1)
+    parts = zip(*pieces, first_states, strict=True)
     outputs, last_states = zip(*(ChunkedDeltaRule.apply(*part, chunks, backend) for part in parts), strict=True)
     return torch.cat(outputs, dim=1).flatten(1, 2), torch.cat(last_states, dim=1).flatten(1, 2)
 
@@ -67,7 +69,15 @@ class ChunkedDeltaRule(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, chunks: Chunks, backend: Backend
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        g: Tensor,
+        beta: Tensor,
+        firsts: Tensor | None,
+        chunks: Chunks,
+        backend: Backend,
     ) -> tuple[Tensor, Tensor]:
         x = Terms(q, k, v, g, beta, chunks)
         system = x.beta * x.decay * x.keys_by_keys  # the solver reads only what is below the diagonal
@@ -75,7 +85,8 @@ class ChunkedDeltaRule(torch.autograd.Function):
         inverse = torch.linalg.solve_triangular(system, identity, upper=False, unitriangular=True)
 
         values = ((inverse * x.beta.mT) @ x.v).flatten(1, 2)
-        scanned = backend.pick("delta_rule", scan_forward)(values, *x.for_scan(inverse), chunks.parents, chunks.levels)
+        scan = backend.pick("delta_rule", scan_forward)
+        scanned = scan(values, *x.for_scan(inverse), chunks.parents, chunks.levels, firsts)
         written, starts, ends = (y.unflatten(1, v.shape[1:3]) for y in scanned)
         out = (x.scores @ written).addcmul_(x.e, x.q @ starts)
 
@@ -129,7 +140,7 @@ class ChunkedDeltaRule(torch.autograd.Function):
 
         gradients = dq.sum_to_size(x.q.shape), dk.sum_to_size(x.k.shape), d_right.mul_(x.beta), dg, d_beta
         inputs = q, k, v, g, beta
-        return *(_in_rows(d, chunks, like.dtype) for d, like in zip(gradients, inputs, strict=True)), None, None
+        return *(_in_rows(d, chunks, like.dtype) for d, like in zip(gradients, inputs, strict=True)), None, None, None
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:

@@ -17,20 +17,29 @@ from minitune.hardware import is_traced
 
 
 def scan_forward(
-    values: Tensor, readers: Tensor, writers: Tensor, decays: Tensor, parents: Tensor, levels: Sequence[int]
+    values: Tensor,
+    readers: Tensor,
+    writers: Tensor,
+    decays: Tensor,
+    parents: Tensor,
+    levels: Sequence[int],
+    firsts: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each chunk's U, S and S'.
 
     values: [chunks, heads, rows, value width]. readers and writers: [chunks, heads, rows, key width].
-    decays: [chunks, heads].
+    decays: [chunks, heads]. `firsts` are the S of the first level, if those are not zero.
     """
     n_chunks, heads, _, value_width = values.shape
     written = values.clone()
     starts = values.new_zeros(n_chunks, heads, readers.shape[3], value_width)
     ends = torch.empty_like(starts)
+    if firsts is not None:
+        starts[: len(firsts)] = firsts
     for level in _slices(levels, is_traced(values)):
         if level.start:
             torch.index_select(ends, 0, parents[level], out=starts[level])
+        if level.start or firsts is not None:
             written[level] -= readers[level] @ starts[level]
         torch.matmul(writers[level].mT, written[level], out=ends[level])
         ends[level].addcmul_(decays[level, :, None, None], starts[level])

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from minitune.ops.backend import Backend
+from minitune.ops.fused.function import FusedFunction
 
 
-class FusedRMSNorm(torch.autograd.Function):
+class FusedRMSNorm(FusedFunction):
     """RMSNorm as one node of autograd's graph."""
 
     @staticmethod
@@ -34,7 +35,7 @@ class FusedRMSNorm(torch.autograd.Function):
         return dx, d_weight, None, None
 
 
-class FusedAddRMSNorm(torch.autograd.Function):
+class FusedAddRMSNorm(FusedFunction):
     """x + update, and the RMSNorm of that, as one node. `update` may be None."""
 
     @staticmethod

@@ -5,13 +5,13 @@ A rotation's gradient is the opposite rotation, so backward is the same kernel w
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from minitune.ops.backend import Backend
+from minitune.ops.fused.function import FusedFunction
 
 
-class FusedRope(torch.autograd.Function):
+class FusedRope(FusedFunction):
     """RoPE as one node of autograd's graph."""
 
     @staticmethod

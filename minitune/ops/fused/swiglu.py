@@ -13,9 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from minitune.ops.backend import Backend
+from minitune.ops.fused.function import FusedFunction
 
 
-class FusedSwiGLU(torch.autograd.Function):
+class FusedSwiGLU(FusedFunction):
     """SwiGLU as one node of autograd's graph."""
 
     @staticmethod

@@ -75,6 +75,12 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return self.vocabulary.decode(ids)
 
+    def decode_after(self, prompt: Sequence[int], ids: Sequence[int]) -> str:
+        """Some decoders drop a leading space, so text that goes on from a prompt is decoded after its last token."""
+        before = self.decode(prompt[-1:])
+        text = self.decode([*prompt[-1:], *ids])
+        return text[len(before) :] if text.startswith(before) else self.decode(ids)
+
     def id_of(self, token: str) -> int:
         token_id = self.vocabulary.token_to_id(token)
         assert token_id is not None, token

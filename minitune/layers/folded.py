@@ -1,0 +1,142 @@
+"""Dense copies of the linear layers for generating, each with its adapter folded in: W + scale B A.
+
+Writing one token reads every weight. Dequantising them all for it would take most of its time, and the adapters most of
+its launches. While memory lasts, layers that read one input get one such matrix instead, when first called.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from minitune.layers.dora import DoRA, gains
+from minitune.layers.linear import Linear
+from minitune.layers.lora import LoRA
+from minitune.layers.nf4 import NF4Weight
+from minitune.ops.backend import ONEDNN, Backend
+from minitune.ops.fused import onednn
+from minitune.ops.loss import head_logits
+
+
+class Folded(NamedTuple):
+    """Some layers as one."""
+
+    weight: Tensor  # their matrices, one below the other
+    bias: Tensor | None
+    widths: list[int]
+    unfolded: list[LoRA | None]  # the adapters that must still be called
+
+
+class FoldedCopies:
+    """The copies of one model. They go stale if its weights change, so training makes new ones each time."""
+
+    def __init__(self, model: nn.Module, backend: Backend, memory: int) -> None:
+        self.users = [model, *(module for module in model.modules() if isinstance(module, Linear))]
+        self.backend = backend
+        self.bytes_left = memory
+        self.layers: dict[tuple[object, ...], Folded | None] = {}  # None: they get no copy
+        self.stacks: dict[tuple[object, ...], Tensor | None] = {}
+        self.head: Tensor | None = None
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """For a while, `project`, a layer of grouped experts and the head ask here first."""
+        try:
+            for module in self.users:
+                vars(module)["copies"] = self  # `setattr` is slow on a module
+            yield
+        finally:
+            for module in self.users:
+                vars(module)["copies"] = None
+
+    def project(self, x: Tensor, linears: Sequence[Linear]) -> Sequence[Tensor] | None:
+        """As `project`, or None where they must run as in training. With their adapters off, it is another copy."""
+        adapters = [linear.adapter for linear in linears]
+        key = (x.dtype, *linears, *adapters)
+        if key not in self.layers:
+            self.layers[key] = self._fold(linears, x.dtype)
+        folded = self.layers[key]
+        outputs: Sequence[Tensor]
+        if folded:
+            outputs = onednn.linear(x, folded.weight, folded.bias, self.backend).split_with_sizes(folded.widths, 1)
+            adapters = folded.unfolded
+        elif ONEDNN in self.backend.fast and self._are_usual(linears):
+            outputs = [onednn.linear(x, one.matrix(x.dtype), _bias([one], x.dtype), self.backend) for one in linears]
+        else:
+            return None
+        return [y if lora is None else y + lora(x) for y, lora in zip(outputs, adapters, strict=True)]
+
+    def stack(self, linears: Sequence[Linear], dtype: torch.dtype) -> Tensor | None:
+        """One projection of all a layer's experts, adapters included: [experts, outputs, inputs]."""
+        first = linears[0]
+        key = (dtype, first, first.adapter)
+        if key not in self.stacks:
+            self.stacks[key] = None
+            shape = (len(linears), first.outputs, first.inputs)
+            folds_whole = first.adapter is None or _can_fold(first, dtype)
+            if folds_whole and _gains_by_a_copy(first, dtype) and self._take(shape, dtype):
+                stack = self.stacks[key] = _matrix(first, dtype).new_empty(shape)
+                for linear, matrix in zip(linears, stack, strict=True):
+                    matrix.copy_(_matrix(linear, dtype))
+        return self.stacks[key]
+
+    def head_logits(self, hidden: Tensor, head: Tensor, new_ids: Tensor | None, new_weights: Tensor | None) -> Tensor:
+        if new_ids is not None or not self.backend.fuses("cross_entropy"):
+            return head_logits(hidden, head, new_ids, new_weights)
+        gains_by_a_copy = ONEDNN in self.backend.fast or head.dtype != hidden.dtype
+        if self.head is None and gains_by_a_copy and self._take(head.shape, hidden.dtype):
+            self.head = onednn.pack(head.to(hidden.dtype), self.backend)
+        return onednn.linear(hidden, head.to(hidden.dtype) if self.head is None else self.head, None, self.backend)
+
+    def _fold(self, linears: Sequence[Linear], dtype: torch.dtype) -> Folded | None:
+        widths = [linear.outputs for linear in linears]
+        is_worth_it = ONEDNN in self.backend.fast or any(_gains_by_a_copy(linear, dtype) for linear in linears)
+        if not (is_worth_it and self._are_usual(linears) and self._take((sum(widths), linears[0].inputs), dtype)):
+            return None
+        weight = onednn.pack(torch.cat([_matrix(linear, dtype) for linear in linears]), self.backend)
+        unfolded = [None if _can_fold(linear, dtype) else linear.adapter for linear in linears]
+        return Folded(weight, _bias(linears, dtype), widths, unfolded)
+
+    def _are_usual(self, linears: Sequence[Linear]) -> bool:
+        return self.backend.fuses("linear") and all(type(linear) is Linear and not linear.fp8 for linear in linears)
+
+    def _take(self, shape: Sequence[int], dtype: torch.dtype) -> bool:
+        """The memory for a copy, if that much is left."""
+        n_bytes = torch.Size(shape).numel() * dtype.itemsize
+        if n_bytes > self.bytes_left:
+            return False
+        self.bytes_left -= n_bytes
+        return True
+
+
+def _gains_by_a_copy(linear: Linear, dtype: torch.dtype) -> bool:
+    return isinstance(linear.weight, NF4Weight) or linear.weight.dtype != dtype or _can_fold(linear, dtype)
+
+
+def _can_fold(linear: Linear, dtype: torch.dtype) -> bool:
+    """Added to a weight that is 16 bits already, an update below half of its last bit would be lost altogether."""
+    lora = linear.adapter
+    if not linear.backend.fuses("lora"):
+        return False
+    is_exact_enough = dtype == torch.float32 or isinstance(linear.weight, NF4Weight)
+    return type(lora) is DoRA or (type(lora) is LoRA and is_exact_enough)  # DoRA would measure W anew in every call
+
+
+def _matrix(linear: Linear, dtype: torch.dtype) -> Tensor:
+    lora = linear.adapter
+    if lora is None or not _can_fold(linear, dtype):
+        return linear.matrix(dtype)
+    adapted = torch.addmm(linear.matrix(torch.float32), lora.B.float(), lora.A.float(), alpha=lora.scale)
+    if isinstance(lora, DoRA):
+        adapted *= gains(lora, lora.magnitude_vector, linear.matrix(dtype))[:, None]
+    return adapted.to(dtype)
+
+
+def _bias(linears: Sequence[Linear], dtype: torch.dtype) -> Tensor | None:
+    """Theirs, end to end, with zeros for a layer that has none."""
+    some = next((linear.bias for linear in linears if linear.bias is not None), None)
+    if some is None:
+        return None
+    return torch.cat([some.new_zeros(one.outputs) if one.bias is None else one.bias for one in linears]).to(dtype)

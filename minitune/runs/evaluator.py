@@ -1,0 +1,163 @@
+"""Evaluating between steps: the held-out loss, the scorers, the best weights so far, and when patience runs out.
+
+The best weights are a checkpoint with no optimizer in it, `best/step-N`. Every ordinary checkpoint holds the
+evaluations up to its step, so a resumed run goes on to choose, and to stop, just as an unbroken one does.
+"""
+
+import json
+import math
+from dataclasses import asdict
+
+from minitune.errors import RunError, counted, first_line, notice
+from minitune.io.atomic import write_text
+from minitune.objectives.judging import Answer, means_of
+from minitune.objectives.scorers import ScorerError
+from minitune.runs.answering import answers_to
+from minitune.runs.best import LOSS, Criterion, Ending, Evaluation
+from minitune.runs.finite import check_eval_loss
+from minitune.runs.metrics import MetricsLog
+from minitune.runs.result import is_written_alone
+from minitune.runs.saver import Saver
+from minitune.training.loop import evaluate
+
+USUAL_EVALUATIONS = 10  # in a run that chooses by them, and has no train.eval_every
+
+
+class Evaluator:
+    """Every rank has one, and all come to the same decisions."""
+
+    def __init__(self, saver: Saver, log: MetricsLog) -> None:
+        self.saver = saver
+        self.log = log
+        self.job = job = saver.job
+        self.folder = saver.folder
+        self.ranks = saver.folder.ranks
+        self.config = job.config.eval
+        self.criterion = Criterion.of(self.config.best)
+        self.every = job.config.train.eval_every
+        if self.every is None and (self.config.best or self.config.patience):
+            self.every = math.ceil(job.schedule.total / USUAL_EVALUATIONS)
+        self.evaluations = saver.evaluations  # the saver's own list, which it puts in each checkpoint
+        self.kept_steps: set[int] = set()  # whose weights are on the disk
+
+    def start(self, step: int) -> None:
+        """Before the first step that this process takes. The model is as it was after `step`."""
+        if not self.job.data.eval:
+            return
+        if step and not self.evaluations:  # a checkpoint from before format 4
+            lines = [line for line in self.ranks.all_gather(self.log.lines)[0] if LOSS in line]
+            self.evaluations += [Evaluation(line["step"], {LOSS: line[LOSS]}) for line in lines]
+        on_disk = self.ranks.all_gather(self.folder.best.whole_steps() if self.ranks.is_main else set())[0]
+        self.kept_steps = {kept for kept in on_disk if kept <= step}  # later steps will be taken again
+        self.folder.best.keep_only(self.kept_steps)
+
+        # A scorer's fault may have ended the last process here, or eval.best may have changed since.
+        has_value = any(one.step == step and self.criterion.key in one.values for one in self.evaluations)
+        lacks_candidate = self.config.best is not None and self._best_at_hand(step) is None
+        if not has_value and (self._is_due(step) or lacks_candidate):
+            self._evaluate(step)
+        self._keep_if_best(step)
+
+    def after_step(self, step: int) -> None:
+        if self.job.data.eval and self._is_due(step):
+            self._evaluate(step)
+            self._keep_if_best(step)
+
+    def finish(self, last_step: int) -> Ending:
+        """Writes the result."""
+        best, at_hand = self.best, self._best_at_hand(last_step)
+        chosen = at_hand.step if self.config.best and at_hand else last_step
+        if self.config.best and best and best is not at_hand:
+            notice(f"Step {best.step:,} had the best {self.criterion.name}, but its weights are no longer kept.")
+        self.saver.finish(last_step, chosen)
+        self._keep_only_the_best_as_of([last_step])
+        best_path = self.folder.best.path(best.step) if best and best.step in self.kept_steps else None
+        return Ending(last_step, chosen, self.evaluations, self.criterion, best_path)
+
+    @property
+    def best(self) -> Evaluation | None:
+        return self.criterion.best_of(self.evaluations)
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        best = self.best
+        if best is None or self.config.patience is None:
+            return False
+        return sum(one.step > best.step for one in self.evaluations) >= self.config.patience
+
+    def _best_at_hand(self, step: int) -> Evaluation | None:
+        """Up to `step`, of its own weights and those on the disk. It is `best`, unless eval.best has been changed."""
+        steps = {step, *(kept for kept in self.kept_steps if kept < step)}
+        return self.criterion.best_of([one for one in self.evaluations if one.step in steps])
+
+    def _is_due(self, step: int) -> bool:
+        return step in (0, self.job.schedule.total) or (self.every is not None and step % self.every == 0)
+
+    def _evaluate(self, step: int) -> None:
+        job = self.job
+        values = evaluate(job.learner, job.data.eval, job.plan.packing, self.ranks)
+        means = means_of(self._judge(step)) if job.judge and math.isfinite(values[LOSS]) else {}
+        values |= {f"eval_{name}": mean.value for name, mean in means.items()}
+        self.log.evaluation(step, values, {name: mean for name, mean in means.items() if "." not in name})
+        check_eval_loss(job, step, values[LOSS])
+        if not self.evaluations:
+            self.criterion.check(list(values))
+        finite = {key: value for key, value in values.items() if math.isfinite(value)}
+        self.evaluations[:] = [*(one for one in self.evaluations if one.step < step), Evaluation(step, finite, means)]
+
+    def _judge(self, step: int) -> list[Answer]:
+        """The ranks share the writing, and rank 0 scores it all, so a scorer sees the same on any number of them."""
+        judge = self.job.judge
+        assert judge is not None
+        prompts = [question.tokens for question in judge.questions]
+        written = answers_to(prompts, self.config.max_tokens, self.job, self.ranks)
+        answers: list[Answer] = []
+        failure = None
+        if self.ranks.is_main:
+            try:
+                answers = judge.judge(written, step)
+                self._write_answers(step, answers)
+            except ScorerError as error:
+                failure = error
+        answers, problem = self.ranks.all_gather((answers, failure and str(failure)))[0]
+        if problem:
+            self.saver.save_before_failing(step)
+            raise failure or ScorerError(problem)
+
+        n_cut = sum(not answer.stopped for answer in answers)
+        if n_cut:
+            notice(f"step {step}: eval.max_tokens cut off {n_cut:,} of {counted(len(answers), 'answer')}.")
+        return answers
+
+    def _write_answers(self, step: int, answers: list[Answer]) -> None:
+        path = self.folder.files.answers_after(step)
+        try:
+            path.parent.mkdir(exist_ok=True)
+            write_text(path, "".join(json.dumps(asdict(answer)) + "\n" for answer in answers))
+        except OSError as error:
+            notice(f"{path} cannot be written ({first_line(error)}). Training goes on: free some disk space.")
+
+    def _keep_if_best(self, step: int) -> None:
+        """The last step's weights need no second copy. If the run is extended, `start` keeps them then."""
+        best = self._best_at_hand(step)
+        is_new_best = best is not None and best.step == step and step not in self.kept_steps
+        # Unasked, only an adapter is small enough to keep, and only once it has learned something.
+        is_wanted = self.config.best or (self.job.config.train.method == "lora" and step > 0 and best is self.best)
+        if not (is_wanted and is_new_best and step < self.job.schedule.total):
+            return
+        try:
+            self.saver.save_best(step)
+        except RunError as error:
+            if self.config.best or not is_written_alone(self.job, self.folder):
+                raise
+            notice(f"The best weights so far cannot be written ({first_line(error.__context__ or error)}).")
+            return
+        self.kept_steps.add(step)
+
+        # A run may be resumed from any of its checkpoints, so the best weights as of each one stay too.
+        resumable = self.ranks.all_gather(self.folder.checkpoints.steps() if self.ranks.is_main else [])[0]
+        self._keep_only_the_best_as_of([step, *resumable])
+
+    def _keep_only_the_best_as_of(self, steps: list[int]) -> None:
+        self.kept_steps &= {best.step for best in map(self._best_at_hand, steps) if best}
+        self.folder.best.keep_only(self.kept_steps)
