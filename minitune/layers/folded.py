@@ -75,11 +75,11 @@ class FoldedCopies:
         if key not in self.stacks:
             self.stacks[key] = None
             shape = (len(linears), first.outputs, first.inputs)
-            folds_whole = first.adapter is None or _can_fold(first, dtype)
-            if folds_whole and _gains_by_a_copy(first, dtype) and self._take(shape, dtype):
-                stack = self.stacks[key] = _matrix(first, dtype).new_empty(shape)
+            saves_work = _can_fold(first, dtype) if first.adapter else _needs_converting(first, dtype)
+            if saves_work and self._take(shape, dtype):
+                stack = self.stacks[key] = first.matrix(dtype).new_empty(shape)
                 for linear, matrix in zip(linears, stack, strict=True):
-                    matrix.copy_(_matrix(linear, dtype))
+                    matrix.copy_(_matrix(linear, dtype, folds=True))
         return self.stacks[key]
 
     def head_logits(self, hidden: Tensor, head: Tensor, new_ids: Tensor | None, new_weights: Tensor | None) -> Tensor:
@@ -91,12 +91,15 @@ class FoldedCopies:
         return onednn.linear(hidden, head.to(hidden.dtype) if self.head is None else self.head, None, self.backend)
 
     def _fold(self, linears: Sequence[Linear], dtype: torch.dtype) -> Folded | None:
-        widths = [linear.outputs for linear in linears]
-        is_worth_it = ONEDNN in self.backend.fast or any(_gains_by_a_copy(linear, dtype) for linear in linears)
-        if not (is_worth_it and self._are_usual(linears) and self._take((sum(widths), linears[0].inputs), dtype)):
+        if not self._are_usual(linears):
             return None
-        weight = onednn.pack(torch.cat([_matrix(linear, dtype) for linear in linears]), self.backend)
-        unfolded = [None if _can_fold(linear, dtype) else linear.adapter for linear in linears]
+        widths = [linear.outputs for linear in linears]
+        folds = {linear: _can_fold(linear, dtype) for linear in linears}
+        saves_work = any(folds[linear] or _needs_converting(linear, dtype) for linear in linears)
+        if not (saves_work or ONEDNN in self.backend.fast) or not self._take((sum(widths), linears[0].inputs), dtype):
+            return None
+        weight = onednn.pack(torch.cat([_matrix(linear, dtype, folds[linear]) for linear in linears]), self.backend)
+        unfolded = [None if folds[linear] else linear.adapter for linear in linears]
         return Folded(weight, _bias(linears, dtype), widths, unfolded)
 
     def _are_usual(self, linears: Sequence[Linear]) -> bool:
@@ -111,22 +114,30 @@ class FoldedCopies:
         return True
 
 
-def _gains_by_a_copy(linear: Linear, dtype: torch.dtype) -> bool:
-    return isinstance(linear.weight, NF4Weight) or linear.weight.dtype != dtype or _can_fold(linear, dtype)
+def _needs_converting(linear: Linear, dtype: torch.dtype) -> bool:
+    return isinstance(linear.weight, NF4Weight) or linear.weight.dtype != dtype
 
 
 def _can_fold(linear: Linear, dtype: torch.dtype) -> bool:
-    """Added to a weight that is 16 bits already, an update below half of its last bit would be lost altogether."""
     lora = linear.adapter
-    if not linear.backend.fuses("lora"):
-        return False
+    if type(lora) is DoRA:  # at any cost in rounding, since it would measure W anew in every call
+        return _dora_is_unedited(linear, lora)
+    # Added to a weight that is 16 bits already, an update below half of its last bit would be lost altogether.
     is_exact_enough = dtype == torch.float32 or isinstance(linear.weight, NF4Weight)
-    return type(lora) is DoRA or (type(lora) is LoRA and is_exact_enough)  # DoRA would measure W anew in every call
+    return type(lora) is LoRA and linear.backend.fuses("lora") and is_exact_enough
 
 
-def _matrix(linear: Linear, dtype: torch.dtype) -> Tensor:
+def _dora_is_unedited(linear: Linear, dora: DoRA) -> bool:
+    """It has no fused form, so no check at start-up has looked at its code."""
+    x = torch.arange(linear.inputs, device=dora.A.device).sin()[None]
+    expected = x @ linear.matrix(torch.float32).T + dora(x)
+    found = x @ _matrix(linear, torch.float32, folds=True).T
+    return bool((found - expected).norm() <= 1e-5 * expected.norm())
+
+
+def _matrix(linear: Linear, dtype: torch.dtype, folds: bool) -> Tensor:
     lora = linear.adapter
-    if lora is None or not _can_fold(linear, dtype):
+    if lora is None or not folds:
         return linear.matrix(dtype)
     adapted = torch.addmm(linear.matrix(torch.float32), lora.B.float(), lora.A.float(), alpha=lora.scale)
     if isinstance(lora, DoRA):

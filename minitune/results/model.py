@@ -278,6 +278,7 @@ class Model:
         return self._load(self.origin.base_source())
 
     def _load(self, source: ModelSource) -> Decoder:
+        self.drop_copies()
         model = source.set_up(self._hardware, self._ranks, generates=True)
         source.load(model, self._ranks.device)
         return model.eval()

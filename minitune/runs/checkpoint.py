@@ -154,6 +154,7 @@ def trained_tensors(run: Path, named: Path) -> TrainedTensors:
     else:
         if named.resolve() == files.best.resolve() and best.all():
             named = best.all()[0]
+            notice(f"Using {named}.")
         try:
             progress = _checked(named)
         except Damaged as damage:

@@ -159,5 +159,7 @@ class Evaluator:
         self._keep_only_the_best_as_of([step, *resumable])
 
     def _keep_only_the_best_as_of(self, steps: list[int]) -> None:
-        self.kept_steps &= {best.step for best in map(self._best_at_hand, steps) if best}
+        """And any from before eval.best was changed that have no value to be judged by."""
+        judged = {one.step for one in self.evaluations if self.criterion.key in one.values}
+        self.kept_steps -= judged - {best.step for best in map(self._best_at_hand, steps) if best}
         self.folder.best.keep_only(self.kept_steps)

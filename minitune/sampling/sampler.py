@@ -93,7 +93,7 @@ class Sampler:
         self._prefill_prefixes(cache)
         step: Callable[[Forward, list[Running], KVCache], Tensor] = GraphedSteps() if self.uses_graph else decode
 
-        waiting = deque(requests)
+        waiting = deque(sorted(requests, key=lambda request: request.number))
         running: dict[Request, Running] = {}
         while waiting or running:
             # Fill the free slots. A prefill costs a pass, so it waits until there are a few.

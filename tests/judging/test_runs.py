@@ -263,6 +263,13 @@ def test_an_adapters_best_is_kept_unasked_and_any_checkpoint_can_be_named(job, c
     assert_all_close(load_file(job.output / "adapter-1" / "adapter_model.safetensors"), last, 0)
 
 
+def test_the_best_by_one_figure_is_not_deleted_for_lacking_another(job):
+    job.train(*overfitting(job))
+    kept = checkpoints_of(job)
+    assert job.exit_code(*overfitting(job), "eval.metrics=exact_match", "eval.best=exact_match", SHORT) == 0
+    assert checkpoints_of(job) == kept and kept[0].startswith("best") and summary_of(job)["result_step"] == 9
+
+
 def test_a_full_fine_tune_keeps_no_best_unasked_and_says_so_if_asked_too_late(job, command):
     settings = *overfitting(job), "train.method=full"
     job.train(*settings)

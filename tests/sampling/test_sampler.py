@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from minitune.layers.dora import DoRA
 from minitune.layers.nf4 import NF4Weight
 from minitune.ops.backend import CACHED, CASCADE, GROUPED, ONEDNN, SPLIT, Backend
 from minitune.sampling import sampler as sampler_file
@@ -274,6 +275,15 @@ def test_while_memory_is_free_qlora_dequantises_once_and_its_adapters_add_no_lau
     monkeypatch.setattr(NF4Weight, "dequantize_into", None)
     monkeypatch.setattr("minitune.layers.grouped_linear.stack_windows", None)
     assert write(sampler, PROMPTS)[0] == expected[0]
+
+
+def test_an_edited_dora_is_not_folded_away(tiny, monkeypatch):
+    forward = DoRA.forward
+    monkeypatch.setattr(DoRA, "forward", lambda *arguments: 1.1 * forward(*arguments))
+    found, expected = (
+        write(sampler_of(load_model(tiny, way, method="lora", dora=True)), PROMPTS) for way in (TWINS, PLAIN)
+    )
+    assert_alike(found, expected)
 
 
 def test_a_small_update_is_not_lost_by_folding_it_into_16_bit_weights(tiny):
