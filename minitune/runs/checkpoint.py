@@ -21,6 +21,7 @@ from torch import Tensor
 from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, notice
 from minitune.io.atomic import atomic_folder, discard
+from minitune.io.files import read_json
 from minitune.io.hub import ModelFiles
 from minitune.runs.files import RunFiles
 from minitune.runs.state_file import STATE, Damaged, Progress, read_state, write_state
@@ -152,9 +153,8 @@ def trained_tensors(run: Path, named: Path) -> TrainedTensors:
         notice(f"{run} has not finished. Using its checkpoint after step {progress.step:,}.")
         named = checkpoints.path(progress.step)
     else:
-        if named.resolve() == files.best.resolve() and best.all():
-            named = best.all()[0]
-            notice(f"Using {named}.")
+        if named.resolve() == files.best.resolve():
+            named = _best_checkpoint(files, best, checkpoints)
         try:
             progress = _checked(named)
         except Damaged as damage:
@@ -163,6 +163,19 @@ def trained_tensors(run: Path, named: Path) -> TrainedTensors:
             raise UserError(f"{named}: {problem}. Name {', '.join([*others, 'or the run itself'])}.") from None
     shards = _shards(named)
     return TrainedTensors(shards, {key: key for key in shards.shard_of if ":" not in key}, progress.token_ids)
+
+
+def _best_checkpoint(files: RunFiles, best: Checkpoints, checkpoints: Checkpoints) -> Path:
+    """If the last step was the best, `best/` holds no second copy of its weights."""
+    paths = best.all()
+    if not paths and files.summary.exists():
+        evaluation = read_json(files.summary).get("best")
+        if evaluation and evaluation["step"] in checkpoints.steps():
+            paths = [checkpoints.path(evaluation["step"])]
+    if not paths:
+        return files.best
+    notice(f"Using {paths[0]}.")
+    return paths[0]
 
 
 def _checked(path: Path) -> Progress:

@@ -263,6 +263,14 @@ def test_an_adapters_best_is_kept_unasked_and_any_checkpoint_can_be_named(job, c
     assert_all_close(load_file(job.output / "adapter-1" / "adapter_model.safetensors"), last, 0)
 
 
+def test_best_names_the_last_step_if_that_was_the_best(job, command):
+    job.train(f"data.eval={job.folder / 'train.jsonl'}", "train.steps=3", "train.eval_every=1", "train.save_every=1")
+    losses = job.metrics("eval_loss")
+    assert min(losses) == losses[3] and not (job.output / "best").exists()
+    printed = command("eval", job.output / "best", "--json")
+    assert json.loads(printed.out)["tuned"]["loss"] == pytest.approx(losses[3], rel=1e-5)
+
+
 def test_the_best_by_one_figure_is_not_deleted_for_lacking_another(job):
     job.train(*overfitting(job))
     kept = checkpoints_of(job)
