@@ -50,11 +50,10 @@ def _forward(
         here = head + tl.cast(chunk, tl.int64) * HEADS
         parent = tl.load(parents_ptr + chunk)
         start = tl.zeros([KEY_BLOCK, TILE], tl.float32)
-        if firsts_ptr is not None:  # the chunks with no parent come first
-            at_first = _tile(here, keys, cols, KEY, VALUE)
-            start = tl.load(firsts_ptr + at_first, mask=in_state & (parent < 0), other=0.0)
         if parent >= 0:
             start = tl.load(ends_ptr + _tile(parent * HEADS + head, keys, cols, KEY, VALUE), mask=in_state, other=0.0)
+        elif firsts_ptr is not None:  # the chunks with no parent come first
+            start = tl.load(firsts_ptr + _tile(here, keys, cols, KEY, VALUE), mask=in_state, other=0.0)
         end = start * tl.load(decays_ptr + here)
         for first_row in range(0, CHUNK, TILE):
             rows = first_row + tl.arange(0, TILE)

@@ -166,7 +166,7 @@ def _cross_entropy(bench: Bench) -> list[Tensor]:
 
 
 def _delta_rule(bench: Bench) -> list[Tensor]:
-    """Behind shared prefixes, with a state that fades slowly enough to reach them."""
+    """Behind shared prefixes, with a state that fades slowly enough to reach them. Then from stored states."""
 
     def outputs(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, backend: Backend) -> Tensor:
         return gated_delta_rule(q, k, v, g, beta, tree, backend)[0]
@@ -176,7 +176,12 @@ def _delta_rule(bench: Bench) -> list[Tensor]:
     q, k = (bench.random(ATTENTION_ROWS, 1, key_width) / key_width**0.5 for _ in range(2))
     v = bench.random(ATTENTION_ROWS, 2, value_width)
     g, beta = (bench.random(ATTENTION_ROWS, 2, dtype=torch.float32).sigmoid() for _ in range(2))
-    return bench.forward_and_backward(outputs, [q, k, v, -g / 50, beta])
+    g = -g / 50
+
+    apart = RowTree(Segments.of([137, 39], [137, 39]), 4, bench.device)
+    firsts = bench.random(2, 2, key_width, value_width, dtype=torch.float32)
+    read, lasts = gated_delta_rule(q, k, v, g, beta, apart, bench.backend, firsts)
+    return [*bench.forward_and_backward(outputs, [q, k, v, g, beta]), read.float(), lasts]
 
 
 def _onednn(bench: Bench) -> list[Tensor]:

@@ -109,7 +109,9 @@ def test_the_kernels_and_on_a_card_the_graph_give_what_the_plain_code_does(name,
 
 
 @pytest.mark.interpreter
-@pytest.mark.parametrize("name", slow_but(["qwen3.5"], ["qwen3.5", "phi-4-mini", "gemma-4-e", "gpt-oss", "ministral3"]))
+@pytest.mark.parametrize(
+    "name", slow_but(["qwen3.5"], ["qwen3.5", "phi-4-mini", "gemma-4-e", "gpt-oss", "ministral-3"])
+)
 def test_a_replayed_graph_gives_what_ordinary_steps_do(name, tmp_path):
     """One slot is handed on, and is then idle while a sequence in the other still reads the prefix that it read."""
     folder, _ = written_to(tmp_path, name)

@@ -56,7 +56,7 @@ CASES = {
         FEW_EXPERTS | {"num_hidden_layers": 1, "first_k_dense_replace": 0},
         [QLORA, BF16, SGD, KERNELS],
     ),
-    "qwen3.5": (newer.QWEN3_5_MOE, [QLORA, SGD]),
+    "qwen3.5": (newer.QWEN3_5_MOE | {"rms_norm_eps": 1e-2}, [QLORA, SGD]),  # its norms magnify rounding less
     "qwen3.5-kernels": (newer.QWEN3_5 | {"num_hidden_layers": 1, "layer_types": [newer.LINEAR]}, [SGD, KERNELS]),
     "qwen3.5-full": (newer.QWEN3_5, [FULL, ADAMW_8BIT, OFFLOAD]),
     "gemma-3": (newer.GEMMA3, [BF16, SGD]),
