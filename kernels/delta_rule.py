@@ -136,9 +136,9 @@ def scan_forward(
     starts = values.new_empty(n_chunks, heads, readers.shape[3], value_width)
     ends = torch.empty_like(starts)
     grid, constants = _launch(values, readers)
-    _forward[grid](
-        *inputs, None if firsts is None else firsts.contiguous(), written, starts, ends, n_chunks, **constants
-    )
+    if firsts is not None:
+        firsts = firsts.contiguous()
+    _forward[grid](*inputs, firsts, written, starts, ends, n_chunks, **constants)
     return written, starts, ends
 
 

@@ -83,11 +83,14 @@ def _without_functions(config: Any) -> tuple[Any, dict[str, Function]]:
     """A config's settings are text, so each function in its eval.metrics gives way to a name."""
     if not isinstance(config, Mapping):
         return config, {}
-    if isinstance(config.get("eval"), Mapping):
-        section, functions = _without_functions({f"eval.{key}": value for key, value in config["eval"].items()})
-        return {**config, "eval": {key.removeprefix("eval."): value for key, value in section.items()}}, functions
-    names, functions = as_settings(config.get("eval.metrics"))
-    return {**config, "eval.metrics": names} if functions else config, functions
+    section = config.get("eval")
+    if isinstance(section, Mapping):
+        names, functions = as_settings(section.get("metrics"))
+        named = {**config, "eval": {**section, "metrics": names}}
+    else:
+        names, functions = as_settings(config.get("eval.metrics"))
+        named = {**config, "eval.metrics": names}
+    return (named if functions else config), functions
 
 
 def load(name: str | Path, *overrides: str) -> Model:

@@ -31,9 +31,8 @@ def describe(name: str, examples: Examples, with_notes: bool, sources: Sequence[
     percentiles = np.percentile(lengths, [0, 50, 90, 99, 100], method="inverted_cdf")
     shortest, p50, p90, p99, longest = percentiles.astype(int).tolist()
     yield f"  lengths: shortest {shortest:,}, p50 {p50:,}, p90 {p90:,}, p99 {p99:,}, longest {longest:,}"
-    yield from _report_duplicates(
-        Examples(examples.folder, np.unique(examples.places()))
-    )  # without those that `repeat` made
+    unrepeated = Examples(examples.folder, np.unique(examples.places()))  # without those that `repeat` made
+    yield from _report_duplicates(unrepeated)
 
     if not with_notes:
         return

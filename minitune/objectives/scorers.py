@@ -61,13 +61,12 @@ class Scorer:
         def log_metric(part: str, value: Any) -> None:
             log_extra(part, [value] + [None] * (len(sources) - 1))
 
-        given = {**lists, "trainer_state": SimpleNamespace(global_step=step)}
+        offered: dict[str, Any] = {**lists, "log_extra": log_extra, "log_metric": log_metric}
+        offered["trainer_state"] = SimpleNamespace(global_step=step)
         parameters = inspect.signature(self.function).parameters
         takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
-        hooks = {"log_extra": log_extra, "log_metric": log_metric}
-        arguments = {
-            name: value for name, value in (deepcopy(given) | hooks).items() if takes_all or name in parameters
-        }
+        wanted = {name: value for name, value in offered.items() if takes_all or name in parameters}
+        arguments = deepcopy(wanted)  # a scorer may change what it is given
         try:
             returned = self.function(**arguments)
             if inspect.iscoroutine(returned):

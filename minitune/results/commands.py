@@ -150,9 +150,11 @@ def answer_file(model: Model, path: str, columns: Columns, options: Options) -> 
         line: dict[str, Any] = {"source": row.source, "prompt": row.text}
         if options.show_prompt:
             line["full_prompt"] = model.tokenizer.decode(row.tokens)
-        for prefix, written in {"base_": base_answers[i], "": ids}.items() if options.compare else [("", ids)]:
-            line[f"{prefix}answer"] = model.text_of(row.tokens, written)
-            line[f"{prefix}stopped"] = written[-1] in model.stops
+        if options.compare:
+            line["base_answer"] = model.text_of(row.tokens, base_answers[i])
+            line["base_stopped"] = base_answers[i][-1] in model.stops
+        line["answer"] = model.text_of(row.tokens, ids)
+        line["stopped"] = ids[-1] in model.stops
         if row.expected is not None:
             line["expected"] = row.expected
         for name, cell in row.other_columns.items():

@@ -125,12 +125,20 @@ def _read_summary(path: Path) -> dict[str, Any]:
         summary = read_json(path)
         if summary["format"] > summary_file.FORMAT:
             raise UserError("it is in a later format")
-        result = summary.get("result") or {"step": 0, "scores": {}}
-        _ = f"{result['step']:,}", [str(Mean(**mean)) for mean in result["scores"].values()], {**summary["auto"]}
+        _check_summary(summary)
     except (UserError, KeyError, TypeError, ValueError, AttributeError) as error:
         notice(f"{path} cannot be read ({first_line(error)}), so the run's last evaluation is shown.")
         return {}
     return summary
+
+
+def _check_summary(summary: dict[str, Any]) -> None:
+    """Uses each part as the table will, so that a malformed one raises here."""
+    result = summary.get("result") or {"step": 0, "scores": {}}
+    format(result["step"], ",")
+    for mean in result["scores"].values():
+        str(Mean(**mean))
+    summary["auto"].items()
 
 
 def _text(value: Any) -> str:

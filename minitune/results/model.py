@@ -94,8 +94,10 @@ class Model:
             raise UserError("generate_many takes a list of prompts. For one, call generate.")
         encoded = [self.prompts.encode(prompt, columns, tools=tools) for prompt in prompts]
         settings = Sampling(**sampling)
+        if not encoded:  # so that no weight is read
+            return []
         drawn: list[list[Drawn]] = [[] for _ in encoded]
-        for one in self.write(encoded, settings, "base" if base else "tuned") if encoded else ():
+        for one in self.write(encoded, settings, "base" if base else "tuned"):
             drawn[one.sequence].append(one)
         texts = [self.text_of(prompt, [one.token for one in own]) for prompt, own in zip(encoded, drawn, strict=True)]
         if not log_probabilities:

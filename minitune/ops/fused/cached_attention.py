@@ -1,7 +1,6 @@
 """The choice among the ways to read the KV cache in place: a Triton kernel on a GPU, and a cascade on a CPU."""
 
 import importlib
-from typing import Any
 
 from torch import Tensor
 
@@ -18,12 +17,20 @@ def can_read_in_place(k: Tensor, v: Tensor, segments: Segments, backend: Backend
 
 
 def attend_in_place(
-    q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float, backend: Backend, *variants: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    segments: Segments,
+    scale: float,
+    backend: Backend,
+    window: int | None,
+    slopes: Tensor | None,
+    sinks: Tensor | None,
 ) -> Tensor:
-    """As `attention`. The `variants` are its window, slopes and sinks."""
+    """As `attention`."""
     assert isinstance(segments, CachedSegments)
     if CACHED not in backend.fast:
-        return cascade_attention(q, k, v, segments, scale, *variants)
+        return cascade_attention(q, k, v, segments, scale, window, slopes, sinks)
     kernel = importlib.import_module(f"minitune.kernels.{CACHED}").cached_attention
-    out: Tensor = kernel(q, k, v, segments.table, segments.slots, segments.positions, scale, *variants)
+    out: Tensor = kernel(q, k, v, segments.table, segments.slots, segments.positions, scale, window, slopes, sinks)
     return out
