@@ -19,6 +19,7 @@ RANK = 16
 ALPHA = 32
 BATCH = 8
 LR = 2e-4
+POST_TRAINING_LR = 1e-5
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 TARGETS += ["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"]  # Qwen3.5's
 IGNORED = -100  # transformers' label for a token that is not supervised
@@ -50,12 +51,15 @@ class Recorder:
 
 
 def settings_of(job: Job) -> list[str]:
-    settings = {
+    settings: dict[str, dict[str, Any]] = {
         "model": {"name": job["model"], "quantize": "nf4" if job["nf4"] else "none", "dtype": job["dtype"]},
         "lora": {"rank": RANK, "alpha": ALPHA},
         "data": {"train": job["rows"], "prompt": "{question}", "response": "{answer}"},
         "train": {"batch_size": BATCH, "lr": LR, "schedule": "constant", "warmup_steps": 0, "shuffle": False},
     }
+    if "objective" in job:
+        settings["data"] = {"train": job["rows"]}
+        settings["train"] |= {"objective": job["objective"], "lr": POST_TRAINING_LR}
     overrides = [f"{section}.{key}={value}" for section, keys in settings.items() for key, value in keys.items()]
     return [*overrides, f"train.device={job.get('device', 'auto')}", f"output={job['output']}"]
 
@@ -102,6 +106,8 @@ def train_peer(job: Job, recorder: Recorder) -> None:
     # transformers would take our folder of that name for it.
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
     train = peers.train_plain_loop if job.get("plain_loop") else peers.train_trl
+    if "objective" in job:
+        train = peers.post_train_trl
     train(job, recorder.step)
 
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _TO_RUN = ["train", "load", "Model", "UserError", "RunError"]
-_FOR_OBJECTIVES = ["Objective", "Batch", "Decoder", "Example"]
+_FOR_OBJECTIVES = ["Objective", "Batch", "Decoder", "Example", "Policy"]
 _FOR_OPTIMIZERS = ["Parameters", "TrainConfig"]
 _FOR_LAYERS = ["Linear", "LoRA", "RMSNorm", "Backend", "project", "attention", "rope"]
 _FOR_FAMILIES = ["register_family", "Spec", "LlamaSpec", "Fields", "Rotary", "ModuleNames"]

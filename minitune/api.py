@@ -39,6 +39,7 @@ from minitune.runs.run import run
 from minitune.training.objective import Objective
 from minitune.training.optimizer import MakeOptimizer, make_optimizer
 from minitune.training.optimizer import Parameters as Parameters
+from minitune.training.policy import Policy as Policy
 
 
 def train(

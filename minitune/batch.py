@@ -1,6 +1,6 @@
 """Where data and models meet. Tokens are flat: there is no batch dimension, and no mask.
 
-A *row* is one token's place in the flat batch. A *segment* is the rows of one example, which attend only to each other.
+A *row* is one token's place in the flat batch. A *segment* is the rows of one branch, which attend only to each other.
 Take two examples, `a b c` and `d e`, of which `c` and `e` are supervised:
 
     tokens         a b c d e _ _ _      padding only at the tail
@@ -31,12 +31,12 @@ block's outputs, a loss reads only those for `b` and `d`. There, `a` is still a 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from minitune.errors import UserError
+from minitune.columns import NO_BRANCHES, Branches, Columns
 from minitune.hardware import to_device
 
 
@@ -74,16 +74,6 @@ class Segments:
         return replace(self, **_tensors_on(device, vars(self)))
 
 
-class Columns(dict[str, Tensor]):
-    """The columns that the objective asked for. Each is [the step's examples], so `owners` indexes it."""
-
-    def __missing__(self, name: str) -> NoReturn:
-        raise UserError(
-            f"the objective reads batch.columns[{name!r}], which it did not ask for. "
-            f"Pass columns={[*self, name]!r} to minitune.Objective."
-        )
-
-
 @dataclass(frozen=True)
 class Batch:
     """A micro-batch: some of a step's examples, end to end, for one forward pass."""
@@ -96,14 +86,16 @@ class Batch:
     targets: Tensor  # [supervised] the token that each of those rows should predict
     owners: Tensor  # [supervised] the example that each belongs to, as an index into the step's examples
     n_examples: int  # in this micro-batch
-    columns: Columns = field(default_factory=Columns)
+    columns: Columns = field(default_factory=Columns)  # each is [the step's examples], so `owners` indexes it
+    branches: Branches = NO_BRANCHES  # for objectives that compare whole answers
 
     def to(self, device: torch.device) -> Self:
         return replace(
             self,
             segments=self.segments.to(device),
             last_block_segments=self.last_block_segments.to(device),
-            columns=Columns(_tensors_on(device, self.columns)),
+            columns=self.columns.to(device),
+            branches=self.branches.to(device),
             **_tensors_on(device, vars(self)),
         )
 

@@ -174,9 +174,9 @@ def _preview(args: argparse.Namespace) -> int:
 
     source = open_source(with_base(config))
     vocab = source.vocab
-    data = load_dataset(config.data, source.tokenizer, vocab, config.train.seed)
+    data = load_dataset(config.data, source.tokenizer, vocab, config.train.seed, objective=config.train.objective)
     examples = data.eval if args.eval else data.train
-    preview(examples, source.tokenizer, args.limit, args.json)
+    preview(examples, source.tokenizer, args.limit, args.json, data.form)
     return 0
 
 

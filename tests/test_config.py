@@ -35,7 +35,8 @@ def test_defaults(tmp_path):
         "lora": {"rank": 16, "alpha": 32, "dropout": 0.0, "targets": "all", "also_train": ()}
         | {"rslora": False, "dora": False},
         "data": dict.fromkeys(["eval", "prompt", "response", "reasoning", "text", "system", "weight", "messages"])
-        | {"ignore_keys": (), "template_vars": {}}
+        | dict.fromkeys(["chosen", "rejected", "label"])
+        | {"ignore_keys": (), "template_vars": {}, "earlier_reasoning": "train"}
         | {"train": "t.jsonl", "chat_template": "auto", "supervise": "answers"}
         | {"max_length": 2048, "too_long": "truncate", "bad_rows": "error"},
         "train": dict.fromkeys(
@@ -43,9 +44,11 @@ def test_defaults(tmp_path):
         )
         | dict.fromkeys(["steps", "warmup_steps", "eval_every", "max_time"])
         | {"save_every": "30min", "devices": 1, "compile": False, "debug": False, "share_prefix": True, "report_to": ()}
-        | {"keep": 2}
+        | {"keep": 2, "objective": "sft"}
         | {"method": "lora", "batch_size": 8, "epochs": 1, "schedule": "cosine", "warmup_ratio": 0.03}
         | {"optimizer": "adamw", "weight_decay": 0.0, "max_grad_norm": 1.0, "shuffle": True, "seed": 0, "samples": 0},
+        "preference": {"beta": "auto", "loss": "sigmoid", "label_smoothing": 0, "sft_weight": 0, "margin": 0.5}
+        | {"good_weight": 1, "bad_weight": 1},
         "output": "runs/job",
     }
 

@@ -19,6 +19,7 @@ from minitune.errors import UserError
 from minitune.hardware import CONTEXT_BYTES, PINNED_BYTES, detect, tune_for_cuda, weakest
 from minitune.ops import offload
 from minitune.ops.backend import FLASH, GROUPED, KERNELS, choose_backend
+from minitune.training.objective import Learner, Objective
 from tests.support import ON_CPU
 from tests.support.tiny import load_model
 
@@ -212,7 +213,7 @@ def test_what_cannot_be_pinned_is_used_as_it_is(driver, capsys):
 def test_offloaded_shards_are_in_ram_once_and_fsdp_reads_the_pinned_bytes(method, driver, tiny):
     model = load_model(tiny, method=method)
     with group.mesh_of(ON_CPU, shard=True) as mesh:
-        sharder = sharding.Sharder(model, model, mesh, torch.device("cuda"), offload=True)
+        sharder = sharding.Sharder(Learner(model, Objective()), model, mesh, torch.device("cuda"), offload=True)
         for name, _ in list(model.linears().items()):
             sharder.on_loaded(f"{name}.weight")
         loaded_at = {local_shard(shard).data_ptr() for shard in sharder.shards.values()}

@@ -29,11 +29,23 @@ DATA += [
 DATA += [f"supervise={x}" for x in ("answers", "last_answer", "all")] + ["bad_rows=error", "bad_rows=skip"]
 DATA += ["messages=null", "ignore_keys=[rating]", "template_vars={}", "train={path: DATA, repeat: 1.5}"]
 DATA += [f"too_long={x}" for x in ("truncate", "drop", "error")]
+DATA += ["earlier_reasoning=drop", "chosen=null", "rejected=null", "label=null"]
 TRAIN = ["batch_size=3", "epochs=2", "steps=null", "lr=auto", "warmup_ratio=0.5", "warmup_steps=1", "weight_decay=0.1"]
 TRAIN += ["max_grad_norm=null", "shuffle=false", "seed=7", "eval_every=1", "samples=1", "report_to=[]", "save_every=1"]
 TRAIN += ["save_every=30min", "max_time=2h", "devices=all", "devices=2", "micro_tokens=64", "memory=22GiB", "keep=1"]
 EVAL = ["metrics=exact_match", "max_tokens=3", "best=eval_loss", "patience=3"]
+# These do not apply to SFT. tests/preferences/ has what they do.
+PREFERENCE = [
+    "beta=0.2",
+    "loss=ipo",
+    "label_smoothing=0.1",
+    "sft_weight=1",
+    "margin=1",
+    "good_weight=2",
+    "bad_weight=2",
+]
 CHOICES = {
+    "objective": "sft",
     "method": "lora full",
     "schedule": "cosine linear constant",
     "optimizer": "adamw adamw8bit sgd",
@@ -47,7 +59,7 @@ CHOICES = {
     "debug": "false true",
 }
 TRAIN += [f"{key}={value}" for key, values in CHOICES.items() for value in values.split()]
-SECTIONS = {"model": MODEL, "lora": LORA, "data": DATA, "train": TRAIN, "eval": EVAL}
+SECTIONS = {"model": MODEL, "lora": LORA, "data": DATA, "train": TRAIN, "eval": EVAL, "preference": PREFERENCE}
 SETTINGS = [f"{section}.{setting}" for section, settings in SECTIONS.items() for setting in settings]
 QUICK = ["model.quantize=nf4", "train.method=full", "train.warmup_ratio=0.5"]  # the others run under `-m slow`
 

@@ -13,7 +13,8 @@ import pytest
 from tests.support import ROOT
 
 # Each may import those before it, and none after.
-ORDER = ["errors", "io", "hardware", "batch", "config", "data", "kernels", "ops", "layers", "models", "sampling"]
+ORDER = ["errors", "io", "hardware", "columns", "batch", "config", "data", "kernels", "ops", "layers", "models"]
+ORDER += ["sampling"]
 ORDER += ["distributed", "checks", "weights", "training", "objectives", "planner", "runs", "results", "api", "cli"]
 MODELS = {"kernels", "ops", "layers", "models", "sampling"}
 SHIPPED = (".py", ".yaml", ".jsonl")

@@ -355,7 +355,7 @@ def add_real_tokenizer(recipe, folder):
 
 
 def test_every_recipe_is_listed():
-    assert {path.stem for path in ROOT.glob("configs/*.yaml")} == {*RECIPES, "quickstart"}
+    assert {path.stem for path in ROOT.glob("configs/*.yaml")} == {*RECIPES, "quickstart", "quickstart-dpo"}
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

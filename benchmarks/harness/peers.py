@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from trainers import ALPHA, BATCH, IGNORED, LR, RANK, TARGETS, Job
+from trainers import ALPHA, BATCH, IGNORED, LR, POST_TRAINING_LR, RANK, TARGETS, Job
 
 ADAPTER = {"r": RANK, "lora_alpha": ALPHA, "target_modules": TARGETS}
 MAX_LENGTH = 2048
@@ -22,17 +22,10 @@ def train_trl(job: Job, on_step: OnStep) -> None:
         import unsloth  # noqa: F401
     import torch
     from datasets import Dataset
-    from transformers import AutoTokenizer, TrainerCallback, set_seed
+    from transformers import AutoTokenizer, set_seed
     from trl import SFTConfig, SFTTrainer
 
     from minitune.hardware import tune_for_cpu
-
-    class Clock(TrainerCallback):
-        """Reports each step's end."""
-
-        def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
-            if "loss" in logs:
-                on_step(float(logs["loss"]))
 
     if job.get("tuned"):
         tune_for_cpu()
@@ -46,27 +39,18 @@ def train_trl(job: Job, on_step: OnStep) -> None:
     if job.get("padding_free"):
         options |= {"padding_free": True, "max_length": None}
     settings = SFTConfig(
-        output_dir=job["output"],
-        per_device_train_batch_size=job["micro_batch"],
+        **_common_settings(job),
         gradient_accumulation_steps=BATCH // job["micro_batch"],
         max_steps=len(examples) // BATCH,
         learning_rate=LR,
-        lr_scheduler_type="constant",
-        warmup_steps=0,
-        gradient_checkpointing=job["recompute"],
-        pad_to_multiple_of=None,  # on an H100 it would pad to a multiple of 128, for cuDNN, which is off
         use_liger_kernel=job.get("liger", False),
-        bf16=job["dtype"] == "bf16",
-        fp16=job["dtype"] == "fp16",
-        use_cpu=job["device"] == "cpu",
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
         **options,
     )
     tokenizer = AutoTokenizer.from_pretrained(job["model"])
     data = Dataset.from_list(examples)
-    trainer = SFTTrainer(model, args=settings, train_dataset=data, processing_class=tokenizer, callbacks=[Clock()])
+    trainer = SFTTrainer(
+        model, args=settings, train_dataset=data, processing_class=tokenizer, callbacks=[_clock(on_step)]
+    )
     if not has_sampling_setting:
         trainer._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(trainer.train_dataset)
     # Some releases cast a 4-bit model's adapters to bf16. fp16's loss scaler refuses that, and it slows most CPUs.
@@ -74,6 +58,59 @@ def train_trl(job: Job, on_step: OnStep) -> None:
         for parameter in _trained(model):
             parameter.data = parameter.data.float()
     trainer.train()
+
+
+def post_train_trl(job: Job, on_step: OnStep) -> None:
+    """TRL's `DPOTrainer`, on the same rows."""
+    from datasets import Dataset
+    from transformers import AutoTokenizer, set_seed
+    from trl import DPOConfig, DPOTrainer
+
+    from minitune.hardware import tune_for_cpu
+
+    if job.get("tuned"):
+        tune_for_cpu()
+    set_seed(0)
+    rows = [json.loads(line) for line in Path(job["rows"]).read_text().splitlines()]
+    settings = DPOConfig(
+        **_common_settings(job),
+        gradient_accumulation_steps=BATCH // job["micro_batch"],
+        max_steps=len(rows) // BATCH,
+        learning_rate=POST_TRAINING_LR,
+        train_sampling_strategy="sequential",
+    )
+    parts = {"train_dataset": Dataset.from_list(rows), "processing_class": AutoTokenizer.from_pretrained(job["model"])}
+    DPOTrainer(_peft_model(job), args=settings, callbacks=[_clock(on_step)], **parts).train()
+
+
+def _common_settings(job: Job) -> dict[str, Any]:
+    return {
+        "output_dir": job["output"],
+        "per_device_train_batch_size": job["micro_batch"],
+        "lr_scheduler_type": "constant",
+        "warmup_steps": 0,
+        "gradient_checkpointing": job["recompute"],
+        "pad_to_multiple_of": None,  # on an H100 it would pad to a multiple of 128, for cuDNN, which is off
+        "bf16": job["dtype"] == "bf16",
+        "fp16": job["dtype"] == "fp16",
+        "use_cpu": job["device"] == "cpu",
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+    }
+
+
+def _clock(on_step: OnStep) -> Any:
+    from transformers import TrainerCallback
+
+    class Clock(TrainerCallback):
+        """Reports each step's end."""
+
+        def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+            if "loss" in logs:
+                on_step(float(logs["loss"]))
+
+    return Clock()
 
 
 def train_plain_loop(job: Job, on_step: OnStep) -> None:

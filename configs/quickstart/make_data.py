@@ -1,15 +1,18 @@
 """Writes the quickstart's synthetic data: cafe orders, and the kitchen ticket for each.
 
 The ticket's format is made up here, so no model can know it before training. No evaluation order is in the
-training file. Run `python configs/quickstart/make_data.py` to write both files again.
+training file. The pairs are for DPO. Run `python configs/quickstart/make_data.py` to write the files again.
 """
 
 import json
 import random
+from collections.abc import Callable
 from pathlib import Path
 
 TRAIN_ROWS = 480
 EVAL_ROWS = 24
+TRAIN_PAIRS = 160
+EVAL_PAIRS = 40
 COUNTS = {"one": 1, "a": 1, "two": 2, "three": 3, "four": 4, "five": 5}
 SIZES = {"small": "S", "medium": "M", "regular": "M", "large": "L", "big": "L"}
 DRINKS = ["latte", "mocha", "cappuccino", "flat white", "chai", "hot chocolate"]
@@ -41,15 +44,41 @@ def make_row(rng: random.Random) -> dict[str, str]:
     }
 
 
-def main() -> None:
-    rng = random.Random(0)
+def make_pair(rng: random.Random) -> dict[str, str]:
+    """An order that corrects one part of itself."""
+    row = make_row(rng)
+    first_part, size, milk, place = row["ticket"].split(" | ")
+    count, drink = first_part.split("x ")
+    parts = {"count": count, "size": size, "milk": milk, "place": place}
+    choices = {
+        "count": {f"make that {word}": str(number) for word, number in COUNTS.items() if word != "a"},
+        "size": {f"make it {word}": letter for word, letter in SIZES.items()},
+        "milk": {f"with {word} milk": word for word in MILKS if word},
+        "place": PLACES,
+    }
+    name = rng.choice(list(parts))
+    words, parts[name] = rng.choice([(words, value) for words, value in choices[name].items() if value != parts[name]])
+    return {
+        "order": f"{row['order']} {rng.choice(['Sorry,', 'No, wait,', 'Actually,'])} {words}.",
+        "meant": f"{parts['count']}x {drink} | {parts['size']} | {parts['milk']} | {parts['place']}",
+        "said_first": row["ticket"],
+    }
+
+
+def write(make: Callable[[random.Random], dict[str, str]], prefix: str, n_train: int, n_eval: int, seed: int) -> None:
+    rng = random.Random(seed)
     rows: dict[str, str] = {}  # by order, so that none comes twice
-    while len(rows) < TRAIN_ROWS + EVAL_ROWS:
-        row = make_row(rng)
+    while len(rows) < n_train + n_eval:
+        row = make(rng)
         rows[row["order"]] = json.dumps(row) + "\n"
     lines = list(rows.values())
-    Path(__file__).with_name("train.jsonl").write_text("".join(lines[:TRAIN_ROWS]))
-    Path(__file__).with_name("eval.jsonl").write_text("".join(lines[TRAIN_ROWS:]))
+    Path(__file__).with_name(f"{prefix}train.jsonl").write_text("".join(lines[:n_train]))
+    Path(__file__).with_name(f"{prefix}eval.jsonl").write_text("".join(lines[n_train:]))
+
+
+def main() -> None:
+    write(make_row, "", TRAIN_ROWS, EVAL_ROWS, seed=0)
+    write(make_pair, "pairs-", TRAIN_PAIRS, EVAL_PAIRS, seed=1)
 
 
 if __name__ == "__main__":

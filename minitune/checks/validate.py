@@ -22,7 +22,7 @@ OPTIMIZER_FORM = (
 )
 
 
-def check_objective(loss: object, denominator: object, columns: object) -> None:
+def check_objective(loss: object, denominator: object, columns: object, prepare: object, reference: object) -> None:
     if not _takes(loss, 2):
         raise UserError(f"Objective: the loss must be a function of (model, batch), and is {_describe(loss)}.")
     if not _takes(denominator, 1):
@@ -32,6 +32,36 @@ def check_objective(loss: object, denominator: object, columns: object) -> None:
         )
     if not isinstance(columns, list | tuple) or not all(isinstance(name, str) for name in columns):
         raise UserError(f'Objective: columns must be a list of names, such as ["weight"], and is {columns!r}.')
+    if prepare is not None and not _takes(prepare, 2):
+        raise UserError(f"Objective: prepare must be a function of (policy, examples), and is {_describe(prepare)}.")
+    if reference is not None and not _takes(reference, 1):
+        raise UserError(f"Objective: reference must be a function of the examples, and is {_describe(reference)}.")
+
+
+def checked_examples(returned: Any, stage: str) -> list[Example]:
+    """What an objective's `prepare` or `reference` returned."""
+    if not isinstance(returned, Sequence) or not all(isinstance(example, Example) for example in returned):
+        raise UserError(f"the objective's {stage} returned {_describe(returned)}. Return a list of minitune.Example.")
+    if stage == "prepare":
+        _check_prepared(returned)
+    return list(returned)
+
+
+def _check_prepared(examples: Sequence[Example]) -> None:
+    if not examples:
+        raise UserError(
+            "the objective's prepare returned no example. To leave one out of the training pass, supervise none of it."
+        )
+    for example in examples:
+        if example.columns.keys() != examples[0].columns.keys():
+            raise UserError(f"{example.source}: it has other columns than {examples[0].source}. Give all the same.")
+        n_branches = 1 + len(example.cuts)
+        for name, value in example.columns.items():
+            if isinstance(value, list) and len(value) != n_branches:
+                raise UserError(
+                    f"{example.source}: the column {name} has {len(value)} numbers, and the example has {n_branches} "
+                    "branches. Give it one number, or one for each branch."
+                )
 
 
 def checked_loss(returned: Any) -> tuple[Tensor, dict[str, Tensor]]:

@@ -71,6 +71,14 @@ KEYS = {
     "random_state data_seed": "`train.seed`",
     "torch_compile": "`train.compile`",
     "fsdp fsdp_config deepspeed": "`train.devices`, with `train.shard` and `train.offload`",
+    # Post-training.
+    "rl stage": "`train.objective`",
+    "dpo_beta rl_beta pref_beta orpo_alpha": "`preference.beta`",
+    "loss_type pref_loss": "`train.objective`, and for DPO `preference.loss`",
+    "rpo_alpha cpo_alpha pref_ftx loss_weights": "`preference.sft_weight`",
+    "simpo_gamma": "`preference.margin`",
+    "desirable_weight undesirable_weight": "`preference.good_weight` and `preference.bad_weight`",
+    "ref_model precompute_ref_log_probs": "nothing: the reference is the model as the run began",
     # What happens between steps.
     "output_dir": "`output`",
     "overwrite_output_dir": "the flag `--restart`",

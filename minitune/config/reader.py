@@ -18,6 +18,7 @@ from typing import Any
 import yaml
 
 from minitune.config.parsing import Setting, parse_override, parse_yaml
+from minitune.config.row_forms import check_mappings
 from minitune.config.schema import KEYS, SECTIONS, VARIABLES_KEY, Raw, typed_value
 from minitune.config.settings import Config
 from minitune.errors import UserError
@@ -63,7 +64,10 @@ def read_config(
     for key, example in REQUIRED.items():
         if key not in values:
             raise UserError(f"{key} is not set. Set it to {example}, in the config or as {key}=...")
-    return _build_config(values)
+    config = _build_config(values)
+    if needs_data:
+        check_mappings(config.data, config.train.objective)
+    return config
 
 
 def set_value(values: dict[str, Any], key: str, raw: Raw) -> None:

@@ -16,7 +16,14 @@ from minitune.errors import UserError, notice, suggest
 SECONDS_PER_UNIT = {"s": 1, "min": 60, "m": 60, "h": 3600, "d": 86400}
 POWER_OF_PREFIX = {"k": 1, "m": 2, "g": 3, "t": 4}
 TRACKER_NAMES = ("tensorboard", "wandb")
-SHAPE_KEYS = ("prompt", "response", "reasoning", "text", "messages")
+SHAPE_KEYS = ("prompt", "response", "reasoning", "text", "messages", "chosen", "rejected")
+AUTO_LR = {
+    "sft": {"lora": 2e-4, "full": 2e-5},
+    "dpo": {"lora": 1e-5, "full": 1e-6},
+    "orpo": {"lora": 5e-5, "full": 5e-6},  # it teaches the chosen answers too, as SFT does
+    "simpo": {"lora": 1e-5, "full": 1e-6},
+    "kto": {"lora": 1e-5, "full": 1e-6},
+}
 
 
 @dataclass(frozen=True)
@@ -54,6 +61,7 @@ Positive = Annotated[float, Range("above 0", lambda x: x > 0)]
 NonNegative = Annotated[float, Range("from 0 up", lambda x: x >= 0)]
 Ratio = Annotated[float, Range("from 0 to 1", lambda x: 0 <= x <= 1)]
 Dropout = Annotated[float, Range("from 0 to below 1", lambda x: 0 <= x < 1)]
+Smoothing = Annotated[float, Range("from 0 to below 0.5", lambda x: 0 <= x < 0.5)]
 Repeat = Annotated[float, Range("above 0, up to 1000", lambda x: 0 < x <= 1000)]
 Time = Annotated[str, "see `seconds`"]
 Size = Annotated[str, "see `size_in_bytes`"]
@@ -104,14 +112,18 @@ class Source:
     text: str | None = None
     messages: str | None = None
     system: str | None = None
+    chosen: str | None = None
+    rejected: str | None = None
+    label: str | None = None
 
     @property
     def mapping(self) -> dict[str, str | None]:
-        """The keys of `data:` that it replaces. Those of the row's shape go together, and `system` goes alone."""
+        """The keys of `data:` that it replaces. Those of the row's shape go together, and the others go alone."""
         shape = {key: getattr(self, key) for key in SHAPE_KEYS}
         mapping = shape if any(value is not None for value in shape.values()) else {}
-        if self.system is not None:
-            mapping["system"] = self.system
+        for key in ("system", "label"):
+            if getattr(self, key) is not None:
+                mapping[key] = getattr(self, key)
         return mapping
 
 
@@ -148,12 +160,19 @@ class DataConfig:
     messages: str | None = None
     ignore_keys: tuple[str, ...] = ()
     template_vars: Variables = field(default_factory=dict)
+    earlier_reasoning: Literal["train", "drop"] = "train"
+    chosen: str | None = None
+    rejected: str | None = None
+    label: str | None = None
 
     legacy: ClassVar[bool] = False  # see `LegacyDataConfig`
 
     def __post_init__(self) -> None:
-        if self.prompt is not None and self.response is None:
-            raise UserError("data.prompt is set and data.response is not. Set both, or neither.")
+        if (self.chosen is None) != (self.rejected is None):
+            raise UserError("only one of data.chosen and data.rejected is set. Set both, or neither.")
+        for key in ("response", "text", "label") if self.chosen is not None else ():
+            if getattr(self, key) is not None:
+                raise UserError(f"data.chosen and data.rejected are a row's answers, and data.{key} is set. Remove it.")
         if self.response is not None and self.prompt is None:
             raise UserError("data.response is set and data.prompt is not. Set both, or neither.")
         if self.reasoning is not None and self.response is None:
@@ -197,6 +216,7 @@ class LegacyDataConfig(DataConfig):
 class TrainConfig:
     """`train:` the updates, what happens between them, and how they are laid out on the hardware."""
 
+    objective: Literal["sft", "dpo", "orpo", "simpo", "kto"] = field(default="sft", kw_only=True)
     method: Literal["lora", "full"] = "lora"
     batch_size: Count = 8
     epochs: Positive = 1
@@ -250,6 +270,45 @@ class TrainConfig:
             raise UserError(
                 f"train.compile makes kernels of its own, and train.kernels asks for {self.kernels}. Remove one."
             )
+        if self.objective == "kto" and self.batch_size == 1:
+            raise UserError(
+                "train.batch_size is 1, and KTO's baseline gives each prompt another row's answer. Set it to 4 or "
+                "more: it is train.micro_tokens that bounds the memory."
+            )
+
+    @property
+    def peak_lr(self) -> float:
+        return AUTO_LR[self.objective][self.method] if self.lr == "auto" else self.lr
+
+
+@dataclass(frozen=True)
+class PreferenceConfig:
+    """`preference:` the losses of DPO, ORPO, SimPO and KTO."""
+
+    beta: Auto | Positive = "auto"
+    loss: Literal["sigmoid", "ipo", "robust"] = "sigmoid"
+    label_smoothing: Smoothing = 0.0
+    sft_weight: NonNegative = 0.0
+    margin: NonNegative = 0.5
+    good_weight: Positive = 1.0
+    bad_weight: Positive = 1.0
+
+    def beta_for(self, objective: str) -> float:
+        """SimPO's rewards are means over tokens, and so are far smaller than the sums of DPO and KTO."""
+        if self.beta != "auto":
+            return self.beta
+        return 2.0 if objective == "simpo" else 0.1
+
+    def unused_by(self, objective: str) -> list[str]:
+        """The keys that are set, and that it does not read."""
+        used = {
+            "dpo": ["beta", "loss", "sft_weight", *(["label_smoothing"] if self.loss == "robust" else [])],
+            "orpo": ["beta"],
+            "simpo": ["beta", "margin", "label_smoothing", "sft_weight"],
+            "kto": ["beta", "good_weight", "bad_weight"],
+        }
+        changed = [key for key, value in vars(self).items() if value != getattr(PreferenceConfig, key)]
+        return [key for key in changed if key not in used.get(objective, [])]
 
 
 @dataclass(frozen=True)
@@ -272,6 +331,7 @@ class Config:
     lora: LoraConfig = field(default_factory=LoraConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
+    preference: PreferenceConfig = field(default_factory=PreferenceConfig)
 
     def __post_init__(self) -> None:
         if self.train.method == "full" and self.model.quantize == "nf4":
@@ -297,3 +357,7 @@ class Config:
     def say_what_is_unused(self) -> None:
         if self.train.method == "full" and self.lora != LoraConfig():
             notice("train.method is full, so every weight is trained and the lora settings do not apply.")
+        objective = self.train.objective
+        for key in self.preference.unused_by(objective):
+            unless = " unless preference.loss is robust" if (objective, key) == ("dpo", "label_smoothing") else ""
+            notice(f"train.objective is {objective}, so preference.{key} does not apply{unless}.")

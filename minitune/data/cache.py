@@ -1,6 +1,7 @@
 """Examples on disk, mapped into memory as they are needed. A folder holds:
 
-    tokens.bin    uint32, every example end to end. The top bit says that a token is supervised.
+    tokens.bin    uint32, every example end to end. The top bit says that a token is supervised, and the next
+                  that it begins a further branch.
     index.bin     a row of INDEX for each example
     numbers.bin   float64, [examples, numeric columns]
     about.json    the format, the files' and the numeric columns' names, the notes, and which token ids occur
@@ -29,22 +30,26 @@ from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
 from minitune.data.example import Example
+from minitune.data.trees import Packing, Tree
 from minitune.errors import notice
 from minitune.io.atomic import atomic_write, discard, write_json
 from minitune.io.files import cache_folder, read_json
 
-FORMAT = 3
+FORMAT = 4
 ENTRIES = "tokens"  # two folders, side by side in the cache
 LOCKS = "locks"
 CHECKSUM = "checksum"
 TOKEN = np.dtype("<u4")
 NUMBER = np.dtype("<f8")
 SUPERVISED = np.uint32(2**31)
+NEW_BRANCH = np.uint32(2**30)
 INDEX = np.dtype(
     [
         ("end", "<i8"),  # where its tokens end in tokens.bin
         ("hash", "<u8"),  # of its tokens and their supervision
         ("length", "<i4"),
+        ("longest", "<i4"),  # of its branches
+        ("distinct", "<i4"),  # its tokens, if those that branches share count once
         ("supervised", "<i4"),  # how many of its tokens are
         ("file", "<i4"),  # a place in about.json's list
         ("line", "<u4"),
@@ -80,14 +85,20 @@ class Examples(Sequence[Example]):
         if isinstance(at, slice):
             return [self[i] for i in range(len(self))[at]]
         row = at if self.order is None else self.order[at]
-        end, _, length, _, file, line = self.rows[row].item()
+        end, _, length, longest, _, _, file, line = self.rows[row].item()
         stored = np.asarray(self.tokens[end - length : end])
         return Example(
-            tokens=(stored & ~SUPERVISED).astype(np.int32),
+            tokens=(stored & ~(SUPERVISED | NEW_BRANCH)).astype(np.int32),
             supervised=stored >= SUPERVISED,
             source=f"{self.about['files'][file]}:{line}",
             columns=dict(zip(self.number_names, self._numbers[row].tolist(), strict=True)),
+            cuts=tuple(np.flatnonzero(stored & NEW_BRANCH).tolist()) if longest < length else (),
         )
+
+    @property
+    def form(self) -> str:
+        """What the rows were read as: one of `ROW_FORMS`."""
+        return str(self.about["form"])
 
     def column(self, name: str) -> NDArray[Any]:
         """One field of INDEX, for every example."""
@@ -206,18 +217,18 @@ def _write_examples(folder: Path, examples: Iterator[Example], number_names: lis
             index = []
             numbers = []
             for example in block:
-                stored = (example.tokens.astype(TOKEN) | example.supervised * SUPERVISED).tobytes()
+                stored = _as_bytes(example)
                 tokens_file.write(stored)
                 end += len(example)
 
                 digest = int.from_bytes(hashlib.blake2b(stored, digest_size=8).digest())
                 file_name, _, line = example.source.rpartition(":")
                 file = files.setdefault(file_name, len(files))
-                index.append((end, digest, len(example), example.n_supervised, file, int(line)))
+                index.append((end, digest, len(example), *_tree_sizes(example), example.n_supervised, file, int(line)))
                 numbers.append([example.columns[name] for name in number_names])
             index_file.write(np.array(index, INDEX).tobytes())
             numbers_file.write(np.array(numbers, NUMBER).tobytes())
-            usage.add(block)
+            usage.add([branch for example in block for branch in (example.branches if example.cuts else [example])])
             count += len(block)
     return {
         "format": FORMAT,
@@ -228,6 +239,20 @@ def _write_examples(folder: Path, examples: Iterator[Example], number_names: lis
         "written": sorted(usage.written),
         "largest": (usage.largest, usage.largest_source),
     }
+
+
+def _as_bytes(example: Example) -> bytes:
+    stored = example.tokens.astype(TOKEN) | example.supervised * SUPERVISED
+    for cut in example.cuts:
+        stored[cut] |= NEW_BRANCH
+    return stored.tobytes()
+
+
+def _tree_sizes(example: Example) -> tuple[int, int]:
+    """Its `longest` and `distinct`."""
+    if not example.cuts:
+        return len(example), len(example)
+    return max(map(len, example.branches)), Tree(example, Packing(share=True)).rows
 
 
 def _blocks(examples: Iterator[Example]) -> Iterator[list[Example]]:

@@ -5,44 +5,29 @@ that examples stay strangers: attention, positions and targets must each stop at
 
 A token's hidden states depend only on the tokens before it. So where examples begin alike, their states are
 alike, and one set of rows serves them all: later examples read those rows' keys, and autograd adds up what each
-sends back. minitune/batch.py shows the result, and bins.py decides which examples go together.
+sends back. minitune/batch.py shows the result, trees.py has the shortcuts, and bins.py chooses what goes together.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from minitune.batch import Batch, Columns, Segments
-from minitune.data.bins import ALIGN, Tokens, assign_to_bins, shared_prefix
+from minitune.batch import Batch, Segments
+from minitune.columns import Branches
+from minitune.data.bins import ALIGN, assign_to_bins
 from minitune.data.example import Example
-
-
-@dataclass(frozen=True)
-class Packing:
-    """How examples are packed. A run turns both shortcuts on, unless the model has a loss that counts every token.
-
-    None of it changes the loss or the gradients, except that dropout draws other masks.
-    """
-
-    micro_tokens: int = 2**31  # the most rows in a micro-batch
-    share: bool = False  # compute a shared prefix once
-    skip: bool = False  # leave out the rows that no loss reads
-    long_after: int | None = None  # see `Spec.long_after`. Neither shortcut may make a longer example a shorter one.
+from minitune.data.trees import Packing as Packing
+from minitune.data.trees import Tree, with_columns
 
 
 def pack(examples: Sequence[Example], packing: Packing, rank: int = 0, world_size: int = 1) -> list[Batch]:
     """One rank's micro-batches. Every rank works out the same split, so nothing has to be sent."""
-    inputs = [_shareable(_input_tokens(example, packing), packing) for example in examples]
-    bins = assign_to_bins(inputs, packing.micro_tokens, packing.share, world_size)[rank]
+    trees = {i: Tree(example, packing) for i, example in enumerate(examples) if example.n_supervised}
+    bins = assign_to_bins(trees, packing, world_size)[rank]
     batches = [collate({i: examples[i] for i in members}, packing) for members in bins]
-
-    columns = Columns()
-    for name in examples[0].columns if examples else ():
-        columns[name] = torch.tensor([example.columns[name] for example in examples], dtype=torch.float32)
-    return [replace(batch, columns=columns) for batch in batches]
+    return with_columns(batches, bins, examples)
 
 
 def collate(examples: dict[int, Example], packing: Packing) -> Batch:
@@ -51,26 +36,30 @@ def collate(examples: dict[int, Example], packing: Packing) -> Batch:
     With no examples it is a filler, for a rank that has fewer micro-batches than another and must keep in step:
     all padding, a loss of zero, and a zero gradient for every parameter.
     """
+    trees = {index: Tree(example, packing) for index, example in examples.items()}
+
     # Give each token a row. A sequence borrows the rows of the prefix that it shares with the one before it.
-    sequences = [_input_tokens(example, packing) for example in examples.values()]
-    shareable = [_shareable(sequence, packing) for sequence in sequences]
+    branches = [branch for tree in trees.values() for branch in tree.in_sharing_order]
+    sequences = [packing.input_tokens(branch) for branch in branches]
     token_rows: list[NDArray[np.int64]] = []  # for each sequence, the row of each of its tokens
     own_lengths: list[int] = []  # and how many of those rows are not borrowed
     n_rows = 0
     for i, sequence in enumerate(sequences):
-        n_shared = shared_prefix(shareable[i], shareable[i - 1]) if packing.share and i > 0 else 0
+        n_shared = packing.shared_prefix(sequence, sequences[i - 1]) if i > 0 else 0
         own_rows = n_rows + np.arange(len(sequence) - n_shared)
         token_rows.append(np.concatenate([token_rows[-1][:n_shared], own_rows]) if n_shared else own_rows)
         own_lengths.append(len(own_rows))
         n_rows += len(own_rows)
 
-    # Token t predicts token t + 1 of the same example.
+    # Token t predicts token t + 1 of the same branch.
+    rows_of = dict(zip(branches, token_rows, strict=True))
     rows, targets, owners = [], [], []
-    for (index, example), example_rows in zip(examples.items(), token_rows, strict=True):
-        predicting = np.flatnonzero(example.supervised[1:])
-        rows.append(example_rows[predicting])
-        targets.append(example.tokens[predicting + 1])
-        owners.append(np.full(len(predicting), index))
+    for index, tree in trees.items():
+        for branch in tree.branches:
+            predicting = np.flatnonzero(branch.supervised[1:])
+            rows.append(rows_of[branch][predicting])
+            targets.append(branch.tokens[predicting + 1])
+            owners.append(np.full(len(predicting), index))
 
     # Pad to a multiple of 16 rows, where matmuls are fastest. Padding is a segment of its own, and is not supervised.
     # So any id will do, and nothing is ever masked by id: a model whose pad token is its EOS still learns to stop.
@@ -97,22 +86,8 @@ def collate(examples: dict[int, Example], packing: Packing) -> Batch:
         targets=_concatenate(targets),
         owners=_concatenate(owners),
         n_examples=len(examples),
+        branches=Branches.of([len(own) for own in targets]),
     )
-
-
-def _input_tokens(example: Example, packing: Packing) -> Tokens:
-    """Those that enter the model. The last supervised token is only a target, and no loss reads what follows it."""
-    if not packing.skip:
-        return example.tokens
-    last_supervised = np.flatnonzero(example.supervised)[-1]
-    if packing.long_after and len(example) > packing.long_after:
-        return example.tokens[: max(last_supervised, packing.long_after + 1)]
-    return example.tokens[:last_supervised]
-
-
-def _shareable(tokens: Tokens, packing: Packing) -> Tokens:
-    """What prefixes are compared by. A long sequence's ids are made negative, so it shares only with long ones."""
-    return -1 - tokens if packing.long_after and len(tokens) > packing.long_after else tokens
 
 
 def _segments(token_rows: list[NDArray[np.int64]], own_lengths: list[int]) -> Segments:

@@ -11,10 +11,11 @@ from dataclasses import replace
 import numpy as np
 
 from minitune.config import DataConfig
-from minitune.data.chats.encoder import Encoder, Rendered
+from minitune.data.chats.encoder import Branched, Encoder, Rendered
 from minitune.data.example import Example
 from minitune.data.notes import Notes
 from minitune.data.numeric_columns import NumericColumns
+from minitune.data.preferences import with_one_start
 from minitune.data.source_rows import Row, SourceFiles, SourceRows
 from minitune.errors import UserError
 
@@ -45,6 +46,8 @@ class Preparer:
             for row in batch:
                 if isinstance(row, Example):
                     yield from self._fit(row, None)
+                elif isinstance(row, Branched):
+                    yield from self._fit_tree([next(encoded) for _ in row.branches], row)
                 else:
                     yield from self._fit(next(encoded), row)
 
@@ -52,7 +55,7 @@ class Preparer:
         """The tokenizer lets go of Python's lock, so it works on one batch while the next is read and rendered."""
 
         def encode(batch: list[Row]) -> Iterator[Example]:
-            return self.encoder.encode([row for row in batch if isinstance(row, Rendered)])
+            return self.encoder.encode([text for row in batch for text in _texts_of(row)])
 
         with ThreadPoolExecutor(max_workers=1) as worker:
             batch = next(batches)
@@ -82,9 +85,37 @@ class Preparer:
             self.notes.add(example.source, f"cut to data.max_length ({limit:,}). The rest is not learned.")
             yield replace(example, tokens=example.tokens[:limit], supervised=example.supervised[:limit])
         else:
-            self.rows.left_out(_too_long(example, limit, is_cut))
-            why = "it is longer than" if action == "drop" else "the answer starts past"
-            self.notes.add(example.source, f"dropped, because {why} data.max_length ({limit:,}).")
+            self._drop_as_too_long(example, is_cut)
+
+    def _fit_tree(self, branches: list[Example], row: Branched) -> Iterator[Example]:
+        """`data.max_length` bounds each branch. They lose their ends, and the prompt is never cut."""
+        limit = self.config.max_length
+        if row.is_pair:
+            branches = with_one_start(branches[0], branches[1], is_plain=row.branches[0].plain is not None)
+        too_long = [(one, text.is_cut) for one, text in zip(branches, row.branches, strict=True) if len(one) > limit]
+        if too_long and self.config.too_long == "error":
+            raise UserError(_too_long(too_long[0][0], limit, too_long[0][1]))
+
+        cut = [replace(one, tokens=one.tokens[:limit], supervised=one.supervised[:limit]) for one in branches]
+        kept = [one for one in cut if one.n_supervised]
+        source = branches[0].source
+        lacks_answer = len(kept) < (2 if row.is_pair else 1)
+        if too_long and (lacks_answer or self.config.too_long == "drop"):
+            self._drop_as_too_long(*too_long[0])
+        elif lacks_answer or (row.is_pair and np.array_equal(cut[0].tokens, cut[1].tokens)):
+            why = f"do not differ within data.max_length ({limit:,})" if too_long else "give the same tokens"
+            self.rows.left_out(f"{source}: the two answers {why}. Raise data.max_length, or make them differ sooner.")
+            self.notes.add(source, f"dropped, because the two answers {why}.")
+        else:
+            if too_long:
+                self.notes.add(source, f"cut to data.max_length ({limit:,}). The rest is not learned.")
+            yield replace(kept[0], columns=row.columns).with_branches(kept)
+
+    def _drop_as_too_long(self, example: Example, is_cut: bool) -> None:
+        limit = self.config.max_length
+        self.rows.left_out(_too_long(example, limit, is_cut))
+        why = "it is longer than" if self.config.too_long == "drop" else "the answer starts past"
+        self.notes.add(example.source, f"dropped, because {why} data.max_length ({limit:,}).")
 
     def _windows(self, example: Example, starts_text: bool) -> Iterator[Example]:
         """Each window starts with the last token of the one before, so every token is a target exactly once."""
@@ -109,13 +140,21 @@ class Preparer:
             start += len(body) - 1
 
 
+def _texts_of(row: Row) -> list[Rendered]:
+    if isinstance(row, Branched):
+        return row.branches
+    return [row] if isinstance(row, Rendered) else []
+
+
 def _batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
     """There is always at least one. The last may be empty."""
     batch = []
     characters = 0
     for row in rows:
         batch.append(row)
-        characters += ROW_OVERHEAD + len(row if isinstance(row, Example) else row.text)
+        characters += ROW_OVERHEAD + (
+            len(row) if isinstance(row, Example) else sum(len(t.text) for t in _texts_of(row))
+        )
         if characters >= BATCH_CHARACTERS:
             yield batch
             batch = []

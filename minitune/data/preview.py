@@ -4,60 +4,93 @@ import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from itertools import groupby, islice
+from itertools import groupby, islice, pairwise
 from typing import Any
 
+from minitune.data.chats.rows.labels import LABEL
 from minitune.data.chats.tokens.tokenizer import Tokenizer
 from minitune.data.example import Example
+from minitune.data.preferences import answer_start, common_length
 from minitune.errors import notice, printable
 
 GREEN = ("\x1b[1;32m", "\x1b[0m")
 BRACKETS = ("[[", "]]")
+MEANINGS = {"pairs": "The model learns to prefer the chosen answer, by", "labels": "A label is about"}
 SHOWN = 3  # without --limit or --json
 
 
-def preview(examples: Sequence[Example], tokenizer: Tokenizer, limit: int | None, as_json: bool) -> None:
+def preview(
+    examples: Sequence[Example], tokenizer: Tokenizer, limit: int | None, as_json: bool, form: str = "answers"
+) -> None:
     if as_json:
         for example in islice(examples, limit):
-            print(json.dumps(_as_json(example, tokenizer)))
+            print(json.dumps(_as_json(example, tokenizer, form)))
         return
 
+    meaning = MEANINGS.get(form, "The model learns to write")
     if sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
         opening, closing = GREEN
-        notice("The model learns to write what is in green.")
+        notice(f"{meaning} what is in green.")
     else:
         opening, closing = BRACKETS
-        notice("The model learns to write what is between [[ and ]].")
+        notice(f"{meaning} what is between [[ and ]].")
     for example in islice(examples, limit or SHOWN):
         heading = f"--- {example.source}: {len(example):,} tokens, {example.n_supervised:,} supervised"
         for name, number in example.columns.items():
             heading += f", {name} = {number:g}"
+        if form == "labels":
+            heading += ", a good answer" if example.columns[LABEL] else ", a bad answer"
         print(f"\n{printable(heading)}")
 
-        shown = ""
-        for text, is_supervised in spans(example, tokenizer):
-            shown += f"{opening}{printable(text)}{closing}" if is_supervised else printable(text)
-        print(shown)
+        for label, branch, start, end in _parts(example, form):
+            if label:
+                print(f"--- {label}")
+            shown = ""
+            for text, is_supervised in spans(branch, tokenizer, start, end):
+                shown += f"{opening}{printable(text)}{closing}" if is_supervised else printable(text)
+            print(shown)
 
 
-def _as_json(example: Example, tokenizer: Tokenizer) -> dict[str, Any]:
-    tokens = example.tokens.tolist()
-    line = {
-        "source": example.source,
-        "text": tokenizer.decode(tokens),
-        "tokens": tokens,
-        "supervised": [text for text, is_supervised in spans(example, tokenizer) if is_supervised],
-    }
+def _parts(example: Example, form: str) -> Iterator[tuple[str, Example, int, int]]:
+    """What to show, so that shared tokens come once: a label, a branch, and from where to where in it."""
+    branches = example.branches
+    first = branches[0]
+    if form == "pairs":
+        start = min(common_length(*branches), answer_start(first))
+        yield "", first, 0, start
+        for label, branch in zip(("chosen", "rejected"), branches, strict=True):
+            yield label, branch, start, len(branch)
+        return
+    yield "", first, 0, len(first)
+    for number, (before, branch) in enumerate(pairwise(branches), start=2):
+        start = min(common_length(before, branch), answer_start(branch))
+        yield f"branch {number}, after the first {start:,} tokens of branch {number - 1}", branch, start, len(branch)
+
+
+def _as_json(example: Example, tokenizer: Tokenizer, form: str) -> dict[str, Any]:
+    """The `text` and `tokens` of a tree are those of a pair's chosen answer, or of a chat's last."""
+    branches = [_branch_as_json(branch, tokenizer) for branch in example.branches]
+    line = {"source": example.source} | branches[0 if form == "pairs" else -1]
+    if len(branches) > 1:
+        line["supervised"] = [text for branch in branches for text in branch["supervised"]]
+        line["branches"] = branches
     if example.columns:
         line["columns"] = dict(example.columns)
     return line
 
 
-def spans(example: Example, tokenizer: Tokenizer) -> Iterator[tuple[str, bool]]:
+def _branch_as_json(branch: Example, tokenizer: Tokenizer) -> dict[str, Any]:
+    tokens = branch.tokens.tolist()
+    supervised = [text for text, is_supervised in spans(branch, tokenizer) if is_supervised]
+    return {"text": tokenizer.decode(tokens), "tokens": tokens, "supervised": supervised}
+
+
+def spans(
+    example: Example, tokenizer: Tokenizer, start: int = 0, stop: int | None = None
+) -> Iterator[tuple[str, bool]]:
     """The example's text, a run of supervised or unsupervised tokens at a time."""
     tokens = example.tokens.tolist()
-    start = 0
-    for is_supervised, run in groupby(example.supervised.tolist()):
+    for is_supervised, run in groupby(example.supervised[start:stop].tolist()):
         end = start + len(list(run))
         # Some decoders drop a leading space, so each run is decoded after the token before it.
         previous = max(0, start - 1)

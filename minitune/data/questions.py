@@ -4,17 +4,18 @@ The token cache has neither a row's columns nor the text of its turns. So the ro
 """
 
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from minitune.config import DataConfig
-from minitune.data.chats.encoder import Encoder, Rendered
+from minitune.data.chats.encoder import Branched, Encoder
 from minitune.data.chats.messages import THINK, Chat, Message, with_reasoning
 from minitune.data.chats.row_answers import written_answer
 from minitune.data.chats.rows.cells import Cells
+from minitune.data.chats.rows.preferences import PreferenceReader
 from minitune.data.chats.rows.reader import RowReader
 from minitune.data.chats.rows.shapes import Text
 from minitune.data.chats.templates.channel import REASONING
@@ -25,10 +26,9 @@ from minitune.data.example import Example
 from minitune.data.files.record import Record
 from minitune.data.notes import Notes
 from minitune.data.numeric_columns import NumericColumns
+from minitune.data.preferences import wanted_answers
 from minitune.data.source_rows import Row, SourceRows
 from minitune.errors import UserError, counted, notice
-
-PASSED_OVER = Example(np.zeros(0, dtype=np.int32), np.zeros(0, dtype=np.bool_))
 
 
 @dataclass(frozen=True)
@@ -55,17 +55,20 @@ class ReadRow(NamedTuple):
     shape: Chat | Text | None  # None if the file has only its tokens
 
 
-def find_questions(config: DataConfig, encoder: Encoder, examples: Sequence[Example]) -> list[Question]:
-    """`examples` are those of data.eval, or else some of data.train."""
+def find_questions(
+    config: DataConfig, encoder: Encoder, examples: Sequence[Example], form: str = "answers"
+) -> list[Question]:
+    """`examples` are those of data.eval, or else some of data.train. Of preference data, the wanted answers count."""
+    examples = list(wanted_answers(examples, form))
     key = "data.eval" if isinstance(config.eval, str | tuple) else "data.train"
     rows = _RowsAt({example.source for example in examples}, encoder)
-    for source in find_sources(key, config):
+    for source in find_sources(key, config, form):
         deque(rows.read(source), maxlen=0)
 
     questions = []
     n_without = 0
     for example in examples:
-        alike = rows.found[example.source, _opening(example, config.max_length)]
+        alike = rows.found[example.source, _opening(example.branches[0], config.max_length)]
         own = list(_questions_of(alike[0], example, encoder)) if alike else []
         alike.rotate(-1)  # rows may share a line, and even their text
         if len(own) > 1:
@@ -103,15 +106,24 @@ class _RowsAt(SourceRows):
         self.places = places
         self.found: dict[tuple[str, bytes], deque[ReadRow]] = defaultdict(deque)
 
-    def render(self, reader: RowReader, record: Record, place: str) -> Row:
+    def render(self, reader: RowReader, record: Record, place: str) -> list[Row]:
         if place not in self.places or not record.is_whole:
-            return PASSED_OVER
-        row = super().render(reader, record, place)
-        is_text = isinstance(row, Rendered)
-        example = next(self.encoder.encode([row])) if isinstance(row, Rendered) else row
-        shape = reader.read(Cells(record, place, self.notes)) if is_text else None
-        self.found[place, _opening(example, self.encoder.max_length)].append(ReadRow(record.columns, shape))
-        return row
+            return []
+        rows = super().render(reader, record, place)
+        for row in rows[:1]:  # of a pair, the chosen answer
+            if isinstance(row, Example):
+                self._keep([row], ReadRow(record.columns, None))
+                continue
+            cells = Cells(record, place, self.notes)
+            shape = reader.read_judged(cells)[0].row if isinstance(reader, PreferenceReader) else reader.read(cells)
+            branches = self.encoder.encode(row.branches if isinstance(row, Branched) else [row])
+            self._keep(branches, ReadRow(record.columns, shape))
+        return rows
+
+    def _keep(self, branches: Iterable[Example], row: ReadRow) -> None:
+        """Under each branch, since data.max_length may have dropped any."""
+        for branch in branches:
+            self.found[branch.source, _opening(branch, self.encoder.max_length)].append(row)
 
 
 def _opening(example: Example, max_length: int) -> bytes:

@@ -7,6 +7,7 @@ import numpy as np
 
 from minitune.config import DataConfig, Source, as_sources
 from minitune.data.cache import Examples
+from minitune.data.chats.rows.labels import LABEL
 from minitune.data.mixing import source_numbers
 from minitune.errors import counted
 
@@ -24,13 +25,14 @@ def report(config: DataConfig, train: Examples, held_out: Examples | None) -> It
 
 
 def describe(name: str, examples: Examples, with_notes: bool, sources: Sequence[Source] = ()) -> Iterator[str]:
-    lengths = examples.column("length")
+    lengths = examples.column("longest")
     yield f"{name}: {_size(examples)}"
     if len(sources) > 1 or any(source.repeat != 1 for source in sources):
         yield from _report_sources(examples, sources)
     percentiles = np.percentile(lengths, [0, 50, 90, 99, 100], method="inverted_cdf")
     shortest, p50, p90, p99, longest = percentiles.astype(int).tolist()
     yield f"  lengths: shortest {shortest:,}, p50 {p50:,}, p90 {p90:,}, p99 {p99:,}, longest {longest:,}"
+    yield from _report_branches(examples)
     unrepeated = Examples(examples.folder, np.unique(examples.places()))  # without those that `repeat` made
     yield from _report_duplicates(unrepeated)
 
@@ -51,6 +53,19 @@ def _size(examples: Examples) -> str:
     return (
         f"{counted(len(examples), 'example')}, {tokens:,} tokens, {supervised:,} supervised ({supervised / tokens:.0%})"
     )
+
+
+def _report_branches(examples: Examples) -> Iterator[str]:
+    if examples.form == "labels":
+        n_good = int(examples.numbers(LABEL).sum())
+        yield f"  labels: {n_good:,} good, {len(examples) - n_good:,} bad"
+    lengths = examples.column("length")
+    is_tree = examples.column("longest") < lengths
+    if not is_tree.any():
+        return
+    trees = counted(int(is_tree.sum()), "pair" if examples.form == "pairs" else "chat")
+    distinct = examples.column("distinct")[is_tree].sum(dtype=np.int64) / lengths[is_tree].sum(dtype=np.int64)
+    yield f"  branches: in {trees}, {1 - distinct:.0%} of the tokens are shared. The lengths are of the longest branch."
 
 
 def _report_sources(examples: Examples, sources: Sequence[Source]) -> Iterator[str]:

@@ -6,10 +6,16 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from minitune.config import DataConfig
-from minitune.data.chats.encoder import Encoder, Rendered
+from minitune.config.settings import SHAPE_KEYS
+from minitune.data.chats.encoder import Branched, Encoder, Rendered
+from minitune.data.chats.messages import Chat
 from minitune.data.chats.rows import token_rows
 from minitune.data.chats.rows.cells import Cells
+from minitune.data.chats.rows.labels import LABEL
+from minitune.data.chats.rows.preferences import PreferenceReader, objective_hint
 from minitune.data.chats.rows.reader import RowReader
+from minitune.data.chats.rows.shapes import Text
+from minitune.data.chats.rows.spellings import PAIR_COLUMNS
 from minitune.data.chats.templates.template import TemplateLimitError
 from minitune.data.example import Example
 from minitune.data.files.readers import read_records
@@ -25,7 +31,7 @@ OWN_MAPPINGS = (
     '{path: a.csv, prompt: "{question}", response: "{answer}"}.'
 )
 
-Row = Rendered | Example  # an example, if the file has its tokens
+Row = Rendered | Branched | Example  # an example, if the file has its tokens
 
 
 class SourceFiles(NamedTuple):
@@ -36,6 +42,7 @@ class SourceFiles(NamedTuple):
     config: DataConfig  # with the source's own mapping
     borrowed: Sequence[tuple[str, DataConfig]] = ()  # other sources' paths and mappings, for a file that one fits
     shares_mapping: bool = False  # whether its mapping is the section's, in a run that has other sources
+    form: str = "answers"  # one of `ROW_FORMS`
 
 
 class SourceRows:
@@ -57,7 +64,7 @@ class SourceRows:
             for record in records:
                 place = f"{file.name}:{record.line}"
                 try:
-                    yield self.render(reader, record, place)
+                    yield from self.render(reader, record, place)
                 except TemplateLimitError:
                     raise
                 except UserError as error:
@@ -78,19 +85,26 @@ class SourceRows:
         if self.first_reason is None:
             self.first_reason = reason
 
-    def _reader(self, config: DataConfig) -> RowReader:
+    def _reader(self, config: DataConfig, form: str) -> RowReader:
         """Sources that have one mapping share a reader, which checks that it means the same in all their files."""
         for reader in self.readers:
             if reader.config == config:
                 return reader
-        self.readers.append(RowReader(config, self.encoder.template))
+        self.readers.append(self._new_reader(config, form))
         return self.readers[-1]
+
+    def _new_reader(self, config: DataConfig, form: str) -> RowReader:
+        if form == "answers":
+            return RowReader(config, self.encoder.template)
+        return PreferenceReader(config, self.encoder.template, takes_labels=form == "labels")
 
     def _open(self, file: DataFile, source: SourceFiles, limit: int | None) -> tuple[RowReader, Iterator[Record]]:
         """A file's records, once the first of them have shown which columns it has, and so which reader suits it."""
-        reader = self._reader(source.config)
-        others = {path: self._reader(config) for path, config in source.borrowed}
+        reader = self._reader(source.config, source.form)
+        others = {path: self._reader(config, source.form) for path, config in source.borrowed}
         usable = reader.usable_columns.union(*(other.usable_columns for other in others.values()))
+        if not reader.mapping.settings and not source.config.legacy:  # so that a pair is known for one, under SFT too
+            usable.update(*PAIR_COLUMNS)
         records = read_records(file, usable | token_rows.COLUMNS, self.notes)
         first_records = _first_records(records, limit)
         if not first_records:
@@ -99,7 +113,7 @@ class SourceRows:
             return reader, records
 
         place = f"{file.name}:{first_records[0].line}"
-        fitting = [path for path, other in others.items() if self._fits(other.config, place, first_records)]
+        fitting = [path for path, other in others.items() if self._fits(other, source.form, place, first_records)]
         if fitting:
             self.notes.add(file.name, f"it has no mapping of its own, and is read with that of {fitting[0]}.")
             reader = others[fitting[0]]
@@ -112,26 +126,45 @@ class SourceRows:
         self.numbers.begin_file(file.name, first_records)
         return reader, chain(first_records, records)
 
-    def _fits(self, config: DataConfig, place: str, first_records: list[Record]) -> bool:
+    def _fits(self, reader: RowReader, form: str, place: str, first_records: list[Record]) -> bool:
         """Whether a file has all the columns that a mapping names."""
         try:
-            RowReader(config, self.encoder.template).begin_file(place, first_records)
+            self._new_reader(reader.config, form).begin_file(place, first_records)
         except UserError:
             return False
         return True
 
-    def render(self, reader: RowReader, record: Record, place: str) -> Row:
+    def render(self, reader: RowReader, record: Record, place: str) -> list[Row]:
+        """There is one, except that KTO takes a pair as two, and that a pair of equal answers is left out."""
         if record.problem:
             raise UserError(f"{place}: {record.problem}")
         cells = Cells(record, place, self.notes)
+        if isinstance(reader, PreferenceReader):
+            return self._render_preference(reader, cells)
         if _has_only_tokens(cells, reader):
             example = token_rows.read_tokens(cells, len(self.encoder.tokenizer.vocabulary), reader.config.supervise)
-            return replace(example, columns=self._read_rest(cells))
-        row = reader.read(cells)
+            return [replace(example, columns=self._read_rest(cells))]
+
+        row = _read_answers(reader, cells)
         numbers = self._read_rest(cells)
-        rendered = self.encoder.render(row, place, self.notes)
-        rendered.columns = numbers
-        return rendered
+        branches = self.encoder.render_branches(row, place, self.notes)
+        if len(branches) > 1:
+            return [Branched(branches, numbers)]
+        branches[0].columns = numbers
+        return [branches[0]]
+
+    def _render_preference(self, reader: PreferenceReader, cells: Cells) -> list[Row]:
+        judged = reader.read_judged(cells)
+        numbers = self._read_rest(cells)
+        texts = [self.encoder.render(one.row, cells.source, self.notes) for one in judged]
+        if len(texts) == 2 and texts[0].text == texts[1].text:
+            self.left_out(f"{cells.source}: the chosen and the rejected answer are the same. Make them differ.")
+            cells.note("dropped, because the chosen and the rejected answer are the same.")
+            return []
+        if reader.labels is None:
+            return [Branched(texts, numbers, is_pair=True)]
+        labels = [{LABEL: float(one.is_good)} for one in judged]
+        return [Branched([text], numbers | label) for text, label in zip(texts, labels, strict=True)]
 
     def _read_rest(self, cells: Cells) -> dict[str, float]:
         """The row's numbers. Any other columns are named."""
@@ -148,6 +181,21 @@ class SourceRows:
         reason = str(error).removeprefix(f"{place}: ")
         self.notes.add(place, f"skipped: {reason}")
         self.rows_skipped += 1
+
+
+def _read_answers(reader: RowReader, cells: Cells) -> Chat | Text:
+    """For SFT, which names the objective that a row of preference data is meant for."""
+    is_mapped = any(getattr(reader.config, key) is not None for key in SHAPE_KEYS)
+    hint = None if is_mapped else objective_hint(cells)
+    try:
+        row = reader.read(cells)
+    except UserError as error:
+        if hint is None:
+            raise
+        raise UserError(f"{error} {hint}") from None
+    if hint is not None:
+        cells.note(hint)
+    return row
 
 
 def _first_records(records: Iterator[Record], limit: int | None) -> list[Record]:

@@ -101,6 +101,7 @@ class Sharder:
                 ignored_params=kept_whole,
             )
         register_fsdp_forward_method(self.root, "next_logits")
+        register_fsdp_forward_method(self.root, "log_probabilities")
 
         # One at a time, since FSDP pads a copy of each shard that is shorter than the other ranks'.
         for name in list(self.shards):

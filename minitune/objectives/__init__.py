@@ -2,6 +2,8 @@
 
 from minitune.config import Config
 from minitune.errors import UserError
+from minitune.objectives.kto import KTO
+from minitune.objectives.preference import pair_objective
 from minitune.objectives.weighted import weighted_by
 from minitune.training.objective import Objective
 
@@ -9,6 +11,11 @@ from minitune.training.objective import Objective
 def choose_objective(config: Config, given: Objective | None) -> Objective:
     """The one that was passed to `minitune.train`, or else the one that the config asks for."""
     weight = config.data.weight
+    name = config.train.objective
+    if given is None and name == "kto":
+        return KTO(config.preference, weight, config.data.max_length).objective
+    if given is None and name != "sft":
+        return pair_objective(name, config.preference, weight)
     if given is None:
         return Objective() if weight is None else weighted_by(weight)
     if weight is not None and weight not in given.columns:

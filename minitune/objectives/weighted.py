@@ -5,20 +5,19 @@
 So within a step, a weight of 2 is the same as the example twice, and a weight of 0 is the same as leaving it out.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
 from minitune.batch import Batch
 from minitune.data.example import Example
 from minitune.models.decoder import Decoder
-from minitune.training.objective import Metrics, Objective
+from minitune.training.objective import Metrics, Objective, token_losses
 
 
 def weighted_by(column: str) -> Objective:
     def weighted_loss(model: Decoder, batch: Batch) -> tuple[Tensor, Metrics]:
-        hidden = model.hidden_states(model.embed(batch.tokens), batch)
-        losses = model.token_losses(hidden, batch.targets)
+        losses = token_losses(model, batch)
         weights = batch.columns[column][batch.owners]  # each token gets its example's
         return (weights * losses).sum(), {}
 
@@ -27,3 +26,10 @@ def weighted_by(column: str) -> Objective:
         return total or 1.0  # if every weight is zero, so is the loss
 
     return Objective(weighted_loss, weighted_tokens, columns=[column])
+
+
+def total_weight(column: str | None) -> Callable[[Sequence[Example]], float]:
+    """The denominator of a mean over examples, and not over tokens."""
+    if column is None:
+        return len
+    return lambda examples: sum(example.columns[column] for example in examples) or 1.0

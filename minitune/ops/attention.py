@@ -4,6 +4,8 @@ No [tokens, tokens] mask is ever built. The plain code gives PyTorch's attention
 segment in chunks. Flash attention takes the segments' offsets, and does them all in one launch.
 """
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,6 +18,7 @@ from minitune.ops.fused.chunked_attention import attend_in_chunks, is_long
 from minitune.ops.fused.flash_attention import WIDEST, flash_attention
 from minitune.ops.fused.split_attention import SplitAttention, can_split
 from minitune.ops.fused.tiled_attention import TiledAttention
+from minitune.ops.fused.wide_attention import attend_in_groups, is_wide
 from minitune.ops.sinks import attention_with_sinks
 
 # Not cuDNN, which has been reported to give NaN gradients under an explicit mask.
@@ -46,6 +49,10 @@ def attention(
 
     if SPLIT in backend.fast and can_split(k, v, segments, window, slopes, sinks):  # a faster form, for CPUs in fp32
         return SplitAttention.apply(q, k, v, segments, scale)
+
+    if is_wide(segments, len(k)):  # this same code, on a few segments at a time
+        attend = partial(attention, scale=scale, backend=backend, window=window, slopes=slopes, sinks=sinks)
+        return attend_in_groups(attend, q, k, v, segments)
 
     # Lay each segment's keys and values end to end.
     if segments.key_index is not None:

@@ -22,9 +22,10 @@ from minitune.planner.layout import Layout
 from minitune.planner.timeline import Trace
 from minitune.planner.work import WIDE, Work
 from minitune.planner.workload import Workload, Workloads
-from minitune.planner.worst_cases import stand_in
+from minitune.planner.worst_cases import shaped_like
 
 SHORT, LONG = WIDE, 2 * WIDE  # rows in the two passes
+MOST_BRANCHES = 8  # in those
 LAUNCH_SECONDS = 15e-6  # of Python and PyTorch, for each op
 HOST_BANDWIDTH = 20e9  # bytes a second, for an optimizer on the CPU
 
@@ -156,8 +157,11 @@ class Estimator:
 
     def _probe(self, rows: int, recompute: bool) -> Trace:
         packing = self.workloads.packing(rows)
-        length = rows + 1 if packing.skip else rows  # an example's last token is then no row
-        (batch,) = pack([stand_in(length, 0, self.workloads.sample.longest.columns)], packing)
+        example = self.workloads.sample.longest[0]
+        if len(example.cuts) >= MOST_BRANCHES:  # the objective may need a pair, but hardly so many
+            example = example.branches[0]
+        length = rows // (1 + len(example.cuts)) + packing.skip  # when skipping, a branch's last token is no row
+        (batch,) = pack([shaped_like(example, length)], packing)
         return self.trace(Workload(batch, accumulates=True, held_out=None), recompute)
 
 

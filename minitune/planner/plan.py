@@ -30,6 +30,7 @@ from minitune.planner.fakes import fake_mesh
 from minitune.planner.ladder import ladder
 from minitune.planner.layout import Layout
 from minitune.planner.rehearsal import isolated_copy
+from minitune.planner.stand_in_policy import rehearse
 from minitune.planner.timeline import Trace
 from minitune.planner.trace import Tracer
 from minitune.planner.work import Work
@@ -97,11 +98,14 @@ class Planner:
 
     @paused_gc()  # the first trace imports much of torch
     def plan(self) -> Plan:
+        if not self.is_forked:
+            self._rehearse()
         if self.config.debug:
             return self._untraced()
         if self.is_forked:
             try:
                 self.objective = isolated_copy(self.objective)
+                self._rehearse()
                 return self._choose()
             except UserError:
                 raise
@@ -118,6 +122,14 @@ class Planner:
                 raise
             _say_untraceable("model", error, "Each layout setting that is auto takes its fastest value")
             return self._untraced()
+
+    def _rehearse(self) -> None:
+        """Runs the objective's `prepare` stage, if it has one."""
+        workloads = self.workloads
+        self.objective, sample, needs_start = rehearse(self.objective, workloads.sample, self.config.method)
+        self.keeps_start |= needs_start
+        self.workloads = Workloads(sample, workloads.shortcuts, workloads.backend, workloads.world_size)
+        self._forget_traces()
 
     def _budget(self) -> int:
         if self.config.memory != "auto":
@@ -197,7 +209,8 @@ class Planner:
     def _untraced(self) -> Plan:
         layout = self._ladder(at_every_size=False)[0]
         packing = self.workloads.packing(layout.micro_tokens)
-        return Plan(layout, packing, Trace(), 0, self.budget, None, keeps_start=self.is_forked, is_traced=False)
+        keeps_start = self.is_forked or self.keeps_start
+        return Plan(layout, packing, Trace(), 0, self.budget, None, keeps_start=keeps_start, is_traced=False)
 
     # Judging one layout.
 

@@ -101,7 +101,8 @@ def _duration(seconds: float) -> str:
 def _sample(source: ModelSource) -> DataSample:
     config = source.config
     if config.data.train:
-        data = load_dataset(config.data, source.tokenizer, source.vocab, config.train.seed)
+        objective = config.train.objective
+        data = load_dataset(config.data, source.tokenizer, source.vocab, config.train.seed, objective=objective)
         return DataSample.of(Schedule(config.train, data.train), data)
     return DataSample.assumed(config)
 

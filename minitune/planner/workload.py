@@ -9,14 +9,16 @@ from typing import Self
 
 from minitune.batch import Batch
 from minitune.config import Config
+from minitune.config.row_forms import ROW_FORMS
 from minitune.data.bins import ALIGN
 from minitune.data.cache import Examples
+from minitune.data.chats.rows.labels import LABEL
 from minitune.data.dataset import Dataset
 from minitune.data.example import Example
 from minitune.data.packing import Packing, pack
 from minitune.ops.backend import Backend
 from minitune.ops.fused.chunked_attention import LONG, is_long
-from minitune.planner.worst_cases import stand_in, worst_cases
+from minitune.planner.worst_cases import shaped_like, stand_in, worst_cases
 from minitune.training.schedule import Schedule
 
 SAMPLED = 256  # examples
@@ -32,7 +34,7 @@ class DataSample:
     """What the planner knows of the data."""
 
     steps: Sequence[Sequence[Example]]
-    longest: Example
+    longest: Sequence[Example]  # by all its tokens, and by those that are left if its branches share
     held_out: Sequence[Example] = ()
     is_assumed: bool = False  # there is no data, so the plan must hold for any
     total_steps: int | None = None  # of the run, if that is known
@@ -42,15 +44,20 @@ class DataSample:
         """The first steps, and the longest examples."""
         n_steps = max(1, SAMPLED // schedule.config.batch_size)
         steps = [step.examples for step in islice(schedule.steps(), n_steps)]
-        held_out = [_longest(data.eval), *data.eval[:SAMPLED]] if isinstance(data.eval, Examples) else []
+        held_out = [*_longest(data.eval), *data.eval[:SAMPLED]] if isinstance(data.eval, Examples) else []
         return cls(steps, _longest(data.train), held_out, total_steps=schedule.total)
 
     @classmethod
     def assumed(cls, config: Config) -> Self:
         """One step of examples that are as long as any may be."""
         columns = {} if config.data.weight is None else {config.data.weight: 1.0}
-        examples = [stand_in(config.data.max_length, i, columns) for i in range(config.train.batch_size)]
-        return cls([examples], examples[0], is_assumed=True, total_steps=config.train.steps)
+        form = ROW_FORMS[config.train.objective]
+        if form == "labels":
+            columns[LABEL] = 1.0
+        n_branches = 2 if form == "pairs" else 1
+        like = stand_in(2, 0, columns).with_branches([stand_in(2, 0, columns)] * n_branches)
+        examples = [shaped_like(like, config.data.max_length, i) for i in range(config.train.batch_size)]
+        return cls([examples], examples[:1], is_assumed=True, total_steps=config.train.steps)
 
 
 @dataclass(frozen=True)
@@ -106,12 +113,13 @@ class Workloads:
         steps = self.batches(micro_tokens)
         packing = self.packing(micro_tokens)
         accumulates = any(len(step) > 1 for step in steps)
-        if self.sample.is_assumed:
+        if self.sample.is_assumed and not self.sample.longest[0].cuts:
             n_examples = math.ceil(len(self.sample.steps[0]) / self.world_size)
-            batches = worst_cases(self.sample.longest, n_examples, packing, self.backend)
+            batches = worst_cases(self.sample.longest[0], n_examples, packing, self.backend)
             return [Workload(batch, accumulates, None) for batch in batches]
 
-        candidates = pack([self.sample.longest], packing) + [batch for step in steps for batch in step]
+        candidates = [batch for example in self.sample.longest for batch in pack([example], packing)]
+        candidates += [batch for step in steps for batch in step]
         heaviest = max(candidates, key=_weight)
         held_out = max(pack(self.sample.held_out, packing), key=_weight) if self.sample.held_out else None
         if held_out is not None and _weight(held_out) <= _weight(heaviest):  # and it keeps no activations
@@ -136,5 +144,6 @@ def _mask_entries(batch: Batch) -> int:
     return sum(queries * keys for queries, keys in lengths if keys <= LONG)
 
 
-def _longest(examples: Examples) -> Example:
-    return examples[int(examples.column("length").argmax())]
+def _longest(examples: Examples) -> list[Example]:
+    places = dict.fromkeys(int(examples.column(size).argmax()) for size in ("length", "distinct"))
+    return [examples[place] for place in places]

@@ -6,6 +6,7 @@ it leaves the last block fewer queries than keys. And an example can need more t
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -18,13 +19,19 @@ from minitune.ops.fused.chunked_attention import LONG
 from minitune.ops.fused.tiled_attention import TILE
 
 
-def stand_in(length: int, token: int, columns: Mapping[str, float], prompt: int = 0) -> Example:
+def stand_in(length: int, token: int, columns: Mapping[str, Any], prompt: int = 0) -> Example:
     """An example that repeats one token, so that it shares no prefix with one that repeats another.
 
     `prompt` is how many of its first rows no loss reads.
     """
     first_supervised = min(1 + prompt, length - 1)
     return Example(np.full(length, token, np.int32), np.arange(length) >= first_supervised, columns=columns)
+
+
+def shaped_like(example: Example, length: int, number: int = 0) -> Example:
+    """A stand-in with its columns, and as many branches, each of `length` tokens. Each `number` gives others."""
+    n_branches = 1 + len(example.cuts)
+    return example.with_branches([stand_in(length, number * n_branches + i, {}) for i in range(n_branches)])
 
 
 def worst_cases(longest: Example, n_examples: int, packing: Packing, backend: Backend) -> list[Batch]:

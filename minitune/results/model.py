@@ -14,6 +14,7 @@ import torch
 from minitune.batch import Batch
 from minitune.config import DataConfig, Source
 from minitune.config.settings import size_in_bytes
+from minitune.data.cache import Examples
 from minitune.data.chats.encoder import Encoder
 from minitune.data.chats.prompts import Prompt, Prompts, Tools
 from minitune.data.chats.rows.mapping import ScoredAsTrained
@@ -21,7 +22,6 @@ from minitune.data.chats.templates.template import choose_template
 from minitune.data.chats.tokens.tokenizer import stop_ids
 from minitune.data.chats.typed_columns import Columns
 from minitune.data.dataset import load_held_out
-from minitune.data.example import Example
 from minitune.data.files.in_memory import write_rows
 from minitune.data.questions import find_questions
 from minitune.distributed.ranks import Ranks, local_bytes
@@ -33,7 +33,7 @@ from minitune.objectives.judging import Judge, means_of
 from minitune.objectives.scorers import Function, Scorer, as_settings, find_scorers
 from minitune.results.export import export
 from minitune.results.origin import find_origin
-from minitune.results.scores import Scores, score
+from minitune.results.scores import Scores, score, score_preferences
 from minitune.sampling.draw import Sampling
 from minitune.sampling.sampler import Drawn, Sampler, whole_answers
 from minitune.sampling.set_up import set_up_sampler
@@ -131,7 +131,11 @@ class Model:
         with tempfile.TemporaryDirectory(prefix="minitune-") as folder:
             file = data if data is None or isinstance(data, str | Path) else write_rows(data, "data", Path(folder))
             examples = self.held_out(file)
-            return self.score(examples, stage, self.judge(file, examples, scorers))
+            judge = self.judge(file, examples, scorers)
+            reference = None
+            if stage == "tuned" and self.origin.base and self.config.train.objective in ("dpo", "kto"):
+                reference = self.score(examples, "start" if self.origin.start else "base")
+            return self.with_preference(self.score(examples, stage, judge), reference)
 
     def export(self, to: str | Path, *, base: str = "trained", overwrite: bool = False) -> Path:
         """A merged Hugging Face checkpoint. After QLoRA, `base` is the 4-bit one as `trained`, or its `original`."""
@@ -139,22 +143,29 @@ class Model:
 
     # What the commands call.
 
-    def held_out(self, file: str | Path | None) -> Sequence[Example]:
+    def held_out(self, file: str | Path | None) -> Examples:
         columns = self.origin.manifest.columns if self.origin.manifest else []
         settings = self._settings_to_score(file)
-        return load_held_out(settings, self.encoder, self.origin.source.vocab, self.config.train.seed, columns)
+        objective = self.config.train.objective
+        if objective == "sft" and settings.chosen is not None:  # a model that has left its run knows only its mapping
+            objective = "dpo"
+        seed = self.config.train.seed
+        return load_held_out(settings, self.encoder, self.origin.source.vocab, seed, columns, objective)
 
-    def judge(self, file: str | Path | None, examples: Sequence[Example], scorers: list[Scorer]) -> Judge | None:
+    def judge(self, file: str | Path | None, examples: Examples, scorers: list[Scorer]) -> Judge | None:
         """For the `held_out` examples of that file."""
         if not scorers:
             return None
-        questions = find_questions(self._settings_to_score(file), self.encoder, examples)
+        questions = find_questions(self._settings_to_score(file), self.encoder, examples, examples.form)
         return Judge(questions, scorers, self.encoder, self.stops)
 
-    def score(self, examples: Sequence[Example], stage: Stage, judge: Judge | None = None) -> Scores:
+    def score(self, examples: Examples, stage: Stage, judge: Judge | None = None) -> Scores:
         model = self._decoder(stage)
         with self._as_stage(stage, model)():
-            scores = score(model, examples, self.config.train.micro_tokens)
+            if examples.form == "answers":
+                scores = score(model, examples, self.config.train.micro_tokens)
+            else:
+                scores = score_preferences(model, examples, examples.form, self.config.train.micro_tokens)
         if not math.isfinite(scores.loss):
             source = next(source for source, loss in scores.examples if not math.isfinite(loss))
             raise self._not_finite(f"loss on {source} is", stage)
@@ -166,6 +177,12 @@ class Model:
         answers = judge.judge(list(whole_answers(stream, len(prompts))))
         metrics = {name: mean.value for name, mean in means_of(answers).items()}
         return replace(scores, metrics=metrics, answers=tuple(answers))
+
+    def with_preference(self, scores: Scores, reference: Scores | None) -> Scores:
+        """`reference` are those of the model as the run began."""
+        if scores.ranking is None:
+            return scores
+        return replace(scores, preference=scores.ranking.figures(self.config, reference.ranking if reference else None))
 
     def write(self, prompts: Sequence[list[int]], sampling: Sampling, stage: Stage) -> Iterator[Drawn]:
         """The answers' tokens. Adapters are on again between tokens, so two calls may be interleaved."""

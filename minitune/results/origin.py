@@ -36,6 +36,7 @@ CHANGEABLE = (
     "model.revision",
     "model.dtype",
     "model.quantize",
+    "train.objective",  # how rows to score are read
     "train.device",
     "train.kernels",
     "train.debug",

@@ -14,6 +14,10 @@ MAX_CHARACTERS = 300  # that are shown of a prompt or an answer
 
 def show_scores(model: Model, data: str | None, n_listed: int, as_json: bool) -> None:
     scores = _score_each_stage(model, data)
+    reference = scores.get("start" if model.origin.start else "base")
+    scores = {
+        label: model.with_preference(one, reference if label == "tuned" else None) for label, one in scores.items()
+    }
     last = list(scores.values())[-1]
     worst = sorted(range(len(last.examples)), key=lambda i: -last.examples[i][1])[:n_listed]
     if as_json:
@@ -29,6 +33,8 @@ def show_scores(model: Model, data: str | None, n_listed: int, as_json: bool) ->
         if "start" in scores:
             adapter = printable(str(model.origin.start.model.adapter))
             print(f"start is the model as this run began, with the adapter {adapter}.")
+    if last.preference:
+        _show_preference(scores)
     if worst:
         print("\nThe worst examples, by mean loss:\n" + "".join(f"{label:>8}" for label in scores))
     for i in worst:
@@ -40,6 +46,15 @@ def show_scores(model: Model, data: str | None, n_listed: int, as_json: bool) ->
         _show_wrong(_wrong(last), n_listed)
     else:
         print("\nToken accuracy does not say how many whole answers are right. For that, add eval.metrics=exact_match.")
+
+
+def _show_preference(scores: dict[str, Scores]) -> None:
+    rows = [["", *scores]]
+    for name in dict.fromkeys(name for one in scores.values() for name in one.preference):
+        style = ".4g" if name == "reward_margin" else ".1%"
+        figures = [format(one.preference[name], style) if name in one.preference else "-" for one in scores.values()]
+        rows.append([name.replace("_", " "), *figures])
+    print(f"\nThose are of the chosen answers. Against the rejected ones:\n{aligned(rows)}")
 
 
 def _show_means(scores: dict[str, Scores], n_answers: int) -> None:
@@ -116,6 +131,7 @@ def _as_json(scores: dict[str, Scores], last: Scores, worst: list[int]) -> dict[
     figures: dict[str, Any] = {}
     for label, one in scores.items():
         figures[label] = {"loss": one.loss, "perplexity": one.perplexity, "accuracy": one.accuracy, **one.metrics}
+        figures[label] |= one.preference
     listed = []
     for i in worst:
         losses = {label: one.examples[i][1] for label, one in scores.items()}

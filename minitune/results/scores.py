@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -10,10 +10,13 @@ from torch import Tensor
 from minitune.batch import Batch
 from minitune.data.example import Example
 from minitune.data.packing import Packing, pack
+from minitune.data.preferences import judged_answers
+from minitune.errors import UserError
 from minitune.io.progress import progress
 from minitune.models.decoder import Decoder
 from minitune.objectives.judging import Answer, Mean, means_of
 from minitune.ops.fused.loss import CHUNK_ROWS
+from minitune.results.preference_scores import Ranking
 
 GROUP = 64  # examples packed at once
 MICRO_TOKENS = 2048
@@ -31,6 +34,9 @@ class Scores:
     # What the scorers made of the model's own answers, if there are any scorers.
     metrics: dict[str, float] = field(default_factory=dict, hash=False)
     answers: tuple[Answer, ...] = field(default=(), repr=False, hash=False)
+    # On preference data, the figures above are of the chosen answers, and these compare them with the rejected.
+    preference: dict[str, float] = field(default_factory=dict, hash=False)
+    ranking: Ranking | None = field(default=None, repr=False, hash=False)
 
     @property
     def token_accuracy(self) -> float:
@@ -44,6 +50,22 @@ class Scores:
     def intervals(self) -> dict[str, tuple[float, float]]:
         """Of each metric, at 95%."""
         return {name: (mean.low, mean.high) for name, mean in self.means.items()}
+
+
+def score_preferences(model: Decoder, examples: Sequence[Example], form: str, micro_tokens: int | str) -> Scores:
+    judged = list(judged_answers(examples, form))
+    chosen = [answer for answer, is_wanted in judged if is_wanted]
+    rejected = [answer for answer, is_wanted in judged if not is_wanted]
+    if not chosen:
+        raise UserError("every row to score is labelled bad, so there is no loss to give. Add some good ones.")
+
+    def sums(answers: list[Example], scores: Scores) -> list[tuple[float, int]]:
+        lengths = [answer.n_supervised for answer in answers]
+        return [(-loss * length, length) for (_, loss), length in zip(scores.examples, lengths, strict=True)]
+
+    scores = score(model, chosen, micro_tokens)
+    of_rejected = sums(rejected, score(model, rejected, micro_tokens)) if rejected else []
+    return replace(scores, ranking=Ranking(sums(chosen, scores), of_rejected, are_pairs=form == "pairs"))
 
 
 @torch.no_grad()

@@ -9,6 +9,7 @@ from minitune.errors import UserError, suggest
 from minitune.objectives.judging import Mean
 
 LOSS = "eval_loss"
+LOSSES = (LOSS, "eval_chosen_loss")
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Criterion:
     def of(cls, setting: str | None) -> Self:
         name = (setting or LOSS).removeprefix("-")
         key = name if name.startswith("eval_") else f"eval_{name}"
-        return cls(key, lowest=key == LOSS or name != setting)
+        return cls(key, lowest=key in LOSSES or name != setting)
 
     @property
     def name(self) -> str:

@@ -16,9 +16,11 @@ from minitune.runs.answering import answers_to
 from minitune.runs.best import LOSS, Criterion, Ending, Evaluation
 from minitune.runs.finite import check_eval_loss
 from minitune.runs.metrics import MetricsLog
+from minitune.runs.preference_summary import headline_figures
+from minitune.runs.preparing import Preparer
 from minitune.runs.result import is_written_alone
 from minitune.runs.saver import Saver
-from minitune.training.loop import evaluate
+from minitune.training.evaluation import evaluate
 
 USUAL_EVALUATIONS = 10  # in a run that chooses by them, and has no train.eval_every
 
@@ -26,7 +28,8 @@ USUAL_EVALUATIONS = 10  # in a run that chooses by them, and has no train.eval_e
 class Evaluator:
     """Every rank has one, and all come to the same decisions."""
 
-    def __init__(self, saver: Saver, log: MetricsLog) -> None:
+    def __init__(self, saver: Saver, log: MetricsLog, preparer: Preparer) -> None:
+        self.preparer = preparer
         self.saver = saver
         self.log = log
         self.job = job = saver.job
@@ -95,10 +98,13 @@ class Evaluator:
 
     def _evaluate(self, step: int) -> None:
         job = self.job
-        values = evaluate(job.learner, job.data.eval, job.plan.packing, self.ranks)
+        examples, logged = self.preparer.held_out(step)
+        values = evaluate(job.learner, examples, job.plan.packing, self.ranks)
+        values |= {f"eval_{name}": value for name, value in logged.items()}
         means = means_of(self._judge(step)) if job.judge and math.isfinite(values[LOSS]) else {}
         values |= {f"eval_{name}": mean.value for name, mean in means.items()}
-        self.log.evaluation(step, values, {name: mean for name, mean in means.items() if "." not in name})
+        shown = headline_figures(values) | {name: str(mean) for name, mean in means.items() if "." not in name}
+        self.log.evaluation(step, values, shown)
         check_eval_loss(job, step, values[LOSS])
         if not self.evaluations:
             self.criterion.check(list(values))

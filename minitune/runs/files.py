@@ -42,6 +42,11 @@ class RunFiles:
         return self.path / "examples.npy"
 
     @property
+    def reference(self) -> Path:
+        """The reference's scores, for DPO and KTO in full fine-tuning."""
+        return self.path / "reference.npz"
+
+    @property
     def plot(self) -> Path:
         return self.path / "loss.png"
 

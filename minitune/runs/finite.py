@@ -9,7 +9,7 @@ from minitune.data.example import Example
 from minitune.distributed.ranks import Ranks, local_shard
 from minitune.errors import RunError
 from minitune.runs.job import Job
-from minitune.training.loop import evaluate
+from minitune.training.evaluation import evaluate
 from minitune.training.objective import Objective
 
 

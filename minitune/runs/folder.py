@@ -87,7 +87,7 @@ class RunFolder:
                     f"output: {self.path} holds the {kind} that this run starts from. Choose another folder."
                 )
         ours = [files.settings, files.metrics, files.checkpoints, files.tensorboard, files.plot, files.examples]
-        ours += [files.summary, files.data_report, files.samples, files.answers, *self.best.all()]
+        ours += [files.summary, files.data_report, files.samples, files.answers, files.reference, *self.best.all()]
         taken = [path for path in [*ours, *files.results] if path.exists()]
         if taken and not files.manifest.exists():
             raise UserError(f"output: {taken[0]} exists and is not from a minitune run. Choose another folder.")
@@ -101,7 +101,7 @@ class RunFolder:
             return
 
         stored = read_config(self.files.settings)
-        changed = changed_keys(stored, self.config)
+        changed = changed_keys(manifest.with_its_rules(stored), manifest.with_its_rules(self.config))
         if manifest.revision == self.config.model.revision:  # a branch's name, where `stored` has its commit
             changed = [key for key in changed if key != "model.revision"]
         changed += sorted({part for part, _ in manifest.replaced.items() ^ self.manifest.replaced.items()})
@@ -204,7 +204,7 @@ class RunFolder:
         for folder in (self.files.checkpoints, *self.files.results, self.files.tensorboard):
             discard(folder)
         self.best.keep_only([])
-        for file in (self.files.plot, self.files.summary, self.files.samples):
+        for file in (self.files.plot, self.files.summary, self.files.samples, self.files.reference):
             file.unlink(missing_ok=True)
 
     def _discard_answers(self, after: int) -> None:

@@ -57,6 +57,7 @@ class Fork:
         parts = {
             "objective": (objective.loss, usual.loss),
             "denominator": (objective.denominator, usual.denominator),
+            "prepare": (objective.prepare, usual.prepare),
             "optimizer": (self.make_optimizer, optimizer.make_optimizer),
         }
         names = {}

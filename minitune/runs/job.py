@@ -10,8 +10,10 @@ from minitune.checks.choose import check_device
 from minitune.checks.edits import edits_in_model
 from minitune.config import Config
 from minitune.data.chats.encoder import Encoder
+from minitune.data.chats.rows.labels import LABEL
 from minitune.data.chats.tokens.tokenizer import stop_ids
 from minitune.data.dataset import Dataset, find_sources, load_dataset
+from minitune.data.preferences import advice_on_balance
 from minitune.data.questions import find_questions
 from minitune.distributed.ranks import Ranks
 from minitune.errors import RunError, UserError, counted, first_line, notice
@@ -19,6 +21,7 @@ from minitune.hardware import DTYPE_NAMES, Hardware, detect, is_out_of_memory, t
 from minitune.models.decoder import Decoder
 from minitune.objectives import choose_objective
 from minitune.objectives.judging import Judge
+from minitune.objectives.preference import FIGURES
 from minitune.objectives.scorers import Scorer, find_scorers
 from minitune.planner.advice import what_to_lower
 from minitune.planner.layout import place
@@ -83,7 +86,8 @@ def prepare(folder: RunFolder, fork: Fork, ranks: Ranks) -> Job:
     judge = None
     if scorers:
         encoder = Encoder(source.tokenizer, data.template, config.data)
-        judge = Judge(find_questions(config.data, encoder, data.eval), scorers, encoder, _stop_tokens(source, data))
+        questions = find_questions(config.data, encoder, data.eval, data.form)
+        judge = Judge(questions, scorers, encoder, _stop_tokens(source, data))
 
     # The model, with no weights in it yet, and how it will fit in memory.
     model = source.set_up(hardware, ranks)
@@ -138,7 +142,8 @@ def _find_scorers(config: Config, fork: Fork) -> list[Scorer]:
     scorers = find_scorers("eval.metrics", config.eval.metrics, fork.scorers)
     if fork.objective is None:  # which may log figures of its own. A scorer's parts show only when it runs, too.
         criterion = Criterion.of(config.eval.best)
-        replace(criterion, key=criterion.key.partition(".")[0]).check([LOSS, *(f"eval_{s.name}" for s in scorers)])
+        names = [*(FIGURES if config.train.objective != "sft" else ()), *(scorer.name for scorer in scorers)]
+        replace(criterion, key=criterion.key.partition(".")[0]).check([LOSS, *(f"eval_{name}" for name in names)])
     return scorers
 
 
@@ -150,7 +155,13 @@ def _load_data(folder: RunFolder, source: ModelSource, fork: Fork) -> Dataset:
     config = folder.config
     try:
         return load_dataset(
-            config.data, source.tokenizer, source.vocab, config.train.seed, folder.started, fork.columns
+            config.data,
+            source.tokenizer,
+            source.vocab,
+            config.train.seed,
+            folder.started,
+            fork.columns,
+            config.train.objective,
         )
     except UserError as error:
         if config.data.legacy and folder.progress:
@@ -207,8 +218,10 @@ def _announce(job: Job, hardware: Hardware, ranks: Ranks) -> None:
     spec = job.model.spec
     longest = job.data.longest
     n_trained = sum(p.numel() for p in job.model.parameters() if p.requires_grad)
+    objective = job.config.train.objective
+    by = "" if objective == "sft" else f", by {objective}"
     notice(
-        f"{job.source.method} of {job.config.model.name}: {n_trained:,} parameters, "
+        f"{job.source.method} of {job.config.model.name}{by}: {n_trained:,} parameters, "
         f"{counted(job.schedule.total, 'step')}, lr {job.schedule.peak_lr:g}"
     )
     where = hardware.name if ranks.world_size == 1 else f"{ranks.world_size} ranks of {hardware.name}"
@@ -223,6 +236,11 @@ def _announce(job: Job, hardware: Hardware, ranks: Ranks) -> None:
             f"train.micro_tokens is {plan.layout.micro_tokens:,} and the longest example has {longest:,} tokens. "
             "An example is never split, so longer ones run alone. Lower data.max_length to bound them."
         )
+    if job.data.form == "labels":
+        settings = job.config.preference
+        advice = advice_on_balance(job.data.train.numbers(LABEL), settings.good_weight, settings.bad_weight)
+        if advice:
+            notice(advice)
     if spec.balance_alpha:
         notice(
             f"The experts' balance loss is on (config.json weights it by {spec.balance_alpha:g}), and is logged as "

@@ -12,9 +12,10 @@ from minitune.errors import UserError
 from minitune.io.atomic import write_json
 from minitune.io.files import read_json
 
-FORMAT = 4
-# Format 1 lacks the fields from `columns` on, and format 2 those from `data` on. Format 4 added config.yaml's `eval`.
-READABLE_FORMATS = (1, 2, 3, 4)
+FORMAT = 5
+# Format 1 lacks the fields from `columns` on, and format 2 those from `data` on. Format 4 added config.yaml's `eval`,
+# and format 5 its objectives and `data.earlier_reasoning`.
+READABLE_FORMATS = (1, 2, 3, 4, 5)
 
 
 @dataclass(frozen=True)
@@ -55,9 +56,8 @@ class Manifest:
 
     def with_its_rules(self, config: Config) -> Config:
         """The config, with the rules for reading data that this run began under."""
-        if self.format >= 3:
-            return config
-        return replace(config, data=LegacyDataConfig(**vars(config.data)))
+        data = config.data if self.format >= 5 else replace(config.data, earlier_reasoning="drop")
+        return replace(config, data=data if self.format >= 3 else LegacyDataConfig(**vars(data)))
 
     @property
     def has_one_lr(self) -> bool:

@@ -12,6 +12,13 @@ from minitune.io.atomic import atomic_write
 
 POINTS = 400  # a longer run is drawn as the means of this many stretches
 PANELS = {"loss": "loss", "lr": "learning rate", "grad_norm": "gradient norm", "speed": "tokens/s"}  # key: title
+# The panels that some objectives add. title: keys
+MORE_PANELS = {
+    "reward accuracy": ["reward_accuracy"],
+    "rewards": ["reward_margin", "reward_chosen", "reward_rejected"],
+    "the answers' loss for a token": ["chosen_loss", "rejected_loss"],
+    "KL": ["kl"],
+}
 LOG_RANGE = 10  # losses that differ by more than this factor get a log axis
 
 Lines = list[dict[str, Any]]
@@ -19,13 +26,21 @@ Lines = list[dict[str, Any]]
 
 def draw(lines: Lines, path: Path) -> None:
     lines = [line | {"speed": line["tokens"] / line["seconds"]} if "loss" in line else line for line in lines]
-    scores = _score_keys([lines])
-    figure, panels = _figure(len(PANELS) + bool(scores))
+    logged = {key for line in lines for key in line}
+    more = {title: keys for title, keys in MORE_PANELS.items() if logged.intersection(keys)}
+    drawn = {f"eval_{key}" for keys in more.values() for key in keys}
+    scores = [key for key in _score_keys([lines]) if key not in drawn]
+    figure, panels = _figure(len(PANELS) + len(more) + bool(scores))
     for axes, key in zip(panels, PANELS, strict=False):
         _curve(axes, lines, key, label="train")
         if key == "loss" and _curve(axes, lines, "eval_loss", label="eval"):
             axes.legend()
         _finish(axes, PANELS[key], is_loss=key == "loss")
+    for axes, (title, keys) in zip(panels[len(PANELS) :], more.items(), strict=False):
+        curves = [_curve(axes, lines, key, color=f"C{i}") for i, key in enumerate(keys)]
+        held_out = [_curve(axes, lines, f"eval_{key}", color=f"C{i}", linestyle="--") for i, key in enumerate(keys)]
+        _legend(axes, curves, keys)
+        _finish(axes, f"{title} (held-out in dashes)" if any(held_out) else title)
     if scores:
         curves = [_curve(panels[-1], lines, key) for key in scores]
         _legend(panels[-1], curves, [key.removeprefix("eval_") for key in scores])

@@ -30,9 +30,18 @@ FILE = "minitune.json"
 FORMAT = 1
 MOST_BYTES = 16 * 2**20
 # A row is read in one of these ways.
-MAPPINGS = (("prompt", "response", "reasoning"), ("text",), ("messages",))
+MAPPINGS = (("prompt", "response", "reasoning"), ("prompt", "chosen", "rejected"), ("text",), ("messages",))
 # None of them is a path, so the file neither tells of this machine nor makes another read its own files.
-KEYS = (*SHAPE_KEYS, "system", "template_vars", "ignore_keys", "supervise", "max_length", "chat_template")
+KEYS: tuple[str, ...] = (
+    *SHAPE_KEYS,
+    "system",
+    "template_vars",
+    "ignore_keys",
+    "supervise",
+    "max_length",
+    "chat_template",
+)
+KEYS += ("earlier_reasoning",)
 
 
 def write_prompt_settings(
@@ -110,11 +119,12 @@ class PromptSettings:
 def _unwanted(given: dict[str, Any]) -> set[str]:
     """The keys that the user set, and those that cannot stand beside them."""
     unwanted = set(given)
-    for mapping in MAPPINGS:
-        if any(given.get(key) is not None for key in mapping):
-            unwanted.update(key for key in SHAPE_KEYS if key not in mapping)
+    for key in SHAPE_KEYS:
+        if given.get(key) is not None:
+            beside = {other for mapping in MAPPINGS if key in mapping for other in mapping}
+            unwanted.update(set(SHAPE_KEYS) - beside)
     if any(key in given and given[key] is None for key in ("prompt", "response")):
-        unwanted.update(MAPPINGS[0])
+        unwanted.update(*MAPPINGS[:2])
     return unwanted
 
 

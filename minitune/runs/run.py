@@ -21,6 +21,7 @@ from minitune.runs.folder import RunFolder
 from minitune.runs.fork import Fork
 from minitune.runs.job import Job, check_finished, explaining_out_of_memory, load_job, prepare
 from minitune.runs.metrics import MetricsLog
+from minitune.runs.preparing import Preparer
 from minitune.runs.result import say_if_there_is_no_room
 from minitune.runs.samples import Samples
 from minitune.runs.saver import Saver
@@ -57,6 +58,7 @@ def run_rank(config: Config, restart: bool, fork: Fork, ranks: Ranks) -> None:
             optimizer = Optimizer(job.model, job.config.train, ranks, fork.make_optimizer)
             folder.begin(job.source, job.data)
             say_if_there_is_no_room(job, folder)
+            preparer = Preparer(job, folder)
             samples = Samples(job, folder)  # a few answers from before training, to show at the end
             saver = Saver(folder, job, optimizer, started)
             steps_done = saver.restore()
@@ -64,7 +66,7 @@ def run_rank(config: Config, restart: bool, fork: Fork, ranks: Ranks) -> None:
             # Train. Until all is on the disk, a signal only asks the run to stop.
             with saver.catching_signals(), MetricsLog(folder, job.schedule.total) as log:
                 write_summary(job, folder, log.lines)
-                evaluator = Evaluator(saver, log)
+                evaluator = Evaluator(saver, log, preparer)
                 steps_done = _fit(job, optimizer, steps_done, log, saver, evaluator)
                 log.bar.close()
                 if steps_done < job.schedule.total and not evaluator.is_out_of_patience:
@@ -87,7 +89,9 @@ def _fit(job: Job, optimizer: Optimizer, done: int, log: MetricsLog, saver: Save
         return done
 
     log.start_clock()
-    for step, metrics in train(job.learner, optimizer, job.schedule.steps(after=done), job.plan.packing, log.ranks):
+    steps = job.schedule.steps(after=done)
+    prepare = evaluator.preparer.step if job.learner.objective.prepare else None
+    for step, metrics in train(job.learner, optimizer, steps, job.plan.packing, log.ranks, prepare):
         log.step(step.number, metrics)
         evaluator.after_step(step.number)
         must_stop = evaluator.is_out_of_patience or saver.save_if_due(step)

@@ -1,8 +1,10 @@
 """`train.samples`: the model's own answers to a few held-out prompts, to compare before and after training."""
 
 import json
+from itertools import islice
 
 from minitune.data.example import Example
+from minitune.data.preferences import wanted_answers
 from minitune.errors import first_line, notice, printable
 from minitune.io.atomic import write_text
 from minitune.runs.answering import answers_to
@@ -23,7 +25,7 @@ class Samples:
         self.tokenizer = job.source.tokenizer
         self.template = job.data.template
         self.stop_tokens = job.stop_tokens
-        self.examples = job.data.eval[: job.config.train.samples]
+        self.examples = list(islice(wanted_answers(job.data.eval, job.data.form), job.config.train.samples))
         self.answers_before = self._answers()
 
     def show_before_and_after(self) -> None:

@@ -11,6 +11,7 @@ from tqdm import tqdm
 from minitune.errors import counted
 from minitune.runs.best import Ending
 from minitune.runs.folder import RunFolder
+from minitune.runs.preference_summary import preference_lines
 
 
 def summary(lines: list[dict[str, Any]], total_steps: int, folder: RunFolder, ending: Ending) -> str:
@@ -29,6 +30,7 @@ def summary(lines: list[dict[str, Any]], total_steps: int, folder: RunFolder, en
         said.append(f"Eval loss {_course(evaluations, 'eval_loss', 0, total_steps)}.")
     elif steps:
         said.append(f"Training loss {_course(steps, 'loss', 1, total_steps)}.")
+    said += preference_lines(steps, ending, folder.config.train.objective)
     said += _about_the_best(ending, is_chosen=folder.config.eval.best is not None)
     said += _scores(ending)
 

@@ -6,6 +6,7 @@ token in a short micro-batch more weight than one in a long one, and the update 
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -16,14 +17,18 @@ from minitune.checks import validate
 from minitune.data.example import Example
 from minitune.models.cache import Cache
 from minitune.models.decoder import Decoder
+from minitune.training.policy import Policy
 
 Metrics = dict[str, Tensor]  # more sums, divided like the loss and logged beside it
 
 
-def next_token_loss(model: Decoder, batch: Batch) -> tuple[Tensor, Metrics]:
+def token_losses(model: Decoder, batch: Batch) -> Tensor:
     hidden = model.hidden_states(model.embed(batch.tokens), batch)  # [supervised, hidden]
-    losses = model.token_losses(hidden, batch.targets)  # [supervised]; batch.owners says whose each is
-    return losses.sum(), {}
+    return model.token_losses(hidden, batch.targets)  # [supervised]; batch.owners says whose each is
+
+
+def next_token_loss(model: Decoder, batch: Batch) -> tuple[Tensor, Metrics]:
+    return token_losses(model, batch).sum(), {}
 
 
 def supervised_tokens(examples: Sequence[Example]) -> int:
@@ -37,9 +42,13 @@ class Objective:
     loss: Callable[[Decoder, Batch], tuple[Tensor, Metrics]] = next_token_loss
     denominator: Callable[[Sequence[Example]], float] = supervised_tokens
     columns: Sequence[str] = ()  # numeric columns of the data file, to read as `batch.columns` and `example.columns`
+    # A whole step's examples -> those to pack. It may add reference scores, or sample answers.
+    prepare: Callable[[Policy, Sequence[Example]], Sequence[Example]] | None = None
+    # The same examples -> those that `prepare` will score `as_started`, if they can be known before training.
+    reference: Callable[[Sequence[Example]], Sequence[Example]] | None = None
 
     def __post_init__(self) -> None:
-        validate.check_objective(self.loss, self.denominator, self.columns)
+        validate.check_objective(self.loss, self.denominator, self.columns, self.prepare, self.reference)
 
 
 class Learner(nn.Module):
@@ -57,7 +66,7 @@ class Learner(nn.Module):
     def denominator(self, examples: Sequence[Example]) -> float:
         return validate.checked_denominator(self.objective.denominator(examples), examples)
 
-    def forward(self, batch: Batch, denominator: float, n_examples: int) -> tuple[Tensor, Metrics]:
+    def forward(self, batch: Batch, denominator: float, n_branches: int) -> tuple[Tensor, Metrics]:
         """This micro-batch's part of the step's loss, and of each number to log."""
         with self.model.collect_balance_losses() as balance_losses:
             returned = self.objective.loss(self.model, batch)
@@ -65,12 +74,17 @@ class Learner(nn.Module):
         loss = total / denominator
         metrics = {"loss": loss} | {name: value / denominator for name, value in sums.items()}
 
-        # Only a mixture of experts has these: they keep its experts equally busy. They are a mean over examples.
+        # Only a mixture of experts has these: they keep its experts equally busy. They are a mean over branches.
         if balance_losses:
-            metrics["balance_loss"] = torch.stack(balance_losses).sum() / n_examples
+            metrics["balance_loss"] = torch.stack(balance_losses).sum() / n_branches
             loss = loss + metrics["balance_loss"]
         return loss, {name: value.detach() for name, value in metrics.items()}
 
     def next_logits(self, batch: Batch, kv_cache: Cache) -> Tensor:
         """For generating. Under FSDP, this counts as a forward too."""
         return self.model.next_logits(batch, kv_cache)
+
+    def log_probabilities(self, batch: Batch, as_started: bool) -> Tensor:
+        """For `prepare`: one for each branch. So does this."""
+        with self.model.as_started() if as_started else nullcontext():
+            return -batch.branches.sum(token_losses(self.model, batch))

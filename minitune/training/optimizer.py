@@ -14,7 +14,6 @@ from minitune.distributed.ranks import Ranks, is_sharded, local_shard
 from minitune.models.decoder import Decoder
 from minitune.training.adamw8bit import AdamW8bit
 from minitune.training.loss_scale import LossScale
-from minitune.training.schedule import peak_lr
 
 
 class Parameters(list[nn.Parameter]):
@@ -46,7 +45,7 @@ class Optimizer:
     """Any `torch.optim.Optimizer`, with all that happens between backward and its update."""
 
     def __init__(self, model: Decoder, config: TrainConfig, ranks: Ranks, make: MakeOptimizer = make_optimizer) -> None:
-        config = replace(config, lr=peak_lr(config))
+        config = replace(config, lr=config.peak_lr)
         self.parameters = Parameters(model)
         self.inner = validate.checked_optimizer(make(Parameters(model), config))
         self.loss_scale = LossScale(model.dtype)

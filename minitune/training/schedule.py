@@ -5,14 +5,12 @@ Both follow from the seed and the step's number alone: never from the hardware o
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from minitune.config import TrainConfig
 from minitune.data.example import Example
-
-AUTO_LR = {"lora": 2e-4, "full": 2e-5}
 
 
 @dataclass(frozen=True)
@@ -23,6 +21,7 @@ class Step:
     examples: list[Example]
     lr: float
     seed: int  # for dropout
+    logged: dict[str, float] = field(default_factory=dict)  # by the objective's `prepare`
 
 
 class Schedule:
@@ -34,7 +33,7 @@ class Schedule:
         self.per_epoch = math.ceil(len(examples) / config.batch_size)  # an epoch's last step may be short
         self.total = config.steps or max(1, _ceil(config.epochs * self.per_epoch))
         self.warmup = _ceil(config.warmup_ratio * self.total) if config.warmup_steps is None else config.warmup_steps
-        self.peak_lr = peak_lr(config)
+        self.peak_lr = config.peak_lr
 
     def steps(self, after: int = 0) -> Iterator[Step]:
         size = self.config.batch_size
@@ -59,10 +58,6 @@ class Schedule:
         if self.config.schedule == "cosine":
             return self.peak_lr * ((1 + math.cos(math.pi * progress)) / 2)
         return float(self.peak_lr)
-
-
-def peak_lr(config: TrainConfig) -> float:
-    return AUTO_LR[config.method] if config.lr == "auto" else config.lr
 
 
 def _ceil(x: float) -> int:

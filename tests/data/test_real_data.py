@@ -89,6 +89,8 @@ def expected_spans(name, messages, text):
 def test_every_file_under_every_template(file, name, limit, tmp_path):
     reader, path = with_stock(name, tmp_path), real(f"data/{file}")
     settings = {"prompt": "{question}", "response": "{answer}"} if "gsm8k" in file else {}
+    if name in ("qwen3", "deepseek-r1-distill"):  # they rewrite earlier turns, which test_branches.py is about
+        settings["earlier_reasoning"] = "drop"
     reader.path = (Source(str(path), limit=limit),)
     if (file, name) in REFUSALS:
         with pytest.raises(UserError, match=rf"{file}:\d+: the chat template in .*({REFUSALS[file, name]})"):

@@ -4,7 +4,8 @@ from unittest.mock import patch
 
 from minitune.config import TrainConfig
 from minitune.data.packing import Packing
-from minitune.training import loop
+from minitune.training import loop, totals
+from minitune.training.evaluation import evaluate
 from minitune.training.objective import Learner, Objective
 from minitune.training.optimizer import Optimizer
 from minitune.training.schedule import Step
@@ -22,13 +23,13 @@ class Stepper:
         return metrics
 
     def evaluate(self, examples):
-        return loop.evaluate(self.learner, examples, self.packing, self.ranks)
+        return evaluate(self.learner, examples, self.packing, self.ranks)
 
 
 def step_on_meta(model, examples, micro_tokens, evaluate=False):
     """Any wait for the device raises, but for the one that reads the loss."""
     stepper = Stepper(model, micro_tokens, ranks=ON_META)
-    with patch.object(loop, "to_host", lambda totals: dict.fromkeys(totals, 1.0)):
+    with patch.object(totals, "to_host", lambda sums: dict.fromkeys(sums, 1.0)):
         metrics = stepper.take_step(Step(1, examples, 1e-3, 0))
         if evaluate:
             stepper.evaluate(examples[:1])
@@ -38,9 +39,9 @@ def step_on_meta(model, examples, micro_tokens, evaluate=False):
 def before_each_step(monkeypatch, hook):
     """In a whole run, `hook` gets the number of each step just before the loop takes it."""
 
-    def train(learner, optimizer, steps, packing, ranks):
+    def train(learner, optimizer, steps, *others):
         steps = list(steps)
-        taken = loop.train(learner, optimizer, steps, packing, ranks)
+        taken = loop.train(learner, optimizer, steps, *others)
         for step in steps:
             hook(step.number)
             yield next(taken)

@@ -56,7 +56,7 @@ def planned(setup, folder, max_length, examples=None, settings=("train.batch_siz
     write_config(folder, MODELS[model] | {"max_position_embeddings": 32768})
     overrides = [f"model.name={folder}", f"data.max_length={max_length}", *own_settings, *settings]
     config = read_config(None, overrides, needs_data=False)
-    sample = DataSample([examples], max(examples, key=len)) if examples else DataSample.assumed(config)
+    sample = DataSample([examples], [max(examples, key=len)]) if examples else DataSample.assumed(config)
     model = ModelSource(config).set_up(hardware, None)
     return Planner(config, model, sample, hardware, Ranks(torch.device("cpu")), Objective()).plan()
 

@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 import torch
 
+import minitune
 from minitune.checks.choose import choose_dtype
 from minitune.cli import main
 from minitune.config.reader import read_config
@@ -152,6 +153,12 @@ def test_the_quickstart_learns_to_write_tickets(smol, tmp_path, monkeypatch, cap
         [text for label, text in rows if label == key] for key in ("before", "after", "expected")
     )
     assert len(expected) == 3 and after == expected and not set(before) & set(expected)
+
+    # DPO goes on from it, and learns that a correction wins.
+    run = minitune.train("quickstart-dpo", f"model.adapter={tmp_path}", f"output={tmp_path / 'dpo'}")
+    summary = json.loads((run / "summary.json").read_text())
+    assert summary["result"]["eval_reward_accuracy"] > 0.9
+    assert summary["result"]["eval_exact_match"] > summary["before"]["eval_exact_match"] + 0.25
 
 
 @pytest.mark.slow

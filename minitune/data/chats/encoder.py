@@ -16,6 +16,7 @@ from minitune.config import DataConfig
 from minitune.data.chats.messages import Chat
 from minitune.data.chats.rows.shapes import Text
 from minitune.data.chats.templates.answers import AnswerFinder
+from minitune.data.chats.templates.branches import Branch, Brancher
 from minitune.data.chats.templates.channel import REASONING
 from minitune.data.chats.templates.channel_answers import ChannelAnswerFinder
 from minitune.data.chats.templates.marks import QUOTED
@@ -28,6 +29,8 @@ from minitune.data.chats.tokens.vocabulary import Offsets
 from minitune.data.example import Example
 from minitune.data.notes import Notes
 from minitune.errors import UserError
+
+CHARACTERS_PER_TOKEN = 4  # in usual text
 
 
 @dataclass
@@ -43,6 +46,15 @@ class Rendered:
     is_cut: bool = False  # it is so far past data.max_length that its end was never tokenised
 
 
+@dataclass
+class Branched:
+    """A row as several texts, which will be the branches of one example."""
+
+    branches: list[Rendered]
+    columns: dict[str, float]
+    is_pair: bool = False  # the chosen answer, and then the rejected one
+
+
 class Encoder:
     """Makes examples of rows: `render` finds a faulty row, and `encode` is faster on many rows at once."""
 
@@ -52,12 +64,19 @@ class Encoder:
         self.supervise = config.supervise
         self.max_length = config.max_length
         self.legacy = config.legacy
+        self.splits_chats = config.earlier_reasoning == "train" and config.supervise == "answers" and not config.legacy
         self._by_template: dict[tuple[ChatTemplate, bool], tuple[AnswerFinder, Quotes]] = {}
 
     def render(self, row: Chat | Text, source: str, notes: Notes) -> Rendered:
         if isinstance(row, Text):
             return self._render_text(row, source)
-        return self._render_chat(row, source, notes)
+        return self._render_chat(row, source, notes, may_split=False)[0]
+
+    def render_branches(self, row: Chat | Text, source: str, notes: Notes) -> list[Rendered]:
+        """Several, if the template rewrites a chat's earlier answers."""
+        if isinstance(row, Text):
+            return [self._render_text(row, source)]
+        return self._render_chat(row, source, notes, may_split=self.splits_chats)
 
     def _render_text(self, row: Text, source: str) -> Rendered:
         eos = self.tokenizer.named.get("eos_token")
@@ -71,7 +90,7 @@ class Encoder:
         text = row.prompt + answer
         return Rendered(text, [(len(row.prompt), len(text))], source, plain=row)
 
-    def _render_chat(self, chat: Chat, source: str, notes: Notes) -> Rendered:
+    def _render_chat(self, chat: Chat, source: str, notes: Notes, may_split: bool) -> list[Rendered]:
         if self.legacy and chat.variables:
             chat = replace(chat, variables={})
         chat, finder, quotes = self._for_chat(chat, source)
@@ -81,12 +100,27 @@ class Encoder:
             if name not in finder.template.program.names:
                 notes.add(source, f"chat_template_kwargs: {finder.template.unread(name)}")
 
-        text, answers = finder.find(quotes.flag(chat), source, notes)
+        chat = quotes.flag(chat)
+        if may_split and len(chat.answers) > 1:
+            branches = Brancher(finder, chat, source, notes).branches(self._is_too_long)
+        else:
+            branches = [Branch(*finder.find(chat, source, notes))]
+        if any(QUOTED in branch.text for branch in branches):
+            notes.add(source, "a message quotes one of the template's markers, which stays ordinary text.")
+        return [self._rendered(branch, quotes, source) for branch in branches]
+
+    def _is_too_long(self, prompt: str) -> bool:
+        if len(prompt) < CHARACTERS_PER_TOKEN * self.max_length:  # or else it is not worth tokenising to find out
+            return False
+        ids, _ = self.tokenizer.encode(prompt.replace(QUOTED, "")[: 16 * CHARACTERS_PER_TOKEN * self.max_length])
+        return len(ids) > self.max_length + 1
+
+    def _rendered(self, branch: Branch, quotes: Quotes, source: str) -> Rendered:
+        text, answers = branch
         if self.supervise == "last_answer":
             answers = answers[-1:]
         if QUOTED not in text:
             return Rendered(text, answers, source)
-        notes.add(source, "a message quotes one of the template's markers, which stays ordinary text.")
         text, answers = quotes.guard(text, answers)
         return Rendered(text, answers, source, guarded=quotes)
 

@@ -6,6 +6,7 @@ from itertools import chain, islice
 from typing import Any, NamedTuple, TypedDict
 
 from minitune.config import DataConfig, Source, as_sources
+from minitune.config.settings import SHAPE_KEYS
 from minitune.data.cache import Examples
 from minitune.data.chats.encoder import Encoder
 from minitune.data.chats.messages import Chat
@@ -67,7 +68,8 @@ class Prompts:
         self.is_plain = config.text is not None or self.columns == ["text"]
         self.is_chat = self.has_template and not self.is_plain
         self.typed = TypedColumns(config, self.columns)
-        self.without_mapping = replace(config, prompt=None, response=None, reasoning=None, text=None, messages=None)
+        no_shape: dict[str, Any] = dict.fromkeys(SHAPE_KEYS)
+        self.without_mapping = replace(config, **no_shape)
         # Where a run's sources had different mappings, a row gets the one whose columns it has.
         has_own = self.without_mapping != config
         self.other_mappings = [config.of_source(one) for one in as_sources(config.train) if one.mapping and not has_own]

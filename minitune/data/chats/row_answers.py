@@ -20,6 +20,8 @@ class RowAnswers:
         self.reader: RowReader | None = reader
         try:
             reader.begin_file("", first_records)
+            if "prompt" in reader.mapping and "response" not in reader.mapping:  # the run's rows had no one answer
+                self.reader = None
         except UserError:
             self.reader = None
 

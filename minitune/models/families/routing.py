@@ -77,7 +77,7 @@ class Balance:
     def __init__(self, batch: Batch) -> None:
         has_every_token = batch.segments.key_index is None and batch.last_block_segments.query_index is None
         assert has_every_token
-        self.n_examples = batch.n_examples
+        self.n_branches = len(batch.branches)
         self.lengths = batch.segments.query_offsets.diff()
         self.segment_of_row = torch.repeat_interleave(self.lengths, output_size=len(batch.tokens))
 
@@ -87,11 +87,11 @@ class Balance:
         loads = chosen.new_zeros(len(self.lengths) * n_experts, dtype=torch.float32)
         loads.scatter_(0, cells, 1.0, reduce="add")  # whole numbers, so the order of adding does not matter
         loads = loads.view(-1, n_experts)
-        loads[self.n_examples :].zero_()
+        loads[self.n_branches :].zero_()
         return loads
 
     def loss(self, loads: Tensor, scores: Tensor, weight: float) -> Tensor:
-        """Added up over the batch's examples. scores: [tokens, experts]."""
+        """Added up over the batch's branches. scores: [tokens, experts]."""
         # One division by the length makes a share of the load, and the other makes a mean of the scores' sum.
         weights = weight * loads / self.lengths[:, None] / self.lengths[:, None]
         return weights.index_select(0, self.segment_of_row).flatten() @ scores.flatten()

@@ -16,7 +16,7 @@ from minitune.data.chats.rows.json_cells import Place, find_places, write_cell
 from minitune.data.files.record import Record, column_spellings
 from minitune.errors import UserError, closest
 
-KEYS = ("prompt", "response", "reasoning", "text", "system")
+KEYS = ("prompt", "response", "reasoning", "text", "system", "chosen", "rejected")
 
 
 class ScoredAsTrained(LegacyDataConfig):

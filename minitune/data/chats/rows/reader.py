@@ -49,7 +49,9 @@ class RowReader:
         return example
 
     def _read(self, row: Place) -> Chat | Text:
-        example = self._read_shape(row)
+        return self._completed(self._read_shape(row), row)
+
+    def _completed(self, example: Chat | Text, row: Place) -> Chat | Text:
         if isinstance(example, Chat):
             shapes.require_template(self.has_template, row.cells)
             if not example.answers:
@@ -63,7 +65,7 @@ class RowReader:
         if "text" in self.mapping:
             return shapes.read_mapped_text(row, self.mapping)
         if "prompt" in self.mapping:
-            answer = self._read_mapped_answer(row)
+            answer = self._read_mapped_answer("response", row)
             return self._join(shapes.read_mapped_prompt(row, self.mapping), answer, row)
         if self.messages_column is not None:
             chat = shapes.read_chat(row, (self.messages_column,))
@@ -82,13 +84,13 @@ class RowReader:
                 return self._join(prompt, answer, row, shapes.read_history(row))
         return shapes.read_gemini_chat(row) or shapes.read_text_column(cells)
 
-    def _read_mapped_answer(self, row: Place) -> Side:
-        column = self.mapping.sole_column("response")
+    def _read_mapped_answer(self, key: str, row: Place) -> Side:
+        column = self.mapping.sole_column(key)
         if column is not None:
             value, place = shapes.take_side(row, column)
             if is_turns(value) or is_parts(value):
                 return read_answer(value, place)
-        return shapes.fill("response", row, self.mapping)
+        return shapes.fill(key, row, self.mapping)
 
     def _join(self, prompt: Side, answer: Side, row: Place, history: Iterable[Message] = ()) -> Chat | Text:
         """The prompt's turns and the answer's, or with no template, the two texts as they are."""
@@ -129,8 +131,9 @@ class RowReader:
                     return shapes.as_context(answer[:start]) + prompt + answer[stop:]
 
         if "prompt" in self.mapping and prompt[-1]["role"] == "user":
+            key = "response" if "response" in self.mapping else "chosen"
             raise cells.error(
-                "data.response holds a chat that begins with another prompt than data.prompt. "
+                f"data.{key} holds a chat that begins with another prompt than data.prompt. "
                 "To learn that chat as it is, name its column in data.messages."
             )
         return prompt + answer

@@ -19,6 +19,20 @@ CHAT_COLUMNS = ("messages", "conversations", "conversation")
 GEMINI_CHAT_COLUMN = "contents"  # it counts only if it holds turns, since plain text goes by this name too
 SYSTEM_COLUMNS = ("system", "system_instruction", "systeminstruction")
 TOOLS_COLUMNS = ("tools", "functions", "tool_config", "toolconfig")
+PAIR_COLUMNS = (
+    ("chosen", "rejected"),
+    ("chosen_messages", "rejected_messages"),
+    ("response_chosen", "response_rejected"),
+    ("chosen_response", "rejected_response"),
+    ("preferred_output", "non_preferred_output"),
+)
+LABEL_COLUMNS = ("label", "kto_tag")
+
+# KTO's labels. Spreadsheets write true and false in the user's own language.
+GOOD_LABELS = ["true", "1", "yes", "y", "good", "up", "thumbs_up", "👍", "like", "positive", "desirable", "chosen"]
+GOOD_LABELS += ["correct", "pass", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar"]
+BAD_LABELS = ["false", "0", "-1", "no", "n", "bad", "down", "thumbs_down", "👎", "dislike", "negative", "undesirable"]
+BAD_LABELS += ["rejected", "incorrect", "fail", "falsch", "faux", "falso", "onwaar"]
 
 # Who speaks. A call or a piece of reasoning may be written as a turn of its own.
 CALL_SPEAKERS = ("function_call", "tool_call", "tool_use")

@@ -9,7 +9,7 @@ Marks (`marks.py`) show where each message is, and the text must be the same wit
 import re
 from dataclasses import dataclass, field, replace
 
-from minitune.data.chats.messages import END_THINK, THINK, Chat
+from minitune.data.chats.messages import END_THINK, THINK, Chat, Message
 from minitune.data.chats.templates import reasoning
 from minitune.data.chats.templates.chat_text import (
     ChatText,
@@ -30,6 +30,7 @@ KEEPS_UNASKED_REASONING = (
     "prompts for no reasoning, and keeps that of an earlier turn, which is learned. "
     "To generate with reasoning, switch thinking on in data.template_vars, and in the server too"
 )
+NO_EARLIER_STOP = "writes no {} after an earlier answer, so only its text is learned"
 CLOSING_TAG = re.compile(r"(</[^<>]+>|<\w+\|>|\[/\w+\])\s*\Z")
 
 
@@ -65,6 +66,12 @@ class AnswerFinder:
 
     def find(self, chat: Chat, source: str, notes: Notes) -> tuple[str, list[Span]]:
         """The text, and the characters of each of `chat.answers`."""
+        found = self.locate(chat, source, notes)
+        self.say(found.remarks, source, notes)
+        return found.text, [found.spans[i] for i in chat.answers]
+
+    def locate(self, chat: Chat, source: str, notes: Notes) -> Answers:
+        """The same, with the remarks not yet said."""
         if chat.tools and "tools" not in self.template.program.names:
             raise self.template.error(source, "drops the list of tools. Choose a model whose template has tools")
         chat, has_objects = self.tool_turns.with_results(chat)
@@ -79,9 +86,18 @@ class AnswerFinder:
 
         if self.template.stop_token is None:
             found.remarks.add("ends an answer with no token that a server stops at")
-        for remark in sorted(found.remarks):
+        return found
+
+    def say(self, remarks: set[str], source: str, notes: Notes) -> None:
+        for remark in sorted(remarks):
             notes.add(source, f"the template in {self.template.name} {remark}.")
-        return found.text, [found.spans[i] for i in chat.answers]
+
+    def has_reasoning(self, message: Message) -> bool:
+        return reasoning.has_reasoning(text_of(message))
+
+    def has_kept_reasoning(self, chat: Chat, found: Answers, i: int) -> bool:
+        start, end = found.spans[i]
+        return reasoning.has_reasoning(found.text[start:end])
 
     def prompt(self, chat: Chat, source: str) -> str:
         """What a server sends for the answer that comes next."""

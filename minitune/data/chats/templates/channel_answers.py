@@ -10,8 +10,14 @@ The rule is still to train on what a server will send, and the cases are those o
 
 from dataclasses import replace
 
-from minitune.data.chats.messages import Chat, without_spaces
-from minitune.data.chats.templates.answers import DROPS_REASONING, AnswerFinder, Answers, follows_other_prompt
+from minitune.data.chats.messages import Chat, Message, without_spaces
+from minitune.data.chats.templates.answers import (
+    DROPS_REASONING,
+    NO_EARLIER_STOP,
+    AnswerFinder,
+    Answers,
+    follows_other_prompt,
+)
 from minitune.data.chats.templates.channel import REASONING, Channel
 from minitune.data.chats.templates.chat_text import ChatText, text_of
 from minitune.data.chats.templates.reasoning import SWITCHES
@@ -43,7 +49,7 @@ class ChannelAnswerFinder(AnswerFinder):
 
         if joined.messages != chat.messages:
             found.remarks.add("writes the text beside a tool call as reasoning")
-        if any(REASONING in joined.messages[i] and not self._has_kept(joined, found, i) for i in found.spans):
+        if any(REASONING in joined.messages[i] and not self.has_kept_reasoning(joined, found, i) for i in found.spans):
             found.remarks.add(DROPS_REASONING)
         self._leave_out_false_stops(joined, found)
         return found
@@ -60,7 +66,10 @@ class ChannelAnswerFinder(AnswerFinder):
             messages.append(message)
         return replace(chat, messages=messages)
 
-    def _has_kept(self, chat: Chat, found: Answers, i: int) -> bool:
+    def has_reasoning(self, message: Message) -> bool:
+        return REASONING in message
+
+    def has_kept_reasoning(self, chat: Chat, found: Answers, i: int) -> bool:
         """Whether answer i has its reasoning. The opening tag tells a short one from the same words in the answer."""
         if REASONING not in chat.messages[i]:
             return False
@@ -72,8 +81,8 @@ class ChannelAnswerFinder(AnswerFinder):
     def _with_thinking_on(self, chat: Chat, source: str, found: Answers) -> Answers:
         """What is found with the template's switch set, if reasoning is learned that its prompt would rule out."""
         last = chat.answers[-1]
-        is_lost = REASONING in chat.messages[last] and not self._has_kept(chat, found, last)
-        if not is_lost and not any(self._has_kept(chat, found, i) for i in chat.answers):
+        is_lost = REASONING in chat.messages[last] and not self.has_kept_reasoning(chat, found, last)
+        if not is_lost and not any(self.has_kept_reasoning(chat, found, i) for i in chat.answers):
             return found
 
         variables = self.template.variables | chat.variables
@@ -103,7 +112,7 @@ class ChannelAnswerFinder(AnswerFinder):
             for tag in self.false_stops:
                 if found.text.endswith(tag, start, end):
                     found.spans[i] = (start, end - len(tag))
-            found.remarks.add(f"writes no {stop_token} after an earlier answer, so only its text is learned")
+            found.remarks.add(NO_EARLIER_STOP.format(stop_token))
 
     def _with_reasoning_settled(
         self, chat: Chat, served: ChatText, last: int, found: Answers
