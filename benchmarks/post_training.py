@@ -3,8 +3,9 @@
     python benchmarks/post_training.py dpo --train gsm8k-train.jsonl      # github.com/openai/grade-school-math
 
 A pair's prompt is a problem after some solved ones, about 400 tokens that no other pair shares. Its answers are its own
-solution and another problem's, about 100 tokens each. The trainers take turns, each in a fresh process. TRL tries larger and
-larger passes until one is slower, and keeps its fastest. On a CPU, it then runs with our allocator settings too.
+solution and another problem's, about 100 tokens each. The trainers take turns, each in a fresh process.
+TRL tries larger and larger passes until one is slower, and keeps its fastest. On a CPU, it then runs with our
+allocator settings too.
 """
 
 import argparse

@@ -13,7 +13,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from minitune.data.chats.messages import Chat
+from minitune.data.chats.messages import Chat, Message
+from minitune.data.chats.rows.shapes import as_context
 from minitune.data.chats.templates.answers import (
     DROPS_REASONING,
     KEEPS_UNASKED_REASONING,
@@ -98,21 +99,22 @@ class Brancher:
 
     def _as_last(self, i: int) -> Answers | None:
         """None for an answer that opens the chat, and so has no prompt, or that the template refuses as a last one."""
-        if i not in self._alone:
-            self._alone[i] = self._render_up_to(i + 1) or self._render_with_replies(i) if i else None
-        return self._alone[i]
+        if i > 0 and i not in self._alone:
+            self._alone[i] = self._render(self.chat.messages[: i + 1]) or self._render_with_sequel(i)
+        return self._alone.get(i)
 
-    def _render_with_replies(self, i: int) -> Answers | None:
-        """Some templates take a turn of calls only once it has its replies, which are then cut off again."""
-        end = i + 1
-        while self.chat.messages[end]["role"] == "tool":
+    def _render_with_sequel(self, i: int) -> Answers | None:
+        """Some templates take a turn of calls only with what follows it, which is then cut off again."""
+        messages = self.chat.messages
+        end = i + 2
+        while end < len(messages) and messages[end]["role"] == "tool":
             end += 1
-        found = self._render_up_to(end) if end > i + 1 else None
+        found = self._render(messages[: i + 1] + as_context(messages[i + 1 : end]))
         return found and replace(found, text=found.text[: found.spans[i][1]])
 
-    def _render_up_to(self, n_turns: int) -> Answers | None:
+    def _render(self, messages: list[Message]) -> Answers | None:
         try:
-            return self.finder.locate(replace(self.chat, messages=self.chat.messages[:n_turns]), self.source, Notes())
+            return self.finder.locate(replace(self.chat, messages=messages), self.source, Notes())
         except TemplateLimitError:
             raise
         except UserError:
