@@ -1,11 +1,13 @@
-"""DPO against TRL's `DPOTrainer`: speed and memory, with LoRA on SmolLM2-135M-Instruct.
+"""DPO and GRPO against TRL's trainers: speed and memory, with LoRA on SmolLM2-135M-Instruct.
 
     python benchmarks/post_training.py dpo --train gsm8k-train.jsonl      # github.com/openai/grade-school-math
+    python benchmarks/post_training.py grpo --train gsm8k-train.jsonl --sizes 4 8 16
 
 A pair's prompt is a problem after some solved ones, about 400 tokens that no other pair shares. Its answers are its own
-solution and another problem's, about 100 tokens each. The trainers take turns, each in a fresh process.
-TRL tries larger and larger passes until one is slower, and keeps its fastest. On a CPU, it then runs with our
-allocator settings too.
+solution and another problem's, about 100 tokens each. GRPO's reward differs within every group, so none is skipped.
+
+The trainers take turns, each in a fresh process. TRL tries larger and larger passes until one is slower, and for GRPO a
+static cache, and keeps its fastest. On a CPU, it then runs with our allocator settings too.
 """
 
 import argparse
@@ -22,7 +24,7 @@ from typing import Any
 from harness.markdown import end_of, table
 from harness.shapes import GIB
 from harness.trials import Trial, in_words, run_trial
-from trainers import BATCH, Job
+from trainers import BATCH, SAMPLES, Job
 
 import minitune
 from minitune.checks.choose import choose_dtype
@@ -73,14 +75,18 @@ def fastest_of_trl(job: Job, sizes: list[int]) -> tuple[Job, Trial]:
             break
         best = way, trial
     assert best is not None
+    if job["objective"] == "grpo":
+        way = best[0] | {"cache": "static"}
+        best = min(best, (way, measure(way)), key=lambda one: seconds_a_step(one[1]))
     return best
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("objective", choices=["dpo"])
+    parser.add_argument("objective", choices=["dpo", "grpo"])
     parser.add_argument("--train", type=Path, required=True, help="JSONL with a `question` and an `answer` in each row")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--batch-size", type=int, default=BATCH, help="pairs, or prompts")
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--sizes", type=int, nargs="+", default=[1, 2, 4, 8], help="of TRL's passes")
@@ -89,12 +95,18 @@ def main() -> None:
     hardware = detect()
     dtype = DTYPE_NAMES[choose_dtype("auto", hardware, "auto")]
     problems = [json.loads(line) for line in args.train.read_text(encoding="utf-8").splitlines()]
-    rows = list(islice(pairs(problems, minitune.load(args.model)), args.steps * BATCH))
+    if args.objective == "dpo":
+        unit, per_step = "Pairs", args.batch_size
+        source = pairs(problems, minitune.load(args.model))
+    else:
+        unit, per_step = "Samples", args.batch_size * SAMPLES
+        source = ({"prompt": [{"role": "user", "content": row["question"]}]} for row in problems)
+    rows = list(islice(source, args.steps * args.batch_size))
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "rows.jsonl"
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
         job = {"objective": args.objective, "model": args.model, "rows": str(path), "nf4": False}
-        job |= {"device": hardware.kind, "dtype": dtype}
+        job |= {"device": hardware.kind, "dtype": dtype, "batch_size": args.batch_size}
         way, first = fastest_of_trl(job, args.sizes)
         ways = {
             f"TRL, {in_words(way)}": way,
@@ -108,13 +120,13 @@ def main() -> None:
             for name, one in ways.items():
                 trials[name].append(first if one is way and repeat == 0 else measure(one))
 
-    speeds = [median(BATCH / seconds_a_step(trial) for trial in own) for own in trials.values()]
+    speeds = [median(per_step / seconds_a_step(trial) for trial in own) for own in trials.values()]
     peaks = [median(trial.measured["peak"] for trial in own) / GIB for own in trials.values()]
     lines = [
         [name, f"{speed:.2f} ({speed / speeds[0]:.2f}x)", f"{peak:.2f} GiB ({peak / peaks[0]:.0%})"]
         for name, speed, peak in zip(trials, speeds, peaks, strict=True)
     ]
-    print(f"{hardware.name}, {dtype}\n\n{table(['', 'Pairs/s', 'Peak memory'], lines)}")
+    print(f"{hardware.name}, {dtype}\n\n{table(['', f'{unit}/s', 'Peak memory'], lines)}")
 
 
 if __name__ == "__main__":

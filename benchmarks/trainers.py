@@ -20,6 +20,8 @@ ALPHA = 32
 BATCH = 8
 LR = 2e-4
 POST_TRAINING_LR = 1e-5
+SAMPLES = 8  # for each of GRPO's prompts
+MAX_TOKENS = 128
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 TARGETS += ["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"]  # Qwen3.5's
 IGNORED = -100  # transformers' label for a token that is not supervised
@@ -50,6 +52,11 @@ class Recorder:
         draft.replace(self.path)
 
 
+def distinct_share(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    """GRPO's reward. It costs nothing, and is hardly ever the same for two answers."""
+    return [len(set(ids)) / len(ids) for ids in completion_ids]
+
+
 def settings_of(job: Job) -> list[str]:
     settings: dict[str, dict[str, Any]] = {
         "model": {"name": job["model"], "quantize": "nf4" if job["nf4"] else "none", "dtype": job["dtype"]},
@@ -59,7 +66,9 @@ def settings_of(job: Job) -> list[str]:
     }
     if "objective" in job:
         settings["data"] = {"train": job["rows"]}
-        settings["train"] |= {"objective": job["objective"], "lr": POST_TRAINING_LR}
+        settings["train"] |= {"objective": job["objective"], "lr": POST_TRAINING_LR, "batch_size": job["batch_size"]}
+    if job.get("objective") == "grpo":
+        settings["grpo"] = {"rewards": f"{__file__}:distinct_share", "samples": SAMPLES, "max_tokens": MAX_TOKENS}
     overrides = [f"{section}.{key}={value}" for section, keys in settings.items() for key, value in keys.items()]
     return [*overrides, f"train.device={job.get('device', 'auto')}", f"output={job['output']}"]
 

@@ -28,6 +28,7 @@ from minitune.models.fields import Fields as Fields
 from minitune.models.rotary import Rotary as Rotary
 from minitune.models.spec import ModuleNames as ModuleNames
 from minitune.models.spec import Spec as Spec
+from minitune.objectives.grpo import Advantages
 from minitune.objectives.scorers import Function, as_settings
 from minitune.ops.attention import attention as attention
 from minitune.ops.backend import Backend as Backend
@@ -52,17 +53,22 @@ def train(
     eval_data: Iterable[Mapping[str, Any]] | None = None,
     on_step: OnStep | None = None,
     metrics: Sequence[str | Function] | None = None,
+    rewards: Sequence[str | Function] | None = None,
+    advantages: Advantages | None = None,
 ) -> Path:
     """Trains or resumes, and returns the run's folder. `config` is a YAML file, a recipe's name, or a dict.
 
     `data` and `eval_data` are rows in memory, in place of data.train and data.eval. `on_step` gets each step's line of
-    metrics.jsonl. `metrics` are scorers, in place of eval.metrics, which in a dict may hold functions too.
+    metrics.jsonl. `metrics` and `rewards` are scorers, in place of eval.metrics and grpo.rewards, which in a dict may
+    hold functions too. `advantages` turns the rewards of one of GRPO's groups into a number for each.
     """
-    config, functions = _without_functions(config)
-    if metrics is not None:
-        names, functions = as_settings(metrics)
-        overrides += (f"eval.metrics={json.dumps(names)}",)
-    fork = Fork(objective, optimizer, functions)
+    functions = {}
+    for key, scorers in (("eval.metrics", metrics), ("grpo.rewards", rewards)):
+        config, functions[key] = _without_functions(config, key)
+        if scorers is not None:
+            names, functions[key] = as_settings(scorers)
+            overrides += (f"{key}={json.dumps(names)}",)
+    fork = Fork(objective, optimizer, functions["eval.metrics"], functions["grpo.rewards"], advantages)
     if on_step is not None and not callable(on_step):
         raise UserError(f"on_step is a {type(on_step).__name__}. Pass a function that takes a dict, such as print.")
 
@@ -80,17 +86,18 @@ def train(
     return Path(settings.output).expanduser()
 
 
-def _without_functions(config: Any) -> tuple[Any, dict[str, Function]]:
-    """A config's settings are text, so each function in its eval.metrics gives way to a name."""
+def _without_functions(config: Any, key: str) -> tuple[Any, dict[str, Function]]:
+    """A config's settings are text, so each function under this key gives way to a name."""
     if not isinstance(config, Mapping):
         return config, {}
-    section = config.get("eval")
+    section_name, name = key.split(".")
+    section = config.get(section_name)
     if isinstance(section, Mapping):
-        names, functions = as_settings(section.get("metrics"))
-        named = {**config, "eval": {**section, "metrics": names}}
+        names, functions = as_settings(section.get(name))
+        named = {**config, section_name: {**section, name: names}}
     else:
-        names, functions = as_settings(config.get("eval.metrics"))
-        named = {**config, "eval.metrics": names}
+        names, functions = as_settings(config.get(key))
+        named = {**config, key: names}
     return (named if functions else config), functions
 
 

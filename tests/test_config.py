@@ -49,6 +49,8 @@ def test_defaults(tmp_path):
         | {"optimizer": "adamw", "weight_decay": 0.0, "max_grad_norm": 1.0, "shuffle": True, "seed": 0, "samples": 0},
         "preference": {"beta": "auto", "loss": "sigmoid", "label_smoothing": 0, "sft_weight": 0, "margin": 0.5}
         | {"good_weight": 1, "bad_weight": 1},
+        "grpo": {"rewards": (), "reward_weights": (), "samples": 8, "max_tokens": 256, "temperature": 1, "beta": 0}
+        | {"scale_rewards": True, "mask_truncated": False},
         "output": "runs/job",
     }
 

@@ -34,7 +34,7 @@ TRAIN = ["batch_size=3", "epochs=2", "steps=null", "lr=auto", "warmup_ratio=0.5"
 TRAIN += ["max_grad_norm=null", "shuffle=false", "seed=7", "eval_every=1", "samples=1", "report_to=[]", "save_every=1"]
 TRAIN += ["save_every=30min", "max_time=2h", "devices=all", "devices=2", "micro_tokens=64", "memory=22GiB", "keep=1"]
 EVAL = ["metrics=exact_match", "max_tokens=3", "best=eval_loss", "patience=3"]
-# These do not apply to SFT. tests/preferences/ has what they do.
+# These do not apply to SFT. tests/preferences/ and tests/grpo/ have what they do.
 PREFERENCE = [
     "beta=0.2",
     "loss=ipo",
@@ -44,6 +44,8 @@ PREFERENCE = [
     "good_weight=2",
     "bad_weight=2",
 ]
+GRPO = ["rewards=number", "reward_weights=[]", "samples=2", "max_tokens=3", "temperature=0.5", "beta=0.1"]
+GRPO += ["scale_rewards=false", "mask_truncated=true"]
 CHOICES = {
     "objective": "sft",
     "method": "lora full",
@@ -59,7 +61,15 @@ CHOICES = {
     "debug": "false true",
 }
 TRAIN += [f"{key}={value}" for key, values in CHOICES.items() for value in values.split()]
-SECTIONS = {"model": MODEL, "lora": LORA, "data": DATA, "train": TRAIN, "eval": EVAL, "preference": PREFERENCE}
+SECTIONS = {
+    "model": MODEL,
+    "lora": LORA,
+    "data": DATA,
+    "train": TRAIN,
+    "eval": EVAL,
+    "preference": PREFERENCE,
+    "grpo": GRPO,
+}
 SETTINGS = [f"{section}.{setting}" for section, settings in SECTIONS.items() for setting in settings]
 QUICK = ["model.quantize=nf4", "train.method=full", "train.warmup_ratio=0.5"]  # the others run under `-m slow`
 

@@ -355,7 +355,13 @@ def add_real_tokenizer(recipe, folder):
 
 
 def test_every_recipe_is_listed():
-    assert {path.stem for path in ROOT.glob("configs/*.yaml")} == {*RECIPES, "quickstart", "quickstart-dpo"}
+    assert {path.stem for path in ROOT.glob("configs/*.yaml")} == {
+        *RECIPES,
+        "quickstart",
+        "quickstart-dpo",
+        "quickstart-grpo",
+        "gsm8k-grpo",
+    }
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

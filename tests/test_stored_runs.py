@@ -14,6 +14,7 @@ from tests.support import ROOT, assert_all_close
 
 FIRST = ROOT / "tests" / "fixtures" / "format-1"
 THIRD = ROOT / "tests" / "fixtures" / "format-3"
+FIFTH = ROOT / "tests" / "fixtures" / "format-5"
 
 
 @pytest.fixture(params=sorted(ROOT.glob("tests/fixtures/format-*")), ids=lambda path: path.name)
@@ -50,6 +51,18 @@ def test_a_finished_run_is_known_as_one_and_can_be_extended(stored, capsys):
     minitune.train("finished/config.yaml")
     assert "already finished" in capsys.readouterr().out
     assert len(eval_losses(minitune.train("finished/config.yaml", "train.steps=4"))) == 5
+
+
+@pytest.mark.parametrize("stored", [FIFTH], indirect=True, ids=["format-5"])
+@pytest.mark.parametrize("objective", ["kto", "grpo"])
+def test_a_stopped_run_of_another_objective_resumes(stored, objective):
+    """KTO's is a full fine-tune, with the reference's scores."""
+    resumed = minitune.train(f"{objective}/config.yaml", "train.max_time=null")
+    found, expected = (
+        [json.loads(line).get("grad_norm") for line in path.read_text().splitlines()]
+        for path in (resumed / "metrics.jsonl", stored / f"{objective}-metrics.jsonl")
+    )
+    assert found == pytest.approx(expected, rel=1e-3) and all(expected)
 
 
 def two_rates(parameters, config):

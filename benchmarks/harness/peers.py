@@ -9,7 +9,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from trainers import ALPHA, BATCH, IGNORED, LR, POST_TRAINING_LR, RANK, TARGETS, Job
+from trainers import (
+    ALPHA,
+    BATCH,
+    IGNORED,
+    LR,
+    MAX_TOKENS,
+    POST_TRAINING_LR,
+    RANK,
+    SAMPLES,
+    TARGETS,
+    Job,
+    distinct_share,
+)
 
 ADAPTER = {"r": RANK, "lora_alpha": ALPHA, "target_modules": TARGETS}
 MAX_LENGTH = 2048
@@ -61,10 +73,10 @@ def train_trl(job: Job, on_step: OnStep) -> None:
 
 
 def post_train_trl(job: Job, on_step: OnStep) -> None:
-    """TRL's `DPOTrainer`, on the same rows."""
+    """TRL's `DPOTrainer` or `GRPOTrainer`, on the same rows."""
     from datasets import Dataset
     from transformers import AutoTokenizer, set_seed
-    from trl import DPOConfig, DPOTrainer
+    from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 
     from minitune.hardware import tune_for_cpu
 
@@ -72,15 +84,21 @@ def post_train_trl(job: Job, on_step: OnStep) -> None:
         tune_for_cpu()
     set_seed(0)
     rows = [json.loads(line) for line in Path(job["rows"]).read_text().splitlines()]
-    settings = DPOConfig(
-        **_common_settings(job),
-        gradient_accumulation_steps=BATCH // job["micro_batch"],
-        max_steps=len(rows) // BATCH,
-        learning_rate=POST_TRAINING_LR,
-        train_sampling_strategy="sequential",
-    )
+    size = job["batch_size"]
+    options = _common_settings(job) | {"max_steps": len(rows) // size, "learning_rate": POST_TRAINING_LR}
     parts = {"train_dataset": Dataset.from_list(rows), "processing_class": AutoTokenizer.from_pretrained(job["model"])}
-    DPOTrainer(_peft_model(job), args=settings, callbacks=[_clock(on_step)], **parts).train()
+    parts |= {"model": _peft_model(job), "callbacks": [_clock(on_step)]}
+    if job["objective"] == "dpo":
+        options |= {"gradient_accumulation_steps": size // job["micro_batch"], "train_sampling_strategy": "sequential"}
+        DPOTrainer(args=DPOConfig(**options), **parts).train()
+        return
+    options |= {"gradient_accumulation_steps": size * SAMPLES // job["micro_batch"], "shuffle_dataset": False}
+    options |= {
+        "num_generations": SAMPLES,
+        "max_completion_length": MAX_TOKENS,
+        "cache_implementation": job.get("cache"),
+    }
+    GRPOTrainer(args=GRPOConfig(**options), reward_funcs=distinct_share, **parts).train()
 
 
 def _common_settings(job: Job) -> dict[str, Any]:

@@ -109,6 +109,8 @@ def in_words(way: Job) -> str:
     words = [f"{way['micro_batch']} a pass"]
     if way["recompute"]:
         words.append("recomputed")
+    if way.get("cache"):
+        words.append(f"{way['cache']} cache")
     if way.get("padding_free"):
         words.append("padding-free")
     return ", ".join(words)

@@ -1,7 +1,8 @@
 """Writes the quickstart's synthetic data: cafe orders, and the kitchen ticket for each.
 
 The ticket's format is made up here, so no model can know it before training. No evaluation order is in the
-training file. The pairs are for DPO. Run `python configs/quickstart/make_data.py` to write the files again.
+training file. The pairs are for DPO, and the sums for GRPO.
+Run `python configs/quickstart/make_data.py` to write the files again.
 """
 
 import json
@@ -13,6 +14,8 @@ TRAIN_ROWS = 480
 EVAL_ROWS = 24
 TRAIN_PAIRS = 160
 EVAL_PAIRS = 40
+TRAIN_SUMS = 400
+EVAL_SUMS = 64
 COUNTS = {"one": 1, "a": 1, "two": 2, "three": 3, "four": 4, "five": 5}
 SIZES = {"small": "S", "medium": "M", "regular": "M", "large": "L", "big": "L"}
 DRINKS = ["latte", "mocha", "cappuccino", "flat white", "chai", "hot chocolate"]
@@ -65,6 +68,13 @@ def make_pair(rng: random.Random) -> dict[str, str]:
     }
 
 
+def make_sum(rng: random.Random) -> dict[str, str]:
+    counts = [rng.randint(2, 7), rng.randint(2, 7)]
+    first, second = (f"{count} {drink}s" for count, drink in zip(counts, rng.sample(DRINKS, 2), strict=True))
+    order = rng.choice(PHRASES).format(order=f"{first} and {second}", place=rng.choice(list(PLACES)))
+    return {"order": order, "total": str(sum(counts))}
+
+
 def write(make: Callable[[random.Random], dict[str, str]], prefix: str, n_train: int, n_eval: int, seed: int) -> None:
     rng = random.Random(seed)
     rows: dict[str, str] = {}  # by order, so that none comes twice
@@ -79,6 +89,7 @@ def write(make: Callable[[random.Random], dict[str, str]], prefix: str, n_train:
 def main() -> None:
     write(make_row, "", TRAIN_ROWS, EVAL_ROWS, seed=0)
     write(make_pair, "pairs-", TRAIN_PAIRS, EVAL_PAIRS, seed=1)
+    write(make_sum, "sums-", TRAIN_SUMS, EVAL_SUMS, seed=2)
 
 
 if __name__ == "__main__":

@@ -73,7 +73,7 @@ def checked_backend(
         backend = backend.without({"fp8"})
     if config.train.optimizer != "adamw8bit":
         backend = backend.without({"adamw8bit"})
-    if not (generates or config.train.samples or config.eval.metrics):
+    if not (generates or config.train.samples or config.eval.metrics or config.train.objective == "grpo"):
         backend = backend.without({CACHED, CASCADE, ONEDNN})
     if not spec.has_experts:
         backend = backend.without({GROUPED})

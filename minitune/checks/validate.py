@@ -100,6 +100,14 @@ def _say_name_is_taken(name: str) -> None:
     notice(f"The objective logs {name!r}, which metrics.jsonl uses for something else. Give it another name.")
 
 
+def checked_advantages(returned: Any, n_rewards: int) -> list[float]:
+    values = returned.tolist() if hasattr(returned, "tolist") else returned
+    is_one_each = isinstance(values, list | tuple) and len(values) == n_rewards
+    if not is_one_each or not all(isinstance(value, Real) and math.isfinite(value) for value in values):
+        raise UserError(f"advantages returned {values!r:.80} for {n_rewards} rewards. Return a finite number for each.")
+    return [float(value) for value in values]
+
+
 def checked_denominator(value: Any, examples: Sequence[Example]) -> float:
     if isinstance(value, Tensor) and value.numel() == 1:
         value = value.item()

@@ -79,6 +79,11 @@ KEYS = {
     "simpo_gamma": "`preference.margin`",
     "desirable_weight undesirable_weight": "`preference.good_weight` and `preference.bad_weight`",
     "ref_model precompute_ref_log_probs": "nothing: the reference is the model as the run began",
+    "reward_funcs": "`grpo.rewards`",
+    "num_generations": "`grpo.samples`",
+    "max_completion_length": "`grpo.max_tokens`",
+    "mask_truncated_completions": "`grpo.mask_truncated`",
+    "use_vllm vllm_mode fast_inference": "nothing: the model that is trained does the sampling",
     # What happens between steps.
     "output_dir": "`output`",
     "overwrite_output_dir": "the flag `--restart`",

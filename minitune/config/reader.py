@@ -61,6 +61,8 @@ def read_config(
 
     if values.get("model.adapter"):  # its base is filled in by minitune/runs/earlier.py
         values.setdefault("model.name", "")
+    if values.get("train.objective") == "grpo" and "grpo.max_tokens" in values:
+        values.setdefault("eval.max_tokens", values["grpo.max_tokens"])
     for key, example in REQUIRED.items():
         if key not in values:
             raise UserError(f"{key} is not set. Set it to {example}, in the config or as {key}=...")

@@ -3,7 +3,7 @@
 from minitune.config.settings import DataConfig, Source
 from minitune.errors import UserError
 
-ROW_FORMS = {"sft": "answers", "dpo": "pairs", "orpo": "pairs", "simpo": "pairs", "kto": "labels"}
+ROW_FORMS = {"sft": "answers", "dpo": "pairs", "orpo": "pairs", "simpo": "pairs", "kto": "labels", "grpo": "prompts"}
 
 
 def check_mappings(data: DataConfig, objective: str) -> None:

@@ -10,8 +10,9 @@ import types
 import typing
 from typing import Annotated, Any, Literal
 
+from minitune.config.kinds import Number, Size, Time
 from minitune.config.other_trainers import our_key, our_value
-from minitune.config.settings import Config, Size, Source, Time, seconds, size_in_bytes
+from minitune.config.settings import Config, Source, seconds, size_in_bytes
 from minitune.errors import UserError, closest, suggest
 
 # A value before it has a type: null, text, or a list or mapping of those.
@@ -98,6 +99,8 @@ def _as_option(option: Any, raw: Raw) -> Any:
     """`raw` as the type `option`, or a ValueError."""
     if option is types.NoneType and raw is None:
         return None
+    if option == tuple[Number, ...]:
+        return tuple(_as_option(Number, text) for text in _as_names(raw))
     if _is_list(option):
         return _as_names(raw)
     if not isinstance(raw, str):
@@ -184,7 +187,7 @@ def _describe_option(option: Any) -> str:
         return "true or false"
     if option is types.NoneType:
         return "null"
-    return "a list of names"
+    return "a list of numbers" if option == tuple[Number, ...] else "a list of names"
 
 
 def _describe_value(raw: Raw) -> str:

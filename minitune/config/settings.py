@@ -6,32 +6,33 @@ The annotations are the schema: `schema.py` converts and checks each value by th
 import glob
 import os
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
+from minitune.config.kinds import (
+    Auto,
+    Count,
+    Dropout,
+    Fraction,
+    Length,
+    Natural,
+    NonNegative,
+    Positive,
+    Ratio,
+    Repeat,
+    Seed,
+    Size,
+    Time,
+    Variables,
+)
+from minitune.config.objectives import AUTO_LR, GrpoConfig, PreferenceConfig
 from minitune.errors import UserError, notice, suggest
 
 SECONDS_PER_UNIT = {"s": 1, "min": 60, "m": 60, "h": 3600, "d": 86400}
 POWER_OF_PREFIX = {"k": 1, "m": 2, "g": 3, "t": 4}
 TRACKER_NAMES = ("tensorboard", "wandb")
 SHAPE_KEYS = ("prompt", "response", "reasoning", "text", "messages", "chosen", "rejected")
-AUTO_LR = {
-    "sft": {"lora": 2e-4, "full": 2e-5},
-    "dpo": {"lora": 1e-5, "full": 1e-6},
-    "orpo": {"lora": 5e-5, "full": 5e-6},  # it teaches the chosen answers too, as SFT does
-    "simpo": {"lora": 1e-5, "full": 1e-6},
-    "kto": {"lora": 1e-5, "full": 1e-6},
-}
-
-
-@dataclass(frozen=True)
-class Range:
-    """The numbers that a setting allows: in words for a message, and as a test."""
-
-    words: str
-    holds: Callable[[float], bool]
 
 
 def seconds(time: str) -> float:
@@ -50,23 +51,6 @@ def size_in_bytes(size: str) -> int:
     number, prefix, binary = match.groups()
     base = 1024 if binary else 1000
     return int(float(number) * base ** POWER_OF_PREFIX[prefix])
-
-
-Auto = Literal["auto"]
-Count = Annotated[int, Range("from 1 up", lambda n: n >= 1)]
-Natural = Annotated[int, Range("from 0 up", lambda n: n >= 0)]
-Seed = Annotated[int, Range("from 0 to 4294967295", lambda n: 0 <= n < 2**32)]
-Length = Annotated[int, Range("from 2 up", lambda n: n >= 2)]
-Positive = Annotated[float, Range("above 0", lambda x: x > 0)]
-NonNegative = Annotated[float, Range("from 0 up", lambda x: x >= 0)]
-Ratio = Annotated[float, Range("from 0 to 1", lambda x: 0 <= x <= 1)]
-Dropout = Annotated[float, Range("from 0 to below 1", lambda x: 0 <= x < 1)]
-Smoothing = Annotated[float, Range("from 0 to below 0.5", lambda x: 0 <= x < 0.5)]
-Repeat = Annotated[float, Range("above 0, up to 1000", lambda x: 0 < x <= 1000)]
-Time = Annotated[str, "see `seconds`"]
-Size = Annotated[str, "see `size_in_bytes`"]
-Variables = dict[str, Any]  # names, and values as JSON has them
-Fraction = Annotated[float, Range("between 0 and 1", lambda x: 0 < x < 1)]
 
 
 @dataclass(frozen=True)
@@ -216,7 +200,7 @@ class LegacyDataConfig(DataConfig):
 class TrainConfig:
     """`train:` the updates, what happens between them, and how they are laid out on the hardware."""
 
-    objective: Literal["sft", "dpo", "orpo", "simpo", "kto"] = field(default="sft", kw_only=True)
+    objective: Literal["sft", "dpo", "orpo", "simpo", "kto", "grpo"] = field(default="sft", kw_only=True)
     method: Literal["lora", "full"] = "lora"
     batch_size: Count = 8
     epochs: Positive = 1
@@ -282,36 +266,6 @@ class TrainConfig:
 
 
 @dataclass(frozen=True)
-class PreferenceConfig:
-    """`preference:` the losses of DPO, ORPO, SimPO and KTO."""
-
-    beta: Auto | Positive = "auto"
-    loss: Literal["sigmoid", "ipo", "robust"] = "sigmoid"
-    label_smoothing: Smoothing = 0.0
-    sft_weight: NonNegative = 0.0
-    margin: NonNegative = 0.5
-    good_weight: Positive = 1.0
-    bad_weight: Positive = 1.0
-
-    def beta_for(self, objective: str) -> float:
-        """SimPO's rewards are means over tokens, and so are far smaller than the sums of DPO and KTO."""
-        if self.beta != "auto":
-            return self.beta
-        return 2.0 if objective == "simpo" else 0.1
-
-    def unused_by(self, objective: str) -> list[str]:
-        """The keys that are set, and that it does not read."""
-        used = {
-            "dpo": ["beta", "loss", "sft_weight", *(["label_smoothing"] if self.loss == "robust" else [])],
-            "orpo": ["beta"],
-            "simpo": ["beta", "margin", "label_smoothing", "sft_weight"],
-            "kto": ["beta", "good_weight", "bad_weight"],
-        }
-        changed = [key for key, value in vars(self).items() if value != getattr(PreferenceConfig, key)]
-        return [key for key in changed if key not in used.get(objective, [])]
-
-
-@dataclass(frozen=True)
 class EvalConfig:
     """`eval:` how the model's own answers are judged, and what is done about the best evaluation."""
 
@@ -332,6 +286,7 @@ class Config:
     train: TrainConfig = field(default_factory=TrainConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     preference: PreferenceConfig = field(default_factory=PreferenceConfig)
+    grpo: GrpoConfig = field(default_factory=GrpoConfig)
 
     def __post_init__(self) -> None:
         if self.train.method == "full" and self.model.quantize == "nf4":
@@ -358,6 +313,8 @@ class Config:
         if self.train.method == "full" and self.lora != LoraConfig():
             notice("train.method is full, so every weight is trained and the lora settings do not apply.")
         objective = self.train.objective
+        if objective != "grpo" and self.grpo != GrpoConfig():
+            notice(f"train.objective is {objective}, so the grpo settings do not apply.")
         for key in self.preference.unused_by(objective):
             unless = " unless preference.loss is robust" if (objective, key) == ("dpo", "label_smoothing") else ""
             notice(f"train.objective is {objective}, so preference.{key} does not apply{unless}.")

@@ -15,6 +15,7 @@ from minitune.config.row_forms import ROW_FORMS, check_mappings
 from minitune.config.settings import SHAPE_KEYS
 from minitune.data.cache import Examples, entry_folder, open_cache, write_cache
 from minitune.data.chats.encoder import Encoder
+from minitune.data.chats.prompt_reader import ROW_HASH
 from minitune.data.chats.rows.labels import LABEL
 from minitune.data.chats.templates.template import ChatTemplate, choose_template
 from minitune.data.chats.tokens.tokenizer import Tokenizer
@@ -28,6 +29,8 @@ from minitune.data.report import describe, report
 from minitune.data.source_rows import SourceFiles
 from minitune.errors import RunError, UserError, first_line, notice
 from minitune.io.progress import progress
+
+OWN_NUMBERS = {"labels": LABEL, "prompts": ROW_HASH}  # what a form of row adds to `Example.columns`
 
 
 @dataclass(frozen=True)
@@ -113,7 +116,7 @@ def load_held_out(
     else:
         whole = _load_as_in_training(config, encoder, vocab, columns, form)
         _, held_out_order = split(len(whole), config.eval, seed)
-        examples = Examples(whole.folder, held_out_order, with_numbers=form == "labels")
+        examples = Examples(whole.folder, held_out_order, with_numbers=form in OWN_NUMBERS)
     notice("\n".join(describe("eval", examples, with_notes=True)))
     return examples
 
@@ -182,8 +185,8 @@ def _prepare(key: str, sources: list[SourceFiles], preparer: Preparer, folder: P
 
     stream = progress(preparer.examples(sources), f"tokenising {key}", unit=" examples", delay=2)
     number_names = preparer.rows.numbers.wanted.names
-    if form == "labels":
-        number_names = sorted({*number_names, LABEL})
+    if form in OWN_NUMBERS:
+        number_names = sorted({*number_names, OWN_NUMBERS[form]})
     try:
         return write_cache(folder, stream, number_names, finish)
     except OSError as error:

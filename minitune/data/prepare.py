@@ -165,7 +165,7 @@ def _batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
 def _too_long(example: Example, limit: int, is_cut: bool) -> str:
     """Of a row that `is_cut`, the true length is not known."""
     if not example.supervised[:limit].any():
-        at = "" if is_cut else f"at token {int(example.supervised.argmax()) + 1:,}, "
+        at = "" if is_cut or not example.n_supervised else f"at token {int(example.supervised.argmax()) + 1:,}, "
         return (
             f"{example.source}: the answer starts {at}past data.max_length ({limit:,}), so "
             "nothing would be learned from it. Raise data.max_length, or shorten the prompt."

@@ -11,6 +11,7 @@ from minitune.data.chats.rows.labels import LABEL
 from minitune.data.chats.tokens.tokenizer import Tokenizer
 from minitune.data.example import Example
 from minitune.data.preferences import answer_start, common_length
+from minitune.data.questions import Question
 from minitune.errors import notice, printable
 
 GREEN = ("\x1b[1;32m", "\x1b[0m")
@@ -49,6 +50,21 @@ def preview(
             for text, is_supervised in spans(branch, tokenizer, start, end):
                 shown += f"{opening}{printable(text)}{closing}" if is_supervised else printable(text)
             print(shown)
+
+
+def preview_prompts(questions: Sequence[Question], tokenizer: Tokenizer, as_json: bool) -> None:
+    """For GRPO, whose examples have nothing supervised until their answers are sampled."""
+    if not as_json:
+        notice("The model writes its own answers to these prompts, and learns from their rewards.")
+    for question in questions:
+        text = tokenizer.decode(question.tokens)
+        if as_json:
+            line = {"source": question.source, "text": text, "tokens": question.tokens, "supervised": []}
+            print(json.dumps(line | {"expected": question.expected}))
+            continue
+        print(printable(f"\n--- {question.source}: {len(question.tokens):,} tokens\n{text}"))
+        if question.expected is not None:
+            print(printable(f"--- expected\n{question.expected}"))
 
 
 def _parts(example: Example, form: str) -> Iterator[tuple[str, Example, int, int]]:

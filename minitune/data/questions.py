@@ -13,6 +13,7 @@ import numpy as np
 from minitune.config import DataConfig
 from minitune.data.chats.encoder import Branched, Encoder
 from minitune.data.chats.messages import THINK, Chat, Message, with_reasoning
+from minitune.data.chats.prompt_reader import ROW_HASH, PromptRow, PromptRowReader
 from minitune.data.chats.row_answers import written_answer
 from minitune.data.chats.rows.cells import Cells
 from minitune.data.chats.rows.preferences import PreferenceReader
@@ -38,7 +39,7 @@ class Question:
     source: str  # file:line, and which answer it is if the row has several
     tokens: list[int]  # the prompt, as a server would send it
     prompt: str | list[Message]  # a text, or the chat so far
-    expected: str  # the row's own answer. A turn of tool calls is as the template writes it.
+    expected: str | None  # the row's own answer. A turn of tool calls is as the template writes it.
     columns: dict[str, Any]
     n_calls: int = 0  # of tools, in the expected answer
 
@@ -59,8 +60,10 @@ def find_questions(
     config: DataConfig, encoder: Encoder, examples: Sequence[Example], form: str = "answers"
 ) -> list[Question]:
     """`examples` are those of data.eval, or else some of data.train. Of preference data, the wanted answers count."""
-    examples = list(wanted_answers(examples, form))
     key = "data.eval" if isinstance(config.eval, str | tuple) else "data.train"
+    if form == "prompts":
+        return list(map(PromptRows(key, config, encoder).question, examples))
+    examples = list(wanted_answers(examples, form))
     rows = _RowsAt({example.source for example in examples}, encoder)
     for source in find_sources(key, config, form):
         deque(rows.read(source), maxlen=0)
@@ -96,6 +99,28 @@ def answer_text(question_tokens: list[int], ids: list[int], stops: Sequence[int]
         return with_reasoning(message.get(REASONING, ""), message["content"])
     is_thinking_already = opens_reasoning(encoder.tokenizer.decode(question_tokens[-16:]))
     return f"{THINK}\n{text}" if is_thinking_already else text
+
+
+class PromptRows(SourceRows):
+    """The rows behind GRPO's prompts, of data.train or data.eval. They are all kept in memory."""
+
+    def __init__(self, key: str, config: DataConfig, encoder: Encoder) -> None:
+        super().__init__(encoder, NumericColumns(), Notes())
+        self.by_hash: dict[float, PromptRow] = {}
+        for source in find_sources(key, config, "prompts"):
+            deque(self.read(source), maxlen=0)
+
+    def render(self, reader: RowReader, record: Record, place: str) -> list[Row]:
+        assert isinstance(reader, PromptRowReader)
+        if record.problem:
+            return super().render(reader, record, place)
+        _, row = reader.read_prompt(Cells(record, place, self.notes))
+        self.by_hash[row.hash] = row
+        return []
+
+    def question(self, prompt: Example) -> Question:
+        row = self.by_hash[prompt.columns[ROW_HASH]]
+        return Question(prompt.source, prompt.tokens.tolist(), *row)
 
 
 class _RowsAt(SourceRows):

@@ -49,6 +49,8 @@ def _size(examples: Examples) -> str:
     if not examples:
         return "no examples"
     tokens = int(examples.column("length").sum(dtype=np.int64))
+    if examples.form == "prompts":
+        return f"{counted(len(examples), 'prompt')}, {tokens:,} tokens"
     supervised = int(examples.column("supervised").sum(dtype=np.int64))
     return (
         f"{counted(len(examples), 'example')}, {tokens:,} tokens, {supervised:,} supervised ({supervised / tokens:.0%})"

@@ -5,10 +5,13 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import NamedTuple
 
+import numpy as np
+
 from minitune.config import DataConfig
 from minitune.config.settings import SHAPE_KEYS
 from minitune.data.chats.encoder import Branched, Encoder, Rendered
 from minitune.data.chats.messages import Chat
+from minitune.data.chats.prompt_reader import ROW_HASH, PromptRowReader
 from minitune.data.chats.rows import token_rows
 from minitune.data.chats.rows.cells import Cells
 from minitune.data.chats.rows.labels import LABEL
@@ -96,6 +99,8 @@ class SourceRows:
     def _new_reader(self, config: DataConfig, form: str) -> RowReader:
         if form == "answers":
             return RowReader(config, self.encoder.template)
+        if form == "prompts":
+            return PromptRowReader(config, self.encoder)
         return PreferenceReader(config, self.encoder.template, takes_labels=form == "labels")
 
     def _open(self, file: DataFile, source: SourceFiles, limit: int | None) -> tuple[RowReader, Iterator[Record]]:
@@ -141,6 +146,11 @@ class SourceRows:
         cells = Cells(record, place, self.notes)
         if isinstance(reader, PreferenceReader):
             return self._render_preference(reader, cells)
+        if isinstance(reader, PromptRowReader):
+            shape, prompt_row = reader.read_prompt(cells)
+            tokens = np.array(self.encoder.prompt(shape, place), dtype=np.int32)
+            columns = self.numbers.read(cells) | {ROW_HASH: prompt_row.hash}
+            return [Example(tokens, np.zeros(len(tokens), dtype=np.bool_), place, columns)]
         if _has_only_tokens(cells, reader):
             example = token_rows.read_tokens(cells, len(self.encoder.tokenizer.vocabulary), reader.config.supervise)
             return [replace(example, columns=self._read_rest(cells))]

@@ -108,11 +108,14 @@ class Decoder(nn.Module):
         rows = batch.rows if queries is None else torch.searchsorted(queries, batch.rows)
         return self.final_norm(x.index_select(0, rows))
 
-    def token_losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
+    def token_losses(self, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
         if _adapter_on(self.lm_head):
-            return chunked_losses(self.logits, hidden, targets)
+            return chunked_losses(lambda rows: self.logits(rows) / temperature, hidden, targets)
         new_ids, new_weights = self._new_token_weights()
         cap = self.spec.logit_cap
+        if temperature != 1:  # the head is linear, so this divides the logits
+            hidden = hidden / temperature
+            cap = cap and cap / temperature
         return token_losses(hidden, self.head, targets, self.backend, new_ids=new_ids, new_weights=new_weights, cap=cap)
 
     def logits(self, hidden: Tensor) -> Tensor:

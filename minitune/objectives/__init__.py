@@ -2,25 +2,40 @@
 
 from minitune.config import Config
 from minitune.errors import UserError
+from minitune.objectives.grpo import GRPO, Advantages, centred, normalised
 from minitune.objectives.kto import KTO
 from minitune.objectives.preference import pair_objective
 from minitune.objectives.weighted import weighted_by
 from minitune.training.objective import Objective
 
 
-def choose_objective(config: Config, given: Objective | None) -> Objective:
+def choose_objective(config: Config, given: Objective | None, advantages: Advantages | None = None) -> Objective:
     """The one that was passed to `minitune.train`, or else the one that the config asks for."""
-    weight = config.data.weight
     name = config.train.objective
-    if given is None and name == "kto":
-        return KTO(config.preference, weight, config.data.max_length).objective
-    if given is None and name != "sft":
-        return pair_objective(name, config.preference, weight)
-    if given is None:
+    weight = config.data.weight
+    if advantages is not None and (name != "grpo" or given is not None):
+        raise UserError("advantages is a part of the built-in GRPO. Set train.objective=grpo, and pass no objective.")
+    if given is not None:
+        _check(given, name, weight)
+        return given
+    if name == "sft":
         return Objective() if weight is None else weighted_by(weight)
+    if name == "kto":
+        return KTO(config.preference, weight, config.data.max_length).objective
+    if name == "grpo":
+        usual = normalised if config.grpo.scale_rewards else centred
+        return GRPO(config.grpo, advantages or usual, weight).objective
+    return pair_objective(name, config.preference, weight)
+
+
+def _check(given: Objective, name: str, weight: str | None) -> None:
     if weight is not None and weight not in given.columns:
         raise UserError(
             f"data.weight is set, and the objective that was passed in does not read {weight}. "
             f"Remove data.weight, or give the objective columns=[{weight!r}] and weight its loss there."
         )
-    return given
+    if name == "grpo" and given.prepare is None:
+        raise UserError(
+            "train.objective is grpo, so the examples are prompts with nothing to learn. "
+            "Give the objective a prepare stage that calls policy.sample."
+        )

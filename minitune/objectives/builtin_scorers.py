@@ -6,7 +6,7 @@ All of these pass over any reasoning, and judge what comes after it.
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any, NoReturn
 
@@ -15,6 +15,7 @@ from minitune.data.chats.written_calls import calls_in
 
 Completion = str | list[Message]  # a text, or for a chat a list that holds the assistant's message
 Scores = list[float | None]
+Expected = Sequence[str | None]  # a row of prompts may have no answer
 
 MOST_FIELDS = 50
 NOT_JSON = object()
@@ -23,23 +24,24 @@ NUMBER = re.compile(rf"((?<![\w)])-\$?)?((?:{DECIMAL})(?:[eE][-+]?[0-9]{{1,3}}\b
 FENCED = re.compile(r"```\w*\n(.*)```", re.DOTALL)
 
 
-def exact_match(completions: list[Completion], expected: list[str]) -> Scores:
+def exact_match(completions: list[Completion], expected: Expected) -> Scores:
     """The same text, but for whitespace at its ends."""
-    return [float(got == wanted) for got, wanted in _answers(completions, expected)]
+    pairs = zip(_answers(completions, expected), expected, strict=True)
+    return [None if given is None else float(got == wanted) for (got, wanted), given in pairs]
 
 
-def number(completions: list[Completion], expected: list[str]) -> Scores:
+def number(completions: list[Completion], expected: Expected) -> Scores:
     r"""The same value in the last \boxed{}, or with no box, as the last number."""
     values = [(_final_value(got), _final_value(wanted)) for got, wanted in _answers(completions, expected)]
     return [None if wanted is None else float(got == wanted) for got, wanted in values]
 
 
-def valid_json(completions: list[Completion], expected: list[str]) -> Scores:
+def valid_json(completions: list[Completion], expected: Expected) -> Scores:
     """The whole answer is JSON."""
     return [float(got is not NOT_JSON) for got, _ in _json_values(completions, expected)]
 
 
-def json_match(completions: list[Completion], expected: list[str], log_extra: Callable[[str, Scores], None]) -> Scores:
+def json_match(completions: list[Completion], expected: Expected, log_extra: Callable[[str, Scores], None]) -> Scores:
     """The same JSON by value. Each field of the expected objects gets a score of its own too."""
     pairs = _json_values(completions, expected)
     fields = dict.fromkeys(field for _, wanted in pairs if isinstance(wanted, dict) for field in wanted)
@@ -48,7 +50,7 @@ def json_match(completions: list[Completion], expected: list[str], log_extra: Ca
     return [None if wanted is NOT_JSON else float(_are_equal(got, wanted)) for got, wanted in pairs]
 
 
-def tool_call(completions: list[Completion], expected: list[str]) -> Scores:
+def tool_call(completions: list[Completion], expected: Expected) -> Scores:
     """The same tools with the same arguments, in any order. A turn that should call none is not scored."""
     scores: Scores = []
     for got, wanted in _answers(completions, expected):
@@ -63,9 +65,11 @@ BUILT_IN: dict[str, Callable[..., Scores]] = {
 }
 
 
-def _answers(completions: list[Completion], expected: list[str]) -> list[tuple[str, str]]:
+def _answers(completions: list[Completion], expected: Expected) -> list[tuple[str, str]]:
     texts = [one if isinstance(one, str) else one[0]["content"] for one in completions]
-    return [(_after_reasoning(got), _after_reasoning(wanted)) for got, wanted in zip(texts, expected, strict=True)]
+    return [
+        (_after_reasoning(got), _after_reasoning(wanted or "")) for got, wanted in zip(texts, expected, strict=True)
+    ]
 
 
 def _after_reasoning(text: str) -> str:
@@ -114,7 +118,7 @@ def _value(match: re.Match[str]) -> Fraction | str:
 # JSON.
 
 
-def _json_values(completions: list[Completion], expected: list[str]) -> list[tuple[Any, Any]]:
+def _json_values(completions: list[Completion], expected: Expected) -> list[tuple[Any, Any]]:
     """A code fence is taken off only where the expected answer has one."""
     pairs = []
     for got, wanted in _answers(completions, expected):

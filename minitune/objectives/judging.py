@@ -10,7 +10,7 @@ from minitune.data.chats.encoder import Encoder
 from minitune.data.chats.written_calls import calls_in
 from minitune.data.questions import Question, answer_text
 from minitune.errors import UserError, counted, notice
-from minitune.objectives.builtin_scorers import Completion, Scores, tool_call
+from minitune.objectives.builtin_scorers import BUILT_IN, Completion, Scores, tool_call, valid_json
 from minitune.objectives.scorers import ALWAYS_GIVEN, Scorer
 
 Z = 1.959964  # 95% of a normal distribution lies within so many standard deviations
@@ -50,7 +50,7 @@ class Answer:
 
     source: str
     prompt: str  # its last message
-    expected: str
+    expected: str | None
     got: str
     stopped: bool  # by itself, and not at the limit
     scores: dict[str, float]
@@ -65,6 +65,8 @@ class Judge:
         self.scorers = scorers
         self.encoder = encoder
         self.stops = stops
+        self.max_steps = 0  # of the run that it judges
+        self.said_to_score_none: set[str] = set()
         names = dict.fromkeys(name for question in questions for name in question.columns)
         self.columns = [name for name in names if name not in ALWAYS_GIVEN]
         for name in names.keys() & ALWAYS_GIVEN:
@@ -72,23 +74,31 @@ class Judge:
                 notice(f"Scorers get minitune's own `{name}`, and not the column of that name. Rename it to pass it.")
         for scorer in scorers:
             scorer.check_arguments(self.columns)
+            needs_expected = scorer.function in BUILT_IN.values() and scorer.function is not valid_json
+            if needs_expected and all(question.expected is None for question in questions):
+                raise UserError(
+                    f"{questions[0].source}: {scorer.name} compares an answer with the row's own, and no row has one. "
+                    'Add a column `answer`, or map yours, as in data.prompt="{question}" data.response="{solution}".'
+                )
         if any(scorer.function is tool_call for scorer in scorers):
             self._check_calls_can_be_read()
 
-    def judge(self, written: Sequence[list[int]], step: int = 0) -> list[Answer]:
-        """`written` are the tokens of each question's answer."""
-        pairs = list(zip(self.questions, written, strict=True))
+    def judge(self, written: Sequence[list[int]], step: int = 0, asked: list[Question] | None = None) -> list[Answer]:
+        """`written` are the tokens of the answer to each of the questions, or to each of those that were `asked`."""
+        questions = self.questions if asked is None else asked
+        pairs = list(zip(questions, written, strict=True))
         texts = [answer_text(question.tokens, ids, self.stops, self.encoder) for question, ids in pairs]
-        lists: dict[str, list[Any]] = {name: [one.columns.get(name) for one in self.questions] for name in self.columns}
-        lists["prompts"] = [question.prompt for question in self.questions]
-        lists["completions"] = list(map(_completion, self.questions, texts))
+        lists: dict[str, list[Any]] = {name: [one.columns.get(name) for one in questions] for name in self.columns}
+        lists["prompts"] = [question.prompt for question in questions]
+        lists["completions"] = list(map(_completion, questions, texts))
         lists["completion_ids"] = list(written)
-        lists["expected"] = [question.expected for question in self.questions]
+        lists["expected"] = [question.expected for question in questions]
 
         by_name: dict[str, Scores] = {}
         for scorer in self.scorers:
-            by_name |= scorer(lists, [question.source for question in self.questions], step)
-            if all(score is None for score in by_name[scorer.name]):
+            by_name |= scorer(lists, [question.source for question in questions], step, self.max_steps)
+            if all(score is None for score in by_name[scorer.name]) and scorer.name not in self.said_to_score_none:
+                self.said_to_score_none.add(scorer.name)
                 notice(
                     f"{scorer.name} scored none of the {counted(len(texts), 'answer')}. Check that it suits the data."
                 )
@@ -102,10 +112,10 @@ class Judge:
 
     def _check_calls_can_be_read(self) -> None:
         for question in self.questions:
-            if len(calls_in(question.expected)) < question.n_calls:
+            if len(calls_in(question.expected or "")) < question.n_calls:
                 raise UserError(
                     f"{question.source}: tool_call cannot read calls as this template writes them: "
-                    f"{question.expected[:80]!r}. Use exact_match, or a scorer of your own."
+                    f"{question.expected!r:.80}. Use exact_match, or a scorer of your own."
                 )
 
 

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from minitune.batch import Batch
-from minitune.config.settings import PreferenceConfig
+from minitune.config.objectives import PreferenceConfig
 from minitune.data.chats.rows.labels import LABEL
 from minitune.data.example import Example
 from minitune.data.preferences import answer_start

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from minitune.batch import Batch
-from minitune.config.settings import PreferenceConfig
+from minitune.config.objectives import PreferenceConfig
 from minitune.data.example import Example
 from minitune.models.decoder import Decoder
 from minitune.objectives.weighted import total_weight

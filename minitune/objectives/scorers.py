@@ -24,6 +24,7 @@ from minitune.objectives.builtin_scorers import BUILT_IN, Scores
 IN_PYTHON = "python"  # what a config has in place of the file, for a function that a program passed in
 ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "expected", "trainer_state", "log_extra", "log_metric")
 TAKEN_NAMES = ("loss", "perplexity", "accuracy", "token_accuracy", "balance_loss", "intervals")
+REWARD = "reward"  # the weighted sum of grpo.rewards
 
 Function = Callable[..., Any]
 
@@ -50,7 +51,9 @@ class Scorer:
                     f"{suggest(parameter.name, [*ALWAYS_GIVEN[:4], *columns])}"
                 )
 
-    def __call__(self, lists: Mapping[str, list[Any]], sources: Sequence[str], step: int) -> dict[str, Scores]:
+    def __call__(
+        self, lists: Mapping[str, list[Any]], sources: Sequence[str], step: int, max_steps: int = 0
+    ) -> dict[str, Scores]:
         """Its scores under its name, and any that it logs under NAME.PART. `lists` have an entry for each source."""
         logged: dict[str, Scores] = {}
 
@@ -62,7 +65,7 @@ class Scorer:
             log_extra(part, [value] + [None] * (len(sources) - 1))
 
         offered: dict[str, Any] = {**lists, "log_extra": log_extra, "log_metric": log_metric}
-        offered["trainer_state"] = SimpleNamespace(global_step=step)
+        offered["trainer_state"] = SimpleNamespace(global_step=step, max_steps=max_steps)
         parameters = inspect.signature(self.function).parameters
         takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
         wanted = {name: value for name, value in offered.items() if takes_all or name in parameters}
@@ -104,7 +107,9 @@ def as_settings(scorers: Any) -> tuple[list[str], dict[str, Function]]:
     return settings, {setting: one for setting, one in zip(settings, listed, strict=True) if callable(one)}
 
 
-def find_scorers(key: str, settings: Sequence[str], functions: Mapping[str, Function]) -> list[Scorer]:
+def find_scorers(
+    key: str, settings: Sequence[str], functions: Mapping[str, Function], are_rewards: bool = False
+) -> list[Scorer]:
     """`settings` are the value of `key`. This runs any file that they name."""
     modules: dict[str, ModuleType] = {}
     scorers: list[Scorer] = []
@@ -121,6 +126,8 @@ def find_scorers(key: str, settings: Sequence[str], functions: Mapping[str, Func
         else:
             raise UserError(f"{key} has {setting}. {suggest(setting, BUILT_IN)} Your own is named as file.py:function.")
 
+        if are_rewards and name in (*TAKEN_NAMES, REWARD):  # TRL's rewards must work as they are
+            name = f"{name}_score"
         if name in TAKEN_NAMES or name in (scorer.name for scorer in scorers):
             raise UserError(f"{key}: another figure is called {name} already. Rename the function, or list it once.")
         scorers.append(Scorer(name, function))

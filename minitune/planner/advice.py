@@ -17,8 +17,8 @@ def what_to_lower(config: Config, nf4: bool, at_peak: dict[str, int]) -> str:
     for key in LAYOUT_KEYS:
         if getattr(train, key) not in ("auto", LEANEST.get(key)):
             fixes.append(f"leave train.{key} at auto")
-    if for_tokens > total / 4:
-        fixes.append("lower data.max_length")
+    if for_tokens + at_peak.get("KV cache", 0) > total / 4:
+        fixes.append("lower grpo.max_tokens or grpo.samples" if train.objective == "grpo" else "lower data.max_length")
     if train.method == "full":
         if train.optimizer == "adamw":
             fixes.append("set train.optimizer=adamw8bit")

@@ -6,6 +6,7 @@ there it is the first of the ladder that fits. Either way, whether a layout fits
 
 import math
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -23,13 +24,16 @@ from minitune.hardware import Hardware
 from minitune.io.startup import paused_gc
 from minitune.models.decoder import Decoder
 from minitune.models.outside import is_ours
+from minitune.objectives import choose_objective
 from minitune.planner.cards import rates_of
 from minitune.planner.depth import stand_ins
 from minitune.planner.estimate import Estimator, attention_flops
 from minitune.planner.fakes import fake_mesh
 from minitune.planner.ladder import ladder
 from minitune.planner.layout import Layout
+from minitune.planner.memory_tracker import HOST
 from minitune.planner.rehearsal import isolated_copy
+from minitune.planner.sampling import SamplingPlan, plan_sampling
 from minitune.planner.stand_in_policy import rehearse
 from minitune.planner.timeline import Trace
 from minitune.planner.trace import Tracer
@@ -58,6 +62,14 @@ class Plan:
     tokens: int = 0
     work: Work = field(default_factory=Work)
     launches_a_block: int = 0  # the median
+    sampling: SamplingPlan | None = None  # GRPO's
+
+    @property
+    def at_peak(self) -> Counter[str]:
+        """The bytes on the device at its fullest: in a training pass, or while sampling."""
+        if self.sampling is None:
+            return self.trace.at_peak
+        return max(self.trace.at_peak, _on_device(self.trace.at_rest) + self.sampling.parts, key=Counter.total)
 
     @property
     def flops_per_token(self) -> int:
@@ -78,6 +90,7 @@ class Planner:
         is_forked: bool = False,
     ) -> None:
         """`is_forked` says that the objective is not one of ours, so anything may happen in it."""
+        self.settings = config
         self.config = config.train
         self.model = model
         self.hardware = hardware
@@ -98,11 +111,14 @@ class Planner:
 
     @paused_gc()  # the first trace imports much of torch
     def plan(self) -> Plan:
-        if not self.is_forked:
+        if self.is_forked and self.config.debug:  # then it meets only real tensors
+            self.objective = choose_objective(self.settings, None)
+        if self.config.debug or not self.is_forked:
             self._rehearse()
         if self.config.debug:
             return self._untraced()
         if self.is_forked:
+            unprepared = self.workloads
             try:
                 self.objective = isolated_copy(self.objective)
                 self._rehearse()
@@ -111,7 +127,9 @@ class Planner:
                 raise
             except Exception as error:
                 _say_untraceable("objective", error, "The layout is planned for the usual one")
-                self.objective = Objective()
+                self.objective = choose_objective(self.settings, None)
+                self.workloads = unprepared
+                self._rehearse()
                 self.keeps_start = True
                 self._forget_traces()
         try:
@@ -126,7 +144,7 @@ class Planner:
     def _rehearse(self) -> None:
         """Runs the objective's `prepare` stage, if it has one."""
         workloads = self.workloads
-        self.objective, sample, needs_start = rehearse(self.objective, workloads.sample, self.config.method)
+        self.objective, sample, needs_start = rehearse(self.objective, workloads.sample, self.settings)
         self.keeps_start |= needs_start
         self.workloads = Workloads(sample, workloads.shortcuts, workloads.backend, workloads.world_size)
         self._forget_traces()
@@ -221,6 +239,10 @@ class Planner:
 
         found = max(traces, key=self._peak)
         peak = self._peak(found)
+        sampling = self._sampling(found) if self.config.objective == "grpo" else None
+        if sampling:
+            at_rest = _on_device(found.at_rest) if self.hardware.kind == "cuda" else found.at_rest
+            peak = max(peak, at_rest.total() + sampling.parts.total())
         host_bytes = max(one.host_bytes for one in traces)
         problem = None
         if peak > self.budget:
@@ -244,7 +266,20 @@ class Planner:
             tokens=sum(batch.segments.key_lengths),
             work=traces[0].work_of_pass() + Work(flops=attention_flops(self.model, batch, layout.recomputed)),
             launches_a_block=round(median_high(launches or [0])),
+            sampling=sampling,
         )
+
+    def _sampling(self, found: Trace) -> SamplingPlan:
+        sample = self.workloads.sample
+        n_prompts = math.ceil(len(sample.steps[0]) / self.ranks.world_size)
+        prompt_tokens = len(sample.longest[0].branches[0]) - self.settings.grpo.max_tokens
+        spare_bytes = self.budget - _on_device(found.at_rest).total()
+        sizes = self.cache_sizes
+        return plan_sampling(self.settings, self.model, self.hardware, n_prompts, prompt_tokens, sizes, spare_bytes)
+
+    @cached_property
+    def cache_sizes(self) -> tuple[int, int]:
+        return self.tracer(False, "none").cache_sizes()
 
     def _recomputing_least(self, traces: list[Trace], layout: Layout) -> tuple[list[Trace], Layout]:
         """`traces` recompute every block, and fit."""
@@ -293,6 +328,10 @@ class Planner:
 
     def _mesh(self) -> Any:
         return self.meshes.enter_context(fake_mesh(self.ranks))
+
+
+def _on_device(parts: Counter[str]) -> Counter[str]:
+    return Counter({name: size for name, size in parts.items() if name != HOST})
 
 
 def _say_untraceable(what: str, error: Exception, consequence: str) -> None:

@@ -16,6 +16,7 @@ from minitune.objectives import choose_objective
 from minitune.planner.advice import what_to_lower
 from minitune.planner.cards import named_card
 from minitune.planner.plan import GIB, Plan, Planner
+from minitune.planner.sampling import KV_CACHE
 from minitune.planner.workload import DataSample
 from minitune.training.schedule import Schedule
 from minitune.weights.adapter import Adapter
@@ -45,9 +46,11 @@ def show_plan(config: Config, gpu: str | None, as_json: bool, adapter: Adapter |
         raise UserError("this model cannot be traced, so there is no plan. Train it for a step, and see what it takes.")
 
     seconds = planner.estimator.seconds_a_step(plan.layout)
+    if plan.sampling:
+        seconds += plan.sampling.seconds(planner.estimator.rates)
     assumption = planner.estimator.rates.assumption
     dtype = DTYPE_NAMES[model.dtype]
-    advice = what_to_lower(config, source.nf4, plan.trace.at_peak) if plan.problem else None
+    advice = what_to_lower(config, source.nf4, plan.at_peak) if plan.problem else None
     if as_json:
         about = {"device": hardware.name, "devices": devices, "dtype": dtype, "advice": advice}
         time = {
@@ -66,6 +69,10 @@ def show_plan(config: Config, gpu: str | None, as_json: bool, adapter: Adapter |
     if plan.problem:
         print(f"It does not fit: {plan.problem}. {advice}")
         return
+    if plan.sampling:
+        cache = plan.sampling.parts[KV_CACHE] / GIB
+        answers = counted(plan.sampling.slots, "answer")
+        print(f"Sampling comes first: {answers} at a time, in a KV cache of {cache:,.2f} GiB.")
     print(f"These are traced, not measured. The pass is the heaviest, of {plan.tokens:,} tokens.")
     print(f"Estimated time: {_time_of_run(seconds, sample.total_steps)}. This estimate assumes {assumption}.")
 
@@ -109,7 +116,7 @@ def _sample(source: ModelSource) -> DataSample:
 
 def _parts(plan: Plan) -> dict[str, int]:
     """Of the peak, the largest first."""
-    return {name: size for name, size in plan.trace.at_peak.most_common() if size > 0}
+    return {name: size for name, size in plan.at_peak.most_common() if size > 0}
 
 
 def _figures(plan: Plan, layers: int) -> dict[str, object]:
@@ -130,4 +137,5 @@ def _figures(plan: Plan, layers: int) -> dict[str, object]:
         "shard": "all" if plan.layout.shard else "none",
         "offload": plan.layout.offload,
         "at_peak": _parts(plan),
+        "kv_cache_bytes": plan.sampling.parts[KV_CACHE] if plan.sampling else 0,
     }

@@ -27,6 +27,7 @@ from minitune.planner.timeline import BACKWARD, BETWEEN, EVALUATION, FORWARD, UP
 from minitune.planner.traced_backend import TracedBackend
 from minitune.planner.work import Work
 from minitune.planner.workload import Workload
+from minitune.sampling.passes import idle_pass
 from minitune.training.objective import Learner, Objective
 from minitune.training.optimizer import Parameters, make_optimizer
 from minitune.weights.load import base_weights
@@ -79,6 +80,22 @@ class Tracer:
         scratch = Stretch(UPDATE, None, {}, self.update.at_peak, self.update.host_peak, self.update.work)
         stretches = (Stretch(BETWEEN, None, at_rest), scratch, *deepened(in_pass, self.stand_ins))
         return Trace(stretches, self.uses_start)
+
+    def cache_sizes(self) -> tuple[int, int]:
+        """The bytes of a row and of a state of the KV cache, in the whole depth. One token shows what is stored."""
+        with self._fake_mode, InventedValues(), self.tracker, torch.no_grad():
+            backend = TracedBackend(tracker=self.tracker)
+            model = fake_copy(self.model, self.traced_blocks, backend, 1).eval()
+            _announce_weights(model, lambda name: None)
+            batch, view = idle_pass(CPU)
+            model.next_logits(batch, view)
+            pairs = zip(self.traced_blocks, model.blocks, strict=True)
+            copies = {layer: self.stand_ins.count(index) for index, block in pairs for layer in block.modules()}
+            row_bytes, state_bytes = (
+                sum(copies[layer] * tensor[0].nbytes for (layer, _), tensor in stored.items())
+                for stored in (view.cache.keys_and_values, view.cache.states)
+            )
+        return row_bytes, state_bytes
 
     @cached_property
     def _fake_mode(self) -> QuickFakeMode:

@@ -54,6 +54,10 @@ class DataSample:
         form = ROW_FORMS[config.train.objective]
         if form == "labels":
             columns[LABEL] = 1.0
+        if form == "prompts":
+            prompts = [stand_in(config.data.max_length, i, columns) for i in range(config.train.batch_size)]
+            prompts = [replace(prompt, supervised=prompt.supervised & False) for prompt in prompts]
+            return cls([prompts], prompts[:1], is_assumed=True, total_steps=config.train.steps)
         n_branches = 2 if form == "pairs" else 1
         like = stand_in(2, 0, columns).with_branches([stand_in(2, 0, columns)] * n_branches)
         examples = [shaped_like(like, config.data.max_length, i) for i in range(config.train.batch_size)]

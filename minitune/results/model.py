@@ -149,11 +149,17 @@ class Model:
         objective = self.config.train.objective
         if objective == "sft" and settings.chosen is not None:  # a model that has left its run knows only its mapping
             objective = "dpo"
+        elif objective == "sft" and self.origin.settings and self.origin.settings.has_only_prompts(settings):
+            objective = "grpo"
         seed = self.config.train.seed
         return load_held_out(settings, self.encoder, self.origin.source.vocab, seed, columns, objective)
 
     def judge(self, file: str | Path | None, examples: Examples, scorers: list[Scorer]) -> Judge | None:
         """For the `held_out` examples of that file."""
+        if not scorers and examples.form == "prompts":
+            raise UserError(
+                "prompts have no loss, so they need a scorer. Name one in eval.metrics=..., such as a reward."
+            )
         if not scorers:
             return None
         questions = find_questions(self._settings_to_score(file), self.encoder, examples, examples.form)
@@ -162,11 +168,13 @@ class Model:
     def score(self, examples: Examples, stage: Stage, judge: Judge | None = None) -> Scores:
         model = self._decoder(stage)
         with self._as_stage(stage, model)():
-            if examples.form == "answers":
+            if examples.form == "prompts":
+                scores = Scores(math.nan, math.nan, math.nan, tokens=0, examples=())
+            elif examples.form == "answers":
                 scores = score(model, examples, self.config.train.micro_tokens)
             else:
                 scores = score_preferences(model, examples, examples.form, self.config.train.micro_tokens)
-        if not math.isfinite(scores.loss):
+        if scores.tokens and not math.isfinite(scores.loss):
             source = next(source for source, loss in scores.examples if not math.isfinite(loss))
             raise self._not_finite(f"loss on {source} is", stage)
         if judge is None:

@@ -172,6 +172,9 @@ def _of_run(files: RunFiles, named: Path, overrides: Sequence[str]) -> Origin:
     config = read_config(files.settings, [*FOR_USE, *unpinned, *overrides])
     config = manifest.with_its_rules(_with_paths_from(Path(manifest.directory), config, files, keys))
     config = replace(config, data=_with_sources_mapping(config.data, keys))
+    if config.train.objective == "grpo" and "eval.metrics" not in keys:  # its prompts are scored by its rewards
+        scorers = tuple(dict.fromkeys([*config.grpo.rewards, *config.eval.metrics]))
+        config = replace(config, eval=replace(config.eval, metrics=scorers))
     unasked = [] if "eval.metrics" in keys else [name for name in config.eval.metrics if name not in BUILT_IN]
     metrics = tuple(name for name in config.eval.metrics if name not in unasked)
     config = replace(config, eval=replace(config.eval, metrics=metrics))

@@ -24,6 +24,17 @@ def show_scores(model: Model, data: str | None, n_listed: int, as_json: bool) ->
         print(json.dumps(_as_json(scores, last, worst), allow_nan=False))
         return
 
+    if last.tokens:  # prompts alone have no loss
+        _show_losses(model, scores, worst)
+    if last.answers:
+        _show_means(scores, len(last.answers))
+        _show_wrong(_wrong(last), n_listed)
+    else:
+        print("\nToken accuracy does not say how many whole answers are right. For that, add eval.metrics=exact_match.")
+
+
+def _show_losses(model: Model, scores: dict[str, Scores], worst: list[int]) -> None:
+    last = list(scores.values())[-1]
     print(f"{counted(len(last.examples), 'example')}, {counted(last.tokens, 'supervised token')}\n")
     print(f"{'':<8}{'loss':>8}{'perplexity':>13}{'token accuracy':>17}")
     for label, one in scores.items():
@@ -40,12 +51,6 @@ def show_scores(model: Model, data: str | None, n_listed: int, as_json: bool) ->
     for i in worst:
         losses = "".join(_figure(one.examples[i][1], 8, 4) for one in scores.values())
         print(f"{losses}  {printable(last.examples[i][0])}")
-
-    if last.answers:
-        _show_means(scores, len(last.answers))
-        _show_wrong(_wrong(last), n_listed)
-    else:
-        print("\nToken accuracy does not say how many whole answers are right. For that, add eval.metrics=exact_match.")
 
 
 def _show_preference(scores: dict[str, Scores]) -> None:
@@ -91,7 +96,7 @@ def _show_wrong(wrong: list[Answer], n_listed: int) -> None:
         marks = ", ".join(f"{name} {score:.4g}" for name, score in answer.scores.items())
         print(printable(f"{answer.source}  {marks}"))
         got = answer.got if answer.stopped else answer.got + "..."
-        for label, text in (("prompt", answer.prompt), ("expected", answer.expected), ("got", got)):
+        for label, text in (("prompt", answer.prompt), ("expected", answer.expected or ""), ("got", got)):
             half = MAX_CHARACTERS // 2
             short = text if len(text) <= MAX_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
             print(f"  {label:<9}" + printable(short).replace("\n", "\\n"))
@@ -130,8 +135,8 @@ def _score_each_stage(model: Model, data: str | None) -> dict[str, Scores]:
 def _as_json(scores: dict[str, Scores], last: Scores, worst: list[int]) -> dict[str, Any]:
     figures: dict[str, Any] = {}
     for label, one in scores.items():
-        figures[label] = {"loss": one.loss, "perplexity": one.perplexity, "accuracy": one.accuracy, **one.metrics}
-        figures[label] |= one.preference
+        losses = {"loss": one.loss, "perplexity": one.perplexity, "accuracy": one.accuracy}
+        figures[label] = (losses if one.tokens else dict.fromkeys(losses)) | one.metrics | one.preference
     listed = []
     for i in worst:
         losses = {label: one.examples[i][1] for label, one in scores.items()}

@@ -84,7 +84,7 @@ def _what_changed(data: Dataset, files: RunFiles) -> str:
         return f" New or edited: {_listed(places, n_new)}."
     if len(gone):
         return f" It lacks {counted(len(gone), 'example')} that it had."
-    return " The texts are the same, so it is their order, their count or their weights."
+    return " The texts are the same, so it is their order, their count, their weights or their other columns."
 
 
 def _listed(places: list[str], count: int) -> str:

@@ -20,7 +20,7 @@ OR_RESTART = "Change output, or pass --restart to replace that run."
 def changed_keys(stored: Config, asked: Config) -> list[str]:
     """The keys that would change the result."""
     changed = []
-    for section in ("model", "lora", "data", "train", "eval", "preference"):
+    for section in ("model", "lora", "data", "train", "eval", "preference", "grpo"):
         stored_values = vars(getattr(stored, section))
         for name, value in vars(getattr(asked, section)).items():
             key = f"{section}.{name}"

@@ -11,8 +11,8 @@ from dataclasses import asdict
 from minitune.errors import RunError, counted, first_line, notice
 from minitune.io.atomic import write_text
 from minitune.objectives.judging import Answer, means_of
-from minitune.objectives.scorers import ScorerError
-from minitune.runs.answering import answers_to
+from minitune.objectives.scorers import REWARD, ScorerError
+from minitune.runs.answering import answers_to, judged_on_rank_0
 from minitune.runs.best import LOSS, Criterion, Ending, Evaluation
 from minitune.runs.finite import check_eval_loss
 from minitune.runs.metrics import MetricsLog
@@ -36,7 +36,7 @@ class Evaluator:
         self.folder = saver.folder
         self.ranks = saver.folder.ranks
         self.config = job.config.eval
-        self.criterion = Criterion.of(self.config.best)
+        self.criterion = Criterion.of(self.config.best or (REWARD if job.data.form == "prompts" else None))
         self.every = job.config.train.eval_every
         if self.every is None and (self.config.best or self.config.patience):
             self.every = math.ceil(job.schedule.total / USUAL_EVALUATIONS)
@@ -98,10 +98,15 @@ class Evaluator:
 
     def _evaluate(self, step: int) -> None:
         job = self.job
-        examples, logged = self.preparer.held_out(step)
-        values = evaluate(job.learner, examples, job.plan.packing, self.ranks)
-        values |= {f"eval_{name}": value for name, value in logged.items()}
-        means = means_of(self._judge(step)) if job.judge and math.isfinite(values[LOSS]) else {}
+        if job.data.form == "prompts":  # GRPO's own loss says nothing of how good the answers are
+            means = means_of(self._judge(step))
+            reward = means[REWARD].value if REWARD in means else 0.0
+            values = {LOSS: 0.0 - reward, f"eval_{REWARD}": reward}
+        else:
+            examples, logged = self.preparer.held_out(step)
+            values = evaluate(job.learner, examples, job.plan.packing, self.ranks)
+            values |= {f"eval_{name}": value for name, value in logged.items()}
+            means = means_of(self._judge(step)) if job.judge and math.isfinite(values[LOSS]) else {}
         values |= {f"eval_{name}": mean.value for name, mean in means.items()}
         shown = headline_figures(values) | {name: str(mean) for name, mean in means.items() if "." not in name}
         self.log.evaluation(step, values, shown)
@@ -112,23 +117,18 @@ class Evaluator:
         self.evaluations[:] = [*(one for one in self.evaluations if one.step < step), Evaluation(step, finite, means)]
 
     def _judge(self, step: int) -> list[Answer]:
-        """The ranks share the writing, and rank 0 scores it all, so a scorer sees the same on any number of them."""
+        """The ranks share the writing, and rank 0 scores it all."""
         judge = self.job.judge
         assert judge is not None
         prompts = [question.tokens for question in judge.questions]
         written = answers_to(prompts, self.config.max_tokens, self.job, self.ranks)
-        answers: list[Answer] = []
-        failure = None
-        if self.ranks.is_main:
-            try:
-                answers = judge.judge(written, step)
-                self._write_answers(step, answers)
-            except ScorerError as error:
-                failure = error
-        answers, problem = self.ranks.all_gather((answers, failure and str(failure)))[0]
-        if problem:
+        try:
+            answers = judged_on_rank_0(lambda: judge.judge(written, step), self.ranks)
+        except ScorerError:
             self.saver.save_before_failing(step)
-            raise failure or ScorerError(problem)
+            raise
+        if self.ranks.is_main:
+            self._write_answers(step, answers)
 
         n_cut = sum(not answer.stopped for answer in answers)
         if n_cut:

@@ -63,6 +63,11 @@ class RunFiles:
         return self.path / "samples.jsonl"
 
     @property
+    def rollouts(self) -> Path:
+        """A group of GRPO's samples from each step."""
+        return self.path / "rollouts.jsonl"
+
+    @property
     def answers(self) -> Path:
         """What `eval.metrics` judged, with a file for each evaluation."""
         return self.path / "answers"

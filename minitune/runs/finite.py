@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
+import numpy as np
 import torch
 
 from minitune.data.example import Example
@@ -48,10 +50,19 @@ def _plain_loss(job: Job, examples: Sequence[Example], ranks: Ranks) -> float:
     learner = job.learner
     objective = learner.objective
     learner.objective = Objective()
+    examples = [_with_targets(example) for example in examples]
     try:
         return evaluate(learner, examples, job.plan.packing, ranks)["eval_loss"]
     finally:
         learner.objective = objective
+
+
+def _with_targets(example: Example) -> Example:
+    """GRPO's prompts have none, so a last token is added to predict."""
+    if example.n_supervised:
+        return replace(example, columns={})
+    tokens = example.branches[0].tokens
+    return Example(np.append(tokens, tokens[-1]), np.arange(len(tokens) + 1) == len(tokens), example.source)
 
 
 def _diverged(job: Job, step: int, problem: str) -> RunError:

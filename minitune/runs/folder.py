@@ -87,7 +87,8 @@ class RunFolder:
                     f"output: {self.path} holds the {kind} that this run starts from. Choose another folder."
                 )
         ours = [files.settings, files.metrics, files.checkpoints, files.tensorboard, files.plot, files.examples]
-        ours += [files.summary, files.data_report, files.samples, files.answers, files.reference, *self.best.all()]
+        ours += [files.summary, files.data_report, files.samples, files.answers, files.reference, files.rollouts]
+        ours += self.best.all()
         taken = [path for path in [*ours, *files.results] if path.exists()]
         if taken and not files.manifest.exists():
             raise UserError(f"output: {taken[0]} exists and is not from a minitune run. Choose another folder.")
@@ -204,7 +205,13 @@ class RunFolder:
         for folder in (self.files.checkpoints, *self.files.results, self.files.tensorboard):
             discard(folder)
         self.best.keep_only([])
-        for file in (self.files.plot, self.files.summary, self.files.samples, self.files.reference):
+        for file in (
+            self.files.plot,
+            self.files.summary,
+            self.files.samples,
+            self.files.reference,
+            self.files.rollouts,
+        ):
             file.unlink(missing_ok=True)
 
     def _discard_answers(self, after: int) -> None:

@@ -10,6 +10,7 @@ from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, notice
 from minitune.models.families import FAMILIES
 from minitune.models.spec import Spec
+from minitune.objectives.grpo import Advantages
 from minitune.objectives.scorers import Function
 from minitune.training import optimizer
 from minitune.training.objective import Objective
@@ -22,6 +23,8 @@ class Fork:
     objective: Objective | None = None
     make_optimizer: optimizer.MakeOptimizer = optimizer.make_optimizer
     scorers: dict[str, Function] = field(default_factory=dict)  # by what eval.metrics calls them
+    rewards: dict[str, Function] = field(default_factory=dict)  # and by what grpo.rewards calls them
+    advantages: Advantages | None = None
     patches: list[Patch] = field(default_factory=find_patches)
     constants: list[Patch] = field(default_factory=find_constants)
     families: dict[str, type[Spec]] = field(default_factory=FAMILIES.copy)
@@ -36,6 +39,8 @@ class Fork:
         loss = self.objective.loss if self.objective else None
         if isinstance(loss, nn.Module) and any(parameter.requires_grad for parameter in loss.parameters()):
             notice("The objective's own parameters are neither trained nor saved. Only the model's are.")
+        if self.advantages is not None and not callable(self.advantages):
+            raise UserError("advantages must be a function from a group's rewards to a number for each.")
         validate.check_make_optimizer(self.make_optimizer)
 
     def install(self, ranks: Ranks) -> None:
@@ -58,6 +63,7 @@ class Fork:
             "objective": (objective.loss, usual.loss),
             "denominator": (objective.denominator, usual.denominator),
             "prepare": (objective.prepare, usual.prepare),
+            "advantages": (self.advantages, None),
             "optimizer": (self.make_optimizer, optimizer.make_optimizer),
         }
         names = {}

@@ -14,26 +14,24 @@ from minitune.data.chats.rows.labels import LABEL
 from minitune.data.chats.tokens.tokenizer import stop_ids
 from minitune.data.dataset import Dataset, find_sources, load_dataset
 from minitune.data.preferences import advice_on_balance
-from minitune.data.questions import find_questions
+from minitune.data.questions import PromptRows
 from minitune.distributed.ranks import Ranks
 from minitune.errors import RunError, UserError, counted, first_line, notice
 from minitune.hardware import DTYPE_NAMES, Hardware, detect, is_out_of_memory, tune_for_cpu, tune_for_cuda, weakest
 from minitune.models.decoder import Decoder
 from minitune.objectives import choose_objective
 from minitune.objectives.judging import Judge
-from minitune.objectives.preference import FIGURES
-from minitune.objectives.scorers import Scorer, find_scorers
 from minitune.planner.advice import what_to_lower
 from minitune.planner.layout import place
 from minitune.planner.plan import GIB, Plan, Planner
 from minitune.planner.workload import DataSample
 from minitune.runs import trackers
-from minitune.runs.best import LOSS, Criterion
 from minitune.runs.changed_data import check_same_data, how_to_start_anew, misread_rows
 from minitune.runs.earlier import open_source
 from minitune.runs.folder import RunFolder
 from minitune.runs.fork import Fork
 from minitune.runs.replanning import plan_as_before
+from minitune.runs.run_scorers import RunScorers
 from minitune.training.objective import Learner
 from minitune.training.schedule import Schedule
 from minitune.weights.source import ModelSource
@@ -51,7 +49,8 @@ class Job:
     learner: Learner
     plan: Plan
     hardware: Hardware
-    judge: Judge | None  # of eval.metrics
+    judge: Judge | None  # of the held-out answers
+    rewards: tuple[PromptRows, Judge] | None  # of GRPO's samples
 
     @property
     def model(self) -> Decoder:
@@ -73,8 +72,8 @@ def prepare(folder: RunFolder, fork: Fork, ranks: Ranks) -> Job:
     config.say_what_is_unused()
     trackers.check_installed(config.train.report_to)
     check_device(config, hardware)
-    objective = choose_objective(config, fork.objective)
-    scorers = _find_scorers(config, fork)
+    objective = choose_objective(config, fork.objective, fork.advantages)
+    scorers = RunScorers(config, fork)
 
     # The small files: config.json, the tokenizer and the data.
     with ranks.main_first():
@@ -83,11 +82,11 @@ def prepare(folder: RunFolder, fork: Fork, ranks: Ranks) -> Job:
     _check_same_on_every_rank(ranks, "data", data.hashes)
     schedule = Schedule(config.train, data.train)
     folder.check_resumable(data, schedule.total)
-    judge = None
-    if scorers:
-        encoder = Encoder(source.tokenizer, data.template, config.data)
-        questions = find_questions(config.data, encoder, data.eval, data.form)
-        judge = Judge(questions, scorers, encoder, _stop_tokens(source, data))
+    encoder = Encoder(source.tokenizer, data.template, config.data)
+    judge = scorers.for_held_out(data, encoder, _stop_tokens(source, data))
+    rewards = scorers.for_samples(data, encoder, _stop_tokens(source, data))
+    for one in filter(None, (judge, rewards and rewards[1])):
+        one.max_steps = schedule.total
 
     # The model, with no weights in it yet, and how it will fit in memory.
     model = source.set_up(hardware, ranks)
@@ -96,16 +95,18 @@ def prepare(folder: RunFolder, fork: Fork, ranks: Ranks) -> Job:
     sample = DataSample.of(schedule, data)
 
     def planner(config: Config, hardware: Hardware) -> Planner:
-        return Planner(config, model, sample, hardware, ranks, objective, is_forked=fork.objective is not None)
+        is_forked = fork.objective is not None
+        traced = objective if is_forked else choose_objective(config, None)  # `advantages` gets only real rewards
+        return Planner(config, model, sample, hardware, ranks, traced, is_forked)
 
     if folder.progress is None:
         folder.manifest = replace(folder.manifest, in_use=hardware.in_use)
     plan = ranks.all_gather(plan_as_before(planner, config, hardware, folder.manifest.in_use))[0]
     if plan.problem:
-        advice = what_to_lower(config, source.nf4, plan.trace.at_peak)
+        advice = what_to_lower(config, source.nf4, plan.at_peak)
         raise UserError(f"this job does not fit: {plan.problem}. {advice}")
 
-    job = Job(config, source, data, schedule, Learner(model, objective), plan, hardware, judge)
+    job = Job(config, source, data, schedule, Learner(model, objective), plan, hardware, judge, rewards)
     _announce(job, hardware, ranks)
     folder.create()
     return job
@@ -135,16 +136,6 @@ def check_finished(folder: RunFolder, fork: Fork) -> None:
         notice(f"An earlier minitune trained this run, and misread {misread}.")
     else:
         check_same_data(data, hashes, folder.files, config)
-
-
-def _find_scorers(config: Config, fork: Fork) -> list[Scorer]:
-    config.check_eval()
-    scorers = find_scorers("eval.metrics", config.eval.metrics, fork.scorers)
-    if fork.objective is None:  # which may log figures of its own. A scorer's parts show only when it runs, too.
-        criterion = Criterion.of(config.eval.best)
-        names = [*(FIGURES if config.train.objective != "sft" else ()), *(scorer.name for scorer in scorers)]
-        replace(criterion, key=criterion.key.partition(".")[0]).check([LOSS, *(f"eval_{name}" for name in names)])
-    return scorers
 
 
 def _stop_tokens(source: ModelSource, data: Dataset) -> list[int]:

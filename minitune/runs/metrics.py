@@ -13,6 +13,7 @@ from minitune.io.progress import ProgressBar
 from minitune.runs import plot
 from minitune.runs.folder import RunFolder
 from minitune.runs.metrics_file import MetricsFile
+from minitune.runs.reward_summary import EARLY, no_signal_warning
 from minitune.runs.summary import loss_text
 from minitune.runs.trackers import TRACKERS
 
@@ -52,7 +53,12 @@ class MetricsLog(ExitStack):
         metrics = metrics | {"seconds": time.perf_counter() - self.clock, "peak_memory_bytes": peak}
         line = self._write(number, metrics)
         speed = metrics["tokens"] / metrics["seconds"]
-        self.bar.update(note=f"loss {loss_text(metrics['loss'])}, {speed:,.0f} tokens/s")
+        shown = "reward" if "reward" in metrics else "loss"
+        self.bar.update(note=f"{shown} {loss_text(metrics[shown])}, {speed:,.0f} tokens/s")
+        if number == EARLY:
+            warning = no_signal_warning([line for line in self.lines if "loss" in line], self.folder.config.grpo)
+            if warning:
+                notice(warning)
         if time.monotonic() >= self.next_plot:
             self._plot()
         if self.ranks.to_caller is not None:
@@ -61,8 +67,10 @@ class MetricsLog(ExitStack):
     def evaluation(self, number: int, metrics: dict[str, float], shown: Mapping[str, object]) -> None:
         """`shown` are said beside the loss."""
         self._write(number, metrics)
-        others = "".join(f"; {name} {value}" for name, value in shown.items())
-        notice(f"step {number}: eval loss {loss_text(metrics['eval_loss'])}{others}")
+        figures = [f"{name} {value}" for name, value in shown.items()]
+        if self.folder.config.train.objective != "grpo":  # whose eval loss is only its reward, negated
+            figures.insert(0, f"eval loss {loss_text(metrics['eval_loss'])}")
+        notice(f"step {number}: {'; '.join(figures)}")
 
     def _write(self, number: int, metrics: dict[str, float]) -> dict[str, Any]:
         """Returns the line of `metrics.jsonl`."""

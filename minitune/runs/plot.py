@@ -1,6 +1,7 @@
 """`loss.png`, drawn from `metrics.jsonl`, and the same curves for several runs at once."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,11 @@ MORE_PANELS = {
     "reward accuracy": ["reward_accuracy"],
     "rewards": ["reward_margin", "reward_chosen", "reward_rejected"],
     "the answers' loss for a token": ["chosen_loss", "rejected_loss"],
+    "reward": ["reward", "reward_std"],  # and each reward's own, as reward.NAME
+    "shares of the samples and groups": ["cut_off_share", "no_signal_share"],
+    "tokens in an answer": ["answer_length"],
+    "entropy": ["entropy"],
+    "seconds of sampling": ["sampling_seconds"],
     "KL": ["kl"],
 }
 LOG_RANGE = 10  # losses that differ by more than this factor get a log axis
@@ -28,6 +34,8 @@ def draw(lines: Lines, path: Path) -> None:
     lines = [line | {"speed": line["tokens"] / line["seconds"]} if "loss" in line else line for line in lines]
     logged = {key for line in lines for key in line}
     more = {title: keys for title, keys in MORE_PANELS.items() if logged.intersection(keys)}
+    if "reward" in more:
+        more["reward"] = more["reward"] + sorted(key for key in logged if re.fullmatch(r"reward\.[^.]+", key))
     drawn = {f"eval_{key}" for keys in more.values() for key in keys}
     scores = [key for key in _score_keys([lines]) if key not in drawn]
     figure, panels = _figure(len(PANELS) + len(more) + bool(scores))

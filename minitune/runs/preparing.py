@@ -8,11 +8,11 @@ import torch
 from minitune.checks import validate
 from minitune.data.example import Example
 from minitune.data.packing import pack
-from minitune.distributed.ranks import Ranks
 from minitune.io.progress import progress
 from minitune.runs.folder import RunFolder
 from minitune.runs.job import Job
 from minitune.runs.reference_scores import ReferenceScores
+from minitune.runs.rollouts import Rollouts
 from minitune.training.evaluation import GROUP
 from minitune.training.policy import Policy
 from minitune.training.schedule import Step
@@ -21,10 +21,11 @@ from minitune.training.schedule import Step
 class JobPolicy(Policy):
     """A job's model, on all its ranks. The reference's scores are looked up in `known`, if there is one, and kept."""
 
-    def __init__(self, step: int, job: Job, ranks: Ranks, known: ReferenceScores | None = None) -> None:
+    def __init__(self, step: int, rollouts: Rollouts, known: ReferenceScores | None = None) -> None:
         super().__init__(step)
-        self.job = job
-        self.ranks = ranks
+        self.rollouts = rollouts
+        self.job = rollouts.job
+        self.ranks = rollouts.ranks
         self.known = known
 
     def log_probabilities(self, examples: Sequence[Example], as_started: bool = False) -> list[list[float]]:
@@ -33,6 +34,16 @@ class JobPolicy(Policy):
         missing = self.known.missing(examples)
         self.known.add(missing, self.compute(missing, as_started))
         return [self.known.of(example) for example in examples]
+
+    def sample(self, prompts: Sequence[Example]) -> list[Example]:
+        groups, figures = self.rollouts.sample(prompts, self.step)
+        self.logged |= figures
+        return groups
+
+    def rewards(self, groups: Sequence[Example]) -> list[list[float | None]]:
+        rewards, figures = self.rollouts.reward(groups, self.step)
+        self.logged |= figures
+        return rewards
 
     def compute(self, examples: Sequence[Example], as_started: bool) -> list[list[float]]:
         """They are packed as for training, so at a run's first step the two agree to the last bit."""
@@ -65,6 +76,7 @@ class Preparer:
     def __init__(self, job: Job, folder: RunFolder) -> None:
         self.job = job
         self.ranks = folder.ranks
+        self.rollouts = Rollouts(job, folder)
         self.objective = job.learner.objective
         # With LoRA, the reference is only a swap of adapters away. Its held-out scores are just remembered.
         self.for_steps: ReferenceScores | None = None
@@ -73,7 +85,7 @@ class Preparer:
             self.for_steps = self.for_evaluations = self._score_in_advance(folder)
 
     def step(self, step: Step) -> Step:
-        policy = JobPolicy(step.number, self.job, self.ranks, self.for_steps)
+        policy = JobPolicy(step.number, self.rollouts, self.for_steps)
         torch.manual_seed(step.seed)  # the same on every rank, in case `prepare` draws numbers
         return replace(step, examples=self._prepared(policy, step.examples), logged=policy.logged)
 
@@ -81,7 +93,7 @@ class Preparer:
         """They are prepared together, as one step is. Also returns what `prepare` logged."""
         if self.objective.prepare is None:
             return self.job.data.eval, {}
-        policy = JobPolicy(step, self.job, self.ranks, self.for_evaluations)
+        policy = JobPolicy(step, self.rollouts, self.for_evaluations)
         torch.manual_seed(self.job.config.train.seed)
         return self._prepared(policy, list(self.job.data.eval)), policy.logged
 
@@ -95,7 +107,7 @@ class Preparer:
         job = self.job
         known = ReferenceScores.read(folder.files.reference, self.ranks)
         n_read = len(known)
-        policy = JobPolicy(0, job, self.ranks)
+        policy = JobPolicy(0, self.rollouts)
 
         def score(examples: list[Example]) -> None:
             assert self.objective.reference is not None

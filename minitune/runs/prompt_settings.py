@@ -93,6 +93,10 @@ class PromptSettings:
         values: dict[str, Any] = {"train": ()} | kept | given
         return cls((LegacyDataConfig if legacy else DataConfig)(**values), prompts, tuple(kept))
 
+    def has_only_prompts(self, data: DataConfig) -> bool:
+        """Whether it remembers a mapping with no answer in it, as GRPO's may be."""
+        return "prompt" in self.remembered and data.prompt is not None and data.response is None
+
     def for_scoring(self, data: DataConfig) -> DataConfig:
         """A file with none of training's columns is read by its own shape, as it would be for any other model."""
         sources = data.eval if isinstance(data.eval, str | tuple) else data.train

@@ -90,7 +90,7 @@ def _fit(job: Job, optimizer: Optimizer, done: int, log: MetricsLog, saver: Save
 
     log.start_clock()
     steps = job.schedule.steps(after=done)
-    prepare = evaluator.preparer.step if job.learner.objective.prepare else None
+    prepare = saver.saving_if_a_reward_fails(evaluator.preparer.step) if job.learner.objective.prepare else None
     for step, metrics in train(job.learner, optimizer, steps, job.plan.packing, log.ranks, prepare):
         log.step(step.number, metrics)
         evaluator.after_step(step.number)

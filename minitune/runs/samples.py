@@ -75,7 +75,7 @@ def _print_line(label: str, text: str) -> None:
 
 def _prompt_and_answer(example: Example) -> tuple[list[int], list[int]]:
     """The tokens before the first supervised span, and that span."""
-    start = int(example.supervised.argmax())
+    start = int(example.supervised.argmax()) or len(example)  # GRPO's examples are all prompt
     end = start
     while end < len(example) and example.supervised[end]:
         end += 1

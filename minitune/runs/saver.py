@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
@@ -15,6 +15,7 @@ from minitune.distributed.ranks import shard_like
 from minitune.errors import Interrupted, RunError, UserError, first_line, notice
 from minitune.io.signals import Caught, catching_signals
 from minitune.layers.token_rows import TokenRows
+from minitune.objectives.scorers import ScorerError
 from minitune.runs.best import Evaluation
 from minitune.runs.checkpoint import Checkpoints
 from minitune.runs.finite import check_weights
@@ -101,6 +102,16 @@ class Saver:
         if self.config.save_every is not None and self.saved_step < step:
             self._save(step)
             self.folder.ranks.barrier()
+
+    def saving_if_a_reward_fails(self, prepare: Callable[[Step], Step]) -> Callable[[Step], Step]:
+        def prepare_or_save(step: Step) -> Step:
+            try:
+                return prepare(step)
+            except ScorerError:
+                self.save_before_failing(step.number - 1)
+                raise
+
+        return prepare_or_save
 
     def finish(self, last: int, chosen: int) -> None:
         """A checkpoint of the `last` step, so that the run can be extended, and then the `chosen` step's result."""

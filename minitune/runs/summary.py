@@ -12,6 +12,7 @@ from minitune.errors import counted
 from minitune.runs.best import Ending
 from minitune.runs.folder import RunFolder
 from minitune.runs.preference_summary import preference_lines
+from minitune.runs.reward_summary import reward_lines
 
 
 def summary(lines: list[dict[str, Any]], total_steps: int, folder: RunFolder, ending: Ending) -> str:
@@ -26,7 +27,9 @@ def summary(lines: list[dict[str, Any]], total_steps: int, folder: RunFolder, en
             f"Stopped early, at step {ending.last_step:,} of {total_steps:,}: {ending.criterion.name} had no new best "
             f"in {counted(folder.config.eval.patience or 0, 'evaluation')}."
         )
-    if evaluations:
+    if folder.config.train.objective == "grpo":
+        said += reward_lines(steps, folder.config.grpo)
+    elif evaluations:
         said.append(f"Eval loss {_course(evaluations, 'eval_loss', 0, total_steps)}.")
     elif steps:
         said.append(f"Training loss {_course(steps, 'loss', 1, total_steps)}.")
@@ -67,7 +70,7 @@ def _about_the_best(ending: Ending, is_chosen: bool) -> list[str]:
         return []
     else:
         kept = f" Its weights are in {ending.best_path}." if ending.best_path else ""
-        lines = [f"{said}.{kept} With eval.best=eval_loss, the result is the best one."]
+        lines = [f"{said}.{kept} With eval.best={key}, the result is the best one."]
     if best.step == 0:
         lines.append(f"Step 0 is the model before training, so this run did not improve its {name}.")
     return lines

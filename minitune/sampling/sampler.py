@@ -67,9 +67,15 @@ class Sampler:
     uses_graph: bool = False
     if_not_finite: str = "the model's logits are not finite. If it overflows in fp16, set model.dtype=fp32."
 
-    def generate(self, prompts: Sequence[Sequence[int]], stops: Collection[int], sampling: Sampling) -> Iterator[Drawn]:
-        """Each answer's tokens, up to and with a stop token, as they are drawn."""
-        numbered = enumerate(zip(prompts, random_streams(prompts, sampling.seed), strict=True))
+    def generate(
+        self,
+        prompts: Sequence[Sequence[int]],
+        stops: Collection[int],
+        sampling: Sampling,
+        streams: Iterable[np.random.Generator] | None = None,
+    ) -> Iterator[Drawn]:
+        """Each answer's tokens, up to and with a stop token, as they are drawn. `streams` replace the seed's."""
+        numbered = enumerate(zip(prompts, streams or random_streams(prompts, sampling.seed), strict=True))
         requests = (Request(i, list(p), len(p) + sampling.max_tokens, stream) for i, (p, stream) in numbered)
         for _ in range(0, len(prompts), GROUP):
             unfinished = list(islice(requests, GROUP))

@@ -31,21 +31,31 @@ def set_up_sampler(
     is_sharded: bool = False,
 ) -> Sampler:
     """`next_logits` is a way to call the model's own, such as through FSDP's root. The weights must not change."""
-    spare_bytes = max(0, spare_bytes)
-    n_weights = model.head.numel() + sum(linear.inputs * linear.outputs for linear in model.linears().values())
-    copies_bytes = min(int(COPIES_SHARE * spare_bytes), n_weights * model.dtype.itemsize)
+    copies_bytes, cache_bytes = share_out(model, spare_bytes)
     copies = FoldedCopies(model, model.backend, copies_bytes)
 
     def forward(batch: Batch, kv_cache: Cache) -> Tensor:
         with copies.in_use(), torch.no_grad():
             return (next_logits or model.next_logits)(batch, kv_cache)
 
-    sampler = Sampler(forward, model.spec, device, int(CACHE_SHARE * (spare_bytes - copies_bytes)), copies_bytes)
+    sampler = Sampler(forward, model.spec, device, cache_bytes, copies_bytes)
     if device.type == "cuda":
         sampler = replace(sampler, most_slots=GPU_SLOTS)
     if not is_sharded and can_capture_graph(device) and _never_waits_for_the_host(model):
         sampler = replace(sampler, uses_graph=_graph_passes_its_check(sampler))
     return sampler
+
+
+def share_out(model: Decoder, spare_bytes: int) -> tuple[int, int]:
+    """The most for dense copies, and the most for the cache and the logits."""
+    spare_bytes = max(0, spare_bytes)
+    copies_bytes = min(int(COPIES_SHARE * spare_bytes), dense_bytes(model))
+    return copies_bytes, int(CACHE_SHARE * (spare_bytes - copies_bytes))
+
+
+def dense_bytes(model: Decoder) -> int:
+    n_weights = model.head.numel() + sum(linear.inputs * linear.outputs for linear in model.linears().values())
+    return n_weights * model.dtype.itemsize
 
 
 def _never_waits_for_the_host(model: Decoder) -> bool:

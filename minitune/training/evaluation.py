@@ -19,7 +19,7 @@ def evaluate(learner: Learner, examples: Sequence[Example], packing: Packing, ra
     learner.eval()
     denominator = learner.denominator(examples)
     n_branches = count_branches(examples)
-    totals = Totals()
+    totals = Totals(loss=torch.zeros((), device=ranks.device))
     for start in range(0, len(examples), GROUP):
         for batch in pack(examples[start : start + GROUP], packing, ranks.rank, ranks.world_size):
             _, batch_metrics = learner(batch.to(ranks.device), denominator, n_branches)

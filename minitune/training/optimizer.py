@@ -66,6 +66,9 @@ class Optimizer:
     @torch.no_grad()
     def reduce_and_clip_gradients(self) -> Tensor:
         """Sums them over the ranks, takes the loss scale out, and clips. Returns their norm before clipping."""
+        if all(parameter.grad is None for parameter in self.parameters):  # a step of GRPO may have had no pass
+            for parameter in self.parameters:
+                parameter.grad = torch.zeros_like(parameter)
         gradients = [local_shard(p.grad) for p in self.parameters if p.grad is not None]
 
         # Average them over the ranks. If the parameters are sharded, FSDP has already done so in backward.

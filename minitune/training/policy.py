@@ -21,6 +21,14 @@ class Policy(ABC):
     def log_probabilities(self, examples: Sequence[Example], as_started: bool = False) -> list[list[float]]:
         """For each example, for each branch: the sum over its supervised tokens."""
 
+    @abstractmethod
+    def sample(self, prompts: Sequence[Example]) -> list[Example]:
+        """Each prompt with a branch for each answer, by the `grpo` settings. Its column `stopped` says which ended."""
+
+    @abstractmethod
+    def rewards(self, groups: Sequence[Example]) -> list[list[float | None]]:
+        """For each answer of each group from `sample`: the sum of grpo.rewards, or None if none of them scored it."""
+
     def log(self, name: str, value: float) -> None:
         """It goes into the step's line of metrics.jsonl as it is."""
         self.logged[name] = float(value)

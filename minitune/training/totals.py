@@ -22,7 +22,7 @@ class Totals(dict[str, Tensor]):
     def read(self, ranks: Ranks) -> dict[str, float]:
         """Every rank's, added up. All get the same numbers, so all decide alike what to do about them."""
         by_rank = ranks.all_gather(to_host(self))
-        metrics = dict(by_rank[0])
+        metrics = {"loss": 0.0} | by_rank[0]  # a step of GRPO may have had no pass
         for other in by_rank[1:]:
             for name in other.keys() - {"grad_norm"}:  # which is of the whole gradient already
                 metrics[name] = metrics.get(name, 0.0) + other[name]

@@ -11,6 +11,7 @@ from minitune.runs import plot
 
 SWITCH = "MINITUNE_TESTS_HURRY"
 NOTHING = Trace(uses_start=True)
-_trace, _draw = Tracer.trace, plot.draw
+_trace, _cache_sizes, _draw = Tracer.trace, Tracer.cache_sizes, plot.draw
 Tracer.trace = lambda *arguments: NOTHING if SWITCH in os.environ else _trace(*arguments)
+Tracer.cache_sizes = lambda *arguments: (1, 1) if SWITCH in os.environ else _cache_sizes(*arguments)
 plot.draw = lambda *arguments: None if SWITCH in os.environ else _draw(*arguments)

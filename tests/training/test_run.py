@@ -162,6 +162,13 @@ def test_the_quickstart_learns_to_write_tickets(smol, tmp_path, monkeypatch, cap
 
 
 @pytest.mark.slow
+def test_the_grpo_quickstart_learns_to_add(smol, tmp_path):
+    run = minitune.train("quickstart-grpo", "train.steps=12", "train.eval_every=null", f"output={tmp_path}")
+    summary = json.loads((run / "summary.json").read_text())
+    assert summary["result"]["eval_number"] > summary["before"]["eval_number"] + 0.3
+
+
+@pytest.mark.slow
 def test_compiling_gives_the_twins_result_and_new_batches_never_compile_again(job, monkeypatch, capsys):
     write_jsonl(job.data, [{"question": f"{i} " * (5 + 7 * i), "answer": f"{i}. " * (2 + 3 * i)} for i in range(12)])
     settings = "train.steps=6", "train.batch_size=2", "train.optimizer=sgd"
