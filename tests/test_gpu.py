@@ -11,7 +11,7 @@ from minitune.data.packing import Packing, pack
 from minitune.hardware import detect
 from minitune.ops.backend import choose_backend
 from minitune.training.objective import next_token_loss
-from tests.support import DTYPES, PLAIN, assert_all_close, skip_without
+from tests.support import DTYPES, PLAIN, assert_all_close, rewards, skip_without
 from tests.support.jobs import write_jsonl
 from tests.support.tiny import load_model, loss_and_gradients, random_examples, write_model
 
@@ -34,6 +34,16 @@ def test_gradients_equal_the_plain_paths_on_the_cpu(tiny, dtype, method):
     found = loss_and_gradients(on_the_card(tiny, dtype, method), random_examples(), scale=1024)
     expected = loss_and_gradients(load_model(tiny, PLAIN, method=method), random_examples())
     assert_all_close(found, expected, {torch.float32: 1e-4, torch.float16: 0.015, torch.bfloat16: 0.12}[dtype])
+
+
+@pytest.mark.parametrize("objective", ["dpo", "simpo", "kto", "grpo"])
+def test_post_training_gives_the_cpus_result(job, objective):
+    settings = ["data.response=null", "data.chosen={answer}", "data.rejected={question}"]
+    if objective == "grpo":
+        settings = [f"grpo.rewards={rewards.__file__}:evenness", "grpo.samples=4", "grpo.max_tokens=6", "grpo.beta=0.1"]
+    settings += [f"train.objective={objective}", "model.quantize=nf4", "train.optimizer=sgd", "train.steps=2"]
+    expected = job.train(*settings)
+    assert_all_close(job.train(*settings, "train.device=cuda"), expected, 1e-3)
 
 
 def test_recomputation_repeats_dropout(tiny):

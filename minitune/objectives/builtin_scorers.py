@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any, NoReturn
 
-from minitune.data.chats.messages import END_THINK, THINK, Message
+from minitune.data.chats.messages import END_THINK, THINK, Message, as_text
 from minitune.data.chats.written_calls import calls_in
 
 Completion = str | list[Message]  # a text, or for a chat a list that holds the assistant's message
 Scores = list[float | None]
-Expected = Sequence[str | None]  # a row of prompts may have no answer
+Expected = Sequence[Any]  # texts. For a row of prompts it may be any cell, or None.
 
 MOST_FIELDS = 50
 NOT_JSON = object()
@@ -68,7 +68,7 @@ BUILT_IN: dict[str, Callable[..., Scores]] = {
 def _answers(completions: list[Completion], expected: Expected) -> list[tuple[str, str]]:
     texts = [one if isinstance(one, str) else one[0]["content"] for one in completions]
     return [
-        (_after_reasoning(got), _after_reasoning(wanted or "")) for got, wanted in zip(texts, expected, strict=True)
+        (_after_reasoning(got), _after_reasoning(as_text(wanted))) for got, wanted in zip(texts, expected, strict=True)
     ]
 
 

@@ -70,7 +70,7 @@ class Judge:
         names = dict.fromkeys(name for question in questions for name in question.columns)
         self.columns = [name for name in names if name not in ALWAYS_GIVEN]
         for name in names.keys() & ALWAYS_GIVEN:
-            if name != "expected" or any(one.columns.get(name) != one.expected for one in questions):
+            if name != "expected" or any(one.columns.get(name) != self.expected_of(one) for one in questions):
                 notice(f"Scorers get minitune's own `{name}`, and not the column of that name. Rename it to pass it.")
         for scorer in scorers:
             scorer.check_arguments(self.columns)
@@ -92,7 +92,7 @@ class Judge:
         lists["prompts"] = [question.prompt for question in questions]
         lists["completions"] = list(map(_completion, questions, texts))
         lists["completion_ids"] = list(written)
-        lists["expected"] = [question.expected for question in questions]
+        lists["expected"] = list(map(self.expected_of, questions))
 
         by_name: dict[str, Scores] = {}
         for scorer in self.scorers:
@@ -109,6 +109,9 @@ class Judge:
             stopped = ids[-1] in self.stops
             answers.append(Answer(question.source, question.prompt_text, question.expected, texts[i], stopped, scored))
         return answers
+
+    def expected_of(self, question: Question) -> Any:
+        return question.expected
 
     def _check_calls_can_be_read(self) -> None:
         for question in self.questions:

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
+from typing import Any
 
 from minitune.data.chats.encoder import Encoder
+from minitune.data.chats.messages import as_text
 from minitune.data.questions import Question
 from minitune.objectives.judging import Answer, Judge
 from minitune.objectives.scorers import REWARD, Scorer, ScorerError
@@ -32,6 +34,11 @@ class RewardJudge(Judge):
         except ScorerError as error:
             raise self._with_its_row(error, written, step, asked or self.questions) from error.__cause__
         return [self._with_reward(answer) for answer in answers]
+
+    def expected_of(self, question: Question) -> Any:
+        """If it came from a column of that name, a reward gets the cell as it is, as it would from TRL."""
+        cell = question.columns.get("expected")
+        return cell if as_text(cell).strip() == question.expected else question.expected
 
     def _with_reward(self, answer: Answer) -> Answer:
         parts = [weight * answer.scores[name] for name, weight in self.weights.items() if name in answer.scores]

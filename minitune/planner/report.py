@@ -15,6 +15,7 @@ from minitune.io.startup import paused_gc
 from minitune.objectives import choose_objective
 from minitune.planner.advice import what_to_lower
 from minitune.planner.cards import named_card
+from minitune.planner.estimate import LONG
 from minitune.planner.plan import GIB, Plan, Planner
 from minitune.planner.sampling import KV_CACHE
 from minitune.planner.workload import DataSample
@@ -52,7 +53,9 @@ def show_plan(config: Config, gpu: str | None, as_json: bool, adapter: Adapter |
     dtype = DTYPE_NAMES[model.dtype]
     advice = what_to_lower(config, source.nf4, plan.at_peak) if plan.problem else None
     if as_json:
-        about = {"device": hardware.name, "devices": devices, "dtype": dtype, "advice": advice}
+        about: dict[str, object] = {"device": hardware.name, "devices": devices, "dtype": dtype, "advice": advice}
+        blocks = planner.estimator.probe(LONG, False).work_of_blocks()
+        about["launches_per_block"] = round(max((work.launches for work in blocks), default=0))
         time = {
             "steps": sample.total_steps,
             "estimated_step_seconds": seconds,

@@ -1,21 +1,15 @@
 import json
+import shutil
 
 import pytest
 
+from tests.support import rewards
 from tests.support.jobs import Job, write_jsonl
 from tests.support.tiny import write_model, write_tokenizer
 
 PROMPTS = [
     {"prompt": f"Count on from here, and be brief. What follows {i}?", "answer": i + 1, "level": i} for i in range(6)
 ]
-REWARDS = """
-def evenness(completion_ids, **columns):
-    return [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]
-
-
-def constant(completions, **columns):
-    return [0.1] * len(completions)
-"""
 
 
 class GrpoJob(Job):
@@ -25,7 +19,7 @@ class GrpoJob(Job):
         super().__init__(model, folder)
         write_jsonl(self.data, PROMPTS)
         self.rewards = folder / "rewards.py"
-        self.rewards.write_text(REWARDS)
+        shutil.copy(rewards.__file__, self.rewards)
         settings = json.loads(self.config.read_text())
         settings["data"] = {"train": str(self.data)}
         settings["train"]["objective"] = "grpo"

@@ -79,6 +79,7 @@ def test_an_edited_column_is_refused_on_resuming(job, capsys):
     ("row", "settings", "prompt", "expected"),
     [
         ({"prompt": "Why?", "solution": "So."}, [], "Why?", "So."),
+        ({"prompt": "Why?", "expected": [7]}, [], "Why?", [7]),
         ({"prompt": "Why?", "completion": "So."}, [], "Why?", "So."),
         ({"prompt": [user("Hi"), answer("Yes?"), user("Why?")]}, [], [user("Hi"), answer("Yes?"), user("Why?")], None),
         ({"messages": [user("Why?"), answer("So.")]}, [], [user("Why?")], "So."),
@@ -105,7 +106,9 @@ def test_a_reward_is_called_as_trl_calls_it(job, row, settings, prompt, expected
     capsys.readouterr()
     assert main(["preview", "--config", str(job.config), "--json", *settings]) == 0
     shown = json.loads(capsys.readouterr().out)
-    assert shown["expected"] == expected and shown["text"].endswith(("Why?", "Why?<|end|>\n<|turn|>assistant\n"))
+    assert shown["expected"] in (expected, str(expected)) and shown["text"].endswith(
+        ("Why?", "Why?<|end|>\n<|turn|>assistant\n")
+    )
     assert main(["preview", "--config", str(job.config), *settings]) == 0 and "Why?" in capsys.readouterr().out
 
 
@@ -182,6 +185,12 @@ def test_it_learns_from_a_reward_and_shows_it(job, capsys):
     assert main(["eval", str(job.output), f"eval.metrics={job.rewards}:evenness"]) == 0
     scores = minitune.load(job.output).evaluate(metrics=[f"{job.rewards}:evenness"])
     assert scores.metrics["evenness"] == max(job.metrics("eval_reward"))
+
+
+def test_a_built_in_reward_does_not_score_a_row_with_no_answer(job):
+    write_jsonl(job.data, [{"prompt": "Why?", "expected": 7}, {"prompt": "How?"}])
+    job.train("grpo.rewards=[exact_match,number]", "train.batch_size=1", "train.steps=2", "train.shuffle=false")
+    assert job.metrics("reward")[1] is None and job.metrics("reward.exact_match") == [0]
 
 
 def test_a_weight_of_two_is_the_prompt_twice(job):

@@ -169,6 +169,7 @@ def test_the_plan_traces_the_references_passes(job, capsys):
 
     with_reference, without = plan("dpo"), plan("simpo")
     assert with_reference["pass_flops"] > 1.2 * without["pass_flops"]
+    assert with_reference["launches_per_block"] > without["launches_per_block"] > 10
     assert "starting weights" in with_reference["at_peak"].keys() - without["at_peak"].keys()
     assert "starting weights" not in plan("kto", "train.method=full", "--gpu", "a100")["at_peak"]
 

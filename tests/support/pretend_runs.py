@@ -21,7 +21,7 @@ import minitune.results.model
 import minitune.runs.run
 from minitune import hardware
 from minitune.training.optimizer import Optimizer
-from tests.support import H100, hurry, newer, pretend_device
+from tests.support import H100, hurry, newer, pretend_device, rewards
 from tests.support.families import VARIANTS
 from tests.support.flash import flash_on_cpu
 from tests.support.jobs import ROWS, Job, write_jsonl
@@ -34,6 +34,8 @@ BF16 = "model.dtype=bf16"  # which brings flash attention
 OFFLOAD = "train.offload=activations"
 KERNELS = "train.kernels=triton"
 ADAMW_8BIT = "train.optimizer=adamw8bit"
+AS_PAIRS = ["data.response=null", "data.chosen={answer}", "data.rejected={question}", "train.lr=1e-3"]
+BY_REWARD = ["train.objective=grpo", f"grpo.rewards={rewards.__file__}:evenness", "grpo.samples=2", "grpo.max_tokens=4"]
 EXPERTS = VARIANTS["v2, balanced"]
 FEW_EXPERTS = VARIANTS["deepseek-moe, balanced"] | {"n_routed_experts": 4, "num_hidden_layers": 2}
 CASES = {
@@ -51,6 +53,10 @@ CASES = {
     "alibi": (VARIANTS["falcon-rw"], [SGD]),
     "samples": (LLAMA, ["train.samples=2", "eval.metrics=exact_match", "eval.max_tokens=3", "eval.best=loss", SGD]),
     "weighted": (LLAMA, ["data.weight=weight", SGD]),
+    "dpo": (LLAMA, [*AS_PAIRS, "train.objective=dpo", QLORA, BF16, SGD]),
+    "orpo": (LLAMA, [*AS_PAIRS, "train.objective=orpo", "data.weight=weight", SGD]),
+    "kto": (LLAMA, [*AS_PAIRS, "train.objective=kto", FULL, SGD]),
+    "grpo": (LLAMA, [*BY_REWARD, "grpo.beta=0.1", "grpo.temperature=0.8", "eval.metrics=number", SGD]),
     "dense-kernels": (LLAMA | {"num_hidden_layers": 1}, [QLORA, "model.dtype=fp16", ADAMW_8BIT, KERNELS]),
     "experts-kernels": (
         FEW_EXPERTS | {"num_hidden_layers": 1, "first_k_dense_replace": 0},
@@ -96,7 +102,9 @@ def whole_day(model, folder, settings):
     trained_on = {parameter.device.type for call in step.call_args_list for parameter in call.args[0].parameters}
 
     tuned = minitune.load(job.output)
-    losses = [*job.metrics("loss"), *job.metrics("eval_loss"), tuned.evaluate().loss]
+    scores = tuned.evaluate()
+    of_steps = job.metrics("reward") or job.metrics("loss")  # GRPO's loss is what rounding leaves of a sum that is 0
+    losses = [*of_steps, *job.metrics("eval_loss"), scores.loss if scores.tokens else 0.0]
     answers = [tuned.generate("What follows 3?", max_tokens=4, temperature=t) for t in (0, 0.8)]
     answers += tuned.generate_many(["What follows 3? " * 3] * 2, max_tokens=2, temperature=1, top_k=9, top_p=0.9)
     return {
