@@ -163,7 +163,7 @@ def test_the_quickstart_learns_to_write_tickets(smol, tmp_path, monkeypatch, cap
 
 @pytest.mark.slow
 def test_the_grpo_quickstart_learns_to_add(smol, tmp_path):
-    run = minitune.train("quickstart-grpo", "train.steps=12", "train.eval_every=null", f"output={tmp_path}")
+    run = minitune.train("quickstart-grpo", "train.eval_every=null", f"output={tmp_path}")
     summary = json.loads((run / "summary.json").read_text())
     assert summary["result"]["eval_number"] > summary["before"]["eval_number"] + 0.3
 
