@@ -15,8 +15,9 @@ NOW_AND_AS_RELEASED = pytest.mark.parametrize("folder", [ROOT / "examples", RELE
 CONSTANT = "train.schedule=constant", "train.warmup_steps=0"
 
 
-def test_every_example_is_tested_here():
+def test_every_example_is_tested():
     names = {"stay_close", "lion", "weighted", "edited_layer", "lora_plus", "new_family"}
+    names.add("best_of_group")  # in tests/grpo/, which has a job for it
     assert {path.stem for path in ROOT.glob("examples/*.py")} == names
 
 
