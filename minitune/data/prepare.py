@@ -152,9 +152,8 @@ def _batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
     characters = 0
     for row in rows:
         batch.append(row)
-        characters += ROW_OVERHEAD + (
-            len(row) if isinstance(row, Example) else sum(len(t.text) for t in _texts_of(row))
-        )
+        size = len(row) if isinstance(row, Example) else sum(len(one.text) for one in _texts_of(row))
+        characters += ROW_OVERHEAD + size
         if characters >= BATCH_CHARACTERS:
             yield batch
             batch = []

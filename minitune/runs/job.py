@@ -83,10 +83,7 @@ def prepare(folder: RunFolder, fork: Fork, ranks: Ranks) -> Job:
     schedule = Schedule(config.train, data.train)
     folder.check_resumable(data, schedule.total)
     encoder = Encoder(source.tokenizer, data.template, config.data)
-    judge = scorers.for_held_out(data, encoder, _stop_tokens(source, data))
-    rewards = scorers.for_samples(data, encoder, _stop_tokens(source, data))
-    for one in filter(None, (judge, rewards and rewards[1])):
-        one.max_steps = schedule.total
+    judge, rewards = scorers.judges(data, encoder, _stop_tokens(source, data), schedule.total)
 
     # The model, with no weights in it yet, and how it will fit in memory.
     model = source.set_up(hardware, ranks)

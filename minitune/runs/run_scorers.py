@@ -33,20 +33,30 @@ class RunScorers:
         if fork.objective is None:  # which may log figures of its own
             self._check_criterion()
 
-    def for_held_out(self, data: Dataset, encoder: Encoder, stops: list[int]) -> Judge | None:
+    def judges(
+        self, data: Dataset, encoder: Encoder, stops: list[int], total_steps: int
+    ) -> tuple[Judge | None, tuple[PromptRows, Judge] | None]:
+        """That of the held-out answers; and that of GRPO's samples, with the rows that it needs."""
+        held_out = self._for_held_out(data, encoder, stops)
+        if held_out is not None:
+            held_out.max_steps = total_steps
+        if not self.is_grpo:
+            return held_out, None
+
+        rows = PromptRows("data.train", self.config.data, encoder)
+        source = data.train[0].source
+        questions = [Question(source, [], *row) for row in rows.by_hash.values()]  # only their columns are looked at
+        rewards = RewardJudge(questions, self.rewards, self.config.grpo.reward_weights, [], encoder, stops)
+        rewards.max_steps = total_steps
+        return held_out, (rows, rewards)
+
+    def _for_held_out(self, data: Dataset, encoder: Encoder, stops: list[int]) -> Judge | None:
         if not data.eval or not (self.metrics or self.rewards):
             return None
         questions = find_questions(self.config.data, encoder, data.eval, data.form)
         if self.is_grpo:
             return RewardJudge(questions, self.rewards, self.config.grpo.reward_weights, self.metrics, encoder, stops)
         return Judge(questions, self.metrics, encoder, stops)
-
-    def for_samples(self, data: Dataset, encoder: Encoder, stops: list[int]) -> tuple[PromptRows, Judge] | None:
-        if not self.is_grpo:
-            return None
-        rows = PromptRows("data.train", self.config.data, encoder)
-        questions = [Question(data.train[0].source, [], *row) for row in rows.by_hash.values()]  # for their columns
-        return rows, RewardJudge(questions, self.rewards, self.config.grpo.reward_weights, [], encoder, stops)
 
     def _check_criterion(self) -> None:
         """A scorer's parts show only when it runs."""
