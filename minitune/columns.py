@@ -29,16 +29,19 @@ class Branches:
 
     sizes: tuple[int, ...]  # how many supervised tokens each has, on the host
     lengths: Tensor  # [branches] the same, on the device
-    index: Tensor  # [supervised] the branch that each token belongs to
     columns: Columns = field(default_factory=Columns)  # each is [branches]
 
     @classmethod
     def of(cls, sizes: list[int]) -> Self:
-        lengths = torch.tensor(sizes, dtype=torch.int64)
-        return cls(tuple(sizes), lengths, torch.repeat_interleave(lengths))
+        return cls(tuple(sizes), torch.tensor(sizes, dtype=torch.int64))
 
     def __len__(self) -> int:
         return len(self.sizes)
+
+    @property
+    def index(self) -> Tensor:
+        """[supervised]: the branch that each token belongs to. Given its size, the host need not wait for it."""
+        return torch.repeat_interleave(self.lengths, output_size=sum(self.sizes))
 
     def sum(self, values: Tensor) -> Tensor:
         """[supervised] -> [branches]. Not by `index_add`, whose order of adding varies on a GPU."""
@@ -47,8 +50,7 @@ class Branches:
         return torch.stack([own.sum() for own in values.split(self.sizes)])
 
     def to(self, device: torch.device) -> Self:
-        lengths = to_device(self.lengths, device)
-        return replace(self, lengths=lengths, index=to_device(self.index, device), columns=self.columns.to(device))
+        return replace(self, lengths=to_device(self.lengths, device), columns=self.columns.to(device))
 
 
-NO_BRANCHES = Branches((), torch.zeros(0, dtype=torch.int64), torch.zeros(0, dtype=torch.int64))  # while generating
+NO_BRANCHES = Branches.of([])  # while generating
