@@ -55,7 +55,7 @@ def _check_prepared(examples: Sequence[Example]) -> None:
     for example in examples:
         if example.columns.keys() != examples[0].columns.keys():
             raise UserError(f"{example.source}: it has other columns than {examples[0].source}. Give all the same.")
-        n_branches = 1 + len(example.cuts)
+        n_branches = example.n_branches
         for name, value in example.columns.items():
             if isinstance(value, list) and len(value) != n_branches:
                 raise UserError(

@@ -31,6 +31,10 @@ class Example:
         return int(np.count_nonzero(self.supervised))
 
     @property
+    def n_branches(self) -> int:
+        return 1 + len(self.cuts)
+
+    @property
     def branches(self) -> list["Example"]:
         """Each as an example of its own."""
         branches = []

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from minitune.data.chats.rows.labels import LABEL
 from minitune.data.example import Example
+from minitune.data.trees import common_length
 from minitune.errors import UserError
 
 BALANCED = (0.75, 2.0)  # good over bad. KTO's paper asks for 1 to 1.33, which few real files meet exactly.
@@ -17,11 +18,6 @@ def answer_start(branch: Example) -> int:
     return int(branch.supervised.argmax())
 
 
-def common_length(first: Example, second: Example) -> int:
-    differs = first.tokens[: len(second)] != second.tokens[: len(first)]
-    return int(differs.argmax()) if differs.any() else len(differs)
-
-
 def with_one_start(chosen: Example, rejected: Example, is_plain: bool) -> list[Example]:
     """Both answers are scored from the same token on, or their likelihoods would not compare.
 
@@ -29,7 +25,7 @@ def with_one_start(chosen: Example, rejected: Example, is_plain: bool) -> list[E
     then has a token there too, which is all prompt. Two chats whose prompts really differ are left as they are.
     """
     start = min(answer_start(chosen), answer_start(rejected))
-    n_common = common_length(chosen, rejected)
+    n_common = common_length(chosen.tokens, rejected.tokens)
     if n_common < start and not is_plain:
         return [chosen, rejected]
     start = max(1, min(start, n_common))
@@ -46,8 +42,10 @@ def judged_answers(examples: Sequence[Example], form: str) -> Iterator[tuple[Exa
     for example in examples:
         if form == "pairs":
             yield from zip(example.branches, (True, False), strict=True)
+        elif form == "labels":
+            yield example, bool(example.columns[LABEL])
         else:
-            yield example, form != "labels" or bool(example.columns[LABEL])
+            yield example, True
 
 
 def wanted_answers(examples: Sequence[Example], form: str) -> Iterator[Example]:
@@ -55,11 +53,15 @@ def wanted_answers(examples: Sequence[Example], form: str) -> Iterator[Example]:
 
 
 def check_labels(labels: NDArray[np.float64]) -> None:
-    if labels.all() or not labels.any():
-        kind, fix = ("good", "or set train.objective=sft") if labels.all() else ("bad", "which KTO learns from")
+    if labels.all():
         raise UserError(
-            f"data.train: every row is labelled {kind}, and KTO needs both kinds. "
-            f"Check data.label, and add {'bad' if labels.all() else 'good'} answers, {fix}."
+            "data.train: every row is labelled good, and KTO needs both kinds. "
+            "Check data.label, and add bad answers, or set train.objective=sft."
+        )
+    if not labels.any():
+        raise UserError(
+            "data.train: every row is labelled bad, and KTO needs both kinds. "
+            "Check data.label, and add good answers, which KTO learns from."
         )
 
 

@@ -10,8 +10,9 @@ from typing import Any
 from minitune.data.chats.rows.labels import LABEL
 from minitune.data.chats.tokens.tokenizer import Tokenizer
 from minitune.data.example import Example
-from minitune.data.preferences import answer_start, common_length
+from minitune.data.preferences import answer_start
 from minitune.data.questions import Question
+from minitune.data.trees import common_length
 from minitune.errors import notice, printable
 
 GREEN = ("\x1b[1;32m", "\x1b[0m")
@@ -72,14 +73,14 @@ def _parts(example: Example, form: str) -> Iterator[tuple[str, Example, int, int
     branches = example.branches
     first = branches[0]
     if form == "pairs":
-        start = min(common_length(*branches), answer_start(first))
+        start = min(common_length(first.tokens, branches[1].tokens), answer_start(first))
         yield "", first, 0, start
         for label, branch in zip(("chosen", "rejected"), branches, strict=True):
             yield label, branch, start, len(branch)
         return
     yield "", first, 0, len(first)
     for number, (before, branch) in enumerate(pairwise(branches), start=2):
-        start = min(common_length(before, branch), answer_start(branch))
+        start = min(common_length(before.tokens, branch.tokens), answer_start(branch))
         yield f"branch {number}, after the first {start:,} tokens of branch {number - 1}", branch, start, len(branch)
 
 

@@ -45,8 +45,7 @@ class Packing:
         """How many first tokens the two have in common, or 0 if they are too few to be worth sharing."""
         if not self.share:
             return 0
-        same = self._comparable(tokens)[: len(other)] == self._comparable(other)[: len(tokens)]
-        count = len(same) if same.all() else int(same.argmin())
+        count = common_length(self._comparable(tokens), self._comparable(other))
         return count if count >= LEAST_SHARED else 0
 
     def sort_key(self, tokens: Tokens) -> bytes:
@@ -71,6 +70,12 @@ class Tree:
         self.last = sequences[-1]  # and the one that another may borrow from
         self.keys = sum(map(len, sequences))
         self.rows = self.keys - sum(packing.shared_prefix(a, b) for a, b in pairwise(sequences))
+
+
+def common_length(tokens: Tokens, other: Tokens) -> int:
+    """How many first tokens the two have in common."""
+    same = tokens[: len(other)] == other[: len(tokens)]
+    return len(same) if same.all() else int(same.argmin())
 
 
 def learned_branches(example: Example) -> list[Example]:

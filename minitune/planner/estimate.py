@@ -158,9 +158,9 @@ class Estimator:
     def _probe(self, rows: int, recompute: bool) -> Trace:
         packing = self.workloads.packing(rows)
         example = self.workloads.sample.longest[0]
-        if len(example.cuts) >= MOST_BRANCHES:  # the objective may need a pair, but hardly so many
+        if example.n_branches > MOST_BRANCHES:  # the objective may need a pair, but hardly so many
             example = example.branches[0]
-        length = rows // (1 + len(example.cuts)) + packing.skip  # when skipping, a branch's last token is no row
+        length = rows // example.n_branches + packing.skip  # when skipping, a branch's last token is no row
         (batch,) = pack([shaped_like(example, length)], packing)
         return self.trace(Workload(batch, accumulates=True, held_out=None), recompute)
 

@@ -34,7 +34,7 @@ class StandInPolicy(Policy):
     def log_probabilities(self, examples: Sequence[Example], as_started: bool = False) -> list[list[float]]:
         if examples:
             self.passes.append(as_started)
-        return [[-1.0] * (1 + len(example.cuts)) for example in examples]
+        return [[-1.0] * example.n_branches for example in examples]
 
     def sample(self, prompts: Sequence[Example]) -> list[Example]:
         groups = []
@@ -47,7 +47,7 @@ class StandInPolicy(Policy):
 
     def rewards(self, groups: Sequence[Example]) -> list[list[float | None]]:
         """None of them is its group's mean, so every answer is trained."""
-        return [[float(i == 0) for i in range(1 + len(group.cuts))] for group in groups]
+        return [[float(i == 0) for i in range(group.n_branches)] for group in groups]
 
 
 def rehearse(objective: Objective, sample: DataSample, config: Config) -> tuple[Objective, DataSample, bool]:

@@ -7,6 +7,8 @@ from functools import cache
 from itertools import islice
 from typing import Self
 
+import numpy as np
+
 from minitune.batch import Batch
 from minitune.config import Config
 from minitune.config.row_forms import ROW_FORMS
@@ -56,7 +58,7 @@ class DataSample:
             columns[LABEL] = 1.0
         if form == "prompts":
             prompts = [stand_in(config.data.max_length, i, columns) for i in range(config.train.batch_size)]
-            prompts = [replace(prompt, supervised=prompt.supervised & False) for prompt in prompts]
+            prompts = [replace(prompt, supervised=np.zeros_like(prompt.supervised)) for prompt in prompts]
             return cls([prompts], prompts[:1], is_assumed=True, total_steps=config.train.steps)
         n_branches = 2 if form == "pairs" else 1
         like = stand_in(2, 0, columns).with_branches([stand_in(2, 0, columns)] * n_branches)

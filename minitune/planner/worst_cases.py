@@ -30,7 +30,7 @@ def stand_in(length: int, token: int, columns: Mapping[str, Any], prompt: int = 
 
 def shaped_like(example: Example, length: int, number: int = 0) -> Example:
     """A stand-in with its columns, and as many branches, each of `length` tokens. Each `number` gives others."""
-    n_branches = 1 + len(example.cuts)
+    n_branches = example.n_branches
     return example.with_branches([stand_in(length, number * n_branches + i, {}) for i in range(n_branches)])
 
 

@@ -67,7 +67,7 @@ class JobPolicy(Policy):
             for index in batch.owners.unique_consecutive().tolist():
                 mine[index] = [next(values) if branch.n_supervised else 0.0 for branch in examples[index].branches]
         everyones = {index: own for share in ranks.all_gather(mine) for index, own in share.items()}
-        return [everyones.get(i) or [0.0] * (1 + len(example.cuts)) for i, example in enumerate(examples)]
+        return [everyones.get(i) or [0.0] * example.n_branches for i, example in enumerate(examples)]
 
 
 class Preparer:

@@ -74,10 +74,11 @@ class Rollouts:
             written.append(branch.tokens[start:].tolist())
         answers = judged_on_rank_0(lambda: judge.judge(written, step - 1, asked), self.ranks)
 
-        bounds = accumulate((1 + len(group.cuts) for group in groups), initial=0)
+        bounds = accumulate((group.n_branches for group in groups), initial=0)
         by_group = [answers[start:end] for start, end in pairwise(bounds)]
         spreads = [_spread(group) for group in by_group]
-        self._keep(by_group[int(np.argmax(np.array(spreads) > 0))], step)
+        with_signal = [group for group, spread in zip(by_group, spreads, strict=True) if spread > 0]
+        self._keep(with_signal[0] if with_signal else by_group[0], step)
 
         means = {name: mean.value for name, mean in means_of(answers).items()}
         figures = {REWARD: means.pop(REWARD, math.nan)} | {f"{REWARD}.{name}": mean for name, mean in means.items()}
@@ -85,7 +86,7 @@ class Rollouts:
         return [[answer.scores.get(REWARD) for answer in group] for group in by_group], figures
 
     def _keep(self, group: list[Answer], step: int) -> None:
-        """It is the step's first that has a signal, if any has."""
+        """Adds the group to rollouts.jsonl."""
         if not self.can_write:
             return
         first = group[0]

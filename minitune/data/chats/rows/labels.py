@@ -6,6 +6,7 @@ from typing import Any
 
 from minitune.data.chats.messages import as_text
 from minitune.data.chats.rows.cells import Cells
+from minitune.data.chats.rows.shapes import messages_column
 from minitune.data.chats.rows.spellings import BAD_LABELS, GOOD_LABELS, LABEL_COLUMNS
 from minitune.data.files.record import Record, column_spellings, folded
 from minitune.errors import UserError, suggest
@@ -19,7 +20,7 @@ class LabelReader:
 
     def __init__(self, setting: str | None) -> None:
         self.setting = setting
-        self.columns = [setting.strip().removeprefix("{").removesuffix("}")] if setting else list(LABEL_COLUMNS)
+        self.columns = [messages_column(setting)] if setting else list(LABEL_COLUMNS)
         self.constant: bool | None = None
         self._seen: set[str] = set()
 
