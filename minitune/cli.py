@@ -103,7 +103,7 @@ def make_parser() -> argparse.ArgumentParser:
     _generate_arguments(commands.add_parser("generate", help="answer a prompt or a file of them, or chat"))
     _eval_arguments(commands.add_parser("eval", help="score the base and the tuned model"))
     _compare_arguments(commands.add_parser("compare", help="set runs' settings, scores and curves side by side"))
-    _export_arguments(commands.add_parser("export", help="write a merged Hugging Face checkpoint"))
+    _export_arguments(commands.add_parser("export", help="write a merged model: a Hugging Face folder, or a GGUF"))
     selftest = commands.add_parser("selftest", help="check each fast path against its twin on this hardware")
     selftest.set_defaults(action=_selftest)
     return parser
@@ -275,24 +275,28 @@ def _compare(args: argparse.Namespace) -> int:
 
 def _export_arguments(parser: argparse.ArgumentParser) -> None:
     _run_arguments(parser)
-    parser.add_argument("--to", required=True, metavar="FOLDER")
+    parser.add_argument("--to", required=True, metavar="PATH", help="a folder, or FILE.gguf for llama.cpp and Ollama")
     parser.add_argument(
         "--base",
         choices=["trained", "original"],
         default="trained",
         help="after QLoRA: the 4-bit base, or its original",
     )
-    parser.add_argument("--overwrite", action="store_true", help="replace the model that is in FOLDER")
+    parser.add_argument("--overwrite", action="store_true", help="replace the model that is at PATH")
+    parser.add_argument("--type", help="a GGUF's numbers: q8_0 (default), f32, f16, bf16, q4_k_m, q5_k_m, q6_k, ...")
+    parser.add_argument("--adapter", action="store_true", help="write the adapter alone, as a GGUF LoRA")
+    parser.add_argument("--no-check", action="store_true", help="do not run llama.cpp on the GGUF")
     parser.set_defaults(action=_export)
 
 
 def _export(args: argparse.Namespace) -> int:
     from minitune.results.model import Model
 
-    with outliving("stdout"):  # its result is the folder
+    with outliving("stdout"):  # its result is on the disk
         model = Model(args.run, args.overrides)
-        folder = model.export(args.to, base=args.base, overwrite=args.overwrite)
-        print(printable(f"Saved {folder}"))
+        for_gguf = {"type": args.type, "adapter": args.adapter, "check": not args.no_check}
+        saved = model.export(args.to, base=args.base, overwrite=args.overwrite, **for_gguf)
+        print(printable(f"Saved {saved}"))
     return 0
 
 

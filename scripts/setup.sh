@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Makes .venv in the checkout and installs minitune into it. Running it again is harmless, and mends a half-made one.
 #
-#   bash scripts/setup.sh [EXTRAS]      EXTRAS: any of tensorboard, wandb, test, lint, benchmark, joined by commas
+#   bash scripts/setup.sh [EXTRAS]      EXTRAS: any of gguf, tensorboard, wandb, test, lint, benchmark, joined by commas
 #
 # PYTHON is the interpreter to use, VENV another folder, and TORCH another version of torch.
 # TORCH_BUILD is cpu, default (CUDA's, on Linux) or one for AMD cards, such as rocm7.2. Without it, the machine decides.

@@ -25,7 +25,7 @@ from minitune.data.mixing import repeated, split
 from minitune.data.numeric_columns import NumericColumns
 from minitune.data.preferences import check_labels
 from minitune.data.prepare import Preparer
-from minitune.data.report import describe, report
+from minitune.data.report import report
 from minitune.data.source_rows import SourceFiles
 from minitune.errors import RunError, UserError, first_line, notice
 from minitune.io.progress import progress
@@ -112,12 +112,10 @@ def load_held_out(
         examples = _load("data.eval", config, encoder, vocab, NumericColumns(), form)
     elif config.eval is None:
         examples = _load("data.train", config, encoder, vocab, NumericColumns(), form)
-        notice("No data was held out, so these scores are on the training data. Name a file with --data.")
     else:
         whole = _load_as_in_training(config, encoder, vocab, columns, form)
         _, held_out_order = split(len(whole), config.eval, seed)
         examples = Examples(whole.folder, held_out_order, with_numbers=form in OWN_NUMBERS)
-    notice("\n".join(describe("eval", examples, with_notes=True)))
     return examples
 
 

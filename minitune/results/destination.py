@@ -1,7 +1,7 @@
-"""The folder that an export goes to. It gets the whole model or none of it, and whatever else it holds stays.
+"""Where an export goes. It gets the whole model or none of it, and whatever else a folder holds stays.
 
-A new folder is written beside its place, and renamed. One that exists may be a mount point or hold the user's files,
-so the model is written in a folder inside it, and then changes places with the old one, file by file.
+A file or a new folder is written beside its place, and renamed. A folder that exists may be a mount point or hold the
+user's files, so the model is written in a folder inside it, and then changes places with the old one, file by file.
 """
 
 import os
@@ -37,24 +37,98 @@ WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 RIVALS = re.compile(r".*\.safetensors|pytorch_model.*\.bin|adapter_config\.json|chat_template\.json|tekken\.json")
 
 
-class Destination:
-    """`--to`. Making one finds out whether a model can go there."""
+class Staged:
+    """`--to`, and a folder to write in first. Making one finds out whether that can be done."""
 
-    def __init__(self, path: Path, overwrite: bool) -> None:
+    def __init__(self, path: Path, staging: Path) -> None:
         self.path = path
-        self.exists = os.path.lexists(path)
-        self.staging = path / f"export{PARTIAL}" if self.exists else path.with_name(path.name + PARTIAL)
-        self.nearest = next(folder for folder in self.staging.parents if os.path.lexists(folder))
-        try:
+        self.staging = staging
+        self.nearest = next(folder for folder in staging.parents if os.path.lexists(folder))
+        with self._refusing_os_errors():
             if not self.nearest.is_dir():
                 raise UserError(f"--to: {self.nearest} is not a folder. Choose another folder.")
-            if self.exists:
-                self._check_contents(overwrite)
             tempfile.TemporaryDirectory(PARTIAL, dir=self.nearest).cleanup()
+
+    def check_room(self, size: int) -> None:
+        """The old model stays until the new one is whole, so its room does not count."""
+        free = shutil.disk_usage(self.nearest).free
+        if 0 < free < size:  # buckets that are mounted as folders report 0
+            raise UserError(
+                f"--to: the weights take {size / 2**20:,.0f} MiB, and the disk of {self.nearest} has "
+                f"{free / 2**20:,.0f} MiB free. Free some disk space, or choose another folder."
+            )
+
+    @contextmanager
+    def _refusing_os_errors(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             raise UserError(
                 f"--to: cannot write in {self.nearest} ({error.strerror}). Choose another folder."
             ) from None
+
+    @contextmanager
+    def _new_folder(self) -> Iterator[Path]:
+        try:
+            with self._staging():
+                new = self.staging / "new"
+                new.mkdir()
+                yield new
+        except OSError as error:
+            raise RunError(
+                f"--to: {self.path} cannot be written ({first_line(error)}). {remedy(error)}, and export again."
+            ) from None
+
+    @contextmanager
+    def _staging(self) -> Iterator[None]:
+        """What is found in the staging folder was left by a killed process, unless its lock is held."""
+        self.staging.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.staging / "lock", timeout=0)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise UserError(f"--to: another process is exporting to {self.path}. Wait for it to end.") from None
+        except (OSError, NotImplementedError):
+            notice(f"{self.path} is on a file system with no locks. Do not start a second export to it.")
+        try:
+            for name in ("new", "old"):
+                shutil.rmtree(self.staging / name, ignore_errors=True)
+            yield
+        finally:
+            lock.release()
+            discard(self.staging)
+
+
+class FileDestination(Staged):
+    """For a model that is one file."""
+
+    def __init__(self, path: Path, overwrite: bool) -> None:
+        super().__init__(path, path.with_name(path.name + PARTIAL))
+        if path.is_dir():
+            raise UserError(f"--to: {path} is a folder, and a GGUF is one file. Choose another name.")
+        if os.path.lexists(path) and not overwrite:
+            raise UserError(f"--to: {path} exists already. Choose another name, or pass --overwrite to replace it.")
+
+    @contextmanager
+    def writing(self) -> Iterator[Path]:
+        """Yields the path to write, in a folder where any other file is thrown away afterwards."""
+        with self._new_folder() as new:
+            file = new / "model"
+            yield file
+            flush(file)
+            file.replace(self.path)
+            flush(self.path.parent)
+
+
+class Destination(Staged):
+    """For a model that is a folder."""
+
+    def __init__(self, path: Path, overwrite: bool) -> None:
+        self.exists = os.path.lexists(path)
+        super().__init__(path, path / f"export{PARTIAL}" if self.exists else path.with_name(path.name + PARTIAL))
+        if self.exists:
+            with self._refusing_os_errors():
+                self._check_contents(overwrite)
 
     def _check_contents(self, overwrite: bool) -> None:
         # A new disk has lost+found, and a new clone has .git.
@@ -79,53 +153,18 @@ class Destination:
                 f"--to: {self.path} holds a model already. Choose another folder, or pass --overwrite to replace it."
             )
 
-    def check_room(self, size: int) -> None:
-        """The old model stays until the new one is whole, so its room does not count."""
-        free = shutil.disk_usage(self.nearest).free
-        if 0 < free < size:  # buckets that are mounted as folders report 0
-            raise UserError(
-                f"--to: the weights take {size / 2**20:,.0f} MiB, and the disk of {self.nearest} has "
-                f"{free / 2**20:,.0f} MiB free. Free some disk space, or choose another folder."
-            )
-
     @contextmanager
     def writing(self) -> Iterator[Path]:
         """Yields an empty folder, whose files are then moved into place."""
-        try:
-            with self._staging():
-                new = self.staging / "new"
-                new.mkdir()
-                yield new
-                for written in (*new.rglob("*"), new):
-                    flush(written)
-                if self.exists:
-                    _move_all(self._moves(new, self.staging / "old"))
-                else:
-                    new.rename(self.path)
-                flush(self.staging.parent)
-        except OSError as error:
-            raise RunError(
-                f"--to: {self.path} cannot be written ({first_line(error)}). {remedy(error)}, and export again."
-            ) from None
-
-    @contextmanager
-    def _staging(self) -> Iterator[None]:
-        """What is found in the staging folder was left by a killed process, unless its lock is held."""
-        self.staging.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.staging / "lock", timeout=0)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise UserError(f"--to: another process is exporting to {self.path}. Wait for it to end.") from None
-        except (OSError, NotImplementedError):
-            notice(f"{self.path} is on a file system with no locks. Do not start a second export to it.")
-        try:
-            for name in ("new", "old"):
-                shutil.rmtree(self.staging / name, ignore_errors=True)
-            yield
-        finally:
-            lock.release()
-            discard(self.staging)
+        with self._new_folder() as new:
+            yield new
+            for written in (*new.rglob("*"), new):
+                flush(written)
+            if self.exists:
+                _move_all(self._moves(new, self.staging / "old"))
+            else:
+                new.rename(self.path)
+            flush(self.staging.parent)
 
     def _model_files(self) -> list[Path]:
         named = {*SMALL_FILES, *OPTIONAL_FILES, *PROCESSOR_FILES}

@@ -30,17 +30,9 @@ def export(
     origin: Origin, template: ChatTemplate | None, stops: list[int], to: Path, base: str, overwrite: bool
 ) -> Path:
     source = origin.source
-    if base not in ("trained", "original"):
-        raise UserError(f"--base is {base}. Set it to trained or original.")
     _check_apart(origin, _real(to))
     destination = Destination(_real(to), overwrite)
-    origin.check_weights()
-    merger = Merger(source, _dtype(source), rounds_as_trained=base == "trained")
-    if base == "original" and source.checkpoint.storage.kind == "nf4":
-        raise UserError(
-            f"--base is original, and {source.files.name} is stored in 4 bits, so it no longer has the original "
-            "weights. Add model.name=... with the model that it was made from."
-        )
+    merger = merger_for(origin, _dtype(source), base)
     tensors = merger.stored.as_stored(LazyTensors(merger.slots, merger.merged), merger.model.dtype)
     destination.check_room(sum(slot.nbytes for slot in tensors.slots.values()))
     _find_sentencepiece(origin)
@@ -59,6 +51,20 @@ def export(
         write_prompt_settings(folder, source.config.data, origin.prompts, hash_of(folder / CARD))
     merger.say_the_drift()
     return to
+
+
+def merger_for(origin: Origin, dtype: torch.dtype, base: str) -> Merger:
+    source = origin.source
+    if base not in ("trained", "original"):
+        raise UserError(f"--base is {base}. Set it to trained or original.")
+    origin.check_weights()
+    merger = Merger(source, dtype, rounds_as_trained=base == "trained")
+    if base == "original" and source.checkpoint.storage.kind == "nf4":
+        raise UserError(
+            f"--base is original, and {source.files.name} is stored in 4 bits, so it no longer has the original "
+            "weights. Add model.name=... with the model that it was made from."
+        )
+    return merger
 
 
 def _dtype(source: ModelSource) -> torch.dtype:

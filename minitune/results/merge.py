@@ -85,15 +85,14 @@ class Merger:
             "diverged, train it again with a lower train.lr. If not, a file is damaged: put back a copy."
         )
 
-    def say_the_drift(self) -> None:
+    def say_the_drift(self, is_saved_so: bool = True) -> None:
+        """`is_saved_so`: in the type that it was merged to, with no more rounding to come."""
         whole = self.squared_norms["weight"]
         if not whole:
             return
         share = {name: f"{math.sqrt(square / whole):.2%}" for name, square in self.squared_norms.items()}
-        notice(
-            f"The adapter moves its weights by {share['change']}. Rounding the result to "
-            f"{DTYPE_NAMES[self.model.dtype]} moves them by {share['rounding']}."
-        )
+        rounding = f" Rounding the result to {DTYPE_NAMES[self.model.dtype]} moves them by {share['rounding']}."
+        notice(f"The adapter moves its weights by {share['change']}." + (rounding if is_saved_so else ""))
         if "quantising" not in share:
             return
         if self.rounds_as_trained:

@@ -22,8 +22,10 @@ from minitune.data.chats.templates.template import choose_template
 from minitune.data.chats.tokens.tokenizer import stop_ids
 from minitune.data.chats.typed_columns import Columns
 from minitune.data.dataset import load_held_out
+from minitune.data.example import Example
 from minitune.data.files.in_memory import write_rows
 from minitune.data.questions import find_questions
+from minitune.data.report import describe
 from minitune.distributed.ranks import Ranks, local_bytes
 from minitune.errors import RunError, UserError, notice
 from minitune.hardware import Hardware, detect, device_kind
@@ -32,6 +34,7 @@ from minitune.models.decoder import Decoder
 from minitune.objectives.judging import Judge, means_of
 from minitune.objectives.scorers import Function, Scorer, as_settings, find_scorers
 from minitune.results.export import export
+from minitune.results.gguf.options import Options, choose_type
 from minitune.results.origin import find_origin
 from minitune.results.scores import Scores, score, score_preferences
 from minitune.sampling.draw import Sampling
@@ -137,22 +140,41 @@ class Model:
                 reference = self.score(examples, "start" if self.origin.start else "base")
             return self.with_preference(self.score(examples, stage, judge), reference)
 
-    def export(self, to: str | Path, *, base: str = "trained", overwrite: bool = False) -> Path:
-        """A merged Hugging Face checkpoint. After QLoRA, `base` is the 4-bit one as `trained`, or its `original`."""
-        return export(self.origin, self.encoder.template, self.stops, Path(to).expanduser(), base, overwrite)
+    def export(
+        self,
+        to: str | Path,
+        *,
+        base: str = "trained",
+        overwrite: bool = False,
+        type: str | None = None,
+        adapter: bool = False,
+        check: bool = True,
+    ) -> Path:
+        """A merged Hugging Face checkpoint, or if `to` ends in .gguf, a file for llama.cpp and Ollama.
+
+        After QLoRA, `base` is the 4-bit one as `trained`, or its `original`. The last three are for a GGUF: its number
+        type, whether it is the adapter alone, and whether llama.cpp is run on it.
+        """
+        to = Path(to).expanduser()
+        asks_for_gguf = type is not None or adapter
+        if to.suffix.lower() == ".gguf" and (asks_for_gguf or not to.is_dir()):
+            options = Options(choose_type(type, adapter), base, overwrite, adapter, check)
+            from minitune.results.gguf.export import export_gguf  # the gguf package is an extra
+
+            export_gguf(self.origin, self.prompts, self.stops, self._examples_to_check, to, options)
+            return to
+        if asks_for_gguf:
+            raise UserError(f"--type and --adapter are for a GGUF, and --to is {to}. Name a file that ends in .gguf.")
+        return export(self.origin, self.encoder.template, self.stops, to, base, overwrite)
 
     # What the commands call.
 
     def held_out(self, file: str | Path | None) -> Examples:
-        columns = self.origin.manifest.columns if self.origin.manifest else []
-        settings = self._settings_to_score(file)
-        objective = self.config.train.objective
-        if objective == "sft" and settings.chosen is not None:  # a model that has left its run knows only its mapping
-            objective = "dpo"
-        elif objective == "sft" and self.origin.settings and self.origin.settings.has_only_prompts(settings):
-            objective = "grpo"
-        seed = self.config.train.seed
-        return load_held_out(settings, self.encoder, self.origin.source.vocab, seed, columns, objective)
+        examples = self._examples(file)
+        if not file and self.config.data.eval is None:
+            notice("No data was held out, so these scores are on the training data. Name a file with --data.")
+        notice("\n".join(describe("eval", examples, with_notes=True)))
+        return examples
 
     def judge(self, file: str | Path | None, examples: Examples, scorers: list[Scorer]) -> Judge | None:
         """For the `held_out` examples of that file."""
@@ -229,6 +251,28 @@ class Model:
                 f"{', '.join(self.origin.unasked_scorers)}. Name them in eval.metrics=..., as file.py:function."
             )
         return find_scorers("eval.metrics", self.config.eval.metrics, {})
+
+    def _examples(self, file: str | Path | None) -> Examples:
+        columns = self.origin.manifest.columns if self.origin.manifest else []
+        settings = self._settings_to_score(file)
+        objective = self.config.train.objective
+        if objective == "sft" and settings.chosen is not None:  # a model that has left its run knows only its mapping
+            objective = "dpo"
+        elif objective == "sft" and self.origin.settings and self.origin.settings.has_only_prompts(settings):
+            objective = "grpo"
+        seed = self.config.train.seed
+        return load_held_out(settings, self.encoder, self.origin.source.vocab, seed, columns, objective)
+
+    def _examples_to_check(self) -> Iterable[Example]:
+        """An export does not need the run's data, so it does without if that is gone."""
+        if not self.config.data.train and not self.config.data.eval:
+            return []
+        try:
+            examples = self._examples(None)
+        except UserError as error:
+            notice(f"The run's examples cannot be read, so the check uses a made-up text. {error}")
+            return []
+        return (branch for example in examples for branch in example.branches)
 
     def _settings_to_score(self, file: str | Path | None) -> DataConfig:
         settings = self.config.data
