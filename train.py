@@ -28,7 +28,7 @@ The update, and the rest of a run
     minitune/training/optimizer.py    clipping, and AdamW
     minitune/runs/run.py              prepare, load, train, save
 
-In minitune/ops/, read past a branch on `backend.fuses` or `backend.fast`: it leads to a faster form of the plain code
+In minitune/ops/, read past whatever is imported from `fused`: it leads to a faster form of the plain code
 beside it. With train.debug=true only the plain code runs, so you can step through it. That takes far more memory.
 """
 

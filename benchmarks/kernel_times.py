@@ -14,7 +14,8 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from minitune.hardware import Hardware, detect
 from minitune.ops import fp8, nf4
-from minitune.ops.backend import COMPILABLE, Backend, why_not
+from minitune.ops.backend import COMPILABLE, Backend
+from minitune.ops.fast_paths import why_not
 from minitune.ops.fused.loss import CHUNK_ROWS, cross_entropy
 from minitune.ops.fused.nf4 import dequantize
 from minitune.ops.fused.rmsnorm import rmsnorm_backward, rmsnorm_forward

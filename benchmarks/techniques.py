@@ -22,7 +22,8 @@ from trainers import BATCH, settings_of
 from minitune.cli import main as minitune
 from minitune.data.packing import Packing
 from minitune.hardware import detect
-from minitune.ops.backend import SPLIT, TILED, why_not
+from minitune.ops.backend import SPLIT, TILED
+from minitune.ops.fast_paths import why_not
 
 SYSTEM = "data.system=" + "Work in small steps, and check each sum. " * 100  # ten tokens each time
 NO_FAST_ATTENTION = ("minitune.ops.backend.why_not", lambda path, *rest: path in (TILED, SPLIT) or why_not(path, *rest))

@@ -18,7 +18,8 @@ from minitune.distributed.ranks import is_sharded, local_shard
 from minitune.errors import UserError
 from minitune.hardware import CONTEXT_BYTES, PINNED_BYTES, detect, tune_for_cuda, weakest
 from minitune.ops import offload
-from minitune.ops.backend import FLASH, GROUPED, KERNELS, choose_backend
+from minitune.ops.backend import FLASH, GROUPED, KERNELS
+from minitune.ops.fast_paths import choose_backend
 from minitune.training.objective import Learner, Objective
 from tests.support import ON_CPU
 from tests.support.tiny import load_model

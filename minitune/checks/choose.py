@@ -11,7 +11,8 @@ from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, notice
 from minitune.hardware import DTYPES, Hardware
 from minitune.models.spec import Spec
-from minitune.ops.backend import CACHED, CASCADE, GROUPED, ONEDNN, SINKS, Backend, choose_backend
+from minitune.ops.backend import CACHED, CASCADE, GROUPED, ONEDNN, SINKS, Backend
+from minitune.ops.fast_paths import choose_backend
 from minitune.ops.fused.chunked_attention import LONG
 
 GIB = 2**30

@@ -14,7 +14,8 @@ import torch
 from minitune import __version__
 from minitune.checks.selftest_cases import CASES, Bench, Widths
 from minitune.hardware import DTYPES, Hardware
-from minitune.ops.backend import FAST_PATHS, Backend, why_not
+from minitune.ops.backend import FAST_PATHS, Backend
+from minitune.ops.fast_paths import why_not
 
 # A few roundings of each type, as a share of the whole result's size.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}

@@ -6,8 +6,8 @@ These are separate calls so that an objective can step in between them. Paramete
 they have in Hugging Face checkpoints, so nothing is ever converted.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import cast
 
@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from minitune.batch import Batch
-from minitune.errors import UserError
 from minitune.hardware import to_device
 from minitune.layers.folded import FoldedCopies
 from minitune.layers.linear import Linear
@@ -26,17 +25,18 @@ from minitune.layers.token_rows import TokenRows
 from minitune.models.cache import Cache
 from minitune.models.context import BlockOutput, Context
 from minitune.models.outside import BUILD_RULE, FORWARD_RULE, explaining_slips, is_ours
-from minitune.models.reference import adapters_in, without_adapters, without_training
+from minitune.models.reference import CanBeReference
 from minitune.models.spec import Spec
 from minitune.ops.backend import Backend
 from minitune.ops.loss import head_logits, soft_cap, token_losses
 from minitune.ops.offload import HostStack
 
 
-class Decoder(nn.Module):
+class Decoder(CanBeReference):
     """A causal language model of any family.
 
     It is built on the meta device, where a tensor has a shape and no memory, and its weights are loaded later.
+    Its base class has `as_started` and `adapters_off`, which only objectives that compare two models need.
     """
 
     def __init__(self, spec: Spec, dtype: torch.dtype, backend: Backend) -> None:
@@ -65,7 +65,6 @@ class Decoder(nn.Module):
         self.offloaded = False  # those inputs wait on the host, and the MLP runs in chunks
         self.embedding_on_host = False
 
-        self.swap_in_start: Callable[[], AbstractContextManager[None]] | None = None  # see `as_started`
         self.copies: FoldedCopies | None = None  # while generating
         self._balance_losses: list[Tensor] | None = None
 
@@ -176,35 +175,6 @@ class Decoder(nn.Module):
     def has_shortcuts(self) -> bool:
         """Whether rows may be shared or skipped. A balance loss counts every one."""
         return not (self.backend.plain or self.spec.balance_alpha)
-
-    # Reference models, for objectives that compare: DPO, or a KL penalty. Their balance losses are thrown away.
-
-    @contextmanager
-    def as_started(self) -> Iterator[None]:
-        """For a while, be the model as the run began, with any adapter that it began from. No gradients or dropout."""
-        if self.swap_in_start is None:
-            raise UserError(
-                "as_started() needs a copy of the weights as the run began. None was kept, because the objective "
-                "did not call it when the planner traced a step. Call it in every step."
-            )
-        with self.swap_in_start(), without_training(self), self.collect_balance_losses():
-            yield
-
-    @contextmanager
-    def adapters_off(self) -> Iterator[None]:
-        """For a while, be the raw base model, with no adapter at all, and with no gradients."""
-        if not self.trains_only_adapters:
-            raise UserError(
-                "adapters_off(): weights besides the adapters are trained, so the base model is no longer here. "
-                "Use as_started()."
-            )
-        with without_adapters(self), without_training(self), self.collect_balance_losses():
-            yield
-
-    @property
-    def trains_only_adapters(self) -> bool:
-        in_adapters = {parameter for adapter in adapters_in(self) for parameter in adapter.parameters()}
-        return all(parameter in in_adapters for parameter in self.parameters() if parameter.requires_grad)
 
     # Some blocks return more than their hidden states. See `BlockOutput`.
 

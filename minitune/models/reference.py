@@ -1,13 +1,51 @@
-"""What turns the model that is being trained into a reference for a while, as `Decoder.adapters_off` does."""
+"""What turns the model that is being trained into a reference for a while, for DPO or a KL penalty."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from minitune.errors import UserError
 from minitune.layers.lora import LoRA
 from minitune.layers.token_rows import TokenRows
+
+
+class CanBeReference(nn.Module):
+    """The part of `Decoder` with which it stands in for an earlier model. That model's balance losses are dropped."""
+
+    swap_in_start: Callable[[], AbstractContextManager[None]] | None = None  # a run sets it, if its objective needs it
+
+    @contextmanager
+    def as_started(self) -> Iterator[None]:
+        """For a while, be the model as the run began, with any adapter that it began from. No gradients or dropout."""
+        if self.swap_in_start is None:
+            raise UserError(
+                "as_started() needs a copy of the weights as the run began. None was kept, because the objective "
+                "did not call it when the planner traced a step. Call it in every step."
+            )
+        with self.swap_in_start(), without_training(self), self.collect_balance_losses():
+            yield
+
+    @contextmanager
+    def adapters_off(self) -> Iterator[None]:
+        """For a while, be the raw base model, with no adapter at all, and with no gradients."""
+        if not self.trains_only_adapters:
+            raise UserError(
+                "adapters_off(): weights besides the adapters are trained, so the base model is no longer here. "
+                "Use as_started()."
+            )
+        with without_adapters(self), without_training(self), self.collect_balance_losses():
+            yield
+
+    @property
+    def trains_only_adapters(self) -> bool:
+        in_adapters = {parameter for adapter in adapters_in(self) for parameter in adapter.parameters()}
+        return all(parameter in in_adapters for parameter in self.parameters() if parameter.requires_grad)
+
+    def collect_balance_losses(self) -> AbstractContextManager[list[Tensor]]:
+        """`Decoder` has it."""
+        raise NotImplementedError
 
 
 def adapters_in(model: nn.Module) -> list[LoRA | TokenRows]:

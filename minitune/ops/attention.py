@@ -12,14 +12,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from minitune.batch import Segments
-from minitune.ops.backend import FLASH, SPLIT, TILED, Backend
+from minitune.ops.backend import SPLIT, Backend
+from minitune.ops.fused.attention import attend_fastest
 from minitune.ops.fused.cached_attention import attend_in_place, can_read_in_place
-from minitune.ops.fused.chunked_attention import attend_in_chunks, is_long
-from minitune.ops.fused.flash_attention import WIDEST, flash_attention
 from minitune.ops.fused.split_attention import SplitAttention, can_split
-from minitune.ops.fused.tiled_attention import TiledAttention
 from minitune.ops.fused.wide_attention import attend_in_groups, is_wide
-from minitune.ops.sinks import attention_with_sinks
 
 # Not cuDNN, which has been reported to give NaN gradients under an explicit mask.
 SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -54,27 +51,13 @@ def attention(
         attend = partial(attention, scale=scale, backend=backend, window=window, slopes=slopes, sinks=sinks)
         return attend_in_groups(attend, q, k, v, segments)
 
-    # Lay each segment's keys and values end to end.
+    # Lay each segment's keys and values end to end, and attend within each.
     if segments.key_index is not None:
         k = _gather_rows(k, segments.key_index)
         v = _gather_rows(v, segments.key_index)
 
-    if sinks is not None:
-        return attention_with_sinks(q, k, v, sinks, segments, scale, backend, window)
-    if TILED in backend.fast:  # a faster form, for CPUs in bf16
-        return TiledAttention.apply(q, k, v, segments, scale, window, slopes)
-
-    # In DeepSeek's models, values are narrower than keys, and PyTorch's fast kernels take one width.
-    value_width = v.shape[2]
-    if value_width < k.shape[2]:
-        v = F.pad(v, (0, k.shape[2] - value_width))
-    if FLASH in backend.fast and slopes is None and k.shape[2] <= WIDEST:  # a faster form, for GPUs
-        out = flash_attention(q, k, v, segments, scale, window)
-    elif is_long(segments) and "attention" not in backend.edited:  # the plain code, on a few queries at a time
-        out = attend_in_chunks(_attend_in_each_segment, q, k, v, segments, scale, window, slopes)
-    else:
-        out = _attend_in_each_segment(q, k, v, segments, scale, window, slopes)
-    return out if value_width == out.shape[2] else out[..., :value_width]
+    # By the function below, or by a faster form of it.
+    return attend_fastest(_attend_in_each_segment, q, k, v, segments, scale, backend, window, slopes, sinks)
 
 
 def _attend_in_each_segment(

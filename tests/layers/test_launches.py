@@ -13,7 +13,8 @@ from minitune.config.reader import read_config
 from minitune.data.packing import Packing, pack
 from minitune.distributed.launch import on_every_rank
 from minitune.layers.experts import RoutedExperts
-from minitune.ops.backend import GROUPED, KERNELS, TILED, Backend, choose_backend
+from minitune.ops.backend import GROUPED, KERNELS, TILED, Backend
+from minitune.ops.fast_paths import choose_backend
 from minitune.runs.fork import Fork
 from minitune.runs.run import run_rank
 from minitune.training.objective import next_token_loss

@@ -11,7 +11,8 @@ from minitune.hardware import detect
 from minitune.io.hub import ModelFiles
 from minitune.models.families import read_spec
 from minitune.models.families.experts import Experts
-from minitune.ops.backend import FLASH, Backend, choose_backend
+from minitune.ops.backend import FLASH, Backend
+from minitune.ops.fast_paths import choose_backend
 from minitune.training.objective import Learner, Objective
 from minitune.weights.save import save_adapter
 from tests.support import PLAIN, TRITON, TWINS, assert_all_close, distance, families, float64, reference, slow_but

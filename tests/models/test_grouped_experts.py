@@ -25,7 +25,8 @@ from minitune.models.adapt import AdapterSize
 from minitune.models.block import MLP
 from minitune.models.families import read_spec
 from minitune.ops import nf4
-from minitune.ops.backend import GROUPED, KERNELS, Backend, choose_backend
+from minitune.ops.backend import GROUPED, KERNELS, Backend
+from minitune.ops.fast_paths import choose_backend
 from minitune.runs.fork import Fork
 from minitune.runs.run import run_rank
 from minitune.training.objective import Learner, Objective

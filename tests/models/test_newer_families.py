@@ -9,7 +9,8 @@ from minitune.data.packing import Packing, pack
 from minitune.errors import UserError
 from minitune.hardware import detect
 from minitune.models.families import read_spec
-from minitune.ops.backend import FLASH, GROUPED, SINKS, SPLIT, Backend, choose_backend
+from minitune.ops.backend import FLASH, GROUPED, SINKS, SPLIT, Backend
+from minitune.ops.fast_paths import choose_backend
 from tests.support import PLAIN, TWINS, assert_all_close, distance, newer, slow_but
 from tests.support.flash import flash_on_cpu
 from tests.support.newer import BALANCED, ONE_OF_EACH, TEXT, VARIANTS

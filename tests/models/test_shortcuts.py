@@ -8,7 +8,8 @@ from minitune.data.example import Example
 from minitune.data.packing import Packing, pack
 from minitune.hardware import detect
 from minitune.ops import offload
-from minitune.ops.backend import FLASH, SPLIT, TILED, Backend, choose_backend
+from minitune.ops.backend import FLASH, SPLIT, TILED, Backend
+from minitune.ops.fast_paths import choose_backend
 from minitune.ops.fused import tiled_attention
 from minitune.training.objective import next_token_loss
 from tests.support import PLAIN, TWINS, assert_all_close, slow_but

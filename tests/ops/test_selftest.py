@@ -15,19 +15,8 @@ from minitune.errors import UserError
 from minitune.hardware import Hardware, detect
 from minitune.models.families import read_spec
 from minitune.ops import fp8
-from minitune.ops.backend import (
-    CASCADE,
-    FAST_PATHS,
-    FLASH,
-    GROUPED,
-    KERNELS,
-    ONEDNN,
-    SINKS,
-    SPLIT,
-    TILED,
-    Backend,
-    choose_backend,
-)
+from minitune.ops.backend import CASCADE, FAST_PATHS, FLASH, GROUPED, KERNELS, ONEDNN, SINKS, SPLIT, TILED, Backend
+from minitune.ops.fast_paths import choose_backend
 from minitune.ops.fused.flash_attention import flash_attention
 from tests.support import A100, H100, ON_CPU, ROOT, T4, TWINS
 from tests.support.flash import bottom_right, flash_on_cpu, top_left
@@ -147,7 +136,7 @@ def test_the_check_tries_every_shape_of_segment_that_training_and_generating_mak
         shapes.add((has_fewer_queries, has_one_query, window is not None, q.requires_grad))
         return flash_attention(q, k, v, segments, scale, window)
 
-    monkeypatch.setattr("minitune.ops.attention.flash_attention", note_shape)
+    monkeypatch.setattr("minitune.ops.fused.attention.flash_attention", note_shape)
     model = load_model(tiny, Backend(frozenset([FLASH])), "cpu", torch.bfloat16, "full")
     one_token_answers = [Example(np.arange(i, i + 9, dtype=np.int32), np.arange(9) == 8) for i in range(3)]
     with flash_on_cpu():

@@ -25,7 +25,7 @@ from minitune.layers.lora import LoRA
 from minitune.layers.project import project
 from minitune.layers.stacks import stack_windows
 from minitune.models.families import read_spec
-from minitune.ops.backend import choose_backend
+from minitune.ops.fast_paths import choose_backend
 from minitune.sampling.kv_cache import KVCache
 from minitune.sampling.passes import Running, Span, decode, prefill
 from minitune.sampling.prefixes import Prefix
