@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 import minitune
 from minitune.ops.backend import GROUPED, Backend
 from tests.support import ROOT, assert_all_close
+from tests.support.llama_cpp import needs_llama_cpp
 
 FIRST = ROOT / "tests" / "fixtures" / "format-1"
 THIRD = ROOT / "tests" / "fixtures" / "format-3"
@@ -45,6 +46,14 @@ def test_it_scores_and_exports_as_it_did_then(stored, run):
         model.export("merged"), "model.dtype=fp32", "data.prompt={question}", "data.response={answer}"
     )
     assert [model.evaluate().loss, merged.evaluate("train.jsonl").loss] == pytest.approx([expected] * 2, rel=1e-4)
+
+
+@needs_llama_cpp
+def test_it_can_be_written_as_a_gguf(stored, capsys):
+    pytest.importorskip("gguf")
+    minitune.load("stopped").export("model.gguf", type="f32")
+    said = capsys.readouterr().err
+    assert "of the run's examples" in said and "divergence of 0.00000" in said and "warning" not in said
 
 
 def test_a_finished_run_is_known_as_one_and_can_be_extended(stored, capsys):

@@ -61,7 +61,8 @@ class Merger:
         weight = self._stored(name)
 
         token_rows = {self.model.names.embedding_weight: "embedding_rows", HEAD: "head_rows"}.get(name)
-        if token_rows:
+        has_trained_rows = trained is not None and token_rows in trained.token_ids
+        if token_rows and (has_trained_rows or len(weight) != len(slot)):
             weight = self._resized(weight, len(slot))
         if trained and token_rows in trained.token_ids:
             weight[trained.token_ids[token_rows]] = trained.read(f"{token_rows}.rows").float()
@@ -76,9 +77,9 @@ class Merger:
             weight = adapted.contiguous()
 
         rounded = weight.to(slot.dtype)
-        if rounded.isfinite().all():
+        if _is_finite(rounded):
             return rounded
-        if weight.isfinite().all():
+        if _is_finite(weight):
             raise UserError(f"{name} is not finite in {DTYPE_NAMES[slot.dtype]}. Add model.dtype=fp32.")
         raise UserError(
             f"{name} is not finite in any number type: what is stored has a NaN or an infinity. If its training "
@@ -143,6 +144,11 @@ class Merger:
     def _count(self, **tensors: Tensor) -> None:
         for name, tensor in tensors.items():
             self.squared_norms[name] += float(tensor.norm()) ** 2
+
+
+def _is_finite(x: Tensor) -> bool:
+    """By its extremes, since `isfinite` would make two more tensors of its size."""
+    return bool(torch.stack(x.aminmax()).isfinite().all())
 
 
 @torch.no_grad()

@@ -269,7 +269,7 @@ class Model:
             return []
         try:
             examples = self._examples(None)
-        except UserError as error:
+        except (UserError, RunError) as error:
             notice(f"The run's examples cannot be read, so the check uses a made-up text. {error}")
             return []
         return (branch for example in examples for branch in example.branches)

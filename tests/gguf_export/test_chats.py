@@ -7,15 +7,19 @@ import socket
 import subprocess
 import time
 from contextlib import suppress
+from functools import partial
 from urllib.request import ProxyHandler, build_opener
 
+import numpy as np
 import pytest
+import torch
 
 import minitune
+from minitune.data.example import Example
 from minitune.results.gguf.llama_cpp import serving
-from tests.support import real
-from tests.support.llama_cpp import needs_llama_cpp, write_sentencepiece
-from tests.support.tiny import TEMPLATE, write_model, write_tokenizer
+from tests.support import newer, real
+from tests.support.llama_cpp import MODELS, needs_llama_cpp, write_calm_model, write_sentencepiece
+from tests.support.tiny import TEMPLATE, all_logits, write_model, write_tokenizer
 
 TURNS = [{"role": ("user", "assistant")[i % 2], "content": f"Turn {i}."} for i in range(5)]
 SYSTEMS = [
@@ -110,12 +114,11 @@ def ollama(tmp_path_factory):
     environment = os.environ | {"HOME": home, "OLLAMA_MODELS": home, "OLLAMA_HOST": host, "OLLAMA_NO_CLOUD": "1"}
     fetch = build_opener(ProxyHandler({})).open
 
-    def prompt(file, messages):
+    def chat(file, messages, **options):
         subprocess.run(["ollama", "create", "m"], cwd=file.parent, env=environment, capture_output=True, check=True)
-        request = {"model": "m", "messages": messages, "stream": False, "_debug_render_only": True, "truncate": False}
-        return json.load(fetch(f"http://{host}/api/chat", json.dumps(request).encode()))["_debug_info"][
-            "rendered_template"
-        ]
+        request = {"model": "m", "messages": messages, "stream": False, "truncate": False, **options}
+        answer = json.load(fetch(f"http://{host}/api/chat", json.dumps(request).encode()))
+        return answer["_debug_info"]["rendered_template"] if options["_debug_render_only"] else answer
 
     with subprocess.Popen(
         ["ollama", "serve"], env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT
@@ -124,7 +127,7 @@ def ollama(tmp_path_factory):
             with suppress(OSError), fetch(f"http://{host}"):
                 break
             time.sleep(0.1)
-        yield prompt
+        yield partial(chat, _debug_render_only=True)
         server.terminate()
 
 
@@ -144,7 +147,8 @@ def test_ollama_and_every_stock_template(ollama, tmp_path, capsys):
     for path in [*real("templates").glob("*.jinja"), *real("newer/templates").glob("*.jinja")]:
         system = [] if "v0.1" in path.name else ["data.system=Be brief."]  # that one has no system turn
         model, file = exported(folder, f"data.chat_template={path}", *system)
-        if "tool-use" in path.name:
+        if "tool-use" in path.name:  # it runs only with tools
+            assert "cannot be put in Ollama's form" in capsys.readouterr().err
             continue
         assert ollama(file, TURNS[:1]) == model.full_prompt(TURNS[:1]), path
         if "only a chat's first turn" in capsys.readouterr().err:
@@ -152,3 +156,20 @@ def test_ollama_and_every_stock_template(ollama, tmp_path, capsys):
         else:
             assert ollama(file, TURNS) == model.full_prompt(TURNS), path
     assert limited == ["mistral-nemo"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mistral3", "qwen3moe", "qwen35moe"])
+def test_ollamas_own_code_for_a_family_finds_its_settings(name, ollama, tmp_path):
+    folder = write_calm_model(tmp_path / "model", MODELS[name])
+    letters = torch.zeros(330, 1).index_fill(0, torch.arange(64, 90), 1)  # it reports nothing for half a character
+    newer.rewrite(folder, lambda tensors: tensors | {"lm_head.weight": letters * tensors["lm_head.weight"]})
+    model = minitune.load(folder, "model.dtype=fp32", "train.device=cpu")
+    file = model.export(tmp_path / "model.gguf", type="f32", check=False)
+
+    tokens = np.array([*model.prompts.encode(TURNS[:1]), 0], dtype=np.int32)
+    ours = all_logits(model._tuned, [Example(tokens, np.ones(len(tokens), dtype=bool))])[-1].log_softmax(dim=0)
+    options = {"logprobs": True, "top_logprobs": 5, "options": {"num_predict": 1, "temperature": 0}}
+    (theirs,) = ollama(file, TURNS[:1], _debug_render_only=False, **options)["logprobs"]
+    found = [one["logprob"] for one in theirs["top_logprobs"]]
+    assert found == pytest.approx(ours.topk(5).values.tolist(), abs=0.03)  # its cache is fp16

@@ -23,7 +23,7 @@ from minitune.results.merge import Merger
 from tests.support import ROOT, newer
 from tests.support.jobs import Job
 from tests.support.llama_cpp import MODELS, assert_same_probabilities, needs_llama_cpp, write_calm_model
-from tests.support.tiny import all_logits, random_examples, write_model
+from tests.support.tiny import TEMPLATE, all_logits, random_examples, write_model, write_tokenizer
 
 
 @pytest.fixture
@@ -114,7 +114,9 @@ def test_the_check_catches_other_ids_and_a_missed_stop(tiny, file, command, monk
         write(path, architecture, settings | wrong, *rest)
 
     monkeypatch.setattr(export, "write_gguf", spoilt)
-    monkeypatch.setattr("minitune.results.model.stop_ids", lambda tokenizer, *_: [tokenizer.id_of("<|turn|>")])
+    monkeypatch.setattr(
+        "minitune.results.model.stop_ids", lambda tokenizer, *_: [tokenizer.eos, tokenizer.id_of("<|turn|>")]
+    )
     said = command("export", tiny, "--to", file).err
     assert "warning: a made-up chat: llama.cpp's token ids are not training's" in said
     assert "does not stop at ['<|turn|>']" in said
@@ -126,6 +128,14 @@ def test_a_run_whose_data_is_gone_is_checked_on_a_made_up_text(job, file, comman
     job.data.unlink()
     said = command("export", job.output, "--to", file).err
     assert "examples cannot be read" in said and "on a made-up text" in said and "warning" not in said
+
+
+@needs_llama_cpp
+def test_a_template_that_the_check_cannot_use_leaves_the_rest_of_it(tmp_path, file, command):
+    template = "{% if messages[0].role == 'system' %}{{ raise_exception('no system turn') }}{% endif %}" + TEMPLATE
+    folder = write_tokenizer(write_model(tmp_path / "model"), chat_template=template)
+    said = command("export", folder, "data.system=Count.", "--to", file, "--type", "f32").err
+    assert "template takes no chat as plain" in said and divergences(said) == {"f32": 0}
 
 
 def test_a_llama_cpp_that_cannot_run_the_file_is_said_and_costs_nothing(tiny, file, command, programs):

@@ -178,6 +178,7 @@ def with_swallowing_marker(folder):
         ("cuts a text into words", lambda folder: write_byte_level(folder, Sequence([Digits(), ByteLevel(False)]))),
         ("by Lowercase", lambda folder: write_byte_level(folder, ByteLevel(False), normalizers.Lowercase())),
         ("not a plain BPE", lambda folder: write_sentencepiece(folder, {"normalization_rule_name": "nmt_nfkc"})),
+        ("more tokens than", lambda folder: write_byte_level(write_model(folder), ByteLevel(False))),
         ("beside <|end|>", with_swallowing_marker),
         ("no token that ends", lambda folder: write_tokenizer(folder, eos_token=None, chat_template=None)),
     ],

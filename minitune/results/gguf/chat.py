@@ -32,7 +32,7 @@ class ServedChat:
         self.system = self.typed.system({}) if self.has_one_system_prompt else None
 
     def prompt(self, messages: list[Message]) -> str:
-        return self.template.render(Chat(messages, self.template.sample_chat.tools), SETTING, prompt=True)
+        return self.template.render(Chat(messages), SETTING, prompt=True)
 
     def settings(self) -> Settings:
         settings: Settings = {"tokenizer.chat_template": _with_variables(self.template)}

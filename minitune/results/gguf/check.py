@@ -53,7 +53,7 @@ class Check:
         self.chat = chat
         self.stops = stops
         self.context = min(CONTEXT, longest)
-        self.examples = list(islice(examples, N_EXAMPLES))
+        self.examples = list(islice((example for example in examples if len(example) > 1), N_EXAMPLES))
         self.what = f"{len(self.examples)} of the run's examples" if self.examples else "a made-up text"
         if not self.examples:
             bos = [self.tokenizer.bos] if self.tokenizer.adds_bos else []
@@ -101,8 +101,9 @@ class Check:
             if self.chat is None:  # BOS, and a SentencePiece model's first space, were not part of the text
                 text = text.removeprefix(self.tokenizer.named.get("bos_token", "")).lstrip(" ")
             pairs[example.source] = (self.tokenizer.encode(text)[0], server.tokenize(text))
-        if self.chat:
-            pairs["a made-up chat"] = self._prompts(self.chat, server)
+        prompts = self._prompts(self.chat, server) if self.chat else None
+        if prompts:
+            pairs["a made-up chat"] = prompts
 
         differing = {source: pair for source, pair in pairs.items() if pair[0] != pair[1]}
         for source, (ours, theirs) in differing.items():
@@ -113,18 +114,19 @@ class Check:
             )
         if not differing:
             n_tokens = sum(len(ours) for ours, _ in pairs.values())
-            through = ", its chat template's included" if self.chat else ""
+            through = ", its chat template's included" if prompts else ""
             notice(f"llama.cpp gives the same ids as training for all {counted(n_tokens, 'token')} tried{through}.")
 
-    def _prompts(self, chat: ServedChat, server: Server) -> tuple[list[int], list[int]]:
+    def _prompts(self, chat: ServedChat, server: Server) -> tuple[list[int], list[int]] | None:
         messages: list[Message] = [{"role": "system", "content": chat.system}] if chat.system else []
         messages.append({"role": "user", "content": AWKWARD_TEXT})
         try:
-            ours = self.tokenizer.encode(chat.prompt(messages))[0]
-        except Refusal:  # it takes no system turn
-            messages = messages[-1:]
-            ours = self.tokenizer.encode(chat.prompt(messages))[0]
-        return ours, server.prompt_for(messages)
+            return self.tokenizer.encode(chat.prompt(messages))[0], server.prompt_for(messages)
+        except Refusal:
+            notice("The chat template takes no chat as plain as the check's, so it is not checked.")
+        except ServerError as error:
+            notice(f"warning: llama.cpp cannot run the chat template ({error}). Give it whole prompts, as text.")
+        return None
 
     def _shown(self, ids: list[int]) -> str:
         return str([self.tokenizer.decode([token_id]) for token_id in ids[:4]])

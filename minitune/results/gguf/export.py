@@ -42,6 +42,7 @@ def export_gguf(
     source = origin.source
     if not to.name.isprintable() or '"' in to.name:
         raise UserError(f"--to: a Modelfile cannot name {to.name}. Choose a name with no quote or control character.")
+    stops = [token_id for token_id in stops if token_id < source.vocab]  # the model can write no other
     destination = FileDestination(Path(os.path.realpath(to)), options.overwrite)
     architecture = find_architecture(source.spec, source.files.name)
     if options.adapter:
@@ -91,6 +92,8 @@ def export_gguf(
         notice("The file has the text model alone. llama.cpp takes the base model's towers from a separate file.")
     if trained_chat:
         trained_chat.say_what_to_send(prompts)
+    if trained_chat and architecture.name == "gemma4":
+        notice("Ollama writes Gemma 4's chats by code of its own, whatever the Modelfile's template says.")
     _write_modelfile(to, for_ollama)
 
 
@@ -98,12 +101,12 @@ def _export_adapter(
     origin: Origin, architecture: Architecture[Any], destination: FileDestination, options: Options
 ) -> None:
     source = origin.source
-    adapter = GgufAdapter(architecture, merger_for(origin, torch.float32, "trained"))
+    adapter = GgufAdapter(architecture, merger_for(origin, torch.float32, options.base))
     destination.check_room(size_of(adapter.tensors, options.file_type))
     with destination.writing() as file:
         write_gguf(file, architecture.name, adapter.settings, adapter.tensors, options.file_type)
 
-    quantised = ["model.quantize=nf4"] if source.nf4 else []  # so that the base is the one that it learned beside
+    quantised = ["model.quantize=nf4"] if source.nf4 and options.base == "trained" else []
     make_base = shlex.join(["minitune", "export", source.files.name, *quantised, "--to", "base.gguf"])
     notice(
         f"An adapter is not checked, and has no template or Modelfile. Make its base with `{make_base}`, and give "

@@ -49,6 +49,8 @@ class GgufVocabulary:
 
         # There must be a token for each row, and no two may be spelt alike.
         by_id = {token_id: token for token, token_id in self.backend.get_vocab().items()}
+        if any(token_id >= rows and token_id not in self.added for token_id in by_id):
+            self._refuse(f"has more tokens than the embedding's {rows:,} rows")
         self.tokens = [by_id.get(token_id, f"[UNUSED_ROW_{token_id}]") for token_id in range(rows)]
         self.types = [self._type_of(i, by_id[i]) if i in by_id else TokenType.UNUSED for i in range(rows)]
         self._check_added_tokens()
@@ -200,7 +202,7 @@ class GgufVocabulary:
         tokenizer = self.tokenizer
         if not stops:
             self._refuse("has no token that ends a text")
-        eos = stops[0] if tokenizer.eos is None else tokenizer.eos
+        eos = tokenizer.eos if tokenizer.eos is not None and tokenizer.eos in stops else stops[0]
         ids = {"eos_token_id": eos, "bos_token_id": eos if tokenizer.bos is None else tokenizer.bos}
         for ours, theirs in (("unk_token", "unknown_token_id"), ("pad_token", "padding_token_id")):
             if ours in tokenizer.named and tokenizer.id_of(tokenizer.named[ours]) < len(self.tokens):

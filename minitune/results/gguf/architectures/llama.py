@@ -79,12 +79,16 @@ class Ministral3(Llama[Ministral3Spec]):
         self.end_context_at(self.spec.windows)
 
     def settings(self) -> Settings:
+        """Ollama has its own code for this family, which reads the second key of each pair."""
+        rotary = self.rotary
         settings = super().settings()
-        settings["attention.temperature_scale"] = float(self.spec.beta)
+        settings["attention.temperature_scale"] = settings["rope.scaling_beta"] = float(self.spec.beta)
         settings["rope.scaling.original_context_length"] = self.spec.original_length
-        if self.rotary.kind == "yarn":
-            settings["rope.scaling.yarn_beta_fast"] = float(self.rotary.fast_turns)
-            settings["rope.scaling.yarn_beta_slow"] = float(self.rotary.slow_turns)
+        if rotary.kind == "yarn":
+            settings["rope.scaling.yarn_beta_fast"] = settings["rope.scaling.beta_fast"] = float(rotary.fast_turns)
+            settings["rope.scaling.yarn_beta_slow"] = settings["rope.scaling.beta_slow"] = float(rotary.slow_turns)
+        if rotary.kind == "yarn" and rotary.gain == 1:  # this is how Ollama is told not to sharpen attention
+            settings["rope.scaling.mscale"] = settings["rope.scaling.mscale_all_dim"] = 1.0
         return settings
 
 
