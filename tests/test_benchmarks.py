@@ -71,6 +71,7 @@ def training(tmp_path):
     return training
 
 
+@pytest.mark.slow
 def test_the_miniature_goes_on_after_a_stage_fails(tmp_path):
     pytest.importorskip("peft")
     (tmp_path / "sitecustomize.py").write_text(SITECUSTOMIZE)

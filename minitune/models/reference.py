@@ -14,7 +14,9 @@ from minitune.layers.token_rows import TokenRows
 class CanBeReference(nn.Module):
     """The part of `Decoder` with which it stands in for an earlier model. That model's balance losses are dropped."""
 
-    swap_in_start: Callable[[], AbstractContextManager[None]] | None = None  # a run sets it, if its objective needs it
+    def __init__(self) -> None:
+        super().__init__()
+        self.swap_in_start: Callable[[], AbstractContextManager[None]] | None = None  # a run sets it, if it is needed
 
     @contextmanager
     def as_started(self) -> Iterator[None]:

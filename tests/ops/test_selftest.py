@@ -169,6 +169,12 @@ def test_the_table(monkeypatch, capsys):
         and table.count(" ok\n") == 32 + 2 * detect().bf16
         and table.count("not used") == 19 - 2 * detect().bf16
     )
+
+
+@pytest.mark.interpreter
+@pytest.mark.slow
+def test_the_table_names_a_kernel_that_raises(monkeypatch, capsys):
+    monkeypatch.setattr(selftest, "Widths", lambda: SMALL)
     monkeypatch.setattr("minitune.kernels.rope.rotate", raises)
     assert main(["selftest"]) == 1
     assert capsys.readouterr().out.count("FAILED: RuntimeError: ptxas is missing") == 3

@@ -238,6 +238,7 @@ def two_nodes(job, *settings):
             node.terminate()
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_resume_one_ranks_run_and_agree(job):
     settings = "model.quantize=nf4", *SGD
     job.train(*settings)
