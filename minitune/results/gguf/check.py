@@ -29,8 +29,8 @@ N_EXAMPLES = 4
 CONTEXT = 512  # a longer example is cut
 N_POSITIONS = 24  # of each example
 N_LIKELIEST = 64  # the other tokens count as one
-UNQUANTISED = ("f32", "f16", "bf16")
-MOST_DIVERGENCE = 0.05  # that rounding to 16 bits, or to q8_0, can explain
+NEARLY_EXACT = ("f32", "f16")  # bf16 has so few bits that it can tip a router's choices
+MOST_DIVERGENCE = 0.05
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Check:
         return log_probabilities(self.merger, self.probes)
 
     def run(self, path: Path, file_type: str, with_tokenizer: bool) -> None:
-        """Says what it finds. An unquantised file that predicts something else is an error."""
+        """Says what it finds. An f32 or f16 file that predicts something else is an error."""
         try:
             with serving(path, self.context) as server:
                 if with_tokenizer:
@@ -86,12 +86,13 @@ class Check:
         )
         if found.divergence <= MOST_DIVERGENCE:
             return
-        if file_type in UNQUANTISED:
+        if file_type in NEARLY_EXACT:
+            other = "--type bf16, since activations may overflow in f16" if file_type == "f16" else "a newer llama.cpp"
             raise RunError(
                 f"llama.cpp predicts otherwise from the {file_type} file than this model does, by more than rounding "
-                "explains, so nothing was saved. Try --type f32, or a newer llama.cpp. --no-check saves it as it is."
+                f"explains, so nothing was saved. Try {other}. --no-check saves it as it is."
             )
-        advice = "Export with --type bf16, to see if quantising is the cause" if with_tokenizer else "q8_0 costs less"
+        advice = "Export with --type f32, to see if rounding is the cause" if with_tokenizer else "q8_0 costs less"
         notice(f"warning: that is enough to change some answers. {advice}.")
 
     def _compare_tokens(self, server: Server) -> None:

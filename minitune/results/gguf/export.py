@@ -125,7 +125,7 @@ def _name(origin: Origin, is_phi3: bool) -> str:
 def _write_modelfile(gguf: Path, text: str) -> None:
     path = place_for(gguf)
     if path is None:
-        notice(f"The Modelfiles beside {gguf.name} have been edited, so they are kept. Check that they still fit it.")
+        notice(f"The Modelfiles beside {gguf.name} are edited or another model's, so they are kept, and none is new.")
         return
     write_text(path, text)
     notice(f"For Ollama: {shlex.join(['ollama', 'create', 'my-model', '-f', str(path)])}")

@@ -20,7 +20,7 @@ MARKS = re.compile("\ufdd0(system|user|assistant)\ufdd1")
 
 def modelfile(gguf: Path, chat: ServedChat | None, stop_tokens: list[str], added_bos: str) -> str:
     """`added_bos` is what Ollama puts before every prompt by itself."""
-    lines = [f'FROM "./{gguf.name}"' if " " in gguf.name else f"FROM ./{gguf.name}"]
+    lines = [_from_line(gguf)]
     if chat is None:
         lines.append('TEMPLATE """{{ .Prompt }}"""')
     else:
@@ -47,7 +47,11 @@ def place_for(gguf: Path) -> Path | None:
 def _is_unedited_for(path: Path, gguf: Path) -> bool:
     text = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
     *body, last = text.splitlines(keepends=True) or [""]
-    return last == _last_line("".join(body)) and body[0].rstrip('"\n').endswith(f"./{gguf.name}")
+    return body[:1] == [f"{_from_line(gguf)}\n"] and last == _last_line("".join(body))
+
+
+def _from_line(gguf: Path) -> str:
+    return f'FROM "./{gguf.name}"' if " " in gguf.name else f"FROM ./{gguf.name}"
 
 
 def _last_line(text: str) -> str:
