@@ -23,7 +23,7 @@ from minitune.layers.lora import LoRA
 from minitune.layers.nf4 import NF4Weight
 from minitune.models.outside import is_ours
 from minitune.ops.backend import Backend
-from minitune.weights.load import base_weights, check_checkpoint
+from minitune.weights.load import base_weights, check_checkpoint, is_finite
 from minitune.weights.new_tokens import start_rows
 from minitune.weights.source import ModelSource
 from minitune.weights.spelling import CPU, HEAD, dense
@@ -77,9 +77,9 @@ class Merger:
             weight = adapted.contiguous()
 
         rounded = weight.to(slot.dtype)
-        if _is_finite(rounded):
+        if is_finite(rounded):
             return rounded
-        if _is_finite(weight):
+        if is_finite(weight):
             raise UserError(f"{name} is not finite in {DTYPE_NAMES[slot.dtype]}. Add model.dtype=fp32.")
         raise UserError(
             f"{name} is not finite in any number type: what is stored has a NaN or an infinity. If its training "
@@ -144,11 +144,6 @@ class Merger:
     def _count(self, **tensors: Tensor) -> None:
         for name, tensor in tensors.items():
             self.squared_norms[name] += float(tensor.norm()) ** 2
-
-
-def _is_finite(x: Tensor) -> bool:
-    """By its extremes, since `isfinite` would make two more tensors of its size."""
-    return bool(torch.stack(x.aminmax()).isfinite().all())
 
 
 @torch.no_grad()

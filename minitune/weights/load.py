@@ -153,9 +153,14 @@ def check_checkpoint(model: Decoder, checkpoint: Checkpoint) -> StoredWeights:
     return stored
 
 
+def is_finite(x: Tensor) -> bool:
+    """By its extremes, since `isfinite` would make two more tensors of its size."""
+    return bool(torch.stack(x.aminmax()).isfinite().all())
+
+
 def _check_finite(loaded: Weight, name: str, model: Decoder, stored: StoredWeights) -> None:
     numbers = loaded.parts.group_scales + loaded.parts.offset if isinstance(loaded, NF4Weight) else loaded.detach()
-    if torch.stack(numbers.aminmax()).isfinite().all():
+    if is_finite(numbers):
         return
     origin = stored.origin(name)
     if not dense(stored.read(name, CPU)).isfinite().all():

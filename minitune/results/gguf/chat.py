@@ -27,6 +27,7 @@ class ServedChat:
         self.template = ChatTemplate(
             template.source, template.name, template.tokenizer, datetime.now(), template.variables, template.tool_use
         )
+        self.config = prompts.config
         self.typed = prompts.typed
         self.has_one_system_prompt = not self.typed.names["system"]
         self.system = self.typed.system({}) if self.has_one_system_prompt else None
@@ -41,9 +42,9 @@ class ServedChat:
             settings["tokenizer.chat_template.tool_use"] = _with_variables(self.template.for_tools)
         return settings
 
-    def say_what_to_send(self, prompts: Prompts) -> None:
+    def say_what_to_send(self) -> None:
         """What shaped training's prompts, and has no place in the file."""
-        config = prompts.config
+        config = self.config
         if self.system:
             notice(f"The Modelfile has the system prompt. Give it to llama.cpp yourself: {self.system!r}")
         elif not self.has_one_system_prompt:

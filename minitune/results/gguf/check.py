@@ -8,7 +8,8 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import cycle, islice, zip_longest
+from itertools import cycle, islice
+from os.path import commonprefix
 from pathlib import Path
 
 import numpy as np
@@ -108,7 +109,7 @@ class Check:
 
         differing = {source: pair for source, pair in pairs.items() if pair[0] != pair[1]}
         for source, (ours, theirs) in differing.items():
-            first = next(i for i, (one, other) in enumerate(zip_longest(ours, theirs)) if one != other)
+            first = len(commonprefix([ours, theirs]))
             notice(
                 f"warning: {source}: llama.cpp's token ids are not training's. From token {first + 1:,}, it has "
                 f"{self._shown(theirs[first:])} for {self._shown(ours[first:])}. Answers to such text may be worse."

@@ -91,7 +91,7 @@ def export_gguf(
     if source.spec.multimodal:
         notice("The file has the text model alone. llama.cpp takes the base model's towers from a separate file.")
     if trained_chat:
-        trained_chat.say_what_to_send(prompts)
+        trained_chat.say_what_to_send()
     if trained_chat and architecture.name == "gemma4":
         notice("Ollama writes Gemma 4's chats by code of its own, whatever the Modelfile's template says.")
     _write_modelfile(to, for_ollama)

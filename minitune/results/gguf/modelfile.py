@@ -78,8 +78,11 @@ def _go_template(chat: ServedChat, system: str, added_bos: str) -> str:
 
     # Some templates move the system prompt to the last turn, or number the turns.
     *opening, ending = with_system or alone
-    roles = ["system"] * bool(with_system) + ["user", "assistant"] * 2 + ["user"]
-    if _between_marks(chat, *roles) != [*opening, *[after_question, after_answer] * 2, ending]:
+    roles = ["user", "assistant", "user", "assistant", "user"]
+    if with_system:
+        roles.insert(0, "system")
+    if_turns_are_alike = [*opening, after_question, after_answer, after_question, after_answer, ending]
+    if _between_marks(chat, *roles) != if_turns_are_alike:
         notice("In Ollama, only a chat's first turn is sure to be written as in training. llama.cpp has no such limit.")
 
     def text(literal: str) -> str:

@@ -50,11 +50,20 @@ def find_recipes(architecture: Architecture[Any], weights: Iterable[str]) -> dic
         module, is_expert = EXPERT_NUMBER.subn("", module)
         architecture.require(module in table, f"a weight called {weight}")
 
-        entry = table[module]
-        for rule in entry if isinstance(entry, list) else [Rule(entry) if isinstance(entry, str) else entry]:
-            name = (f"blk.{layer}." if layer else "") + rule.name + suffix
-            recipes.setdefault(name, Recipe(rule, bool(is_expert))).weights.append(weight)
+        prefix = f"blk.{layer}." if layer else ""
+        for rule in _rules_in(table[module]):
+            recipe = recipes.setdefault(prefix + rule.name + suffix, Recipe(rule, is_stack=bool(is_expert)))
+            recipe.weights.append(weight)
     return recipes
+
+
+def _rules_in(entry: str | Rule | list[Rule]) -> list[Rule]:
+    """An entry of a table. A bare name is a rule that only renames."""
+    if isinstance(entry, str):
+        return [Rule(entry)]
+    if isinstance(entry, Rule):
+        return [entry]
+    return entry
 
 
 def model_tensors(architecture: Architecture[Any], merger: Merger) -> list[LazyTensor]:

@@ -8,6 +8,7 @@ In both, added tokens are first found whole. A CONTROL one is never shown, and a
 
 import json
 import re
+from functools import cached_property
 from typing import Any, NoReturn
 
 import tokenizers
@@ -62,7 +63,7 @@ class GgufVocabulary:
             return self.tokenizer.adds_bos
         return self.sample.startswith(self.tokenizer.named["bos_token"])
 
-    @property
+    @cached_property
     def is_phi3(self) -> bool:
         """Its added tokens swallow the whitespace after them. llama.cpp does that if the model's name says Phi-3."""
         keep_space = {token.content for token in self.added.values() if not token.rstrip}
@@ -111,7 +112,8 @@ class GgufVocabulary:
         for step in steps:
             if not self._only_writes_spaces(step):
                 self._refuse(f"changes or cuts text by {step['type']}")
-        if not self._split("a b")[-1].startswith(SPACE) and SPACE not in self._split("a b"):
+        pieces = self._split("a b")
+        if not pieces[-1].startswith(SPACE) and SPACE not in pieces:
             self._refuse(f"does not write a space as {SPACE}")
 
         adds_space = self._adds_space()
@@ -133,7 +135,7 @@ class GgufVocabulary:
         """llama.cpp puts a space before every stretch of text, or before none. Some tokenizers mean only the first."""
         at_start = self._split("a")[0].startswith(SPACE)
         marker = next((token.content for token in self.added.values() if token.special), "")
-        after_marker = self._split(f"{marker}a")[bool(marker)].startswith(SPACE)
+        after_marker = self._split(f"{marker}a")[1].startswith(SPACE) if marker else at_start
         if at_start == after_marker:
             return at_start
         if self.sample is not None and self.sample.startswith(tuple(self.tokenizer.added)):
@@ -185,8 +187,13 @@ class GgufVocabulary:
         for token in self.added.values():
             swallows_after = self.is_phi3 and token.content not in PHI3_KEEPS_SPACE_AFTER
             text = re.escape(token.content)
-            places = [rf"\s{text}"] * token.lstrip + [rf"{text}\s"] * (token.rstrip != swallows_after)
-            places += [rf"\w{text}|{text}\w"] * token.single_word
+            places = []  # patterns of the texts that llama.cpp would split otherwise
+            if token.lstrip:
+                places.append(rf"\s{text}")
+            if token.rstrip != swallows_after:
+                places.append(rf"{text}\s")
+            if token.single_word:
+                places.append(rf"\w{text}|{text}\w")
             if any(re.search(place, self.sample or "") for place in places):
                 self._refuse(f"treats the text beside {token.content} in a way that changes every chat")
             if places:
