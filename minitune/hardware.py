@@ -14,11 +14,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from minitune.errors import UserError, counted, first_line
 
@@ -175,6 +176,16 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     if device.type == "cuda" and tensor.nbytes <= PINNED_BYTES:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+@cache
+def constant(values: tuple[Any, ...], device: torch.device) -> Tensor:
+    """A tensor that is made once and stays on the device, where a CUDA graph can read it at every replay.
+
+    It outlives whatever first asks for it, so it is an ordinary tensor even inside the planner's trace.
+    """
+    with _disable_current_modes(), torch.inference_mode(False):
+        return torch.tensor(values, device=device)
 
 
 def to_host(numbers: dict[str, Tensor]) -> dict[str, float]:

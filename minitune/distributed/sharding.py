@@ -31,13 +31,14 @@ from minitune.models.decoder import Decoder
 class ShardableNF4(FlatNF4):
     """FSDP shards only floating-point parameters. So the parts lie end to end in one, and travel packed.
 
-    `words` is labelled bf16 and holds no bf16 number. Copies keep its bits, and nothing may ever cast it.
+    `words` is labelled fp32 and holds no number, so nothing may ever cast it. A 16-bit label would not do: CUDA copies
+    a list of such tensors by way of fp32, which rewrites every pattern of bits that reads as a NaN.
     """
 
     def __init__(self, weight: NF4Weight) -> None:
         flat = FlatNF4.of(weight)
         super().__init__(flat.words, flat.places, flat.shape)
-        self.words = nn.Parameter(flat.words.view(torch.bfloat16), requires_grad=False)
+        self.words = nn.Parameter(flat.words.view(torch.float32), requires_grad=False)
 
 
 class Sharder:

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -19,7 +20,7 @@ from minitune.data.packing import Packing, pack
 from minitune.distributed.launch import on_every_rank
 from minitune.errors import RunError, UserError
 from minitune.runs.fork import Fork
-from minitune.runs.run import run
+from minitune.runs.run import run, run_rank
 from minitune.training.objective import Objective, next_token_loss
 from tests.support import ROOT, assert_all_close
 from tests.support.allocator import run_peaks
@@ -278,3 +279,27 @@ def test_a_signal_to_the_command_reaches_every_rank(job, number):
     if number == signal.SIGINT:
         (state,) = job.output.glob("checkpoints/*/state.json")
         assert json.loads(state.read_text())["step"] == job.metrics("step")[-1] and said.count("Stopped and") == 1
+
+
+def copy_as_cuda_does(targets, sources, non_blocking=False):
+    """Its kernel for a list of 16-bit tensors goes through fp32, and gives every NaN one pattern of bits."""
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
+        if target.is_floating_point() and target.itemsize == 2:
+            target.masked_fill_(target.isnan(), torch.nan)
+
+
+def run_with_cudas_copy(config, ranks):
+    with patch.object(torch, "_foreach_copy_", side_effect=copy_as_cuda_does) as copy:
+        run_rank(config, True, Fork(), ranks)
+    assert copy.called
+
+
+def test_cudas_copy_keeps_the_4_bit_weights_of_a_block_with_no_adapter(job):
+    settings = [METHODS["qlora"], "model.dtype=bf16", "lora.targets=[layers.0.self_attn.q_proj]", *SGD]
+    settings += ["train.devices=2", "train.shard=all"]
+    job.train(*settings)
+    expected = outcome(job)
+    config = read_config(job.config, settings)
+    on_every_rank(config.train, partial(run_with_cudas_copy, config))
+    assert_all_close(outcome(job), expected, 0)

@@ -7,13 +7,12 @@ Phi-4-mini turns only three quarters of each head.
 
 import math
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from minitune.hardware import is_traced, to_device
+from minitune.hardware import constant
 from minitune.layers.gate_up_mlp import GateUpMLP
 from minitune.layers.linear import Linear
 from minitune.layers.project import project
@@ -53,17 +52,10 @@ class LongRotary(Rotary):
 
     def tables_for(self, positions: Tensor, is_long: Tensor) -> tuple[Tensor, Tensor]:
         """As `tables`. `is_long` says for each row whether its example is."""
-        both = (self.short_factors, self.long_factors)
-        factors = positions.new_empty(2, self.width // 2) if is_traced(positions) else _kept(both, positions.device)
+        factors = constant((self.short_factors, self.long_factors), positions.device)
         frequencies = self.frequencies(positions.device) / factors  # [2, width / 2]
         angles = positions.float()[:, None] * frequencies[is_long.long()]
         return self.gain * angles.cos(), self.gain * angles.sin()
-
-
-@cache
-def _kept(factors: tuple[tuple[float, ...], ...], device: torch.device) -> Tensor:
-    """They stay on the device, since a CUDA graph cannot replay a copy from a tensor that is gone."""
-    return to_device(torch.tensor(factors), device)
 
 
 def _read_factors(rope: Fields, key: str, n_pairs: int) -> tuple[float, ...]:
