@@ -1,35 +1,30 @@
 """Fine-tune a language model: python train.py --config configs/quickstart.yaml [key=value ...]
 
-To read one QLoRA step whole, go in this order. docs/tour.md has a diagram of it, a glossary, and snippets to run.
+These files are a whole QLoRA step, backward included, in the order to read them. docs/tour.md goes with them.
 
 The step
-    minitune/data/example.py          an example: token ids, some of them supervised
-    minitune/training/loop.py         the training loop
-    minitune/batch.py                 a micro-batch is one flat run of tokens,
-    minitune/data/packing.py          and this lays examples into it
+    minitune/run/loop.py              the training loop: `fit`, at the top
+    minitune/trainer.py               its two calls: forward and backward, and the update
+    minitune/batch.py                 an example is token ids, and a micro-batch is several, end to end
+    minitune/data/packing.py          which go together, and how they are laid out
     minitune/training/objective.py    what is minimised
 The model
-    minitune/ops/backend.py           the three ways to run an op: read the top, and the class
-    minitune/models/decoder.py        embedding, blocks, head: read the forward pass
-    minitune/models/block.py          one block,
-    minitune/models/context.py        and what it is told of the batch
+    minitune/models/decoder.py        embedding, blocks, head
+    minitune/models/block.py          one block: attention and an MLP
+    minitune/ops/rmsnorm.py           an op is a reference, and a fused form with a hand-written backward
+    minitune/ops/swiglu.py            the MLP's activation
+    minitune/ops/rope.py              positions
     minitune/ops/attention.py         attention that stays inside each example
-    minitune/ops/loss.py              the head and the loss
+    minitune/ops/loss.py              the head and the loss, without keeping the logits
 What makes it QLoRA
-    minitune/layers/linear.py         a matrix, plus an adapter
-    minitune/layers/lora.py           the adapter
-    minitune/ops/nf4.py               the matrix, in 4 bits,
-    minitune/layers/nf4.py            and the module that holds it
-    minitune/layers/project.py        how a block calls its linear layers,
-    minitune/layers/fused_linear.py   and their fused form, whose backward keeps no dequantised matrix
-    minitune/models/adapt.py          which weights are frozen, quantised and adapted
-The update, and the rest of a run
-    minitune/training/schedule.py     each step's examples and learning rate
+    minitune/ops/nf4.py               a frozen matrix in 4 bits
+    minitune/layers/lora.py           the adapter that is trained beside it
+    minitune/layers/linear.py         the two together, with a backward that keeps no dequantised matrix
+The update
     minitune/training/optimizer.py    clipping, and AdamW
-    minitune/runs/run.py              prepare, load, train, save
 
-In minitune/ops/, read past whatever is imported from `fused`: it leads to a faster form of the plain code
-beside it. With train.debug=true only the plain code runs, so you can step through it. That takes far more memory.
+By default the fused forms run. Edit a reference, or put a hook on a layer, and that runs in place of its fused form.
+With train.debug=true every reference runs, so you can step through them. That takes far more memory.
 """
 
 import sys

@@ -53,33 +53,33 @@ class Result:
 
 
 Results = dict[str, list[Result]]  # each trainer's, one for each repeat
-Ladder = list[Job]  # settings to try in turn, for as long as each is faster than the last
+Series = list[Job]  # settings to try in turn, for as long as each is faster than the last
 
 
-def peers_on(machine: dict[str, Any], plain_loop: bool) -> dict[str, list[Ladder]]:
+def peers_on(machine: dict[str, Any], plain_loop: bool) -> dict[str, list[Series]]:
     """Those that are installed, the plainest first."""
     installed = [name for name, peer in reversed(PEERS.items()) if is_installed(*peer.packages)]
     if machine["device"] != "cuda":
         if "TRL" not in installed:
             return {}
         if plain_loop:
-            return {PLAIN_LOOP: [ladder(PEERS[PLAIN_LOOP].flags, False)], "TRL": [ladder({}, False)]}
-        return {"TRL": [ladder({}, False)], "TRL, our allocator settings": [ladder({"tuned": True}, False)]}
+            return {PLAIN_LOOP: [series(PEERS[PLAIN_LOOP].flags, False)], "TRL": [series({}, False)]}
+        return {"TRL": [series({}, False)], "TRL, our allocator settings": [series({"tuned": True}, False)]}
 
     if "TRL" in installed:
         installed.remove(PLAIN_LOOP)
     dense = {} if is_installed("bitsandbytes") else {"nf4": False}
     peers = {}
     for name in installed:
-        peers[name] = [ladder(flags_of(name, machine) | dense, recompute) for recompute in (False, True)]
+        peers[name] = [series(flags_of(name, machine) | dense, recompute) for recompute in (False, True)]
     return peers
 
 
-def ladder(flags: Job, recompute: bool) -> Ladder:
+def series(flags: Job, recompute: bool) -> Series:
     return [flags | {"micro_batch": size, "recompute": recompute} for size in MICRO_BATCHES]
 
 
-def ours_on(machine: dict[str, Any]) -> dict[str, list[Ladder]]:
+def ours_on(machine: dict[str, Any]) -> dict[str, list[Series]]:
     settings = {"minitune": [], "minitune, compiled": ["train.compile=true"]}
     if machine["device"] == "cuda":
         settings["minitune, plain"] = ["train.kernels=plain"]
@@ -104,10 +104,10 @@ def measure(job: Job, way: Job, tokens: int) -> Result | None:
     return result
 
 
-def fastest(job: Job, ladders: list[Ladder], tokens: int) -> Result | None:
+def fastest(job: Job, all_series: list[Series], tokens: int) -> Result | None:
     """None if every way failed."""
     tops = []
-    for ways in ladders:
+    for ways in all_series:
         best = None
         for way in ways:
             result = measure(job, way, tokens)
@@ -120,7 +120,7 @@ def fastest(job: Job, ladders: list[Ladder], tokens: int) -> Result | None:
 
 
 def take_turns(
-    job: Job, contenders: dict[str, dict[str, list[Ladder]]], tokens: int, repeats: int
+    job: Job, contenders: dict[str, dict[str, list[Series]]], tokens: int, repeats: int
 ) -> tuple[dict[str, Results], float]:
     """`contenders` and the results are by method, and then by trainer. Also returns the best matmul limit seen."""
     results: dict[str, Results] = {method: {name: [] for name in names} for method, names in contenders.items()}
@@ -128,8 +128,8 @@ def take_turns(
     for _ in range(repeats):
         for method, by_name in results.items():
             for name, runs in by_name.items():
-                ladders = [[runs[0].way]] if runs else contenders[method][name]
-                result = fastest(job | {"nf4": method == "qlora"}, ladders, tokens)
+                all_series = [[runs[0].way]] if runs else contenders[method][name]
+                result = fastest(job | {"nf4": method == "qlora"}, all_series, tokens)
                 if result:
                     runs.append(result)
             limit = max(limit, answer("machine", job)["matmul_limit"])

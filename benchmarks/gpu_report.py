@@ -1,4 +1,4 @@
-"""Checks minitune on this machine's card, and writes one report to send. It fetches nothing, and ends in nine minutes.
+"""Checks minitune on this machine's GPU, and writes one report to send. It fetches nothing, and ends in nine minutes.
 
     python benchmarks/gpu_report.py                # from the checkout: minitune need not be installed
     python benchmarks/gpu_report.py --miniature    # the same stages on the CPU, with a tiny model
@@ -25,11 +25,11 @@ from trainers import ROOT
 
 PEER_FLAGS = dict(zip(["unsloth", "liger", "trl", "peft"], PEERS, strict=True))
 MOST_TEST_WORKERS = 12
-NO_CARD = Outcome(NOT_RUN, "No card was found.")
+NO_GPU = Outcome(NOT_RUN, "No GPU was found.")
 
 
 class Checks:
-    """The stages, and what they hand on to each other. This process never imports torch, so it holds no card."""
+    """The stages, and what they hand on to each other. This process never imports torch, so it holds no GPU."""
 
     def __init__(self, args: argparse.Namespace, folder: Path) -> None:
         self.miniature = args.miniature
@@ -60,7 +60,7 @@ class Checks:
         """They add up to 525 seconds. The tests come last, since they are of some use in any time that is left."""
         return [
             Stage("Versions", 10, machine.versions),
-            Stage("Card", 35, self.card),
+            Stage("GPU", 35, self.gpu),
             Stage("Self-test", 55, self.selftest),
             Stage("Model", 25, self.model),
             Stage("minitune", 125, self.training.minitune),
@@ -70,29 +70,29 @@ class Checks:
             Stage("GPU tests", 180, self.tests),
         ]
 
-    def card(self, deadline: float) -> Outcome:
+    def gpu(self, deadline: float) -> Outcome:
         request = {"device": "cpu", "dtype": "fp32", "width": 256} if self.miniature else {"device": "auto"}
         finished, self.machine = ask("machine", request, deadline, self.env)
         if finished.problem:
             return failure(finished)
         if self._lacks_a_card():
             fix = "Check the driver and the PyTorch build. --miniature runs on the CPU."
-            return Outcome(FAILED, f"PyTorch {self.machine['torch']} sees no CUDA card. {fix}")
+            return Outcome(FAILED, f"PyTorch {self.machine['torch']} sees no CUDA GPU. {fix}")
         return Outcome(PASSED, machine.in_a_line(self.machine))
 
     def selftest(self, deadline: float) -> Outcome:
-        return NO_CARD if self._lacks_a_card() else machine.selftest(self.env, deadline)
+        return NO_GPU if self._lacks_a_card() else machine.selftest(self.env, deadline)
 
     def model(self, deadline: float) -> Outcome:
         if not self.machine:  # the first import, from a cold disk, may just have been slow
-            self.card(deadline)
+            self.gpu(deadline)
         if not self.machine or self._lacks_a_card():
-            return NO_CARD
+            return NO_GPU
         return self.training.write_model(self.machine, deadline)
 
     def tests(self, deadline: float) -> Outcome:
         if self._lacks_a_card():
-            return NO_CARD
+            return NO_GPU
         if not is_installed("pytest"):
             return Outcome(NOT_RUN, "pytest is missing. Run `pip install pytest`.")
         paths = ["tests/test_gpu.py" if self.miniature else "tests"]
@@ -115,7 +115,7 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--output", type=Path, default=Path("gpu-report.md"), help="default: gpu-report.md")
     parser.add_argument("--miniature", action="store_true", help="on the CPU, with a tiny model")
     parser.add_argument("--peer", choices=list(PEER_FLAGS), help="only this one; peft is the plain loop")
-    parser.add_argument("--layers", type=int, help="of the random model, for a card that has no room for all 32")
+    parser.add_argument("--layers", type=int, help="of the random model, for a GPU that has no room for all 32")
     args = parser.parse_args(argv)
     if args.layers is not None and args.layers < 1:
         parser.error("--layers must be at least 1")

@@ -21,9 +21,9 @@ from minitune.config.reader import read_config
 from minitune.distributed.launch import on_every_rank
 from minitune.distributed.ranks import Ranks
 from minitune.planner.memory_tracker import MemoryTracker
-from minitune.runs.fork import Fork
-from minitune.runs.run import run_rank
-from minitune.runs.saver import Saver
+from minitune.run.fork import Fork
+from minitune.run.loop import run_rank
+from minitune.run.saver import Saver
 from tests.support.jobs import ROWS, write_jsonl
 from tests.support.tiny import write_model
 
@@ -36,9 +36,8 @@ def measure(config: Config, ranks: Ranks) -> list[tuple[int, int]]:
     """Each rank's peak up to the first step, and from there to the saved result."""
     loading = []
 
-    def note_the_peak(saver: Saver) -> int:
+    def note_the_peak(saver: Saver) -> None:
         loading.append(tracker.next_part().total())
-        return 0  # steps already taken
 
     with patch.object(Saver, "restore", note_the_peak), MemoryTracker("cpu") as tracker, redirect_stdout(sys.stderr):
         run_rank(config, True, Fork(), ranks)

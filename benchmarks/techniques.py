@@ -19,30 +19,30 @@ from unittest.mock import patch
 
 from trainers import BATCH, settings_of
 
+from minitune.checks.fast_paths import why_not
 from minitune.cli import main as minitune
 from minitune.data.packing import Packing
 from minitune.hardware import detect
-from minitune.ops.backend import SPLIT, TILED
-from minitune.ops.fast_paths import why_not
+from minitune.ops.backend import BF16_SCORES
 
 SYSTEM = "data.system=" + "Work in small steps, and check each sum. " * 100  # ten tokens each time
-NO_FAST_ATTENTION = ("minitune.ops.backend.why_not", lambda path, *rest: path in (TILED, SPLIT) or why_not(path, *rest))
+NO_BF16_SCORES = ("minitune.checks.fast_paths.why_not", lambda path, *rest: path == BF16_SCORES or why_not(path, *rest))
 PATCHES = {
-    "PyTorch's attention": NO_FAST_ATTENTION,
-    "system prompt, shared, PyTorch's attention": NO_FAST_ATTENTION,
-    "the allocator as it comes": ("minitune.runs.job.tune_for_cpu", lambda: None),
-    "no row skipped": ("minitune.planner.plan.Packing", lambda share, **others: Packing(share=share)),
+    "scores in fp32": NO_BF16_SCORES,
+    "system prompt, shared, scores in fp32": NO_BF16_SCORES,
+    "the allocator as it comes": ("minitune.planner.planned_model.tune_for_cpu", lambda: None),
+    "no token skipped": ("minitune.planner.plan.Packing", lambda share, **others: Packing(share=share)),
 }
 SETTINGS = {  # for each row
     "all on": [],
-    "PyTorch's attention": [],
+    "scores in fp32": [],
     "the allocator as it comes": [],
-    "no row skipped": [],
+    "no token skipped": [],
     "micro_tokens: 512": ["train.micro_tokens=512"],
     "share_prefix: false": ["train.share_prefix=false"],
     "system prompt, share_prefix: false": [SYSTEM, "train.share_prefix=false", "train.steps=2"],
     "system prompt, shared": [SYSTEM, "train.steps=2"],
-    "system prompt, shared, PyTorch's attention": [SYSTEM, "train.steps=2"],
+    "system prompt, shared, scores in fp32": [SYSTEM, "train.steps=2"],
 }
 
 

@@ -76,10 +76,10 @@ def settings_of(job: Job) -> list[str]:
 def train_minitune(job: Job, recorder: Recorder) -> None:
     """The step numbered `job["profile"]`, if there is one, runs under the profiler."""
     from minitune.config.reader import read_config
-    from minitune.io.startup import paused_gc
+    from minitune.io.process import paused_gc
 
     with paused_gc():  # as the command line does
-        from minitune.runs import run
+        from minitune.run.loop import run
     from harness.step_profile import StepProfile
 
     prepare = run.prepare
@@ -103,7 +103,7 @@ def train_minitune(job: Job, recorder: Recorder) -> None:
             recorder.note(profile_error=traceback.format_exc())
 
     run.prepare = prepare_and_note_the_plan
-    run.run(read_config(None, [*settings_of(job), *job.get("settings", [])]), on_step=on_step)
+    run(read_config(None, [*settings_of(job), *job.get("settings", [])]), on_step=on_step)
 
 
 def train_peer(job: Job, recorder: Recorder) -> None:

@@ -1,5 +1,5 @@
-# QLoRA on Gemma 4's text model, traced to fit a 24 GB card. The smaller Gemmas take the same settings.
-# Gemma overflows in fp16, so on a card without bf16, such as a T4, it runs in fp32. Choose a small one there.
+# QLoRA on Gemma 4's text model, traced to fit a 24 GB GPU. The smaller Gemmas take the same settings.
+# Gemma overflows in fp16, so on a GPU without bf16, such as a T4, it runs in fp32. Choose a small one there.
 model:
   name: google/gemma-4-31B-it
   quantize: nf4

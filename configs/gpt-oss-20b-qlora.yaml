@@ -1,4 +1,4 @@
-# QLoRA on gpt-oss, traced to fit a 16 GB card. The experts stay in their own 4 bits, and attention is stored in NF4.
+# QLoRA on gpt-oss, traced to fit a 16 GB GPU. The experts stay in their own 4 bits, and attention is stored in NF4.
 # Reasoning goes to the analysis channel, and the answer to the final one.
 model:
   name: openai/gpt-oss-20b

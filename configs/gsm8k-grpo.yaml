@@ -1,5 +1,5 @@
 # GRPO on school maths, for one 24 GB GPU. The reward is whether an answer's last number is the right one.
-# The data is GSM8K (Cobbe et al., 2021). This recipe's memory is traced, and it has not been run on a card.
+# The data is GSM8K (Cobbe et al., 2021). This recipe's memory is traced, and it has not been run on a GPU.
 model:
   name: Qwen/Qwen2.5-1.5B-Instruct
 data:

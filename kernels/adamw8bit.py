@@ -1,4 +1,4 @@
-"""8-bit AdamW's update of one parameter, in one launch and with no scratch. The twin is in minitune/ops/adamw8bit.py.
+"""8-bit AdamW's update of one parameter, in one launch and with no scratch. See minitune/ops/adamw8bit.py.
 
 A tile's row is one block of weights, which shares a scale for m and one for v.
 """
@@ -86,7 +86,7 @@ def _update(
 
 
 def update(rows: Sequence[Tensor], step: Sequence[float]) -> None:
-    """Takes the twin's `Rows` and `Step`."""
+    """Takes the fallback's `Rows` and `Step`."""
     dense = [matrix.contiguous() for matrix in rows]
     weight, _, _, m_scale, _, _ = dense
     *numbers, block = step

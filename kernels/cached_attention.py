@@ -1,4 +1,4 @@
-"""A decoding step's attention, which reads the KV cache in place. Its twin is `attention` in minitune/ops/attention.py.
+"""A decoding step's attention, which reads the KV cache in place. See minitune/ops/decode_attention.py.
 
 A program takes one head of one query through its keys, a block at a time, and finds each key's row in a table. It keeps
 the largest score so far, and rescales its sums whenever that grows: an online softmax. All that changes from step to
@@ -85,7 +85,7 @@ def cached_attention(
     slopes: Tensor | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    """k and v are a layer's whole cache. minitune/ops/cached_segments.py explains the next three."""
+    """k and v are a layer's whole cache. minitune/ops/decode_attention.py explains the next three."""
     q = adjacent_columns(q)
     n_queries, heads, width = q.shape
     block = triton.next_power_of_2(width)

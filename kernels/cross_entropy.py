@@ -1,4 +1,4 @@
-"""Cross-entropy and its gradient, one program for each row. The twin is in minitune/ops/fused/loss.py.
+"""Cross-entropy and its gradient, one program for each row. The fallback is in minitune/ops/loss.py.
 
 A program walks along its row a block at a time, so the vocabulary can be any size. It keeps the largest
 logit so far, `top`, and `total`, the sum of exp(logit - top), which it rescales whenever `top` rises.

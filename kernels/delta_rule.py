@@ -1,4 +1,4 @@
-"""The delta rule's walk from chunk to chunk, in one launch. The maths and the twins are in ops/fused/delta_scan.py.
+"""The delta rule's walk from chunk to chunk, in one launch. The maths and the fallbacks are in ops/delta_scan.py.
 
 No column of a state needs another. So a program takes a few columns of one head through all the chunks, in their
 order, and waits for no other program. A chunk's parent need not be the chunk before, so states go through memory.

@@ -1,4 +1,4 @@
-"""Scale, clamp, cast to FP8, transpose and pad, in one pass. The maths and the twin are in minitune/ops/fp8.py."""
+"""Scale, clamp, cast to FP8, transpose and pad, in one pass. The maths and the fallback are in minitune/ops/fp8.py."""
 
 import torch
 import triton

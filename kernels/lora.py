@@ -1,4 +1,4 @@
-"""Joining adapters, and handing each its gradients: one launch each. The twins are in minitune/ops/fused/lora.py.
+"""Joining adapters, and handing each its gradients: one launch each. The fallbacks are in minitune/layers/lora.py.
 
 These kernels take tuples of tensors. The grid's second axis says which of them a program works on, and `static_range`
 unrolls into one branch for each.

@@ -1,4 +1,4 @@
-"""NF4 -> dense, both levels of scales in one pass. The format and the twin are in minitune/ops/nf4.py."""
+"""NF4 -> dense, both levels of scales in one pass. The format and the fallback are in minitune/ops/nf4.py."""
 
 from collections.abc import Sequence
 
@@ -111,7 +111,7 @@ def _dequantize_stack(
     tl.store(out_ptr + matrix * n_weights + weight_index, weights, mask=weight_index < n_weights)
 
 
-def dequantize(
+def dequantize_into(
     packed: Tensor,
     levels: Tensor,
     scale_codes: Tensor,
@@ -137,7 +137,7 @@ def dequantize(
         BLOCK=block,
         GROUP=blocks_per_group,
         ROWS=WEIGHTS // block,
-        # A fused multiply-add would round the scales differently from the twin and from bitsandbytes.
+        # A fused multiply-add would round the scales differently from the fallback and from bitsandbytes.
         enable_fp_fusion=False,
     )
     if dense is not out:

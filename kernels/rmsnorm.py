@@ -1,4 +1,4 @@
-"""RMSNorm, reading each row once. The maths and the twins are in minitune/ops/fused/rmsnorm.py."""
+"""RMSNorm, reading each row once. The maths and the fallbacks are in minitune/ops/rmsnorm.py."""
 
 import torch
 import triton

@@ -1,4 +1,4 @@
-"""RoPE, one program for each token's heads. The maths and the twin are in minitune/ops/rope.py."""
+"""RoPE, one program for each token's heads. The maths and the fallback are in minitune/ops/rope.py."""
 
 import triton
 import triton.language as tl

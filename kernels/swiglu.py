@@ -1,4 +1,4 @@
-"""SwiGLU, with no intermediate tensor. The maths and the twins are in minitune/ops/fused/swiglu.py."""
+"""SwiGLU, with no intermediate tensor. The maths and the fallbacks are in minitune/ops/swiglu.py."""
 
 import triton
 import triton.language as tl
@@ -64,7 +64,7 @@ def swiglu_forward(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def swiglu_backward(dy: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    d_gate, d_up = gate.new_empty(len(gate), 2, gate.shape[1]).unbind(1)  # side by side, as in the twin
+    d_gate, d_up = gate.new_empty(len(gate), 2, gate.shape[1]).unbind(1)  # side by side, as in the fallback
     dy = adjacent_columns(dy)
     gate = adjacent_columns(gate)
     up = adjacent_columns(up)

@@ -8,18 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from minitune.batch import Batch as Batch
+from minitune.batch import Example as Example
 from minitune.config import TrainConfig as TrainConfig
 from minitune.config.reader import read_config
-from minitune.data.example import Example as Example
 from minitune.data.files.in_memory import write_rows
 from minitune.errors import UserError
+from minitune.inference.model import Model
+from minitune.layers.experts import RoutedExperts as RoutedExperts
 from minitune.layers.linear import Linear as Linear
+from minitune.layers.linear import project as project
 from minitune.layers.lora import LoRA as LoRA
-from minitune.layers.norm import RMSNorm as RMSNorm
-from minitune.layers.project import project as project
 from minitune.models.block import MLP as MLP
 from minitune.models.block import Attention as Attention
 from minitune.models.block import Block as Block
+from minitune.models.context import BlockOutput as BlockOutput
 from minitune.models.context import Context as Context
 from minitune.models.decoder import Decoder as Decoder
 from minitune.models.families import register_family as register_family
@@ -28,19 +30,22 @@ from minitune.models.fields import Fields as Fields
 from minitune.models.rotary import Rotary as Rotary
 from minitune.models.spec import ModuleNames as ModuleNames
 from minitune.models.spec import Spec as Spec
-from minitune.objectives.grpo import Advantages
-from minitune.objectives.scorers import Function, as_settings
 from minitune.ops.attention import attention as attention
 from minitune.ops.backend import Backend as Backend
+from minitune.ops.rmsnorm import RMSNorm as RMSNorm
 from minitune.ops.rope import rope as rope
-from minitune.results.model import Model
-from minitune.runs.callback import OnStep
-from minitune.runs.fork import Fork
-from minitune.runs.run import run
+from minitune.run.fork import Fork
+from minitune.run.loop import run
+from minitune.run.saver import OnStep
+from minitune.scorers.scorer import Function, as_settings, without_functions
+from minitune.scorers.scorer import scorer as scorer
+from minitune.trainer import Trainer as Trainer
 from minitune.training.objective import Objective
-from minitune.training.optimizer import MakeOptimizer, make_optimizer
+from minitune.training.objectives.grpo import Advantages
+from minitune.training.optimizer import MakeOptimizer
 from minitune.training.optimizer import Parameters as Parameters
 from minitune.training.policy import Policy as Policy
+from minitune.training.schedule import Schedule as Schedule
 
 
 def train(
@@ -48,7 +53,7 @@ def train(
     *overrides: str,
     restart: bool = False,
     objective: Objective | None = None,
-    optimizer: MakeOptimizer = make_optimizer,
+    optimizer: MakeOptimizer | None = None,
     data: Iterable[Mapping[str, Any]] | None = None,
     eval_data: Iterable[Mapping[str, Any]] | None = None,
     on_step: OnStep | None = None,
@@ -64,7 +69,7 @@ def train(
     """
     functions = {}
     for key, scorers in (("eval.metrics", metrics), ("grpo.rewards", rewards)):
-        config, functions[key] = _without_functions(config, key)
+        config, functions[key] = without_functions(config, key)
         if scorers is not None:
             names, functions[key] = as_settings(scorers)
             overrides += (f"{key}={json.dumps(names)}",)
@@ -84,21 +89,6 @@ def train(
         finally:
             gc.collect()  # in a notebook, the next cell needs the GPU's memory
     return Path(settings.output).expanduser()
-
-
-def _without_functions(config: Any, key: str) -> tuple[Any, dict[str, Function]]:
-    """A config's settings are text, so each function under this key gives way to a name."""
-    if not isinstance(config, Mapping):
-        return config, {}
-    section_name, name = key.split(".")
-    section = config.get(section_name)
-    if isinstance(section, Mapping):
-        names, functions = as_settings(section.get(name))
-        named = {**config, section_name: {**section, name: names}}
-    else:
-        names, functions = as_settings(config.get(key))
-        named = {**config, key: names}
-    return (named if functions else config), functions
 
 
 def load(name: str | Path, *overrides: str) -> Model:

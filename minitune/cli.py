@@ -11,9 +11,8 @@ from typing import NoReturn
 from minitune import __version__
 from minitune.config.reader import read_config
 from minitune.config.schema import KEYS, SECTIONS, known_as
-from minitune.errors import Interrupted, RunError, UserError, notice, printable
-from minitune.io.startup import paused_gc
-from minitune.io.terminal import flush_or_drop, outliving
+from minitune.errors import Interrupted, RunError, UserError, logger, printable
+from minitune.io.process import flush_or_drop, ignore_broken_pipe, paused_gc
 
 CLOSED_PIPE = 141  # as a shell reports a process that SIGPIPE ended
 TRAIN_EXAMPLES = """\
@@ -36,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parse_arguments(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what this terminal cannot show
-    with outliving("stderr"):  # it has only notices, and no work should end for want of a reader of those
+    with ignore_broken_pipe("stderr"):  # it has only warnings, and no work should end for want of a reader of those
         code = _run_command(args)
     if sys.stdout is not None:
         flush_or_drop(sys.stdout)
@@ -49,21 +48,21 @@ def _run_command(args: argparse.Namespace) -> int:
         print(end="", flush=True)  # so that output which cannot be written shows in the exit code
         return code
     except UserError as error:
-        notice(f"error: {error}")
+        logger.error(f"error: {error}")
         return 2
     except RunError as error:
-        notice(f"error: {error}")
+        logger.error(f"error: {error}")
         return 1
     except BrokenPipeError:  # `preview | head` has shown all that was wanted. Any other command has left work undone.
         return 0 if args.command == "preview" else CLOSED_PIPE
     except OSError as error:
-        notice(f"error: {error}. If the disk is full, free some space and run the same command again.")
+        logger.error(f"error: {error}. If the disk is full, free some space and run the same command again.")
         return 1
     except Interrupted as stop:
         signal_number = int(stop.args[0])
         return 128 + signal_number  # as a shell reports a process that a signal ended
     except KeyboardInterrupt:
-        notice("Interrupted.")
+        logger.info("Interrupted.")
         return 130
 
 
@@ -104,7 +103,9 @@ def make_parser() -> argparse.ArgumentParser:
     _eval_arguments(commands.add_parser("eval", help="score the base and the tuned model"))
     _compare_arguments(commands.add_parser("compare", help="set runs' settings, scores and curves side by side"))
     _export_arguments(commands.add_parser("export", help="write a merged model: a Hugging Face folder, or a GGUF"))
-    selftest = commands.add_parser("selftest", help="check each fast path against its twin on this hardware")
+    selftest = commands.add_parser(
+        "selftest", help="check each fast path against its PyTorch fallback on this hardware"
+    )
     selftest.set_defaults(action=_selftest)
     return parser
 
@@ -150,7 +151,7 @@ def _list_of_keys() -> str:
 def _train(args: argparse.Namespace) -> int:
     config = read_config(args.config, args.overrides)
     with paused_gc():
-        from minitune.runs.run import run
+        from minitune.run.loop import run
 
     run(config, args.restart)
     return 0
@@ -172,7 +173,7 @@ def _preview(args: argparse.Namespace) -> int:
     from minitune.data.dataset import load_dataset
     from minitune.data.preview import SHOWN, preview, preview_prompts
     from minitune.data.questions import PromptRows
-    from minitune.runs.earlier import open_source, with_base
+    from minitune.store.earlier import open_source, with_base
 
     source = open_source(with_base(config))
     vocab = source.vocab
@@ -198,10 +199,8 @@ def _plan_arguments(parser: argparse.ArgumentParser) -> None:
 def _plan(args: argparse.Namespace) -> int:
     config = read_config(args.config, args.overrides, needs_data=False)
     from minitune.planner.report import show_plan
-    from minitune.runs.earlier import adapter_of_run, with_base
 
-    config = with_base(config)
-    show_plan(config, args.gpu, args.json, adapter_of_run(config))
+    show_plan(config, args.gpu, args.json)
     return 0
 
 
@@ -227,15 +226,15 @@ def _generate(args: argparse.Namespace) -> int:
     for word in args.overrides:
         if "=" not in word:
             raise UserError(f"{word}: expected key=value, as in train.device=cpu. A prompt follows --prompt.")
-    from minitune.results import commands
-    from minitune.results.model import Model
+    from minitune.inference.generate import Options, generate, read_tools_file
+    from minitune.inference.model import Model
     from minitune.sampling.draw import Sampling
 
     sampling = Sampling(args.max_tokens, args.temperature, args.top_k, args.top_p, args.seed)
     model = Model(args.run, args.overrides)
-    tools = commands.read_tools_file(args.tools) if args.tools else None
-    options = commands.Options(sampling, args.compare, args.show_prompt, tools)
-    commands.generate(model, args.prompt, args.file, args.column, options)
+    tools = read_tools_file(args.tools) if args.tools else None
+    options = Options(sampling, args.compare, args.show_prompt, tools)
+    generate(model, args.prompt, args.file, args.column, options)
     return 0
 
 
@@ -250,8 +249,8 @@ def _eval_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _evaluate(args: argparse.Namespace) -> int:
-    from minitune.results.model import Model
-    from minitune.results.score_report import show_scores
+    from minitune.inference.evaluate import show_scores
+    from minitune.inference.model import Model
 
     model = Model(args.run, args.overrides)
     show_scores(model, args.data, args.worst, args.json)
@@ -267,7 +266,7 @@ def _compare_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _compare(args: argparse.Namespace) -> int:
-    from minitune.results.compare import compare
+    from minitune.run.compare import compare
 
     compare(args.runs, args.plot.expanduser(), args.json)
     return 0
@@ -290,9 +289,9 @@ def _export_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _export(args: argparse.Namespace) -> int:
-    from minitune.results.model import Model
+    from minitune.inference.model import Model
 
-    with outliving("stdout"):  # its result is on the disk
+    with ignore_broken_pipe("stdout"):  # its result is on the disk
         model = Model(args.run, args.overrides)
         for_gguf = {"type": args.type, "adapter": args.adapter, "check": not args.no_check}
         saved = model.export(args.to, base=args.base, overwrite=args.overwrite, **for_gguf)

@@ -1,6 +1,7 @@
-"""How minitune speaks up: errors that end a run with one message, and notices that do not."""
+"""How minitune speaks up: errors that end a run with one message, and a logger for warnings and progress."""
 
 import difflib
+import logging
 import re
 import sys
 from collections.abc import Iterable
@@ -29,9 +30,17 @@ class Interrupted(KeyboardInterrupt):
     """A signal asked the run to stop, and it has saved. The argument is the signal's number."""
 
 
-def notice(message: str) -> None:
-    """Say something on stderr without breaking the progress bar."""
-    tqdm.write(printable(message), file=sys.stderr)
+class _AboveTheProgressBar(logging.Handler):
+    """Writes to whatever stderr is at the time."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(printable(record.getMessage()), file=sys.stderr)
+
+
+logger = logging.getLogger("minitune")
+logger.addHandler(_AboveTheProgressBar())
+logger.setLevel(logging.INFO)
+logger.propagate = False
 
 
 def printable(text: str) -> str:

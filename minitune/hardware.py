@@ -9,8 +9,8 @@ import ctypes
 import os
 import platform
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -23,11 +23,12 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from minitune.errors import UserError, counted, first_line
 
+CPU = torch.device("cpu")
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 M_TRIM_THRESHOLD = -1  # two options of glibc's `mallopt`
 M_MMAP_THRESHOLD = -3
-CONTEXT_BYTES = 2**29  # about what CUDA itself takes of a card, for one process
+CONTEXT_BYTES = 2**29  # about what CUDA itself takes of a GPU, for one process
 PINNED_BYTES = 2**24  # the largest block of pinned RAM to ask for. PyTorch rounds each up to a power of two.
 ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 
@@ -40,15 +41,15 @@ AMD_WITH_FP8 = ("gfx95", "gfx120")
 class Hardware:
     """What a choice of type, kernel or layout may depend on. It may describe a machine other than this one."""
 
-    kind: str  # cuda, mps or cpu. To PyTorch, an AMD card is cuda too.
+    kind: str  # cuda, mps or cpu. To PyTorch, an AMD GPU is cuda too.
     name: str
-    memory: int  # the bytes that a run may count on: on a card, all but those `in_use`
+    memory: int  # the bytes that a run may count on: a GPU's VRAM, less those `in_use`
     bf16: bool  # in silicon. `torch.cuda.is_bf16_supported()` also counts a T4's emulation.
-    capability: tuple[int, int] = (0, 0)  # CUDA's compute capability, which only NVIDIA's cards have
+    capability: tuple[int, int] = (0, 0)  # CUDA's compute capability, which only NVIDIA's GPUs have
     triton_problem: str | None = None  # why Triton kernels cannot run here, or None if they can
     host_memory: int | None = None  # beside a GPU's own, if it is known
-    amd_arch: str | None = None  # an AMD card's architecture, such as gfx942
-    in_use: int = 0  # bytes of the card that something else holds
+    amd_arch: str | None = None  # an AMD GPU's architecture, such as gfx942
+    in_use: int = 0  # bytes of the GPU that something else holds
 
     @property
     def fp8(self) -> bool:
@@ -65,7 +66,7 @@ class Hardware:
         return int(0.8 * self.memory)  # and here for Python and other programs
 
     def with_in_use(self, in_use: int) -> Self:
-        """The same card, when something else holds so many bytes of it."""
+        """The same GPU, when something else holds so many bytes of it."""
         return replace(self, memory=max(0, self.memory + self.in_use - in_use), in_use=in_use)
 
     def shared_by(self, ranks: int) -> Self:
@@ -77,10 +78,10 @@ class Hardware:
         return replace(self, host_memory=self.host_memory // ranks)
 
 
-def weakest(cards: Sequence[Hardware]) -> Hardware:
-    """A card that can do only what all of these can: the oldest, with the smallest memory."""
-    oldest = min(cards, key=lambda card: (card.bf16, card.fp8, card.capability))
-    smallest = min(cards, key=lambda card: card.memory)
+def weakest(gpus: Sequence[Hardware]) -> Hardware:
+    """A GPU that can do only what all of these can: the oldest, with the smallest memory."""
+    oldest = min(gpus, key=lambda gpu: (gpu.bf16, gpu.fp8, gpu.capability))
+    smallest = min(gpus, key=lambda gpu: gpu.memory)
     return replace(oldest, memory=smallest.memory, in_use=smallest.in_use)
 
 
@@ -107,7 +108,7 @@ def detect(device: str = "auto") -> Hardware:
     """A description of this machine."""
     kind = device_kind(device)
     if kind == "cuda":
-        return _detect_card()
+        return _detect_gpu()
     if kind == "mps":
         memory = torch.mps.recommended_max_memory()
         return Hardware(kind, "Apple GPU", memory, bf16=True, triton_problem="Triton has no backend for MPS")
@@ -121,15 +122,15 @@ def detect(device: str = "auto") -> Hardware:
     )
 
 
-def _detect_card() -> Hardware:
-    card = torch.cuda.get_device_properties(torch.cuda.current_device())
-    in_use = 0 if card.is_integrated else _bytes_in_use(card.total_memory)  # in RAM, cached files would count as in use
+def _detect_gpu() -> Hardware:
+    gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
+    in_use = 0 if gpu.is_integrated else _bytes_in_use(gpu.total_memory)  # in RAM, cached files would count as in use
     hardware = Hardware(
         "cuda",
-        card.name,
-        card.total_memory - in_use,
-        bf16=card.major >= 8,
-        capability=(card.major, card.minor),
+        gpu.name,
+        gpu.total_memory - in_use,
+        bf16=gpu.major >= 8,
+        capability=(gpu.major, gpu.minor),
         triton_problem=_triton_problem(),
         host_memory=_ram(),
         in_use=in_use,
@@ -137,7 +138,7 @@ def _detect_card() -> Hardware:
     if not torch.version.hip:
         return hardware
     # ROCm makes `major` and `minor` from the architecture's name, so an MI200 would pass for an H100.
-    arch = card.gcnArchName.partition(":")[0]  # as in gfx90a:sramecc+:xnack-
+    arch = gpu.gcnArchName.partition(":")[0]  # as in gfx90a:sramecc+:xnack-
     return replace(hardware, bf16=arch.startswith(AMD_WITH_BF16), capability=(0, 0), amd_arch=arch)
 
 
@@ -194,6 +195,17 @@ def to_host(numbers: dict[str, Tensor]) -> dict[str, float]:
     return dict(zip(numbers, stacked.tolist(), strict=True))
 
 
+@contextmanager
+def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
+    """In here, random numbers follow from `seed`. Afterwards the caller's own go on from where they were."""
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        if device.type == "cpu":
+            torch.default_generator.manual_seed(seed)
+        else:
+            torch.manual_seed(seed)
+        yield
+
+
 def pinned_page(piece: Tensor) -> Tensor:
     """Room on the host for a flat `piece`, at the start of a block of PINNED_BYTES.
 
@@ -207,16 +219,16 @@ def pinned_page(piece: Tensor) -> Tensor:
 class AsyncCopy:
     """Copies between a GPU and pinned host memory, on a stream of their own, so that the GPU computes meanwhile."""
 
-    def __init__(self, sources: Sequence[Tensor], targets: Sequence[Tensor], card: torch.device) -> None:
+    def __init__(self, sources: Sequence[Tensor], targets: Sequence[Tensor], gpu: torch.device) -> None:
         self.tensors = (sources, targets)  # their memory must not be reused before the copies are done
         self.done: torch.cuda.Event | None = None
-        if card.type != "cuda":
+        if gpu.type != "cuda":
             for source, target in zip(sources, targets, strict=True):
                 target.copy_(source)
             return
 
-        stream = _copy_stream(card)
-        stream.wait_stream(torch.cuda.current_stream(card))  # which may still be computing the sources
+        stream = _copy_stream(gpu)
+        stream.wait_stream(torch.cuda.current_stream(gpu))  # which may still be computing the sources
         with torch.cuda.stream(stream):
             for source, target in zip(sources, targets, strict=True):
                 target.copy_(source, non_blocking=True)
@@ -228,15 +240,15 @@ class AsyncCopy:
             self.done.wait()
 
     @staticmethod
-    def finish_all(card: torch.device) -> None:
+    def finish_all(gpu: torch.device) -> None:
         """The host waits for every copy so far."""
-        if card.type == "cuda":
-            _copy_stream(card).synchronize()
+        if gpu.type == "cuda":
+            _copy_stream(gpu).synchronize()
 
 
 @cache
-def _copy_stream(card: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(card)
+def _copy_stream(gpu: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(gpu)
 
 
 def can_capture_graph(device: torch.device) -> bool:

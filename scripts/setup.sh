@@ -4,7 +4,7 @@
 #   bash scripts/setup.sh [EXTRAS]      EXTRAS: any of gguf, tensorboard, wandb, test, lint, benchmark, joined by commas
 #
 # PYTHON is the interpreter to use, VENV another folder, and TORCH another version of torch.
-# TORCH_BUILD is cpu, default (CUDA's, on Linux) or one for AMD cards, such as rocm7.2. Without it, the machine decides.
+# TORCH_BUILD is cpu, default (CUDA's, on Linux) or one for AMD GPUs, such as rocm7.2. Without it, the machine decides.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3} venv=${VENV:-.venv} torch=${TORCH:-2.13.0}

@@ -68,7 +68,7 @@ def test_another_objective_or_optimizer_is_refused_by_name(job, stop):
 @pytest.mark.unhurried
 def test_the_picture_is_kept_current_and_the_summary_gives_commands_that_work(job, monkeypatch, capsys):
     image, seen = pytest.importorskip("matplotlib.image"), []
-    monkeypatch.setattr("minitune.runs.metrics.PLOT_SECONDS", 0)
+    monkeypatch.setattr("minitune.run.metrics.PLOT_SECONDS", 0)
     before_each_step(monkeypatch, lambda _: seen.append((job.output / "loss.png").exists()))
     job.train()
     assert seen == [False, True, True] and image.imread(job.output / "loss.png").std() > 0.05

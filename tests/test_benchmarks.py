@@ -80,7 +80,7 @@ def test_the_miniature_goes_on_after_a_stage_fails(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     text = (tmp_path / "gpu-report.md").read_text()
 
-    expected = dict.fromkeys(["Versions", "Card", "Model", "minitune", "Profile", "Peers"], "passed")
+    expected = dict.fromkeys(["Versions", "GPU", "Model", "minitune", "Profile", "Peers"], "passed")
     assert overview(text) == expected | {"Self-test": "FAILED", "Plan": "skipped", "GPU tests": "skipped"}, text
     assert done.returncode == 1 and "the parent imported torch: False" in done.stdout
     assert "a planted fault, with <secret> in ~/notes" in text and str(ROOT) not in text
@@ -210,5 +210,5 @@ def test_it_says_when_no_peer_is_installed(training, monkeypatch):
 def test_compare_climbs_to_a_peers_fastest_pass(monkeypatch):
     seconds = {1: 3, 2: 2, 4: 2.5}  # 8 must not be tried
     monkeypatch.setattr(compare, "run_trial", lambda job: trial(seconds[job["micro_batch"]], steps=4))
-    result = compare.fastest({}, [compare.ladder({}, recompute=False)], tokens=1000)
+    result = compare.fastest({}, [compare.series({}, recompute=False)], tokens=1000)
     assert (result.way["micro_batch"], result.speed) == (2, 250)

@@ -2,12 +2,16 @@
 
 import ast
 import re
+import sys
+from collections import Counter
+from pathlib import Path
 
 import pytest
 
 import minitune
 from minitune.cli import make_parser
 from tests.support import ROOT
+from tests.support.steps import before_each_step
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -63,16 +67,36 @@ def test_every_message_under_troubleshooting_is_in_the_code():
     assert len(quoted) > 15 and not [message for message in quoted if not any(message in text for text in texts)]
 
 
-def test_the_reading_order_names_real_files_of_the_core_and_is_short():
-    names = re.findall(r"^    (\S+\.py)", (ROOT / "train.py").read_text(), re.MULTILINE)
-    leaves = re.findall(r"^ *(\w+/) .* leaf$", (ROOT / "docs" / "development.md").read_text(), re.MULTILINE)
-    assert len(leaves) > 8 and not [name for name in names for leaf in leaves if f"/{leaf}" in name]
-    assert 1000 < sum(len((ROOT / name).read_text().splitlines()) for name in names) < 2000
+@pytest.mark.unhurried
+def test_a_default_step_runs_in_the_files_of_the_reading_order(job, tiny, monkeypatch):
+    listed = re.findall(r"^    (\S+\.py)", (ROOT / "train.py").read_text(), re.MULTILINE)
+    lines = set()
 
+    def record(frame, event, argument):
+        path = Path(frame.f_code.co_filename)
+        if not path.is_relative_to(ROOT / "minitune"):
+            return None
+        if event == "line":
+            lines.add((path.relative_to(ROOT).as_posix(), frame.f_lineno))
+        return record
 
-def test_the_debuggers_breakpoint_is_in_lora_forward():
-    path, number = re.search(r"\(Pdb\) break (\S+):(\d+)", (ROOT / "docs" / "tour.md").read_text()).groups()
-    assert "low = F.linear(" in (ROOT / path).read_text().splitlines()[int(number) - 1]
+    before_each_step(monkeypatch, lambda step: sys.settrace(record))
+    config = ROOT / "configs" / "quickstart.yaml"
+    settings = f"model.name={tiny}", f"output={job.output}", "train.steps=1", "train.samples=0", "eval.metrics=[]"
+    optim_step = minitune.Trainer.optim_step
+
+    def last_call(*arguments):
+        try:
+            return optim_step(*arguments)
+        finally:
+            sys.settrace(None)
+
+    monkeypatch.setattr(minitune.Trainer, "optim_step", last_call)
+    minitune.train(config, *settings)
+    by_file = Counter(name for name, _ in lines)
+    assert len(listed) <= 16 and set(listed) - set(by_file) == {"minitune/run/loop.py"}  # which makes the two calls
+    assert sum(by_file[name] for name in listed) >= 0.9 * len(lines), by_file
+    print(by_file)  # `pytest -rP` shows it
 
 
 def test_every_public_name_is_on_the_python_page():

@@ -6,10 +6,10 @@ import json
 import pytest
 import torch
 
+from minitune.checks.fast_paths import choose_backend
 from minitune.cli import main
 from minitune.data.packing import Packing, pack
 from minitune.hardware import detect
-from minitune.ops.fast_paths import choose_backend
 from minitune.training.objective import next_token_loss
 from tests.support import DTYPES, PLAIN, assert_all_close, rewards, skip_without
 from tests.support.jobs import write_jsonl

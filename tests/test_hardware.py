@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from minitune import hardware
 from minitune.checks.choose import check_device, choose_dtype
+from minitune.checks.fast_paths import choose_backend
 from minitune.config.reader import read_config
 from minitune.distributed import group, launch, pinning, sharding
 from minitune.distributed.ranks import is_sharded, local_shard
@@ -19,8 +20,7 @@ from minitune.errors import UserError
 from minitune.hardware import CONTEXT_BYTES, PINNED_BYTES, detect, tune_for_cuda, weakest
 from minitune.ops import offload
 from minitune.ops.backend import FLASH, GROUPED, KERNELS
-from minitune.ops.fast_paths import choose_backend
-from minitune.training.objective import Learner, Objective
+from minitune.training.objective import Root
 from tests.support import ON_CPU
 from tests.support.tiny import load_model
 
@@ -81,7 +81,7 @@ def test_an_amd_card_does_not_pass_for_the_nvidia_card_with_its_number(card, arc
     if has_fp8:
         check_device(settings("model.fp8=true"), amd)
     else:
-        with pytest.raises(UserError, match=r"AMD card with FP8 units.*Set model.fp8=false"):
+        with pytest.raises(UserError, match=r"AMD GPU with FP8 units.*Set model.fp8=false"):
             check_device(settings("model.fp8=true"), amd)
 
 
@@ -214,7 +214,7 @@ def test_what_cannot_be_pinned_is_used_as_it_is(driver, capsys):
 def test_offloaded_shards_are_in_ram_once_and_fsdp_reads_the_pinned_bytes(method, driver, tiny):
     model = load_model(tiny, method=method)
     with group.mesh_of(ON_CPU, shard=True) as mesh:
-        sharder = sharding.Sharder(Learner(model, Objective()), model, mesh, torch.device("cuda"), offload=True)
+        sharder = sharding.Sharder(Root(model), model, mesh, torch.device("cuda"), offload=True)
         for name, _ in list(model.linears().items()):
             sharder.on_loaded(f"{name}.weight")
         loaded_at = {local_shard(shard).data_ptr() for shard in sharder.shards.values()}

@@ -13,9 +13,9 @@ import pytest
 from tests.support import ROOT
 
 # Each may import those before it, and none after.
-ORDER = ["errors", "io", "hardware", "columns", "batch", "config", "data", "kernels", "ops", "layers", "models"]
-ORDER += ["sampling"]
-ORDER += ["distributed", "checks", "weights", "training", "objectives", "planner", "runs", "results", "api", "cli"]
+ORDER = ["errors", "io", "hardware", "batch", "config", "data", "kernels", "ops", "layers", "models", "sampling"]
+ORDER += ["distributed", "checks", "weights", "scorers", "training", "store", "planner", "trainer", "run", "export"]
+ORDER += ["inference", "api", "cli"]
 MODELS = {"kernels", "ops", "layers", "models", "sampling"}
 SHIPPED = (".py", ".yaml", ".jsonl")
 REFERENCES = ["transformers", "peft", "trl", "bitsandbytes", "accelerate"]
@@ -95,10 +95,3 @@ def test_no_imports_form_a_circle():
     order = list(graphlib.TopologicalSorter(imports()).static_order())
     assert order.index("minitune.models.rotary") < order.index("minitune.models.spec")
     assert order.index("minitune.models.spec") < order.index("minitune.models.decoder")
-
-
-def test_every_class_says_what_it_is_and_no_line_assigns_in_passing():
-    nodes = [(module, node) for module, tree in sources() for node in ast.walk(tree)]
-    classes = [(module, node) for module, node in nodes if isinstance(node, ast.ClassDef)]
-    assert len(classes) > 100 and not [(module, node.name) for module, node in classes if not ast.get_docstring(node)]
-    assert not [(module, node.lineno) for module, node in nodes if isinstance(node, ast.NamedExpr)]

@@ -15,9 +15,9 @@ import minitune
 from minitune.cli import main
 from minitune.config.reader import read_config
 from minitune.data.dataset import load_dataset
-from minitune.layers.nf4 import NF4Weight
+from minitune.ops.nf4 import NF4Weight
 from minitune.weights.source import ModelSource
-from tests.support import ROOT, TWINS, assert_all_close, newer, real, reference, rounding
+from tests.support import FUSED, ROOT, assert_all_close, newer, real, reference, rounding
 from tests.support.checkpoints import edit, edit_config, save_in_4_bits
 from tests.support.jobs import Job
 from tests.support.real_configs import config_of
@@ -373,7 +373,7 @@ def test_a_recipe_fits_its_models_real_config(recipe, tmp_path):
         )
     config = read_config(ROOT / "configs" / f"{recipe}.yaml", [f"model.name={add_real_tokenizer(recipe, tmp_path)}"])
     source = ModelSource(config)
-    model = source.build(torch.bfloat16, TWINS)
+    model = source.build(torch.bfloat16, FUSED)
     is_full = recipe in ("llama-3.1-8b-full", "fp8-shape")
     assert source.nf4 == (recipe != "added-token" and not is_full)
     assert any(linear.lora for linear in model.linears().values()) != is_full

@@ -14,8 +14,8 @@ from minitune.data.chats.tokens.tokenizer import Tokenizer
 from minitune.errors import UserError, counted, printable
 from minitune.io import progress
 from minitune.io.hub import ModelFiles
-from minitune.runs.last_message import last_message
-from minitune.runs.summary import loss_text
+from minitune.run.samples import last_message
+from minitune.run.summary import loss_text
 from tests.support import real
 from tests.support.jobs import write_jsonl
 

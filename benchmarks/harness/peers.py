@@ -219,9 +219,9 @@ def _trained(model: Any) -> list[Any]:
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
-def _padded(examples: list[dict[str, list[int]]], column: str, filler: int) -> Any:
+def _padded(examples: list[dict[str, list[int]]], column: str, padding: int) -> Any:
     import torch
 
     rows = [example[column] for example in examples]
     width = max(len(row) for row in rows)
-    return torch.tensor([row + [filler] * (width - len(row)) for row in rows])
+    return torch.tensor([row + [padding] * (width - len(row)) for row in rows])

@@ -1,7 +1,7 @@
 """A model of random weights that every trainer can load, and rows to train it on. Nothing is fetched.
 
 A Llama's blocks all have the same weights. `torch.save` stores a tensor once however many names it has, so an 8B model
-takes 2.4 GiB on disk and not 15. On a card each block gets its own copy, so speed and memory are those of any 8B model.
+takes 2.4 GiB on disk and not 15. On a GPU each block gets its own copy, so speed and memory are those of any 8B model.
 """
 
 import json
@@ -16,10 +16,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from harness.shapes import Shape
-from minitune.layers.nf4 import NF4Weight
 from minitune.models.decoder import Decoder
 from minitune.models.families import read_spec
 from minitune.ops.backend import Backend
+from minitune.ops.nf4 import NF4Weight
 
 TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"

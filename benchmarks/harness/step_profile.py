@@ -1,4 +1,4 @@
-"""Where one step's time goes: its kernels, how many are launched, and how long the card has nothing to do."""
+"""Where one step's time goes: its kernels, how many are launched, and how long the GPU has nothing to do."""
 
 import math
 import time
@@ -25,7 +25,7 @@ class StepProfile:
 
     def __init__(self, on_card: bool) -> None:
         self.on_card = on_card
-        # Recording the host's operators as well would slow the launches, and make the card look idler than it is.
+        # Recording the host's operators as well would slow the launches, and make the GPU look idler than it is.
         self.profiler = profile(activities=[ProfilerActivity.CUDA if on_card else ProfilerActivity.CPU])
         self._wait()
         self.profiler.start()

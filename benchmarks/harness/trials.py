@@ -93,7 +93,7 @@ def run_trial(job: Job, deadline: float | None = None, env: Mapping[str, str] | 
             # So that every start is cold.
             "MINITUNE_CACHE": folder,
             "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor",
-            # TRL would spread over every card that it sees.
+            # TRL would spread over every GPU that it sees.
             "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0],
             "UNSLOTH_COMPILE_LOCATION": f"{folder}/unsloth",
             "UNSLOTH_DISABLE_STATISTICS": "1",

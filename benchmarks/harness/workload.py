@@ -2,7 +2,7 @@
 
     cd benchmarks && python -m harness.workload machine|prepare REQUEST.json ANSWER.json
 
-So the process that starts the trainers never holds a CUDA context, nor any of the card's memory.
+So the process that starts the trainers never holds a CUDA context, nor any of the GPU's memory.
 """
 
 import json
@@ -18,9 +18,9 @@ from trainers import BATCH, IGNORED, RANK, Job, settings_of
 
 from harness.random_model import write_model, write_qwen3_5, write_rows
 from harness.shapes import Shape
+from minitune.batch import Example
 from minitune.config.reader import read_config
 from minitune.data.dataset import load_dataset
-from minitune.data.example import Example
 from minitune.hardware import DTYPES, detect, tune_for_cpu
 from minitune.models.decoder import Decoder
 from minitune.ops.backend import Backend

@@ -14,7 +14,7 @@ from harness.processes import Finished
 from report.stages import FAILED, PASSED, SKIPPED, TIMED_OUT, Outcome
 
 SHARE = Path(__file__).with_name("pytest_share.py")
-HUGE = "2_to_the_31"  # in the names of tests whose tensors fill most of a 24 GB card. They run alone, and first.
+HUGE = "2_to_the_31"  # in the names of tests whose tensors fill most of a 24 GB GPU. They run alone, and first.
 MOST_ERRORS = 12  # that are shown in full
 
 

@@ -1,4 +1,4 @@
-"""The stages that look at the machine: its versions, its card, and the self-test."""
+"""The stages that look at the machine: its versions, its GPU, and the self-test."""
 
 import os
 import platform
@@ -19,7 +19,7 @@ from report.stages import PASSED, SKIPPED, Outcome, failure
 
 PACKAGES = ["torch", "triton", "numpy", "transformers", "peft", "trl", "bitsandbytes", "liger-kernel", "unsloth"]
 PACKAGES += ["flash-attn", "pytest"]
-CARD_QUERY = "--query-gpu=name,driver_version,memory.used,utilization.gpu,power.limit"
+GPU_QUERY = "--query-gpu=name,driver_version,memory.used,utilization.gpu,power.limit"
 
 
 def versions(deadline: float) -> Outcome:
@@ -32,8 +32,8 @@ def versions(deadline: float) -> Outcome:
         ["Python", platform.python_version()],
         *([package, _version(package)] for package in PACKAGES),
     ]
-    cards = _output_of(["nvidia-smi", CARD_QUERY, "--format=csv"], deadline)
-    details = f"{table(['', 'Version'], rows)}\n\nThe cards and their driver, from nvidia-smi:\n\n{end_of(cards)}"
+    gpus = _output_of(["nvidia-smi", GPU_QUERY, "--format=csv"], deadline)
+    details = f"{table(['', 'Version'], rows)}\n\nThe GPUs and their driver, from nvidia-smi:\n\n{end_of(gpus)}"
     return Outcome(PASSED, f"torch {_version('torch')}, triton {_version('triton')}.", details)
 
 

@@ -12,7 +12,7 @@ from trainers import Job
 # From the most memory to the least.
 WAYS = [{"micro_batch": size, "recompute": recompute} for recompute in (False, True) for size in (8, 4, 2, 1)]
 LEAST_SECONDS = 15  # no trainer starts in less
-ENOUGH_SECONDS = 100  # for a run on a slow card
+ENOUGH_SECONDS = 100  # for a run on a slow GPU
 
 
 @dataclass(frozen=True)

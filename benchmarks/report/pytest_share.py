@@ -37,7 +37,7 @@ class Share:
     def pytest_runtest_logfinish(self) -> None:
         import torch
 
-        torch.cuda.empty_cache()  # the other processes need the card's memory
+        torch.cuda.empty_cache()  # the other processes need the GPU's memory
 
     def _note(self, test: str, outcome: str, error: str = "") -> None:
         with self.results.open("a", encoding="utf-8") as file:

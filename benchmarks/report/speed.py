@@ -62,8 +62,8 @@ class Training:
         if self.ours.finished.problem:
             failed = failure(self.ours.finished)
             return replace(failed, details=f"{figures}\n\n{failed.details}")
-        notices = end_of(self.ours.finished.output)  # they name any fast path that gave way
-        return Outcome(PASSED, f"QLoRA at {self._speed(self.ours):,.0f} tokens/s.", f"{figures}\n\n{notices}")
+        warnings = end_of(self.ours.finished.output)  # they name any fast path that fell back
+        return Outcome(PASSED, f"QLoRA at {self._speed(self.ours):,.0f} tokens/s.", f"{figures}\n\n{warnings}")
 
     def plan(self, deadline: float) -> Outcome:
         if self.ours is None:
@@ -109,7 +109,7 @@ class Training:
         if not any(is_installed(*PEERS[name].packages) for name in self.peer_names):
             return Outcome(SKIPPED, "No peer is installed, so minitune ran alone.", "\n\n".join(notes))
         if not ways:
-            return Outcome(NOT_RUN, "No peer that is installed fits on the card.", "\n\n".join(notes))
+            return Outcome(NOT_RUN, "No peer that is installed fits on the GPU.", "\n\n".join(notes))
 
         search = Search(lambda way, until: run_trial(self.job | way, until, self.env), self._speed, deadline)
         attempts = search.through(ways)

@@ -1,10 +1,9 @@
-"""Start-up checks. The plain code is the truth, and a faster path that disagrees with it is switched off.
+"""Start-up checks. A kernel that fails its check falls back to PyTorch, with a warning.
 
-edits.py            the fused forms against the plain code, which someone may have changed
-selftest.py         the kernels against their twins, on this device
+choose.py           the number type and the backend of a run
+fast_paths.py       which fast paths the hardware should be able to run
+selftest.py         each fast path against its PyTorch fallback, on this device
 selftest_cases.py   what each is tried on
-experts.py          both checks, for grouped experts
-choose.py           all of those, and the backend that is left
-patches.py          what a fork has replaced from outside the package
-validate.py         messages for a fork's objective or optimizer that is not of the right form
+edits.py            whether an edit to a reference makes the trained model another
+patches.py          what a fork has assigned from outside the package
 """

@@ -3,17 +3,16 @@
 import torch
 
 from minitune.checks import selftest
-from minitune.checks.edits import find_edits
-from minitune.checks.experts import mlp_is_edited
+from minitune.checks.fast_paths import choose_backend
+from minitune.checks.patches import find_patches
 from minitune.checks.selftest_cases import Widths
 from minitune.config import Config
 from minitune.distributed.ranks import Ranks
-from minitune.errors import UserError, notice
+from minitune.errors import UserError, logger
 from minitune.hardware import DTYPES, Hardware
 from minitune.models.spec import Spec
-from minitune.ops.backend import CACHED, CASCADE, GROUPED, ONEDNN, SINKS, Backend
-from minitune.ops.fast_paths import choose_backend
-from minitune.ops.fused.chunked_attention import LONG
+from minitune.ops.backend import ATTENTION_PATHS, CACHED, CASCADE, GROUPED, ONEDNN, SINKS, Backend
+from minitune.ops.edits import edited_ops
 
 GIB = 2**30
 
@@ -23,16 +22,16 @@ def check_device(config: Config, hardware: Hardware) -> None:
     if hardware.kind == "mps" and "all" in (config.train.shard, config.train.offload):
         raise UserError("train.shard=all and train.offload=all need FSDP, which does not run on MPS. Remove them.")
     if config.model.fp8 and hardware.kind == "cpu":
-        notice("model.fp8: a CPU has no FP8 units. It rounds as a GPU would, and is slower than without FP8.")
+        logger.warning("model.fp8: a CPU has no FP8 units. It rounds as a GPU would, and is slower than without FP8.")
     elif config.model.fp8 and not hardware.fp8:
-        cards = "an AMD card with FP8 units for e4m3fn and e5m2 (MI350, RX 9070)"
+        gpus = "an AMD GPU with FP8 units for e4m3fn and e5m2 (MI350, RX 9070)"
         if not hardware.amd_arch:
-            cards = "a card of compute capability 8.9 or later (RTX 4090, L4, H100)"
-        raise UserError(f"model.fp8 needs {cards}, and {hardware.name} has no FP8 units for it. Set model.fp8=false.")
+            gpus = "a GPU of compute capability 8.9 or later (RTX 4090, L4, H100)"
+        raise UserError(f"model.fp8 needs {gpus}, and {hardware.name} has no FP8 units for it. Set model.fp8=false.")
     if config.train.memory == "auto" and hardware.in_use >= GIB:
-        notice(
+        logger.warning(
             f"{hardware.in_use / GIB:.1f} GiB of the {hardware.name} is in use already, so train.memory=auto counts on "
-            f"the other {hardware.memory / GIB:.1f} GiB. Close what holds it to plan for the whole card."
+            f"the other {hardware.memory / GIB:.1f} GiB. Close what holds it to plan for the whole GPU."
         )
 
 
@@ -46,7 +45,7 @@ def choose_dtype(setting: str, hardware: Hardware, kernels: str, overflows_fp16:
         why = f"This model's activations are too large for fp16, and a {hardware.name} has no bf16"
         if setting == "bf16":
             raise UserError(f"model.dtype is bf16. {why}. Set model.dtype=fp32.")
-        notice(f"{why}. So it runs in fp32, which takes more time and memory.")
+        logger.warning(f"{why}. So it runs in fp32, which takes more time and memory.")
         return torch.float32
     if setting == "bf16" and hardware.kind == "cuda" and not hardware.bf16:
         raise UserError(f"model.dtype is bf16, which a {hardware.name} can only emulate. Set model.dtype=fp16.")
@@ -60,14 +59,13 @@ def choose_dtype(setting: str, hardware: Hardware, kernels: str, overflows_fp16:
 def checked_backend(
     config: Config, hardware: Hardware, ranks: Ranks | None, dtype: torch.dtype, spec: Spec, generates: bool = False
 ) -> Backend:
-    """The fastest ways that this hardware should have, less any that disagree with the plain code.
+    """The fast paths that this hardware should have, less any that fail their check.
 
     With no `ranks`, the hardware is only a description, and its kernels are taken on trust.
     """
+    find_patches()  # it refuses an assignment that would have no effect
     if config.train.debug:
-        backend = Backend(plain=True)
-        may_be_chunked = config.data.max_length > LONG  # which an edited attention must not be
-        return _give_way_to_edits(backend, config) if may_be_chunked else backend
+        return Backend(plain=True)
     backend = choose_backend(config.train.kernels, hardware, dtype, spec.head_dim, config.train.compile)
     backend = backend.without(spec.unused_paths)
     if not config.model.fp8:
@@ -82,23 +80,23 @@ def checked_backend(
         backend = backend.without({SINKS})
     if spec.state_shape is None:
         backend = backend.without({"delta_rule"})
-    backend = _give_way_to_edits(backend, config)
-    if GROUPED in backend.fast and mlp_is_edited(backend, spec.joins_gate_and_up):
-        notice("MLP has been edited, so the experts run one at a time, in place of their grouped form. That is slower.")
-        backend = backend.without({GROUPED})
+    backend = _without_edited(backend)
     return backend if ranks is None else _keep_working_kernels(backend, config, hardware, ranks, dtype, spec)
 
 
-def _give_way_to_edits(backend: Backend, config: Config) -> Backend:
-    edited = find_edits().ops
-    if "linear" in edited and config.model.fp8:
-        raise UserError("model.fp8 runs only the fused linear layer, and Linear is edited. Set model.fp8=false.")
+def _without_edited(backend: Backend) -> Backend:
+    """An edited op never reaches its kernels, so they need no check."""
+    edited = edited_ops()
     if edited and not backend.plain:
-        notice(
-            f"The plain code of {', '.join(sorted(edited))} has been edited, so it runs in place of its fused form. "
+        logger.warning(
+            f"The reference code of {', '.join(edited)} has been edited, so it runs in place of its fused form. "
             "That takes more time and memory."
         )
-    return backend.with_edited(edited)
+    if "attention" in edited:
+        backend = backend.without(ATTENTION_PATHS)
+    if {"mlp", "linear", "lora"} & set(edited):
+        backend = backend.without({GROUPED})
+    return backend.without(edited)
 
 
 def _keep_working_kernels(
@@ -106,7 +104,9 @@ def _keep_working_kernels(
 ) -> Backend:
     """All ranks must choose alike, so a kernel that fails on one is off on all."""
     if config.train.kernels == "auto" and hardware.kind == "cuda" and hardware.triton_problem:
-        notice(f"{hardware.triton_problem}, so the kernels' PyTorch twins are used: same results, less speed.")
+        logger.warning(
+            f"{hardware.triton_problem}, so the kernels' PyTorch fallbacks are used: same results, less speed."
+        )
     rope = spec.rotary.width if spec.rotary else 0
     sizes = (spec.hidden, spec.ffn, spec.heads, spec.kv_heads, spec.head_dim, spec.vocab, rope)
     widths = Widths(*sizes, spec.has_experts, spec.logit_cap, spec.state_shape or Widths.state_shape)
@@ -117,7 +117,11 @@ def _keep_working_kernels(
             continue
         failed = f"the fast path for {path} failed its check ({problems[0]})."
         if config.train.kernels == "triton":
-            raise UserError(f"train.kernels is triton, but {failed} Set train.kernels=auto to use its twin.")
-        notice(f"On this device, {failed} Using its twin: same results, less speed. See `minitune selftest`.")
+            raise UserError(
+                f"train.kernels is triton, but {failed} Set train.kernels=auto to use its PyTorch fallback."
+            )
+        logger.warning(
+            f"On this device, {failed} It falls back to PyTorch: same results, less speed. See `minitune selftest`."
+        )
         backend = backend.without({path})
     return backend

@@ -1,6 +1,6 @@
 """Patches: functions and classes that a fork has put in place of ours while running, as in `LoRA.forward = mine`.
 
-A patched layer never takes its fused form. And since each rank is a fresh process, patches are sent along.
+Each rank is a fresh process, so they are sent along.
 """
 
 import importlib
@@ -14,7 +14,7 @@ from typing import Any
 from torch import nn
 
 from minitune.errors import UserError
-from minitune.models.outside import is_ours
+from minitune.models.forks import is_ours
 
 PATCHABLE = ("minitune.ops.", "minitune.layers.", "minitune.models.")
 OURS = {"minitune", "torch", *sys.stdlib_module_names}  # all that those modules import

@@ -1,6 +1,6 @@
-"""Each fast path against its twin, forward and backward, on the device that will run it.
+"""Each fast path against its PyTorch fallback, forward and backward, on the device that will run it.
 
-A kernel can pass every test elsewhere and still fail on one card, driver or compiler. A run tries its
+A kernel can pass every test elsewhere and still fail on one GPU, driver or compiler. A run tries its
 paths at the model's own widths, so what is checked is what is compiled for training. The inputs are in
 selftest_cases.py.
 """
@@ -12,10 +12,10 @@ from importlib import metadata
 import torch
 
 from minitune import __version__
+from minitune.checks.fast_paths import why_not
 from minitune.checks.selftest_cases import CASES, Bench, Widths
 from minitune.hardware import DTYPES, Hardware
 from minitune.ops.backend import FAST_PATHS, Backend
-from minitune.ops.fast_paths import why_not
 
 # A few roundings of each type, as a share of the whole result's size.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
@@ -25,7 +25,7 @@ TOLERANCE = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 class Result:
     """How one fast path did."""
 
-    error: float | None  # the distance from the twin, or None if the path did not run
+    error: float | None  # the distance from the fallback, or None if the path did not run
     problem: str | None  # None if it passed
 
 
@@ -41,7 +41,7 @@ def check(path: str, widths: Widths, device: torch.device, dtype: torch.dtype, c
         last_line = str(failure).strip().rpartition("\n")[2]
         return Result(None, f"{type(failure).__name__}: {last_line}")
     passed = error <= TOLERANCE[dtype]  # false for NaN
-    return Result(error, None if passed else f"differs from its twin by {error:.1e}")
+    return Result(error, None if passed else f"differs from its PyTorch fallback by {error:.1e}")
 
 
 def print_table(hardware: Hardware) -> bool:
@@ -63,7 +63,7 @@ def print_table(hardware: Hardware) -> bool:
 def _table_row(path: str, dtype: torch.dtype, hardware: Hardware) -> tuple[str, str]:
     widths = Widths()
     if dtype == torch.bfloat16 and hardware.kind == "cuda" and not hardware.bf16:
-        return "-", "not used: this card has no bf16"
+        return "-", "not used: this GPU has no bf16"
     reason = why_not(path, hardware, dtype, widths.head_dim)
     if reason:
         return "-", f"not used: {reason}"

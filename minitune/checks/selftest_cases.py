@@ -1,6 +1,6 @@
 """What the self-test runs: one case for each fast path.
 
-A case returns the tensors to compare. It is run twice on the same inputs, with the path on and with its twin.
+A case returns the tensors to compare. It is run twice on the same inputs, with the path on and off.
 """
 
 import math
@@ -8,28 +8,35 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from minitune.batch import Segments
-from minitune.checks.decoding import decoding_step
-from minitune.checks.experts import grouped_case, nf4_stack_case
-from minitune.layers.nf4 import NF4Weight
-from minitune.ops import adamw8bit, fp8
+from minitune.layers.experts import RoutedExperts
+from minitune.layers.flat_nf4 import FlatNF4
+from minitune.layers.linear import Linear
+from minitune.layers.lora import LoRA, join_adapters, store_gradients
+from minitune.layers.stacks import stack_windows
+from minitune.models.block import MLP
+from minitune.ops import adamw8bit, fp8, onednn
 from minitune.ops.attention import attention
-from minitune.ops.backend import CACHED, CASCADE, FLASH, GROUPED, ONEDNN, SINKS, SPLIT, TILED, Backend
+from minitune.ops.backend import BF16_SCORES, CACHED, CASCADE, FLASH, GROUPED, ONEDNN, SINKS, Backend
 from minitune.ops.delta_rule import gated_delta_rule
-from minitune.ops.fused import onednn
-from minitune.ops.fused.lora import join_adapters, store_gradients
-from minitune.ops.fused.rmsnorm import FusedAddRMSNorm
-from minitune.ops.loss import token_losses
-from minitune.ops.rmsnorm import rmsnorm
+from minitune.ops.loss import fused_token_losses
+from minitune.ops.mxfp4 import as_nf4_parts
+from minitune.ops.nf4 import NF4Weight
+from minitune.ops.rmsnorm import FusedAddRMSNorm, rmsnorm
 from minitune.ops.rope import rope
-from minitune.ops.row_tree import RowTree
 from minitune.ops.swiglu import swiglu
+from minitune.ops.token_tree import TokenTree
+from minitune.sampling.kv_cache import KVCache
+from minitune.sampling.passes import Running, decode_inputs, decode_pass
+from minitune.sampling.prefixes import Prefix
 
 ROWS = 48
 ATTENTION_ROWS = 176
+ROWS_OF_EXPERTS = (0, 137, 1, 0, 22, 0)  # some have none, and no group ends at a round number
 
 
 @dataclass(frozen=True)
@@ -104,7 +111,7 @@ def _swiglu(bench: Bench) -> list[Tensor]:
 def _nf4(bench: Bench) -> list[Tensor]:
     out = bench.random(ROWS, bench.widths.hidden)  # so that an element left unwritten shows
     NF4Weight.quantize(bench.random(*out.shape)).dequantize_into(out, bench.backend)
-    stacks = nf4_stack_case(bench.backend, bench.device, bench.dtype) if bench.widths.has_experts else []
+    stacks = _nf4_stacks(bench.backend, bench.device, bench.dtype) if bench.widths.has_experts else []
     return [out.float(), *stacks]
 
 
@@ -158,7 +165,7 @@ def _cross_entropy(bench: Bench) -> list[Tensor]:
     targets = torch.tensor([0, 1, vocab // 2, vocab - 1], device=bench.device)
     results = []
     for cap in dict.fromkeys([None, bench.widths.logit_cap]):
-        losses = partial(token_losses, cap=cap)
+        losses = partial(fused_token_losses, cap=cap)
         with torch.no_grad():
             results.append(losses(hidden, head, targets, bench.backend))
         results += bench.forward_and_backward(losses, [hidden, head], targets)
@@ -171,14 +178,14 @@ def _delta_rule(bench: Bench) -> list[Tensor]:
     def outputs(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, backend: Backend) -> Tensor:
         return gated_delta_rule(q, k, v, g, beta, tree, backend)[0]
 
-    tree = RowTree(Segments.of([137, 1, 23, 15], [137, 130 + 1, 5 + 23, 15]), 4, bench.device)
+    tree = TokenTree(Segments.of([137, 1, 23, 15], [137, 130 + 1, 5 + 23, 15]), 4, bench.device)
     key_width, value_width = bench.widths.state_shape
     q, k = (bench.random(ATTENTION_ROWS, 1, key_width) / key_width**0.5 for _ in range(2))
     v = bench.random(ATTENTION_ROWS, 2, value_width)
     g, beta = (bench.random(ATTENTION_ROWS, 2, dtype=torch.float32).sigmoid() for _ in range(2))
     g = -g / 50
 
-    apart = RowTree(Segments.of([137, 39], [137, 39]), 4, bench.device)
+    apart = TokenTree(Segments.of([137, 39], [137, 39]), 4, bench.device)
     firsts = bench.random(2, 2, key_width, value_width, dtype=torch.float32)
     read, lasts = gated_delta_rule(q, k, v, g, beta, apart, bench.backend, firsts)
     return [*bench.forward_and_backward(outputs, [q, k, v, g, beta]), read.float(), lasts]
@@ -195,12 +202,71 @@ def _onednn(bench: Bench) -> list[Tensor]:
 @torch.no_grad()
 def _cached_attention(bench: Bench) -> list[Tensor]:
     widths = bench.widths
-    segments, n_rows = decoding_step(bench.device)
+    segments, n_rows = _decoding_step(bench.device)
     q = bench.random(len(segments.query_lengths), widths.heads, widths.head_dim)
     k, v = (bench.random(n_rows, widths.kv_heads, widths.head_dim) for _ in range(2))
     per_head = bench.random(widths.heads, dtype=torch.float32).abs()
     variants = [(None, None, None), (20, per_head / 8, None), (20, None, per_head)]  # a window, slopes and sinks
     return [attention(q, k, v, segments, widths.head_dim**-0.5, bench.backend, *one).float() for one in variants]
+
+
+def _decoding_step(device: torch.device) -> tuple[Segments, int]:
+    """A step of decoding, and how many rows its cache has. One slot is free, and two prefixes are nested."""
+    trunk = Prefix(np.arange(70), None)
+    branch = Prefix(np.arange(75), trunk)
+    cache = KVCache(5, 40, [trunk, branch], device)
+    places = [(0, branch, 75), (1, None, 39), (3, trunk, 82), (4, branch, 100)]
+    running = [Running(slot, prefix, slot, token=0, position=position) for slot, prefix, position in places]
+    for sequence in running:
+        cache.assign(sequence.slot, sequence.prefix)
+    batch, _ = decode_pass(running, decode_inputs(running, cache), cache)
+    return batch.segments, cache.n_rows
+
+
+def _grouped(backend: Backend, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    """The weights are trained, and so are adapters whose rank needs padding."""
+    experts = _experts(backend, 256, 192, rank=4).to(device)
+    return _run_experts(experts, dtype)
+
+
+def _nf4_stacks(backend: Backend, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    """All of each matrix, then some rows, then some columns. In NF4, and in MXFP4."""
+    generator = torch.Generator().manual_seed(0)
+    dense = [size * torch.randn(128, 192, generator=generator) for size in (1, 2, 3)]
+    matrices = [FlatNF4.of(NF4Weight.quantize(matrix)).to(device) for matrix in dense]
+    rows, columns = slice(0, 128), slice(0, 192)
+    windows = [(rows, columns), (slice(64, 128), columns), (rows, slice(64, 192))]
+    codes = torch.randint(256, (3, 128, 6, 17), generator=generator, dtype=torch.uint8)
+    parts = [as_nf4_parts(matrix[..., :16], 124 + matrix[..., 16] % 6) for matrix in codes]
+    mxfp4 = [FlatNF4.of(NF4Weight(one, dense[0].shape)).to(device) for one in parts]
+    stacks = [*stack_windows(matrices, windows, dtype, backend), *stack_windows(mxfp4, windows, dtype, backend)]
+    return [x.float() for x in (*stacks, mxfp4[0].dequantize(dtype, backend))]
+
+
+def _experts(backend: Backend, hidden: int, ffn: int, rank: int) -> RoutedExperts:
+    """A layer of them, with the same random weights for every backend."""
+    generator = torch.Generator().manual_seed(0)
+    experts = RoutedExperts(MLP(hidden, ffn, False, backend) for _ in ROWS_OF_EXPERTS)
+    for linear in [module for module in experts.modules() if isinstance(module, Linear)]:
+        linear.lora = LoRA(linear.inputs, linear.outputs, rank, 2 * rank, 0.0).to_empty(device="cpu")
+    for parameter in experts.parameters():
+        nn.init.normal_(parameter, std=parameter.shape[-1] ** -0.5, generator=generator)
+    return experts
+
+
+def _run_experts(experts: RoutedExperts, dtype: torch.dtype) -> list[Tensor]:
+    """The output, the input's gradient, and each parameter's gradient over all the experts."""
+    generator = torch.Generator().manual_seed(1)
+    hidden = experts.get_parameter("0.down_proj.weight").shape[0]
+    device = next(experts.parameters()).device
+    chosen = torch.repeat_interleave(torch.tensor(ROWS_OF_EXPERTS)).flip(0)[:, None].to(device)
+    x, dy = torch.randn(2, len(chosen), hidden, generator=generator).to(device, dtype)
+    x.requires_grad_()
+
+    y = experts(x, chosen, torch.ones(chosen.shape, device=device))
+    dx, *gradients = torch.autograd.grad(y, [x, *experts.parameters()], dy)
+    per_expert = len(gradients) // len(experts)
+    return [y.detach().float(), dx.float(), *(torch.stack(gradients[i::per_expert]) for i in range(per_expert))]
 
 
 def _sinks(bench: Bench) -> list[Tensor]:
@@ -290,7 +356,7 @@ CASES: dict[str, Callable[[Bench], list[Tensor]]] = {
     "rope": _rope,
     "swiglu": _swiglu,
     "nf4": _nf4,
-    GROUPED: lambda bench: grouped_case(bench.backend, bench.device, bench.dtype),
+    GROUPED: lambda bench: _grouped(bench.backend, bench.device, bench.dtype),
     "fp8": _fp8,
     "lora": _lora,
     "adamw8bit": _adamw8bit,
@@ -301,6 +367,5 @@ CASES: dict[str, Callable[[Bench], list[Tensor]]] = {
     ONEDNN: _onednn,
     SINKS: _sinks,
     FLASH: partial(_attention, kinds=("usual", "window", "narrow values")),
-    TILED: partial(_attention, kinds=("usual", "window", "narrow values", "ALiBi")),
-    SPLIT: partial(_attention, kinds=("usual",)),
+    BF16_SCORES: partial(_attention, kinds=("usual", "window", "narrow values", "ALiBi")),
 }

@@ -19,7 +19,7 @@ KEYS = {
     "bf16 fp16 torch_dtype bnb_4bit_compute_dtype": "`model.dtype`, which is `auto`, `bf16`, `fp16` or `fp32`",
     "tokens added_tokens special_tokens": "`model.add_tokens`",
     "attn_implementation flash_attention xformers_attention sdp_attention use_liger_kernel use_liger": (
-        "nothing: `train.kernels=auto` takes the fast paths that work on the card"
+        "nothing: `train.kernels=auto` takes the fast paths that work on the GPU"
     ),
     "trust_remote_code model_type tokenizer_type": "nothing: config.json names the family, and no remote code runs",
     # LoRA.

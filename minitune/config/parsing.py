@@ -80,7 +80,7 @@ def _is_yaml(key: str, value: str) -> bool:
         return False
     if _is_enclosed(value, "[", "]") or _is_enclosed(value, "{", "}"):
         return True
-    # A list that is never closed is a slip, but a source may be a glob such as [ab]*.csv.
+    # A list that is never closed is a mistake, but a source may be a glob such as [ab]*.csv.
     return value.startswith("[") and key not in SOURCE_KEYS
 
 

@@ -59,7 +59,7 @@ def read_config(
     if problems:
         raise UserError("\n".join(problems))
 
-    if values.get("model.adapter"):  # its base is filled in by minitune/runs/earlier.py
+    if values.get("model.adapter"):  # its base is filled in by minitune/store/earlier.py
         values.setdefault("model.name", "")
     if values.get("train.objective") == "grpo" and "grpo.max_tokens" in values:
         values.setdefault("eval.max_tokens", values["grpo.max_tokens"])
@@ -87,6 +87,8 @@ def config_as_yaml(config: Config) -> str:
         sources = settings["data"][part]
         if isinstance(sources, tuple):
             settings["data"][part] = [{k: v for k, v in one.items() if v is not None} for one in sources]
+    if not config.data.train:  # as under a program's own loop
+        del settings["data"]["train"]
     return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
 
 

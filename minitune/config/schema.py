@@ -201,7 +201,7 @@ def _describe_value(raw: Raw) -> str:
 
 
 def _suggest_fix(key: str, options: list[Any], raw: Raw) -> str:
-    """A further sentence, with its leading space, if the slip is a usual one."""
+    """A further sentence, with its leading space, if the mistake is a usual one."""
     if isinstance(raw, str):
         advice = our_value(key, raw)
         if advice:

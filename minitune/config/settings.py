@@ -27,7 +27,7 @@ from minitune.config.kinds import (
     Variables,
 )
 from minitune.config.objectives import AUTO_LR, GrpoConfig, PreferenceConfig
-from minitune.errors import UserError, notice, suggest
+from minitune.errors import UserError, logger, suggest
 
 SECONDS_PER_UNIT = {"s": 1, "min": 60, "m": 60, "h": 3600, "d": 86400}
 POWER_OF_PREFIX = {"k": 1, "m": 2, "g": 3, "t": 4}
@@ -248,7 +248,7 @@ class TrainConfig:
             )
         if self.debug and (self.compile or self.kernels == "triton"):
             raise UserError(
-                "train.debug runs the plain code, and train.compile or train.kernels asks for kernels. Remove one."
+                "train.debug runs the reference code, and train.compile or train.kernels asks for kernels. Remove one."
             )
         if self.compile and self.kernels != "auto":
             raise UserError(
@@ -309,12 +309,12 @@ class Config:
             if getattr(self.eval, key) and self.data.eval is None:
                 raise UserError(f"eval.{key} needs held-out data. Set data.eval, or remove eval.{key}.")
 
-    def say_what_is_unused(self) -> None:
+    def warn_of_unused_keys(self) -> None:
         if self.train.method == "full" and self.lora != LoraConfig():
-            notice("train.method is full, so every weight is trained and the lora settings do not apply.")
+            logger.warning("train.method is full, so every weight is trained and the lora settings do not apply.")
         objective = self.train.objective
         if objective != "grpo" and self.grpo != GrpoConfig():
-            notice(f"train.objective is {objective}, so the grpo settings do not apply.")
+            logger.warning(f"train.objective is {objective}, so the grpo settings do not apply.")
         for key in self.preference.unused_by(objective):
             unless = " unless preference.loss is robust" if (objective, key) == ("dpo", "label_smoothing") else ""
-            notice(f"train.objective is {objective}, so preference.{key} does not apply{unless}.")
+            logger.warning(f"train.objective is {objective}, so preference.{key} does not apply{unless}.")

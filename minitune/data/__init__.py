@@ -1,8 +1,8 @@
-"""From files to packed batches. Training needs only the first two of these.
+"""From files to packed batches. A training step needs only the first of these.
 
-example.py           what a row becomes: tokens, and which of them are supervised
-packing.py           examples -> a flat batch
+packing.py           examples -> flat batches. minitune/batch.py says what both are.
 
+row_encoder.py       rows in memory -> examples, for `trainer.encode`
 dataset.py           the config -> the train and the eval examples, through the token cache (cache.py)
 prepare.py           files -> examples, as a stream. It calls these, in this order:
   files/             a setting -> files -> rows

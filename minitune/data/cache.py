@@ -29,9 +29,9 @@ import numpy as np
 from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
-from minitune.data.example import Example
-from minitune.data.trees import Packing, Tree
-from minitune.errors import notice
+from minitune.batch import Example
+from minitune.data.packing import Packing, Tree
+from minitune.errors import logger
 from minitune.io.atomic import atomic_write, discard, write_json
 from minitune.io.files import cache_folder, read_json
 
@@ -120,7 +120,7 @@ def entry_folder(key: str) -> Path:
     """Where the examples with this key are, or will be."""
     root = cache_folder()
     if not _can_write(root / ENTRIES) or not _can_write(root / LOCKS):
-        notice(
+        logger.warning(
             f"{root / ENTRIES} cannot be written, so the tokens are not kept for the next run. "
             "Set MINITUNE_CACHE to keep them."
         )
@@ -165,7 +165,7 @@ def write_cache(
         if written_meanwhile is not None:
             return written_meanwhile
         if folder.exists():
-            notice(f"The token cache in {folder} is damaged. Making it again.")
+            logger.warning(f"The token cache in {folder} is damaged. Making it again.")
         with atomic_write(folder) as new:
             new.mkdir(mode=0o700)  # the tokens are the user's data
             about = _write_examples(new, iter(examples), number_names)
@@ -186,7 +186,7 @@ def _only_writer(folder: Path) -> Iterator[None]:
     try:
         lock.acquire(blocking=False)
     except Timeout:
-        notice("Another process is tokenising the same data. Waiting for it.")
+        logger.info("Another process is tokenising the same data. Waiting for it.")
         lock.acquire()
     try:
         yield
@@ -252,7 +252,7 @@ def _tree_sizes(example: Example) -> tuple[int, int]:
     """Its `longest` and `distinct`."""
     if not example.cuts:
         return len(example), len(example)
-    return max(map(len, example.branches)), Tree(example, Packing(share=True)).rows
+    return max(map(len, example.branches)), Tree(example, Packing(share=True)).n_tokens
 
 
 def _blocks(examples: Iterator[Example]) -> Iterator[list[Example]]:

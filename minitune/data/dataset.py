@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from minitune.batch import Example
 from minitune.config import DataConfig, as_sources
 from minitune.config.row_forms import ROW_FORMS, check_mappings
 from minitune.config.settings import SHAPE_KEYS
@@ -19,7 +20,6 @@ from minitune.data.chats.prompt_reader import ROW_HASH
 from minitune.data.chats.rows.labels import LABEL
 from minitune.data.chats.templates.template import ChatTemplate, choose_template
 from minitune.data.chats.tokens.tokenizer import Tokenizer
-from minitune.data.example import Example
 from minitune.data.files.sources import find_files
 from minitune.data.mixing import repeated, split
 from minitune.data.numeric_columns import NumericColumns
@@ -27,7 +27,7 @@ from minitune.data.preferences import check_labels
 from minitune.data.prepare import Preparer
 from minitune.data.report import report
 from minitune.data.source_rows import SourceFiles
-from minitune.errors import RunError, UserError, first_line, notice
+from minitune.errors import RunError, UserError, first_line, logger
 from minitune.io.progress import progress
 
 OWN_NUMBERS = {"labels": LABEL, "prompts": ROW_HASH}  # what a form of row adds to `Example.columns`
@@ -87,7 +87,7 @@ def load_dataset(
     if form == "labels":
         check_labels(train.numbers(LABEL))
     said = "\n".join(report(config, train, held_out))
-    notice(said)
+    logger.info(said)
 
     longest = int(train.column("longest").max())
     hashes = {"train": _hash(train), "eval": ""}
@@ -159,12 +159,16 @@ def _load(key: str, config: DataConfig, encoder: Encoder, vocab: int, numbers: N
         examples = _prepare(key, sources, Preparer(config, encoder, numbers), folder, form)
 
     token, source = examples.about["largest"]
+    check_in_vocabulary(token, source, encoder.tokenizer, vocab)
+    return examples
+
+
+def check_in_vocabulary(token: int, source: str, tokenizer: Tokenizer, vocab: int) -> None:
     if token >= vocab:  # on a GPU, this would be a device-side assert
         raise UserError(
-            f"{source}: the token {encoder.tokenizer.decode([token])!r} has id {token:,}, but the model's "
+            f"{source}: the token {tokenizer.decode([token])!r} has id {token:,}, but the model's "
             f"embedding has {vocab:,} rows. List it in model.add_tokens to give it one."
         )
-    return examples
 
 
 def _prepare(key: str, sources: list[SourceFiles], preparer: Preparer, folder: Path, form: str) -> Examples:

@@ -28,7 +28,7 @@ class Notes:
             places.append(source)
 
     def misread(self, source: str) -> None:
-        """A run from before format 3 took other text from this row. It is said only if such a run is resumed."""
+        """A run from before format 3 took other text from this row. It is reported only if such a run is resumed."""
         if source in self.misread_places[-1:]:
             return
         self.misread_count += 1

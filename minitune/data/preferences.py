@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from minitune.batch import Example
 from minitune.data.chats.rows.labels import LABEL
-from minitune.data.example import Example
-from minitune.data.trees import common_length
+from minitune.data.packing import common_length
 from minitune.errors import UserError
 
 BALANCED = (0.75, 2.0)  # good over bad. KTO's paper asks for 1 to 1.33, which few real files meet exactly.

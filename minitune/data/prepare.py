@@ -10,9 +10,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from minitune.batch import Example
 from minitune.config import DataConfig
 from minitune.data.chats.encoder import Branched, Encoder, Rendered
-from minitune.data.example import Example
 from minitune.data.notes import Notes
 from minitune.data.numeric_columns import NumericColumns
 from minitune.data.preferences import with_one_start

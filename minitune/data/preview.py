@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby, islice, pairwise
 from typing import Any
 
+from minitune.batch import Example
 from minitune.data.chats.rows.labels import LABEL
 from minitune.data.chats.tokens.tokenizer import Tokenizer
-from minitune.data.example import Example
+from minitune.data.packing import common_length
 from minitune.data.preferences import answer_start
 from minitune.data.questions import Question
-from minitune.data.trees import common_length
-from minitune.errors import notice, printable
+from minitune.errors import logger, printable
 
 GREEN = ("\x1b[1;32m", "\x1b[0m")
 BRACKETS = ("[[", "]]")
@@ -32,10 +32,10 @@ def preview(
     meaning = MEANINGS.get(form, "The model learns to write")
     if sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
         opening, closing = GREEN
-        notice(f"{meaning} what is in green.")
+        logger.info(f"{meaning} what is in green.")
     else:
         opening, closing = BRACKETS
-        notice(f"{meaning} what is between [[ and ]].")
+        logger.info(f"{meaning} what is between [[ and ]].")
     for example in islice(examples, limit or SHOWN):
         heading = f"--- {example.source}: {len(example):,} tokens, {example.n_supervised:,} supervised"
         for name, number in example.columns.items():
@@ -56,7 +56,7 @@ def preview(
 def preview_prompts(questions: Sequence[Question], tokenizer: Tokenizer, as_json: bool) -> None:
     """For GRPO, whose examples have nothing supervised until their answers are sampled."""
     if not as_json:
-        notice("The model writes its own answers to these prompts, and learns from their rewards.")
+        logger.info("The model writes its own answers to these prompts, and learns from their rewards.")
     for question in questions:
         text = tokenizer.decode(question.tokens)
         if as_json:

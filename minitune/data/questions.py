@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minitune.batch import Example
 from minitune.config import DataConfig
 from minitune.data.chats.encoder import Branched, Encoder
 from minitune.data.chats.messages import THINK, Chat, Message, with_reasoning
@@ -23,13 +24,12 @@ from minitune.data.chats.templates.channel import REASONING
 from minitune.data.chats.templates.reasoning import opens_reasoning
 from minitune.data.chats.written_calls import calls_in
 from minitune.data.dataset import find_sources
-from minitune.data.example import Example
 from minitune.data.files.record import Record
 from minitune.data.notes import Notes
 from minitune.data.numeric_columns import NumericColumns
 from minitune.data.preferences import wanted_answers
 from minitune.data.source_rows import Row, SourceRows
-from minitune.errors import UserError, counted, notice
+from minitune.errors import UserError, counted, logger
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def find_questions(
             "Set data.prompt and data.response, or remove eval.metrics."
         )
     if n_without:
-        notice(f"eval.metrics leaves out {counted(n_without, 'example')} with no prompt to answer.")
+        logger.warning(f"eval.metrics leaves out {counted(n_without, 'example')} with no prompt to answer.")
     return questions
 
 

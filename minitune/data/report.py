@@ -1,4 +1,4 @@
-"""What is said about the data before training starts: its size, its lengths, its duplicates, and the notes."""
+"""What is reported about the data before training starts: its size, its lengths, its duplicates, and the notes."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from minitune.batch import Example
 from minitune.config import DataConfig
 from minitune.config.settings import SHAPE_KEYS
 from minitune.data.chats.encoder import Branched, Encoder, Rendered
@@ -20,7 +21,6 @@ from minitune.data.chats.rows.reader import RowReader
 from minitune.data.chats.rows.shapes import Text
 from minitune.data.chats.rows.spellings import PAIR_COLUMNS
 from minitune.data.chats.templates.template import TemplateLimitError
-from minitune.data.example import Example
 from minitune.data.files.readers import read_records
 from minitune.data.files.record import FIRST_RECORDS, Record
 from minitune.data.files.sources import DataFile

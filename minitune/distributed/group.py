@@ -25,8 +25,8 @@ def mesh_of(ranks: Ranks, shard: bool) -> Iterator[DeviceMesh | None]:
         return
     needs_own_group = not dist.is_initialized()
     if needs_own_group:
-        card = torch.cuda.current_device() if ranks.device.type == "cuda" else 0
-        join(ranks.device.type, dist.HashStore(), rank=0, size=1, local_rank=card)
+        gpu = torch.cuda.current_device() if ranks.device.type == "cuda" else 0
+        join(ranks.device.type, dist.HashStore(), rank=0, size=1, local_rank=gpu)
     try:
         yield init_device_mesh(ranks.device.type, (ranks.world_size,))
     finally:
@@ -43,14 +43,14 @@ def join(kind: str, store: dist.Store, rank: int, size: int, local_rank: int) ->
         device = torch.device(kind, local_rank)
         torch.cuda.set_device(device)
         backend = "nccl"
-        card = device  # without it NCCL guesses the card from the rank, and connects only at the first collective
+        gpu = device  # without it NCCL guesses the GPU from the rank, and connects only at the first collective
     else:
         device = torch.device(kind)
         backend = "gloo"
-        card = None
+        gpu = None
     if not dist.is_initialized():
         dist.init_process_group(
-            backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT, device_id=card
+            backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT, device_id=gpu
         )
     hosts = dist.new_group(backend="gloo", timeout=timedelta(days=7))
     return Ranks(device, rank, size, local_rank, hosts)

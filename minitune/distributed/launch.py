@@ -4,12 +4,14 @@
 """
 
 import atexit
+import logging
 import os
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -19,7 +21,7 @@ from minitune.config import TrainConfig
 from minitune.distributed.group import join, only_main_prints
 from minitune.distributed.ranks import Ranks
 from minitune.distributed.spawn import start_ranks
-from minitune.errors import UserError, notice
+from minitune.errors import UserError, logger
 from minitune.hardware import device_kind
 
 T = TypeVar("T")
@@ -34,7 +36,7 @@ def on_every_rank(
     `on_message` is called in this process, with whatever rank 0 passes to `ranks.to_caller`.
     """
     kind = device_kind(config.device)
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+    if _is_under_torchrun():
         return _under_torchrun(kind, work, on_message)
     present = torch.cuda.device_count() if kind == "cuda" else 1
     size = present if config.devices == "all" else config.devices
@@ -44,14 +46,47 @@ def on_every_rank(
         torch.cuda.empty_cache()  # to the ranks, what an earlier run left cached in this process would be in use
         return start_ranks(kind, size, work, on_message)
     if present > 1:
-        notice(f"{present} GPUs are visible, and one is used. Set train.devices=all to use them all.")
+        logger.warning(f"{present} GPUs are visible, and one is used. Set train.devices=all to use them all.")
     return work(Ranks(torch.device(kind), to_caller=on_message))
+
+
+def join_ranks(config: TrainConfig) -> Ranks:
+    """For a program with a loop of its own, which torchrun may have started once for each device."""
+    kind = device_kind(config.device)
+    if _is_under_torchrun():
+        return _join_torchrun(kind)
+    present = torch.cuda.device_count() if kind == "cuda" else 1
+    size = present if config.devices == "all" else config.devices
+    if size > 1:
+        raise UserError(
+            f"train.devices is {config.devices}, and a Trainer cannot start your loop in other processes. "
+            f"Run the script with `torchrun --nproc-per-node {size}`, or set train.devices=1."
+        )
+    return Ranks(torch.device(kind))
+
+
+def _is_under_torchrun() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+@cache  # a program may have several trainers
+def _join_torchrun(kind: str) -> Ranks:
+    store, rank, size = _torchrun_store()
+    atexit.register(_leave_group)
+    if rank > 0:  # rank 0 reports the same
+        logger.setLevel(logging.ERROR)
+    return join(kind, store, rank, size, int(os.environ.get("LOCAL_RANK", 0)))
+
+
+def _torchrun_store() -> tuple[dist.Store, int, int]:
+    """With this process's rank, and how many there are."""
+    store, rank, size = next(dist.rendezvous("env://"))
+    return dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store), rank, size
 
 
 def _under_torchrun(kind: str, work: Callable[[Ranks], T], on_message: Callable[[Any], object] | None) -> T:
     """The first rank to fail raises. The others may be stuck in a collective, so a thread in each looks out for it."""
-    store, rank, size = next(dist.rendezvous("env://"))
-    store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    store, rank, size = _torchrun_store()
     done = threading.Event()
 
     def leave_if_another_fails() -> None:

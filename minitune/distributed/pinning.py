@@ -11,10 +11,10 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from minitune.errors import notice
+from minitune.errors import logger
 
 SMALLEST = 2**20  # bytes. The driver copies less than this quickly from anywhere.
-FOR_EVERY_CARD = 1  # cudaHostRegisterPortable
+FOR_EVERY_GPU = 1  # cudaHostRegisterPortable
 
 
 def pin_in_place(tensors: Iterable[Tensor]) -> None:
@@ -24,10 +24,12 @@ def pin_in_place(tensors: Iterable[Tensor]) -> None:
     for address, storage in storages.items():
         if storage.nbytes() < SMALLEST:
             continue
-        error = int(runtime.cudaHostRegister(address, storage.nbytes(), FOR_EVERY_CARD))
+        error = int(runtime.cudaHostRegister(address, storage.nbytes(), FOR_EVERY_GPU))
         if error:
             _clear_last_error()
-            notice(f"Not all offloaded weights can be pinned in RAM (CUDA error {error}): same results, less speed.")
+            logger.warning(
+                f"Not all offloaded weights can be pinned in RAM (CUDA error {error}): same results, less speed."
+            )
             return
         unpin = weakref.finalize(storage, runtime.cudaHostUnregister, address)
         unpin.atexit = False  # by then CUDA may have shut down

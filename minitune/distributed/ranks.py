@@ -14,6 +14,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from minitune.errors import UserError
+from minitune.hardware import to_host
+
 T = TypeVar("T")
 BUCKET_BYTES = 2**26
 
@@ -43,6 +46,20 @@ class Ranks:
 
     def barrier(self) -> None:
         self.all_gather(None)
+
+    def check_same(self, value: object, what: str, fix: str) -> None:
+        values = self.all_gather(value)
+        for rank, theirs in enumerate(values):
+            if theirs != values[0]:
+                raise UserError(f"{what}: rank {rank} reads other contents than rank 0. {fix}")
+
+    def add_up(self, sums: dict[str, Tensor]) -> dict[str, float]:
+        """Every rank's, added up. All get the same numbers, so all decide alike what to do about them."""
+        totals: dict[str, float] = {}
+        for theirs in self.all_gather(to_host(sums) if sums else {}):
+            for name, value in theirs.items():
+                totals[name] = totals.get(name, 0.0) + value
+        return totals
 
     @contextmanager
     def main_first(self) -> Iterator[None]:

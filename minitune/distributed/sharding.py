@@ -12,20 +12,14 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import (
-    CPUOffloadPolicy,
-    MixedPrecisionPolicy,
-    OffloadPolicy,
-    fully_shard,
-    register_fsdp_forward_method,
-)
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from minitune.distributed.pinning import pin_in_place
 from minitune.distributed.ranks import is_sharded, local_shard, shard
 from minitune.layers.flat_nf4 import FlatNF4
 from minitune.layers.linear import Linear
-from minitune.layers.nf4 import NF4Weight
 from minitune.models.decoder import Decoder
+from minitune.ops.nf4 import NF4Weight
 
 
 class ShardableNF4(FlatNF4):
@@ -101,8 +95,6 @@ class Sharder:
                 offload_policy=offload,
                 ignored_params=kept_whole,
             )
-        register_fsdp_forward_method(self.root, "next_logits")
-        register_fsdp_forward_method(self.root, "log_probabilities")
 
         # One at a time, since FSDP pads a copy of each shard that is shorter than the other ranks'.
         for name in list(self.shards):

@@ -23,8 +23,7 @@ from tqdm import tqdm
 from minitune.distributed.group import join, only_main_prints
 from minitune.distributed.ranks import Ranks
 from minitune.errors import Interrupted, RunError, UserError, first_line
-from minitune.io.signals import Caught, catching_signals, left_to_the_parent
-from minitune.io.terminal import outliving
+from minitune.io.process import Caught, catching_signals, ignore_broken_pipe, left_to_the_parent
 
 T = TypeVar("T")
 START_METHOD = "spawn"  # CUDA does not survive a fork
@@ -167,7 +166,7 @@ def _be_a_rank(pickled_work: bytes, assignment: _Assignment, pipe: Connection) -
         ranks = join(assignment.kind, store, rank, assignment.world_size, rank)
         if ranks.is_main:
             ranks = replace(ranks, to_caller=lambda value: pipe.send(_Message(value)))
-        with outliving("stdout", "stderr"), only_main_prints(ranks):
+        with ignore_broken_pipe("stdout", "stderr"), only_main_prints(ranks):
             outcome = pickle.loads(pickled_work)(ranks)
     except (UserError, RunError, Interrupted) as error:
         outcome = error

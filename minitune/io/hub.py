@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
 
-from minitune.errors import UserError, first_line, notice
+from minitune.errors import UserError, first_line, logger
 from minitune.io.atomic import write_json
 from minitune.io.files import cache_folder, read_json
 
@@ -101,7 +101,7 @@ class ModelFiles:
         else:
             self.folder = self._download(config).parent
         self.revision = self.folder.name
-        notice(f"{why_cached(error)}, so {self.name} is read from the cache, at commit {self.revision[:7]}.")
+        logger.warning(f"{why_cached(error)}, so {self.name} is read from the cache, at commit {self.revision[:7]}.")
 
     def _lacks(self, what: str, present: set[str]) -> UserError:
         """The files that are `present` often show what the user named by mistake."""
@@ -145,7 +145,7 @@ def retried(request: Callable[[], T]) -> T:
             waited = time.monotonic() - start
             if not is_busy(error) or waited > 2 * RETRY_AT[-1]:
                 raise
-            notice(f"The hub answered {_status(error)}. Trying again.")
+            logger.warning(f"The hub answered {_status(error)}. Trying again.")
             time.sleep(max(0, moment - waited))
     return request()
 

@@ -7,7 +7,7 @@ from typing import Self, TypeVar
 
 from tqdm import tqdm
 
-from minitune.errors import notice, printable
+from minitune.errors import logger, printable
 
 T = TypeVar("T")
 LINE_SECONDS = 30
@@ -75,7 +75,7 @@ class ProgressBar:
             postfix=self.note,
             initial=self.initial,
         )
-        notice(line)
+        logger.info(line)
         self.said = self.done
         self.next_line = now + LINE_SECONDS
 
@@ -101,3 +101,9 @@ def progress(
 def _has_screen() -> bool:
     """A notebook is no terminal, but it redraws a line as one does."""
     return sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel")
+
+
+def aligned(rows: list[list[str]]) -> str:
+    """A table, for the terminal."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,1 +1,1 @@
-"""The modules that hold weights: the linear layer, its NF4 weight and its LoRA adapter, and the norms."""
+"""The modules that hold weights. Read linear.py and lora.py first: the rest are for some families, or for speed."""

@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from minitune.layers.fused_linear import fused_linears
-from minitune.layers.linear import Linear
+from minitune.layers.linear import Linear, fused_linears
 from minitune.layers.lora import LoRA
+from minitune.ops.edits import reference
 
 CHUNK_WEIGHTS = 2**24  # so many weights are in fp32 at a time
 
@@ -28,12 +28,16 @@ class DoRA(LoRA):
         self.linear: Linear
         vars(self)["linear"] = linear  # plain assignment would make the layer a part of its own adapter
 
+    @reference("dora", checksum="606561a2")
     def forward(self, x: Tensor, y: Tensor | None = None) -> Tensor:
         """`y` is x W^T + b, if the caller has it."""
         if y is not None and self.linear.bias is not None:
             y = y - self.linear.bias.to(y.dtype)
         gain = gains(self, self.magnitude_vector, self.linear.matrix(x.dtype))
         return dora_output(self, gain, x, y, self._times_weight)
+
+    def add_to(self, y: Tensor, x: Tensor) -> Tensor:
+        return y + self(x, y)  # it rescales y, which it would otherwise find a second time
 
     def start_magnitudes(self, dtype: torch.dtype) -> None:
         """From W as the layer will use it: dequantised, and in the activations' type."""
@@ -49,6 +53,7 @@ class DoRA(LoRA):
         return y if linear.bias is None else y - linear.bias.to(y.dtype)
 
 
+@reference("dora", checksum="439f98ba")
 def dora_output(
     lora: LoRA, gain: Tensor, x: Tensor, base: Tensor | None, times_weight: Callable[[Tensor], Tensor]
 ) -> Tensor:

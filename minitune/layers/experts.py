@@ -1,12 +1,12 @@
-"""What every mixture of experts does once its router has chosen: sort the rows by expert, run each, and add up.
+"""What every mixture of experts does once its router has chosen: sort the tokens by expert, run each, and add up.
 
     y[token] = the sum, over the token's choices i, of weights[token, i] * expert[chosen[token, i]](x[token])
 
-The plain code is a loop over the experts. It launches every op once for each, and the host must wait to learn how
-many rows each has. The fast path, in grouped_linear.py, runs one projection of all the experts at once.
+The reference code is a loop over the experts. It launches every op once for each, and the host must wait to learn how
+many tokens each has. The fast path, in grouped_linear.py, runs one projection of all the experts at once.
 """
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any, cast
 
 import torch
@@ -16,10 +16,9 @@ from minitune.hardware import group_sizes
 from minitune.layers.gate_up_mlp import GateUpMLP
 from minitune.layers.grouped_linear import Groups, Projection, grouped_linear
 from minitune.layers.linear import Linear
-from minitune.layers.members import any_hooked, are_alike, each
-from minitune.layers.stacks import lay_side_by_side
-from minitune.ops import swiglu  # the module, so that a fork which replaces the function need not do so here too
+from minitune.layers.stacks import are_alike, each, lay_side_by_side
 from minitune.ops.backend import GROUPED
+from minitune.ops.edits import is_edited, is_hooked
 
 # The classes whose `forward` the fast path computes, with their projections. Any other may do anything.
 GROUPED_CLASSES = {
@@ -27,11 +26,25 @@ GROUPED_CLASSES = {
     "minitune.layers.gate_up_mlp.GateUpMLP": ("gate_up_proj", "down_proj"),
 }
 MOST_GROUPS = 1023  # CUDA's grouped matmul takes no more
-Sizes = list[int]  # how many rows each expert has
+Sizes = list[int]  # how many tokens each expert has
+
+
+class RouterLinear(Linear):
+    """The small linear layer that scores a token for each expert. It has an adapter only if it is named.
+
+    It works in fp32 and is never quantised, since near ties decide the choice.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.float())
+
+
+def without_routers(linears: Mapping[str, Linear]) -> dict[str, Linear]:
+    return {name: linear for name, linear in linears.items() if not isinstance(linear, RouterLinear)}
 
 
 class RoutedExperts(nn.ModuleList):
-    """A layer's experts. Each is a module that treats every row alone, usually an `MLP`.
+    """A layer's experts. Each is a module that treats every token alone, usually an `MLP`.
 
     Each keeps its own parameters, so checkpoints, adapters and optimizers see ordinary linear layers.
     """
@@ -39,10 +52,10 @@ class RoutedExperts(nn.ModuleList):
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor, earlier: list[Sizes] | None = None) -> Tensor:
         """x: [tokens, hidden]. `chosen` and `weights`: [tokens, per_token]. `earlier` is this pass's list of sizes."""
         # A token is copied once for each of its choices, and the copies are sorted by expert. Both reorderings
-        # are permutations, so no two gradients race for one row and the result is the same every time.
+        # are permutations, so no two gradients race for one token and the result is the same every time.
         experts_of_rows, order = chosen.flatten().sort(stable=True)
         rows = x.repeat_interleave(chosen.shape[1], dim=0).index_select(0, order)
-        # Expert e has the rows from bounds[e] up to bounds[e + 1].
+        # Expert e has the tokens from bounds[e] up to bounds[e + 1].
         bounds = torch.searchsorted(experts_of_rows, torch.arange(len(self) + 1, device=x.device), out_int32=True)
 
         projections = self.grouped_projections()
@@ -59,7 +72,7 @@ class RoutedExperts(nn.ModuleList):
         return (by_choice * weights[..., None]).sum(dim=1).to(x.dtype)
 
     def _run_in_turn(self, rows: Tensor, sizes: Sizes) -> Tensor:
-        # In training, an expert with no rows runs too. FSDP needs a gradient for every parameter, if only zero.
+        # In training, an expert with no tokens runs too. FSDP needs a gradient for every parameter, if only zero.
         runs_idle = torch.is_grad_enabled() or not len(rows)
         groups = zip(self, rows.split(sizes), strict=True)
         return torch.cat([expert(group) for expert, group in groups if len(group) or runs_idle])
@@ -70,9 +83,8 @@ class RoutedExperts(nn.ModuleList):
         """What one expert's `forward` does, for them all."""
         *widening, down_proj = projections
         wide = [grouped_linear(rows, projection, groups) for projection in widening]  # gate and up, apart or joined
-        first = self[0]
-        activation: Callable[..., Tensor] = first.activation if isinstance(first, GateUpMLP) else swiglu.swiglu
-        activated = activation(*wide, down_proj.backend)
+        first: Any = self[0]
+        activated = first.activate(*wide)
         return grouped_linear(activated, down_proj, groups)
 
     @property
@@ -87,7 +99,7 @@ class RoutedExperts(nn.ModuleList):
             return []
         if isinstance(experts[0], GateUpMLP) and not are_alike(experts, "activation"):
             return []
-        if len(experts) > MOST_GROUPS or any_hooked(experts):
+        if len(experts) > MOST_GROUPS or is_edited("mlp") or is_hooked(experts):
             return []
         found = [Projection.of(each(experts, name)) for name in GROUPED_CLASSES[classes[0]]]
         return [] if None in found else cast(list[Projection], found)

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from minitune.layers.nf4 import NF4Weight
 from minitune.ops import nf4
+from minitune.ops.nf4 import NF4Weight
 
 
 class Place(NamedTuple):

@@ -4,17 +4,17 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from minitune.layers.linear import Linear
-from minitune.layers.project import project
-from minitune.ops import swiglu  # the module, so that a fork which replaces the function need not do so here too
+from minitune.layers.linear import Linear, project
 from minitune.ops.backend import Backend
+from minitune.ops.edits import reference
+from minitune.ops.swiglu import swiglu
 
-Activation = Callable[[Tensor, Backend], Tensor]  # [rows, 2 ffn] -> [rows, ffn]
+Activation = Callable[[Tensor, Backend], Tensor]  # [tokens, 2 ffn] -> [tokens, ffn]
 
 
 def swiglu_of_halves(gate_up: Tensor, backend: Backend) -> Tensor:
     gate, up = gate_up.chunk(2, dim=1)
-    return swiglu.swiglu(gate, up, backend)
+    return swiglu(gate, up, backend)
 
 
 class GateUpMLP(nn.Module):
@@ -29,7 +29,11 @@ class GateUpMLP(nn.Module):
         self.gate_up_proj = Linear(hidden, 2 * ffn, bias, backend)
         self.down_proj = Linear(ffn, hidden, bias, backend)
 
+    @reference("mlp", checksum="a64b92b0")
     def forward(self, x: Tensor) -> Tensor:
         (gate_up,) = project(x, [self.gate_up_proj])
-        (output,) = project(self.activation(gate_up, self.backend), [self.down_proj])
+        (output,) = project(self.activate(gate_up), [self.down_proj])
         return output
+
+    def activate(self, gate_up: Tensor) -> Tensor:
+        return self.activation(gate_up, self.backend)

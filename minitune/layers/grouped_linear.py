@@ -7,7 +7,7 @@ where the groups end from the device, so the host never waits. For each expert, 
     backward    d_low = dy (scale B)           dx = dy W + drop(d_low A)
                 dA = d_low^T drop(x)           dB = scale dy^T low              dW = dy^T x, if W is trained
 
-As in fused_linear.py, backward makes W's stack anew, so that a 4-bit model stays 4-bit.
+As in linear.py, backward makes W's stack anew, so that a 4-bit model stays 4-bit.
 """
 
 import math
@@ -20,12 +20,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from minitune.layers.flat_nf4 import FlatNF4
-from minitune.layers.linear import Linear
-from minitune.layers.lora import LoRA
-from minitune.layers.members import are_alike, each
-from minitune.layers.stacks import Matrices, is_stacked, stack_windows
+from minitune.layers.linear import Linear, can_fuse_adapters, can_fuse_linears
+from minitune.layers.lora import LoRA, gradients_so_far
+from minitune.layers.stacks import Matrices, are_alike, each, is_stacked, stack_windows
 from minitune.ops.backend import Backend
-from minitune.ops.fused.tensors import gradients_so_far
 from minitune.ops.nf4 import BLOCK
 
 ALIGN = 8  # a grouped matmul needs every row to start at a multiple of 16 bytes, which is 8 numbers in bf16
@@ -60,7 +58,7 @@ class Projection(NamedTuple):
         if type(first) is not Linear or not are_alike(linears, "inputs", "outputs", "fp8"):
             return None
         biases_agree = len(set(map(type, each(linears, "bias")))) == 1  # all have one, or none has
-        is_usual = first.backend.fuses("linear") and not first.fp8 and biases_agree
+        is_usual = not first.fp8 and can_fuse_linears(linears) and biases_agree
         is_aligned = first.inputs % ALIGN == 0 and first.outputs % ALIGN == 0
         weights = each(linears, "weight")
         loras = each(linears, "lora")
@@ -82,8 +80,11 @@ def _can_stack(weights: Sequence[Any], backend: Backend) -> bool:
 def _can_join(loras: Sequence[Any], backend: Backend) -> bool:
     if set(loras) == {None}:
         return True
-    is_usual = type(loras[0]) is LoRA and backend.fuses("lora")
-    is_alike = is_usual and are_alike(loras, "enabled", "scale", "dropout", "training")
+    is_alike = (
+        None not in loras
+        and can_fuse_adapters(loras, backend)
+        and are_alike(loras, "enabled", "scale", "dropout", "training")
+    )
     return is_alike and are_alike(each(loras, "A"), "shape")
 
 
@@ -91,14 +92,14 @@ def grouped_linear(x: Tensor, projection: Projection, groups: Groups) -> Tensor:
     """x: [rows, inputs] -> [rows, outputs], each group of rows through its own layer."""
     linears, weights, loras = projection
     trained = weights if isinstance(weights[0], Tensor) and weights[0].requires_grad else []
-    folded = linears[0].copies and linears[0].copies.stack(linears, x.dtype)  # only while generating
-    if folded is None:
+    merged = linears[0].merged and linears[0].merged.stack(linears, x.dtype)  # only while generating
+    if merged is None:
         y = GroupedWeights.apply(x, groups, projection, *trained)
     else:
-        y = F.grouped_mm(x, folded.mT, offs=groups.ends)
+        y = F.grouped_mm(x, merged.mT, offs=groups.ends)
     if linears[0].bias is not None:
         y.add_(F.embedding(groups.owners, torch.stack(each(linears, "bias")).to(y.dtype)))
-    if not loras or folded is not None:
+    if not loras or merged is not None:
         return y
     return y.add_(GroupedLoRA.apply(x, groups, loras[0], *each(loras, "A"), *each(loras, "B")))
 
@@ -199,7 +200,7 @@ def _gradients(
     """scale dy^T x for each expert's matrix, or None for each if that has been added to its `.grad` here."""
     n_rows, n_columns = matrices[0].shape
     stack = F.grouped_mm(dy.T, x, offs=groups.ends)
-    stack.masked_fill_(groups.is_empty, 0)  # for a group with no rows, some cards give garbage
+    stack.masked_fill_(groups.is_empty, 0)  # for a group with no rows, some GPUs give garbage
     gradients = _scaled(stack[:, :n_rows, :n_columns], scale, matrices[0].dtype).unbind()
 
     # From a step's second micro-batch on, autograd would add each to its `.grad` by a launch of its own.

@@ -1,4 +1,4 @@
-"""The norms and their weights. RMSNorm's maths is in minitune/ops/rmsnorm.py."""
+"""The norms that some families have in place of minitune/ops/rmsnorm.py's, or beside it."""
 
 from collections.abc import Callable
 
@@ -6,21 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from minitune.ops.backend import Backend
-from minitune.ops.rmsnorm import rmsnorm
-
-
-class RMSNorm(nn.Module):
-    """The norm of Llama and most models since: it scales each row, and does not centre it."""
-
-    def __init__(self, width: int, eps: float, backend: Backend) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(width))
-        self.eps = eps
-        self.backend = backend
-
-    def forward(self, x: Tensor) -> Tensor:
-        return rmsnorm(x, self.weight, self.eps, self.backend)
+from minitune.ops.rmsnorm import RMSNorm, rmsnorm
 
 
 class OffsetRMSNorm(RMSNorm):
@@ -31,7 +17,7 @@ class OffsetRMSNorm(RMSNorm):
 
 
 def norm_heads(x: Tensor, norm: Callable[[Tensor], Tensor]) -> Tensor:
-    """x: [tokens, heads, width]. Each head is a row of its own."""
+    """x: [tokens, heads, width]. Each head is normalised on its own."""
     return norm(x.flatten(0, 1)).view(x.shape)
 
 

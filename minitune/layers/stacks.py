@@ -8,17 +8,18 @@ A *window* is the same few rows, or columns, of every matrix. It is how a large 
 """
 
 from collections.abc import Iterator, Sequence
-from typing import cast
+from operator import attrgetter, itemgetter
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from minitune.layers.flat_nf4 import FlatNF4
 from minitune.layers.linear import Linear
-from minitune.layers.members import each
 from minitune.ops import nf4
 from minitune.ops.backend import Backend
 
+TABLES = ("_parameters", "_modules", "_buffers")
 Matrices = Sequence[Tensor] | Sequence[FlatNF4]
 Window = tuple[slice, slice]  # rows and columns
 
@@ -47,7 +48,7 @@ def _dequantized_window(
 
 
 def dequantize_stack(parts: nf4.NF4Parts, shape: torch.Size, top: int, left: int, out: Tensor) -> None:
-    """The kernel's twin. Each part has a row for each matrix, and `out` gets the window that starts at [top, left]."""
+    """The PyTorch fallback. Each part has a row for each matrix, and `out` gets the window from [top, left] on."""
     _, height, width = out.shape
     for i, window in enumerate(out):
         weights = nf4.dequantize(nf4.NF4Parts(*(part[i] for part in parts)), shape.numel())
@@ -86,3 +87,19 @@ def _lie_side_by_side(tensors: Sequence[Tensor]) -> bool:
     in_one_storage = len(set(map(Tensor.untyped_storage, tensors))) == 1
     in_order = list(map(Tensor.storage_offset, tensors)) == list(range(start, start + len(tensors) * size, size))
     return in_one_storage and in_order and all(map(Tensor.is_contiguous, tensors))
+
+
+def each(modules: Sequence[Any], name: str) -> list[Any]:
+    """`[getattr(module, name) for module in modules]`, with no Python call for each of hundreds of modules."""
+    for table in TABLES:
+        if name in getattr(modules[0], table):
+            try:
+                return list(map(itemgetter(name), map(attrgetter(table), modules)))
+            except KeyError:  # another has it elsewhere, such as an adapter that is None
+                break
+    return list(map(attrgetter(name), modules))
+
+
+def are_alike(objects: Sequence[Any], *names: str) -> bool:
+    """Whether they have one class, and agree in these attributes."""
+    return len(set(map(type, objects))) == 1 and len(set(map(attrgetter(*names), objects))) == 1

@@ -4,24 +4,24 @@
 Nothing here needs the weights, so a misspelt target is an error before anything is downloaded.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import nn
 
-from minitune.errors import notice
+from minitune.errors import UserError, logger, suggest
 from minitune.layers.dora import DoRA
-from minitune.layers.experts import linears_to_stack
+from minitune.layers.experts import linears_to_stack, without_routers
 from minitune.layers.flat_nf4 import FlatNF4
+from minitune.layers.head import EmbeddingLoRA, Head, HeadLoRA, TokenLoRA
 from minitune.layers.linear import Linear
 from minitune.layers.lora import LoRA
-from minitune.layers.nf4 import NF4Weight
-from minitune.layers.router import without_routers
-from minitune.layers.token_lora import EmbeddingLoRA, HeadLoRA
 from minitune.models.decoder import Decoder
-from minitune.models.targets import check_layers, choose_layers, matching
+from minitune.ops.edits import is_edited
 from minitune.ops.mxfp4 import MXFP4_BLOCK
-from minitune.ops.nf4 import BLOCK
+from minitune.ops.nf4 import BLOCK, NF4Weight
+
+JOINED = {"qkv_proj": {"q_proj", "k_proj", "v_proj"}, "gate_up_proj": {"gate_proj", "up_proj"}}
 
 
 class AdapterSize(NamedTuple):
@@ -59,14 +59,20 @@ def add_lora(
         lora = _make_adapter(module, size, dropout, dora)
         if rslora:  # alpha / sqrt(rank), with which a higher rank does not learn more slowly (Kalajdzievski, 2023)
             lora.scale *= size.rank**0.5
+        if isinstance(lora, DoRA | TokenLoRA) and is_edited("lora"):
+            raise UserError(
+                "the reference code of lora has been edited, which has no effect on DoRA, or on an adapter of the "
+                "embedding or the head. Undo the edit, or use plain LoRA."
+            )
         module.lora = lora
 
 
 def _make_adapter(module: nn.Module, size: AdapterSize, dropout: float, dora: bool) -> LoRA:
     if isinstance(module, nn.Embedding):
         return EmbeddingLoRA(module.num_embeddings, module.embedding_dim, *size, dropout, dora)
-    if isinstance(module, nn.Linear):
-        return HeadLoRA(module.in_features, module.out_features, *size, dropout, dora)
+    if isinstance(module, Head):
+        vocab, hidden = module.matrix.shape
+        return HeadLoRA(hidden, vocab, *size, dropout, dora)
     assert isinstance(module, Linear)
     return DoRA(module, *size, dropout) if dora else LoRA(module.inputs, module.outputs, *size, dropout)
 
@@ -99,4 +105,57 @@ def _unfreeze(model: Decoder, patterns: Sequence[str]) -> None:
     for name in matching("lora.also_train", patterns, modules):
         modules[name].requires_grad_(True)
     if model.spec.tied and model.head.requires_grad:
-        notice("lora.also_train: this model's embedding and head are one matrix, so both are trained.")
+        logger.warning("lora.also_train: this model's embedding and head are one matrix, so both are trained.")
+
+
+# Which layers the names in `lora.targets` and `lora.also_train` mean.
+
+
+def choose_layers(model: Decoder, targets: str | Sequence[str]) -> list[str]:
+    """The names of the layers that `lora.targets` means."""
+    if targets == "all":
+        return [name for name, linear in without_routers(model.linears()).items() if not _is_trained(linear)]
+    for target in targets:
+        if target in ("lm_head", model.names.embedding):
+            raise UserError(f"lora.targets: {target} takes no adapter. To train it, move it to lora.also_train.")
+    return matching("lora.targets", with_joined_names(targets, model.linears()), model.linears())
+
+
+def check_layers(model: Decoder, names: list[str], modules: Mapping[str, nn.Module]) -> None:
+    if not names:
+        raise UserError("lora.targets: no layer is left for an adapter. Name some, or set train.method=full.")
+    adaptable = {*model.linears(), *model.token_matrices()}
+    for name in names:
+        if name not in adaptable:
+            raise UserError(f"lora.targets: {name} matches nothing in this model that takes an adapter.")
+        if _is_trained(modules[name]):
+            raise UserError(f"lora.targets: {name} is in lora.also_train too. Take it out of one of them.")
+
+
+def matches(name: str, *patterns: str) -> bool:
+    """As in PEFT, a pattern is a module's whole name or its last parts: `q_proj`, `layers.0.mlp`."""
+    return f".{name}".endswith(tuple(f".{pattern}" for pattern in patterns))
+
+
+def matching(key: str, patterns: Sequence[str], names: Iterable[str]) -> list[str]:
+    names = list(names)
+    for pattern in patterns:
+        if not any(matches(name, pattern) for name in names):
+            last_parts = [name.rpartition(".")[2] for name in names]
+            hint = suggest(pattern, [part for part in last_parts if not part.isdigit()])
+            raise UserError(f"{key}: {pattern} matches nothing in this model. {hint}")
+    return [name for name in names if matches(name, *patterns)]
+
+
+def with_joined_names(targets: Sequence[str], layers: Iterable[str]) -> list[str]:
+    """Some families keep several of the usual layers as one matrix. Naming all of its parts names it."""
+    present = {name.rpartition(".")[2] for name in layers}
+    names = list(targets)
+    for joined, parts in JOINED.items():
+        if joined in present and parts <= set(targets):
+            names = [name for name in names if name not in parts - present] + [joined]
+    return names
+
+
+def _is_trained(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())

@@ -3,20 +3,22 @@
     x = x + o(attention(rope(q(n)), rope(k(n)), v(n)))        n = rmsnorm(x)
     x = x + down(silu(gate(n)) * up(n))                       n = rmsnorm(x)
 
-Attention is the only place where tokens meet. All the rest treats each row of x, [tokens, hidden], alone.
+x is [tokens, hidden]. Attention is the only place where tokens meet: all the rest treats each one alone.
 Every attribute has the name that it has in Hugging Face checkpoints.
+
+The `context` has the batch's segments and RoPE's angles. In a simple training pass, its methods change nothing.
 """
 
 from torch import Tensor, nn
 
-from minitune.layers.linear import Linear
-from minitune.layers.norm import RMSNorm, norm_heads
-from minitune.layers.project import project
-from minitune.layers.residual import add_and_norm
+from minitune.layers.linear import Linear, project
+from minitune.layers.norm import norm_heads
 from minitune.models.context import Context
 from minitune.models.spec import Spec
 from minitune.ops.attention import attention
 from minitune.ops.backend import Backend
+from minitune.ops.edits import reference
+from minitune.ops.rmsnorm import RMSNorm, add_and_norm
 from minitune.ops.rope import rope
 from minitune.ops.swiglu import swiglu
 
@@ -34,10 +36,10 @@ class Block(nn.Module):
     def forward(self, x: Tensor, context: Context) -> Tensor:
         x, normed = add_and_norm(x, None, self.input_layernorm)  # nothing to add yet: x, and its norm
         update = self.self_attn(normed, context)
-        x = context.query_rows(x)  # in the last block, attention may give fewer rows than it takes
+        x = context.query_rows(x)  # in the last block, attention gives only the tokens that a loss reads
         x, normed = add_and_norm(x, update, self.post_attention_layernorm)  # x + update, and its norm
         del update  # or a long example's would stay in memory while the MLP runs
-        return x + context.chunked(self.mlp, normed)
+        return x + context.chunked(self.mlp, normed)  # self.mlp(normed)
 
 
 class Attention(nn.Module):
@@ -73,7 +75,7 @@ class Attention(nn.Module):
             k = norm_heads(k, self.k_norm)
 
         q, k = self.add_positions(q, k, context)
-        k, v = context.update_kv_cache(self, k, v)
+        k, v = context.update_kv_cache(self, k, v)  # only while generating
 
         heads = attention(q, k, v, context.segments, self.score_scale(), self.backend, self.window)
         (output,) = project(heads.flatten(1), [self.o_proj])
@@ -88,7 +90,7 @@ class Attention(nn.Module):
 
 
 class MLP(nn.Module):
-    """The gated MLP: it widens each row to `ffn`, applies SwiGLU, and narrows it again."""
+    """The gated MLP: it widens each hidden state to `ffn`, applies SwiGLU, and narrows it again."""
 
     def __init__(self, hidden: int, ffn: int, bias: bool, backend: Backend) -> None:
         super().__init__()
@@ -97,8 +99,11 @@ class MLP(nn.Module):
         self.up_proj = Linear(hidden, ffn, bias, backend)
         self.down_proj = Linear(ffn, hidden, bias, backend)
 
+    @reference("mlp", checksum="ae8c77ae")
     def forward(self, x: Tensor) -> Tensor:
         gate, up = project(x, [self.gate_proj, self.up_proj])  # [tokens, ffn]
-        activated = swiglu(gate, up, self.backend)
-        (output,) = project(activated, [self.down_proj])
+        (output,) = project(self.activate(gate, up), [self.down_proj])
         return output
+
+    def activate(self, gate: Tensor, up: Tensor) -> Tensor:
+        return swiglu(gate, up, self.backend)

@@ -17,18 +17,16 @@ from torch.utils.checkpoint import checkpoint
 
 from minitune.batch import Batch
 from minitune.hardware import to_device
-from minitune.layers.folded import FoldedCopies
+from minitune.layers.head import Head, TokenRows, adapter_on, chunked_losses
 from minitune.layers.linear import Linear
 from minitune.layers.lora import LoRA
-from minitune.layers.token_lora import TokenLoRA, chunked_losses
-from minitune.layers.token_rows import TokenRows
-from minitune.models.cache import Cache
-from minitune.models.context import BlockOutput, Context
-from minitune.models.outside import BUILD_RULE, FORWARD_RULE, explaining_slips, is_ours
-from minitune.models.reference import CanBeReference
+from minitune.layers.merged import MergedWeights
+from minitune.models.context import BlockOutput, Cache, Context
+from minitune.models.reference_model import CanBeReference
 from minitune.models.spec import Spec
 from minitune.ops.backend import Backend
-from minitune.ops.loss import head_logits, soft_cap, token_losses
+from minitune.ops.edits import is_stock, reference
+from minitune.ops.loss import CHUNK_TOKENS, fused_token_losses, soft_cap, token_losses
 from minitune.ops.offload import HostStack
 
 
@@ -36,7 +34,7 @@ class Decoder(CanBeReference):
     """A causal language model of any family.
 
     It is built on the meta device, where a tensor has a shape and no memory, and its weights are loaded later.
-    Its base class has `as_started` and `adapters_off`, which only objectives that compare two models need.
+    Its base class has `as_started` and `adapters_off`, which make it the reference model for DPO or a KL penalty.
     """
 
     def __init__(self, spec: Spec, dtype: torch.dtype, backend: Backend) -> None:
@@ -47,25 +45,25 @@ class Decoder(CanBeReference):
         self.backend = backend
 
         vocab = spec.vocab + spec.extra_tokens
-        with torch.device("meta"), explaining_slips(type(spec), BUILD_RULE):
+        with torch.device("meta"):
+            embedding = nn.Embedding(vocab, spec.hidden, _weight=torch.empty(vocab, spec.hidden))
             trunk = nn.ModuleDict()
-            trunk[self.names.embedding] = nn.Embedding(vocab, spec.hidden, _weight=torch.empty(vocab, spec.hidden))
+            trunk[self.names.embedding] = embedding
             trunk[self.names.blocks] = nn.ModuleList(spec.make_block(i, backend) for i in range(spec.layers))
             trunk[self.names.norm] = spec.make_final_norm(backend)
             trunk.update(spec.make_other_modules(backend))
             self.add_module(self.names.trunk, trunk)
-            # A tied model has no head of its own, so there is no second name to keep pointing at one tensor.
-            self.lm_head = None if spec.tied else nn.Linear(spec.hidden, vocab, bias=False)
+            self.lm_head = Head(embedding, spec.tied)
         self.embedding_rows: TokenRows | None = None  # trained embeddings for new tokens, if there are any
         self.head_rows: TokenRows | None = None  # a tied model has only the embedding's
         self.rslora = False  # the adapters' scale is alpha / sqrt(rank)
 
         # Ways to save memory, which the planner turns on as far as they are needed.
-        self.recomputed = 0  # this many blocks, from the first, keep only their input and run again in backward
+        self.recomputed = 0  # gradient checkpointing: so many blocks keep only their input, and rerun in backward
         self.offloaded = False  # those inputs wait on the host, and the MLP runs in chunks
         self.embedding_on_host = False
 
-        self.copies: FoldedCopies | None = None  # while generating
+        self.merged: MergedWeights | None = None  # while generating
         self._balance_losses: list[Tensor] | None = None
 
     # The forward pass.
@@ -77,51 +75,56 @@ class Decoder(CanBeReference):
             x = self.embedding(tokens).to(self.dtype)
         if self.embedding_rows and self.embedding_rows.enabled:
             x = self.embedding_rows(x, tokens)
-        lora = _adapter_on(self.embedding)
+        lora = adapter_on(self.embedding)
         if lora is not None:
             x = lora.adapt(x, tokens, self.embedding.weight)
         return self.spec.scale_embeddings(x)
 
     def hidden_states(self, x: Tensor, batch: Batch, kv_cache: Cache | None = None) -> Tensor:
-        """Runs the blocks on embeddings `x`, and returns the final states of `batch.rows`."""
-        angles = self.spec.rotary.tables(batch.positions) if self.spec.rotary else ()
+        """Runs the blocks on embeddings `x`, and returns the final states at `batch.logits_indices`."""
+        angles = self.spec.rotary.tables(batch.positions) if self.spec.rotary else ()  # RoPE's cos and sin
         context = Context(batch, batch.segments, angles, chunk_mlp=self.offloaded, kv_cache=kv_cache)
         context = self.spec.prepare(context, x, self.trunk)
-        host_stack = HostStack(x.device)
+        host_stack = HostStack(x.device) if self.offloaded else None
         blocks = self.blocks
         for i, block in enumerate(blocks):
-            # The last block need only give the rows that a loss reads. A fork's own block may not know how.
-            if i == len(blocks) - 1 and is_ours(block.forward):
-                context = replace(context, segments=batch.last_block_segments)
-            with explaining_slips(type(self.spec), FORWARD_RULE):
-                if i < self.recomputed and _has_backward(block, x):
-                    # Only x is kept. If it is offloaded, it waits in the host's RAM until this block's backward.
-                    with host_stack.parking(x) if self.offloaded else nullcontext():
-                        output = checkpoint(block, x, context, use_reentrant=False)  # it reruns with the same dropout
-                else:
-                    output = block(x, context)
-                x, context = self._unpack(output, context)
+            if i == len(blocks) - 1:  # it need only give the tokens that a loss reads
+                context = context.for_last_block(block)
+            if i < self.recomputed and _has_backward(block, x):
+                # Only x is kept. If it is offloaded, it waits in the host's RAM until this block's backward.
+                with host_stack.parking(x) if host_stack else nullcontext():
+                    output = checkpoint(block, x, context, use_reentrant=False)  # it reruns with the same dropout
+            else:
+                output = block(x, context)
+            x, context = self._unpack(output, context)
 
-        # If the last block gave fewer rows, those that are wanted are looked up among them.
+        # If the last block gave fewer tokens, those that are wanted are looked up among them.
         queries = context.segments.query_index
-        rows = batch.rows if queries is None else torch.searchsorted(queries, batch.rows)
-        return self.final_norm(x.index_select(0, rows))
+        wanted = batch.logits_indices if queries is None else torch.searchsorted(queries, batch.logits_indices)
+        return self.final_norm(x.index_select(0, wanted))
 
     def token_losses(self, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
-        if _adapter_on(self.lm_head):
-            return chunked_losses(lambda rows: self.logits(rows) / temperature, hidden, targets)
-        new_ids, new_weights = self._new_token_weights()
+        """The cross-entropy of each hidden state against its target: [supervised], in fp32."""
+        if not self._can_fuse_head:
+            return token_losses(self.logits(hidden).float() / temperature, targets)
+        if adapter_on(self.lm_head):
+            return chunked_losses(lambda chunk: self.logits(chunk) / temperature, hidden, targets)
+
         cap = self.spec.logit_cap
         if temperature != 1:  # the head is linear, so this divides the logits
             hidden = hidden / temperature
             cap = cap and cap / temperature
-        return token_losses(hidden, self.head, targets, self.backend, new_ids=new_ids, new_weights=new_weights, cap=cap)
+        new = self._new_head_rows
+        new_ids, new_weights = (new.ids, new.rows) if new else (None, None)
+        return fused_token_losses(hidden, self.head, targets, self.backend, CHUNK_TOKENS, new_ids, new_weights, cap)
 
+    @reference("cross_entropy", checksum="99d1535c")
     def logits(self, hidden: Tensor) -> Tensor:
-        """For generating and for study. Training calls this only if the head has an adapter."""
-        new_ids, new_weights = self._new_token_weights()
-        logits = (self.copies.head_logits if self.copies else head_logits)(hidden, self.head, new_ids, new_weights)
-        lora = _adapter_on(self.lm_head)
+        """[tokens, vocabulary]. For generating, and for the reference loss."""
+        logits = self.merged.logits(hidden, self.head) if self.merged and self._can_fuse_head else self.lm_head(hidden)
+        if self._new_head_rows:
+            logits = self._new_head_rows.put_into(logits, hidden)
+        lora = adapter_on(self.lm_head)
         if lora is not None:
             logits = lora.adapt(logits, hidden, self.head)
         return soft_cap(logits, self.spec.logit_cap)
@@ -150,7 +153,7 @@ class Decoder(CanBeReference):
 
     @property
     def head(self) -> Tensor:
-        return (self.lm_head or self.embedding).weight
+        return self.lm_head.matrix
 
     def linears(self) -> dict[str, Linear]:
         """The blocks' linear layers: what NF4 and LoRA apply to."""
@@ -167,13 +170,18 @@ class Decoder(CanBeReference):
             matrices["lm_head"] = (self.head, self.head_rows)
         return matrices
 
-    def _new_token_weights(self) -> tuple[Tensor, Tensor] | tuple[None, None]:
+    @property
+    def _new_head_rows(self) -> TokenRows | None:
         new = self.embedding_rows if self.spec.tied else self.head_rows
-        return (new.ids, new.rows) if new and new.enabled else (None, None)
+        return new if new and new.enabled else None
+
+    @property
+    def _can_fuse_head(self) -> bool:
+        return is_stock([self.lm_head], Head, "cross_entropy") and not self.backend.plain
 
     @property
     def has_shortcuts(self) -> bool:
-        """Whether rows may be shared or skipped. A balance loss counts every one."""
+        """Whether tokens may be shared or skipped. A balance loss counts every one."""
         return not (self.backend.plain or self.spec.balance_alpha)
 
     # Some blocks return more than their hidden states. See `BlockOutput`.
@@ -196,12 +204,6 @@ class Decoder(CanBeReference):
         if balance_loss is not None and self._balance_losses is not None:
             self._balance_losses.append(balance_loss)
         return x, replace(context, shared={**context.shared, **shared})
-
-
-def _adapter_on(module: nn.Module | None) -> TokenLoRA | None:
-    """That of the embedding or the head, which usually have none."""
-    lora: TokenLoRA | None = getattr(module, "lora", None)
-    return lora if lora is not None and lora.enabled else None
 
 
 def _has_backward(block: nn.Module, x: Tensor) -> bool:

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
-from minitune.errors import UserError, notice
+from minitune.errors import UserError, logger
 
 T = TypeVar("T")
 KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", list: "a list"}
@@ -71,10 +71,10 @@ class Fields:
         if self.values.get(key) not in (None, *supported):
             raise self.refuse(key, " or ".join(map(json.dumps, supported)))
 
-    def say_if_dropout(self, *keys: str) -> None:
+    def warn_if_dropout(self, *keys: str) -> None:
         for key in keys:
             if self.get(key, float, 0.0):
-                notice(f"{self.where}: {key} is not applied. lora.dropout is the only dropout.")
+                logger.warning(f"{self.where}: {key} is not applied. lora.dropout is the only dropout.")
 
     def refuse(self, key: str, needed: str) -> UserError:
         return UserError(

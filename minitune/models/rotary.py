@@ -14,7 +14,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from minitune.errors import notice
+from minitune.errors import logger
 from minitune.models.fields import Fields
 
 
@@ -76,7 +76,7 @@ class Rotary:
             return 1 + 0.1 * strength * math.log(max(self.factor, 1))
 
         if rope.values.get("attn_factor") not in (None, 1):
-            notice(
+            logger.warning(
                 f"{rope.where}: attn_factor is not applied. minitune follows transformers, which ignores it. vLLM "
                 "scales attention by it, so there this model and its exports give other logits unless it is removed."
             )

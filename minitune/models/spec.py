@@ -6,11 +6,11 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from torch import Tensor, nn
 
-from minitune.layers.norm import RMSNorm
 from minitune.models.context import Context
 from minitune.models.fields import Fields
 from minitune.models.rotary import Rotary
 from minitune.ops.backend import Backend
+from minitune.ops.rmsnorm import RMSNorm
 
 
 class ModuleNames(NamedTuple):
@@ -39,7 +39,7 @@ class Spec(ABC):
     has_sinks: ClassVar[bool] = False  # in its attention
     stacks_inputs_first: ClassVar[bool] = False  # its files have experts as [experts, inputs, outputs]
     keeps_dense_experts: ClassVar[bool] = False  # those of a 4-bit checkpoint that has no others
-    respells_rope: ClassVar[bool] = True  # an export's config.json gets RoPE in transformers' old and new spellings
+    rewrites_rope_keys: ClassVar[bool] = True  # an export's config.json gets RoPE in transformers' old and new formats
     vocab: int
     hidden: int
     layers: int

@@ -1,1 +1,1 @@
-"""Each operation in a few lines of ordinary PyTorch, which define it. Faster ways to run them are in `fused/`."""
+"""Each op in one file: its reference in ordinary PyTorch, and then its fused form. backend.py chooses between them."""

@@ -63,7 +63,7 @@ class Step(NamedTuple):
 
 
 def update(rows: Rows, step: Step) -> None:
-    """Changes the weights and the state in place. It is the twin of kernels/adamw8bit.py."""
+    """Changes the weights and the state in place. It is the fallback of kernels/adamw8bit.py."""
     n_rows, width = rows.weight.shape
     rows_per_chunk = max(1, CHUNK // width)
     for start in range(0, n_rows, rows_per_chunk):

@@ -1,86 +1,95 @@
-"""Which way each operation runs. The result is the same, up to rounding, in all three:
+"""Which form of each op runs. The result is the same, up to rounding, in all three:
 
-    plain    ordinary PyTorch and autograd. It defines the op, and hooks and a debugger see all of it.
-    fused    one autograd function with a hand-written backward, which keeps less in memory. See `fused/`.
-    kernel   the same function with Triton inside. The PyTorch that a kernel stands in for is called its twin.
+    reference   ordinary PyTorch and autograd. It defines the op, and runs whenever it is edited or hooked (edits.py).
+    fused       one autograd function with a hand-written backward, which keeps less in memory. It is the default.
+    kernel      the fused form with Triton inside. Without Triton, a PyTorch fallback of the same name runs there.
 
-Every op and layer is handed a `Backend`, and asks it. fast_paths.py makes one to suit the hardware, and after that,
-`minitune/checks/` can only switch a faster way off.
+Every op and layer is handed a `Backend`, and asks it. minitune/checks/choose.py makes one to suit the hardware.
 """
 
 import importlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, cast
 
 import torch
+
+from minitune.ops.edits import Function, edited_ops, is_edited
 
 CACHED = "cached_attention"
 # The files of kernels/.
 KERNELS = ("rmsnorm", "rope", "swiglu", "nf4", "cross_entropy", "fp8", "lora", "adamw8bit", "delta_rule", CACHED)
 FLASH = "flash_attention"
-TILED = "tiled_attention"
-SPLIT = "split_attention"
 SINKS = "flash_sinks"
+BF16_SCORES = "bf16_scores"
 CASCADE = "cascade_attention"
 ONEDNN = "onednn_linear"
 GROUPED = "grouped_experts"
-FAST_PATHS = (*KERNELS, FLASH, SINKS, TILED, SPLIT, CASCADE, ONEDNN, GROUPED)
-COMPILABLE = frozenset(KERNELS) - {"nf4", "lora", "adamw8bit", "delta_rule", CACHED}  # those twins are Python loops
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+FAST_PATHS = (*KERNELS, FLASH, SINKS, BF16_SCORES, CASCADE, ONEDNN, GROUPED)
+ATTENTION_PATHS = (FLASH, SINKS, BF16_SCORES, CACHED, CASCADE)
+COMPILABLE = frozenset(KERNELS) - {"nf4", "lora", "adamw8bit", "delta_rule", CACHED}  # those fall back to Python loops
 
 
 @dataclass(frozen=True)
 class Backend:
-    """The choice of a way to run each op. By default every op is fused, and none has a kernel."""
+    """The choice of a form for each op. By default every op is fused, and none has a kernel."""
 
     fast: frozenset[str] = frozenset()  # those of FAST_PATHS that are on
-    plain: bool = False  # every op runs its plain code
-    compiled: frozenset[str] = frozenset()  # twins that go through torch.compile
-    edited: frozenset[str] = frozenset()  # ops that run their plain code, because someone has changed it
+    plain: bool = False  # every op runs its reference
+    compiled: frozenset[str] = frozenset()  # PyTorch fallbacks that go through torch.compile
 
     def fuses(self, op: str) -> bool:
-        return not self.plain and op not in self.edited
+        return not self.plain and not is_edited(op)
 
-    @property
-    def builds_masks(self) -> bool:
-        """Attention may run its plain code, with a mask for a window, for ALiBi and for fewer queries than keys."""
-        return not self.fast & {FLASH, SINKS, TILED}
-
-    def pick(self, kernel: str, twin: Function) -> Function:
-        """`twin`, or if `kernel` is on, the function of the same name in kernels/<kernel>.py."""
+    def pick(self, kernel: str, fallback: Function) -> Function:
+        """`fallback`, or if `kernel` is on, the function of the same name in kernels/<kernel>.py."""
         if kernel in self.compiled:
-            return cast(Function, _compiled(twin))
+            return cast(Function, _compiled(fallback))
         if kernel in self.fast:
             module = importlib.import_module(f"minitune.kernels.{kernel}")
-            return cast(Function, getattr(module, twin.__name__))
-        return twin
+            return cast(Function, getattr(module, fallback.__name__))
+        return fallback
 
     def without(self, fast_paths: Iterable[str]) -> Self:
         names = frozenset(fast_paths)
         return replace(self, fast=self.fast - names, compiled=self.compiled - names)
 
-    def with_edited(self, ops: frozenset[str]) -> Self:
-        fast_paths = ops | {FLASH, SINKS, TILED, SPLIT, CACHED, CASCADE} if "attention" in ops else ops
-        return replace(self.without(fast_paths), edited=ops)
-
     def __str__(self) -> str:
         if self.plain:
             return "plain PyTorch"
         names = sorted(self.fast) + [f"compiled {name}" for name in sorted(self.compiled)]
-        edited = [f"plain {name}" for name in sorted(self.edited)]
-        return ", ".join((names or ["PyTorch twins"]) + edited)
+        edited = [f"plain {name}" for name in edited_ops()]
+        return ", ".join((names or ["fused PyTorch"]) + edited)
+
+
+class FusedFunction(torch.autograd.Function):
+    """An autograd function that, with no gradients, is only its `forward`.
+
+    For one token, autograd's bookkeeping takes longer than a small op's arithmetic.
+    """
+
+    @classmethod
+    def apply(cls, *arguments: Any) -> Any:
+        if torch.is_grad_enabled():
+            return super().apply(*arguments)
+        return cls.forward(_NothingSaved(), *arguments)
+
+
+class _NothingSaved:
+    """Stands in for `ctx` where no backward will come."""
+
+    def save_for_backward(self, *tensors: Any) -> None:
+        pass
 
 
 @cache
-def _compiled(twin: Callable[..., Any]) -> Callable[..., Any]:
+def _compiled(fallback: Callable[..., Any]) -> Callable[..., Any]:
     """Compiled for any sizes, so that a new batch is never a new program."""
-    program = torch.compile(twin, dynamic=True)
+    program = torch.compile(fallback, dynamic=True)
 
     def run(*arguments: Any) -> Any:
-        # Whether an input has a gradient, or is a view, is nothing to a twin, and would be a reason to compile again.
+        # Whether an input has a gradient, or is a view, would be a reason to compile again, and makes no difference.
         bare = [x.data if isinstance(x, torch.Tensor) else x for x in arguments]
         return program(*bare)
 

@@ -1,4 +1,4 @@
-"""Matmuls in 8-bit floats, which cards from compute capability 8.9 run at twice the rate of 16-bit ones.
+"""Matmuls in 8-bit floats, which GPUs from compute capability 8.9 run at twice the rate of 16-bit ones.
 
     codes = fp8(x / scale)      scale = max |x| / the type's largest number      a b^T = scale_a scale_b (A B^T)
 
@@ -12,6 +12,7 @@ count too. So `cast` takes a matrix in any layout, and pads it with zeros, which
 """
 
 import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,8 @@ from minitune.ops.backend import Backend
 VALUES = torch.float8_e4m3fn
 GRADIENTS = torch.float8_e5m2
 MULTIPLE = 16
+
+Matrix = Callable[[torch.dtype], Tensor]  # gives W, which it may have to dequantise
 
 
 class Scaled(NamedTuple):
@@ -58,6 +61,30 @@ def matmul(a: Scaled, b: Scaled, dtype: torch.dtype) -> Tensor:
     return product[: a.rows, : b.rows]
 
 
+def add_outputs(outputs: Sequence[Tensor], x: Tensor, weights: Sequence[Matrix], backend: Backend) -> None:
+    """The fused linear layer's y += x W^T, for each layer. An adapter's small matmuls are never in FP8."""
+    x8 = cast(x, VALUES, backend)
+    for weight, y in zip(weights, outputs, strict=True):
+        y += matmul(x8, cast(weight(x.dtype), VALUES, backend), x.dtype)
+
+
+def gradients(
+    dy: Tensor, x: Tensor | None, weight: Matrix, dx: Tensor | None, needs_dx: bool, backend: Backend
+) -> tuple[Tensor | None, Tensor | None]:
+    """dx + dy W if `needs_dx`, and dW = dy^T x if `x` is given."""
+    dy_scale = None
+    if needs_dx:
+        dy8 = cast(dy, GRADIENTS, backend)
+        dy_scale = dy8.scale
+        share = matmul(dy8, cast(weight(dy.dtype).T, VALUES, backend), dy.dtype)
+        dx = share if dx is None else dx.add_(share)
+    if x is None:
+        return dx, None
+    transposed_dy8 = cast(dy.T, GRADIENTS, backend, dy_scale)
+    transposed_x8 = cast(x.T, VALUES, backend)
+    return dx, matmul(transposed_dy8, transposed_x8, dy.dtype)
+
+
 def _find_scale(x: Tensor, dtype: torch.dtype) -> Tensor:
     if x.numel() == 0:  # an idle expert has no rows
         peak = x.new_zeros(())
@@ -65,7 +92,7 @@ def _find_scale(x: Tensor, dtype: torch.dtype) -> Tensor:
         extremes = torch.stack(x.aminmax())  # unlike x.abs(), this makes no copy of x
         peak = extremes.abs().max()
     scale = peak.float() / torch.finfo(dtype).max
-    return scale.clamp(min=1e-18)  # a filler batch's gradients are all zero
+    return scale.clamp(min=1e-18)  # a dummy batch's gradients are all zero
 
 
 def _padded(size: int) -> int:

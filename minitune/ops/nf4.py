@@ -11,11 +11,15 @@ Two codes share a byte, the first in its high half. That makes 4.13 bits a weigh
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+
+from minitune.ops.backend import Backend
+from minitune.ops.edits import reference
 
 BLOCK = 64  # weights that share a scale
 GROUP = 256  # scales that share a scale of their own
@@ -54,8 +58,69 @@ class NF4Parts(NamedTuple):
         return cls(packed, levels, codes, scales.new_ones(256), scales, scales.new_zeros(1))
 
 
+class NF4Weight(nn.Module):
+    """A frozen matrix in 4 bits: its packed codes, their scales, and its true shape.
+
+    It is a module, not a tensor, on purpose. Packed bytes that pass for a tensor can be copied somewhere without their
+    scales and multiplied as a [1, n] matrix. This cannot be multiplied at all until it is dequantised.
+    """
+
+    def __init__(self, parts: NF4Parts, shape: torch.Size) -> None:
+        super().__init__()
+        self.shape = shape
+        for name, part in parts._asdict().items():
+            self.register_buffer(name, part)
+
+    @classmethod
+    def quantize(cls, weight: Tensor) -> Self:
+        return cls(quantize(weight), weight.shape)
+
+    @classmethod
+    def placeholder(cls, shape: torch.Size, block: int = BLOCK) -> Self:
+        """The sizes of a quantised matrix, on the meta device."""
+        n_blocks = math.ceil(shape.numel() / block)
+        with torch.device("meta"):
+            parts = NF4Parts(
+                packed=torch.empty(math.ceil(shape.numel() / 2), dtype=torch.uint8),
+                levels=torch.empty(16, dtype=torch.float32),
+                scale_codes=torch.empty(n_blocks, dtype=torch.uint8),
+                scale_levels=torch.empty(256, dtype=torch.float32),
+                group_scales=torch.empty(math.ceil(n_blocks / GROUP), dtype=torch.float32),
+                offset=torch.empty(1, dtype=torch.float32),
+            )
+        return cls(parts, shape)
+
+    @property
+    def parts(self) -> NF4Parts:
+        return NF4Parts._make(map(self._buffers.get, NF4Parts._fields))  # `getattr` is slow on a module
+
+    @reference("nf4", checksum="dbb95fd6")
+    def dequantize(self, dtype: torch.dtype, backend: Backend) -> Tensor:
+        out = self.parts.packed.new_empty(self.shape, dtype=dtype)
+        self.dequantize_into(out, backend)
+        return out
+
+    @reference("nf4", checksum="155455a5")
+    def dequantize_into(self, out: Tensor, backend: Backend) -> None:
+        flat = out.view(self.shape.numel())
+        if backend.fuses("nf4"):
+            kernel = backend.pick("nf4", dequantize_into)
+            kernel(*self.parts, flat)
+        else:
+            flat.copy_(dequantize(self.parts, len(flat)))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # `.to(dtype)` and `.half()` come through here, and would round the scales. They cast only floats, so each
+        # part passes as bytes.
+        return super()._apply(lambda part: fn(part.view(torch.uint8)).view(part.dtype), recurse)
+
+    def extra_repr(self) -> str:
+        return f"shape={tuple(self.shape)}"
+
+
+@reference("nf4", checksum="615fb386")
 def dequantize(parts: NF4Parts, n_weights: int) -> Tensor:
-    """The weights, flat and in fp32."""
+    """The reference: the weights, flat and in fp32."""
     high_halves = parts.packed >> 4
     low_halves = parts.packed & 15
     codes = torch.stack([high_halves, low_halves], dim=1).flatten()[:n_weights]
@@ -63,6 +128,7 @@ def dequantize(parts: NF4Parts, n_weights: int) -> Tensor:
     return parts.levels[codes.int()] * scales
 
 
+@reference("nf4", checksum="4918fa36")
 def block_scales(parts: NF4Parts) -> Tensor:
     n_blocks = len(parts.scale_codes)
     group = 1 if len(parts.group_scales) == n_blocks else GROUP  # see `with_plain_scales`
@@ -70,7 +136,42 @@ def block_scales(parts: NF4Parts) -> Tensor:
     return levels * parts.group_scales.repeat_interleave(group)[:n_blocks] + parts.offset
 
 
+def dequantize_into(
+    packed: Tensor,
+    levels: Tensor,
+    scale_codes: Tensor,
+    scale_levels: Tensor,
+    group_scales: Tensor,
+    offset: Tensor,
+    out: Tensor,
+) -> None:
+    """The fused form, and the PyTorch fallback of kernels/nf4.py. `out` is flat, and of any type.
+
+    It takes one look-up for each byte, and a few MB of scratch.
+    """
+    parts = NF4Parts(packed, levels, scale_codes, scale_levels, group_scales, offset)
+    scales = block_scales(parts)
+    block = parts.block
+    # The two weights that each of the 256 bytes stands for, viewed as one int64 so that one look-up gets both.
+    pairs = torch.cartesian_prod(levels, levels).view(torch.int64).flatten()
+    chunks = zip(packed.split(CHUNK // 2), scales.split(CHUNK // block), out.split(CHUNK), strict=True)
+    for chunk, chunk_scales, chunk_out in chunks:
+        blocks = chunk_out
+        if not _can_hold_blocks(chunk_out, block):
+            blocks = chunk_scales.new_empty(len(chunk_scales) * block)
+        torch.index_select(pairs, 0, chunk.int(), out=blocks.view(torch.int64)[: len(chunk)])
+        blocks.view(-1, block).mul_(chunk_scales[:, None])
+        if blocks is not chunk_out:
+            chunk_out.copy_(blocks[: len(chunk_out)])
+
+
+def _can_hold_blocks(out: Tensor, block: int) -> bool:
+    """The work can be done in `out` itself: it is whole blocks of fp32, and can be viewed as pairs."""
+    return out.dtype == torch.float32 and len(out) % block == 0 and out.storage_offset() % 2 == 0
+
+
 def quantize(weight: Tensor) -> NF4Parts:
+    """This runs once for each matrix, as the model is loaded."""
     # The weights, to 4 bits.
     levels = torch.tensor(LEVELS, device=weight.device)
     packed_chunks = []

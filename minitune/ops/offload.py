@@ -1,4 +1,4 @@
-"""Long examples: the input that each recomputed block keeps waits in RAM, and the MLP runs on a few rows at a time.
+"""Long examples: the input that each recomputed block keeps waits in RAM, and the MLP runs on a few tokens at a time.
 
 At 100,000 tokens of an 8B model, those inputs are 24 GiB in all, and one MLP's activations are 8 GiB. Copies run
 beside the compute: a block's input leaves while that block runs, and comes back while the block above it does.
@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from minitune.hardware import PINNED_BYTES, AsyncCopy, pinned_page
 
-MLP_ROWS = 4096
+MLP_TOKENS = 4096
 
 
 class Parked(NamedTuple):
@@ -76,8 +76,8 @@ def _cut_into_pages(x: Tensor) -> tuple[Tensor, ...]:
 
 
 def in_chunks(mlp: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """`mlp(x)`, with only one chunk's activations alive at a time, in backward too. `mlp` must not mix rows."""
-    if len(x) <= MLP_ROWS:
+    """`mlp(x)`, with only one chunk's activations alive at a time, in backward too. `mlp` must not mix tokens."""
+    if len(x) <= MLP_TOKENS:
         return mlp(x)
-    outputs = [checkpoint(mlp, chunk, use_reentrant=False) for chunk in x.split(MLP_ROWS)]
+    outputs = [checkpoint(mlp, chunk, use_reentrant=False) for chunk in x.split(MLP_TOKENS)]
     return torch.cat(outputs)

@@ -1,6 +1,6 @@
 """How long a step takes under a layout, and the least memory that it needs, with no trace of that layout.
 
-A pass costs something for the weights, and something for each row. Two short passes are traced to tell those apart.
+A pass costs something for the weights, and something for each token. Two short passes are traced to tell those apart.
 
     wide matmuls     FLOPs / the matmul rate, or their bytes / the bandwidth if that is longer
     on the device    that + all other bytes / the bandwidth
@@ -16,22 +16,21 @@ from typing import NamedTuple
 from minitune.batch import Batch
 from minitune.data.packing import pack
 from minitune.models.decoder import Decoder
-from minitune.ops.offload import MLP_ROWS
-from minitune.planner.cards import Rates
+from minitune.ops.offload import MLP_TOKENS
+from minitune.planner.gpus import Rates
 from minitune.planner.layout import Layout
 from minitune.planner.timeline import Trace
 from minitune.planner.work import WIDE, Work
-from minitune.planner.workload import Workload, Workloads
-from minitune.planner.worst_cases import shaped_like
+from minitune.planner.workload import Workload, Workloads, shaped_like
 
-SHORT, LONG = WIDE, 2 * WIDE  # rows in the two passes
+SHORT, LONG = WIDE, 2 * WIDE  # tokens in the two passes
 MOST_BRANCHES = 8  # in those
 LAUNCH_SECONDS = 15e-6  # of Python and PyTorch, for each op
 HOST_BANDWIDTH = 20e9  # bytes a second, for an optimizer on the CPU
 
 
 class _PassWork(NamedTuple):
-    """A pass's work, in the two parts that see different numbers of rows."""
+    """A pass's work, in the two parts that see different numbers of tokens."""
 
     in_blocks: Work
     outside: Work
@@ -65,13 +64,15 @@ class Estimator:
         return seconds / len(steps) + self._update_seconds(layout)
 
     def work_of_pass(self, batch: Batch, layout: Layout) -> Work:
-        rows = len(batch.tokens)
-        work = self._extended(rows).in_blocks
+        n_tokens = len(batch.tokens)
+        work = self._extended(n_tokens).in_blocks
         if layout.recomputed:
             again = self._recomputing(work)
-            in_chunks = layout.offload != "none" and rows > MLP_ROWS  # then the MLP, which is most of it, runs thrice
+            in_chunks = (
+                layout.offload != "none" and n_tokens > MLP_TOKENS
+            )  # then the MLP, which is most of it, runs thrice
             work += again * ((2 if in_chunks else 1) * layout.recomputed / self.layers)
-        work += self._extended(len(batch.rows)).outside  # only supervised rows reach the head
+        work += self._extended(len(batch.logits_indices)).outside  # only supervised tokens reach the head
         return work + Work(flops=attention_flops(self.model, batch, layout.recomputed))
 
     def _seconds(self, work: Work) -> float:
@@ -79,7 +80,7 @@ class Estimator:
         on_device = in_matmuls + (work.bytes - work.matmul_bytes) / self.rates.bytes
         return max(on_device, work.launches * LAUNCH_SECONDS)
 
-    def _copying_seconds(self, layout: Layout, rows: int) -> float:
+    def _copying_seconds(self, layout: Layout, n_tokens: int) -> float:
         """In one pass. They are counted in full, though they can run beside the compute."""
         ranks = self.workloads.world_size
         # Each block's weights come for forward and again for backward, and then its gradients leave.
@@ -87,7 +88,7 @@ class Estimator:
         between_devices = travelling * (ranks - 1) / ranks if layout.shard else 0
         with_host = travelling / ranks if layout.offload == "all" else 0
         if layout.offload != "none":
-            with_host += 2 * layout.recomputed * rows * self.row_bytes
+            with_host += 2 * layout.recomputed * n_tokens * self.token_bytes
         return between_devices / self.rates.link + with_host / self.rates.host_link
 
     def _update_seconds(self, layout: Layout) -> float:
@@ -101,9 +102,9 @@ class Estimator:
         averaged = 2 * probe.at_rest["gradients"] * (ranks - 1) / ranks
         return self._seconds(work) + averaged / self.rates.link
 
-    def _extended(self, rows: int) -> _PassWork:
+    def _extended(self, n_tokens: int) -> _PassWork:
         """On the straight line through the two short passes."""
-        along = (rows - SHORT) / (LONG - SHORT)
+        along = (n_tokens - SHORT) / (LONG - SHORT)
         pairs = zip(self.work_of_probe(SHORT, False), self.work_of_probe(LONG, False), strict=True)
         return _PassWork(*(short + (long - short) * along for short, long in pairs))
 
@@ -113,8 +114,8 @@ class Estimator:
         shares = (more / less - 1 if less else 0 for less, more in zip(kept, recomputed, strict=True))
         return Work(*(amount * share for amount, share in zip(astuple(work), shares, strict=True)))
 
-    def _work_of_probe(self, rows: int, recompute: bool) -> _PassWork:
-        probe = self.probe(rows, recompute)
+    def _work_of_probe(self, n_tokens: int, recompute: bool) -> _PassWork:
+        probe = self.probe(n_tokens, recompute)
         in_blocks = sum(probe.work_of_blocks(), Work())
         return _PassWork(in_blocks, probe.work_of_pass() - in_blocks)
 
@@ -125,7 +126,7 @@ class Estimator:
         probe = self.probe(LONG, False)
         at_rest = probe.at_rest
         workload = self.workloads.heaviest(layout.micro_tokens)[0]
-        rows = len(workload.batch.tokens)
+        n_tokens = len(workload.batch.tokens)
 
         shardable = at_rest["optimizer"] + (at_rest["gradients"] if workload.accumulates else 0)
         shardable += self.block_bytes
@@ -134,13 +135,13 @@ class Estimator:
         elif layout.shard:
             shardable //= self.workloads.world_size
 
-        # A real pass's last block may have fewer rows. And a recomputed block keeps its all for a while.
+        # A real pass's last block may have fewer tokens. And a recomputed block keeps its all for a while.
         kept = probe.kept_by_blocks()[: self.layers - 1]
-        kept_by_row = max(sum(kept[layout.recomputed :]), max(kept, default=0)) / LONG
+        kept_by_token = max(sum(kept[layout.recomputed :]), max(kept, default=0)) / LONG
         if layout.offload != "none" and layout.recomputed:
-            return shardable + min(rows, MLP_ROWS) * kept_by_row
-        inputs = max(layout.recomputed - 1, 0) * self.row_bytes
-        return shardable + self._frozen_outside_blocks(layout) + rows * (kept_by_row + inputs)
+            return shardable + min(n_tokens, MLP_TOKENS) * kept_by_token
+        inputs = max(layout.recomputed - 1, 0) * self.token_bytes
+        return shardable + self._frozen_outside_blocks(layout) + n_tokens * (kept_by_token + inputs)
 
     def _frozen_outside_blocks(self, layout: Layout) -> int:
         if layout.offload != "none":
@@ -152,15 +153,17 @@ class Estimator:
         return sum(x.nbytes for block in self.model.blocks for x in (*block.parameters(), *block.buffers()))
 
     @property
-    def row_bytes(self) -> int:
+    def token_bytes(self) -> int:
         return self.model.spec.hidden * self.model.dtype.itemsize
 
-    def _probe(self, rows: int, recompute: bool) -> Trace:
-        packing = self.workloads.packing(rows)
+    def _probe(self, n_tokens: int, recompute: bool) -> Trace:
+        packing = self.workloads.packing(n_tokens)
         example = self.workloads.sample.longest[0]
         if example.n_branches > MOST_BRANCHES:  # the objective may need a pair, but hardly so many
             example = example.branches[0]
-        length = rows // example.n_branches + packing.skip  # when skipping, a branch's last token is no row
+        length = (
+            n_tokens // example.n_branches + packing.skip
+        )  # when skipping, a branch's last token never enters the model
         (batch,) = pack([shaped_like(example, length)], packing)
         return self.trace(Workload(batch, accumulates=True, held_out=None), recompute)
 

@@ -4,7 +4,8 @@ import copy
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -12,10 +13,61 @@ from torch import Tensor, nn
 
 from minitune.distributed.ranks import Ranks
 from minitune.models.decoder import Decoder
+from minitune.ops import adamw8bit
+from minitune.ops.backend import Backend
+from minitune.ops.edits import Function
+from minitune.ops.loss import FALLBACK_TOKENS, cross_entropy
 from minitune.planner.few_experts import N_RUN, FewExperts, is_long_loop
-from minitune.planner.traced_backend import TracedBackend
 
+# These kernels write into tensors that they are given, and allocate nothing.
+IN_PLACE = {"dequantize_into", "dequantize_stack", "store_gradients", "to_fp8", "update"}
 NF4_ALIGN = 16  # FSDP shards the parts of an NF4 weight end to end, each padded to a multiple of this many bytes
+
+
+@dataclass(frozen=True)
+class TracedBackend(Backend):
+    """The run's backend. A kernel cannot run with no values, so something that allocates as it would runs instead."""
+
+    tracker: Any = None
+
+    def pick(self, kernel: str, fallback: Function) -> Function:
+        is_kernel = kernel in self.fast | self.compiled
+        stand_in: Any = fallback
+        if kernel == "nf4" or (
+            is_kernel and fallback.__name__ in IN_PLACE
+        ):  # NF4's fallback has a fixed few MB of scratch
+            stand_in = self.tracker.as_one_op(_nothing)
+        elif is_kernel:
+            stand_in = self.tracker.as_one_op(_losses if kernel == "cross_entropy" else fallback)
+        # These fallbacks are loops. Each turn needs the same memory, and tracing them all would be most of a trace.
+        elif kernel == "cross_entropy":
+            stand_in = _cross_entropy_of_first_rows
+        elif kernel == "adamw8bit":
+            stand_in = _update_of_first_rows
+        return cast(Function, stand_in)
+
+
+def _nothing(*arguments: Any) -> None:
+    return None
+
+
+def _losses(logits: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    return logits.new_empty(len(logits), dtype=torch.float32), logits
+
+
+def _cross_entropy_of_first_rows(
+    logits: Tensor, targets: Tensor, scales: Tensor | None, cap: float | None
+) -> tuple[Tensor, Tensor]:
+    result = _losses(logits)
+    cross_entropy(
+        logits[:FALLBACK_TOKENS], targets[:FALLBACK_TOKENS], None if scales is None else scales[:FALLBACK_TOKENS], cap
+    )
+    return result
+
+
+def _update_of_first_rows(rows: adamw8bit.Rows, step: adamw8bit.Step) -> None:
+    n_rows = max(1, adamw8bit.CHUNK // rows.weight.shape[1])
+    adamw8bit.update(adamw8bit.Rows._make(matrix[:n_rows] for matrix in rows), step)
 
 
 def fake_copy(model: Decoder, blocks: Sequence[int], backend: TracedBackend, shards: int) -> Decoder:
@@ -72,7 +124,7 @@ def fake_mesh(ranks: Ranks) -> Iterator[Any]:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     if dist.is_initialized():
-        yield DeviceMesh.from_group(ranks.hosts, "cpu")
+        yield DeviceMesh.from_group(ranks.hosts or dist.new_group(backend="gloo"), "cpu")
         return
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks.world_size)
     try:

@@ -1,6 +1,6 @@
 """Tracing a loop over many experts by running three of them.
 
-With equal shares of the rows, every turn of the loop adds the same memory. So the peak is at one of its ends, and
+With equal shares of the tokens, every turn of the loop adds the same memory. So the peak is at one of its ends, and
 only those run: the last expert, and the first two, since backward frees what they all share when it gets to the first.
 In place of all the others, one node allocates what they would have left behind.
 """
@@ -62,7 +62,7 @@ class _Others:
     """Counts the work of the experts that do not run, from that of one that does."""
 
     def __init__(self, tracker: MemoryTracker, n_experts: int, shares: float) -> None:
-        """`shares` are their rows, as a multiple of that one's."""
+        """`shares` are their tokens, as a multiple of that one's."""
         self.tracker = tracker
         self.n_experts = n_experts
         self.shares = shares

@@ -1,12 +1,21 @@
-"""How a run is laid out in memory: where each tensor lives, and which are kept. None of it changes the maths."""
+"""How a run is laid out in memory: where each tensor lives, and which are kept. None of it changes the maths.
 
-from collections.abc import Callable
-from dataclasses import dataclass
+The planner chooses among these memory strategies, each at several micro-batch sizes:
+
+    every activation kept  ->  gradient checkpointing  ->  the same, sharded
+                           ->  activations on the host  ->  shards on the host too
+
+A setting that is not `auto` holds in all of them.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from minitune.training.objective import Learner
+from minitune.config.settings import TrainConfig
+from minitune.training.objective import Root
 
 OnLoaded = Callable[[str], None]
 
@@ -16,7 +25,7 @@ class Layout:
     """`train.micro_tokens`, `recompute`, `shard` and `offload`, with no `auto` left."""
 
     micro_tokens: int
-    recomputed: int  # blocks
+    recomputed: int  # blocks with gradient checkpointing
     shard: bool
     offload: str  # none, activations or all
 
@@ -31,9 +40,9 @@ class Layout:
         return is_placed_alike and self.micro_tokens >= other.micro_tokens and self.recomputed <= other.recomputed
 
 
-def place(learner: Learner, layout: Layout, device: torch.device, mesh: Any, load: Callable[[OnLoaded], None]) -> None:
+def place(root: Root, layout: Layout, device: torch.device, mesh: Any, load: Callable[[OnLoaded], None]) -> None:
     """Calls `load`, and moves each weight to where `layout` keeps it as soon as it has arrived."""
-    model = learner.model
+    model = root.model
     model.recomputed = layout.recomputed
     model.offloaded = layout.offload != "none"
     model.embedding_on_host = model.offloaded and not (model.spec.tied or model.embedding.weight.requires_grad)
@@ -41,7 +50,7 @@ def place(learner: Learner, layout: Layout, device: torch.device, mesh: Any, loa
     if mesh is not None:
         from minitune.distributed.sharding import Sharder  # FSDP is slow to import
 
-        sharder = Sharder(learner, model, mesh, device, layout.offload == "all")
+        sharder = Sharder(root, model, mesh, device, layout.offload == "all")
 
     def on_loaded(name: str) -> None:
         if model.embedding_on_host and name == model.names.embedding_weight:
@@ -55,3 +64,34 @@ def place(learner: Learner, layout: Layout, device: torch.device, mesh: Any, loa
         model.embedding_rows.to(device)
     if sharder:
         sharder.finish()
+
+
+def candidate_layouts(
+    config: TrainConfig, sizes: Sequence[int], least: int, layers: int, world_size: int, can_offload: bool
+) -> list[Layout]:
+    """`least` is a micro-batch for when nothing else fits. The last layout is the leanest, and some may repeat."""
+    several = world_size > 1
+    layouts = []
+    for shard in (False, several):
+        for recomputed in (0, layers):
+            layouts += [Layout(size, recomputed, shard, "none") for size in sizes]
+    if can_offload:
+        layouts += [Layout(size, layers, several, "activations") for size in (*sizes, least)]
+        if config.shard != "none":
+            layouts += [Layout(size, layers, True, "all") for size in sizes]
+    layouts.append(replace(layouts[-1], micro_tokens=least))
+    return [_as_configured(layout, config, layers, several) for layout in layouts]
+
+
+def _as_configured(layout: Layout, config: TrainConfig, layers: int, several: bool) -> Layout:
+    micro_tokens = config.micro_tokens if isinstance(config.micro_tokens, int) else layout.micro_tokens
+    offload = layout.offload if config.offload == "auto" else config.offload
+
+    recomputed = layout.recomputed
+    if config.recompute == "none":
+        recomputed = 0
+    elif config.recompute == "all" or offload == "activations":  # only a recomputed block has any to offload
+        recomputed = layers
+
+    shard = layout.shard and several if config.shard == "auto" else config.shard == "all"
+    return Layout(micro_tokens, recomputed, shard or offload == "all", offload)

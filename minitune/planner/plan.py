@@ -1,45 +1,44 @@
 """Settling the layout's `auto`s before any weight is fetched.
 
-On a card, it is the layout with the shortest estimated time among those that fit. A CPU's rates are not known, so
-there it is the first of the ladder that fits. Either way, whether a layout fits is decided by tracing it.
+On a GPU, it is the layout with the shortest estimated time among those that fit. A CPU's rates are not known, so
+there it is the simplest that fits. Either way, whether a layout fits is decided by tracing it.
 """
 
 import math
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from statistics import median_high
-from typing import Any
+from typing import Any, Self
 
 from minitune.checks.patches import find_patches
 from minitune.config import Config
-from minitune.config.settings import size_in_bytes
+from minitune.config.settings import TrainConfig, size_in_bytes
 from minitune.data.packing import Packing
 from minitune.distributed.ranks import Ranks
-from minitune.errors import UserError, first_line, notice
+from minitune.errors import UserError, first_line, logger
 from minitune.hardware import Hardware
-from minitune.io.startup import paused_gc
+from minitune.io.process import paused_gc
 from minitune.models.decoder import Decoder
-from minitune.models.outside import is_ours
-from minitune.objectives import choose_objective
-from minitune.planner.cards import rates_of
+from minitune.models.forks import is_ours
+from minitune.ops.edits import edited_ops
 from minitune.planner.depth import stand_ins
+from minitune.planner.dry_run import dry_run, isolated_copy
 from minitune.planner.estimate import Estimator, attention_flops
 from minitune.planner.fakes import fake_mesh
-from minitune.planner.ladder import ladder
-from minitune.planner.layout import Layout
+from minitune.planner.gpus import rates_of
+from minitune.planner.layout import Layout, candidate_layouts
 from minitune.planner.memory_tracker import HOST
-from minitune.planner.rehearsal import isolated_copy
 from minitune.planner.sampling import SamplingPlan, plan_sampling
-from minitune.planner.stand_in_policy import rehearse
 from minitune.planner.timeline import Trace
 from minitune.planner.trace import Tracer
 from minitune.planner.work import Work
 from minitune.planner.workload import DataSample, Workload, Workloads
 from minitune.training.objective import Objective
+from minitune.training.objectives import choose_objective
 
 GIB = 2**30
 AS_FAST = 1.02  # an estimate cannot tell layouts apart that are this close, so the simpler and smaller one wins
@@ -71,6 +70,10 @@ class Plan:
             return self.trace.at_peak
         return max(self.trace.at_peak, _on_device(self.trace.at_rest) + self.sampling.parts, key=Counter.total)
 
+    def with_micro_tokens(self, micro_tokens: int) -> Self:
+        layout = replace(self.layout, micro_tokens=micro_tokens)
+        return replace(self, layout=layout, packing=replace(self.packing, micro_tokens=micro_tokens))
+
     @property
     def flops_per_token(self) -> int:
         return int(self.work.flops) // max(self.tokens, 1)
@@ -99,13 +102,10 @@ class Planner:
         self.is_forked = is_forked
         # Adapters are cheap to copy. Other weights are copied only if the trace sees `as_started` called.
         self.keeps_start = is_forked and model.trains_only_adapters
-        # Dropout's masks follow the micro-batches, so a run that an earlier release began is packed as it was then.
-        self.goes_by_time = hardware.kind == "cuda" and not config.data.legacy
+        self.goes_by_time = hardware.kind == "cuda"
         self.layers = len(model.blocks)
-        self.budget = self._budget()
-        share = model.has_shortcuts and config.train.share_prefix
-        packing = Packing(share=share, skip=model.has_shortcuts, long_after=model.spec.long_after)
-        self.workloads = Workloads(sample, packing, model.backend, ranks.world_size)
+        self.budget = budget_of(config.train, hardware)
+        self.workloads = Workloads(sample, shortcuts_of(model, config.train), model.backend, ranks.world_size)
         self.meshes = ExitStack()
         self._forget_traces()
 
@@ -114,51 +114,46 @@ class Planner:
         if self.is_forked and self.config.debug:  # then it meets only real tensors
             self.objective = choose_objective(self.settings, None)
         if self.config.debug or not self.is_forked:
-            self._rehearse()
+            self._dry_run()
         if self.config.debug:
             return self._untraced()
         if self.is_forked:
             unprepared = self.workloads
             try:
                 self.objective = isolated_copy(self.objective)
-                self._rehearse()
+                self._dry_run()
                 return self._choose()
             except UserError:
                 raise
             except Exception as error:
-                _say_untraceable("objective", error, "The layout is planned for the usual one")
+                _warn_untraceable("objective", error, "The layout is planned for the usual one")
                 self.objective = choose_objective(self.settings, None)
                 self.workloads = unprepared
-                self._rehearse()
+                self._dry_run()
                 self.keeps_start = True
                 self._forget_traces()
         try:
             return self._choose()
         except Exception as error:
-            is_forked = not is_ours(type(self.model.spec)) or self.model.backend.edited or find_patches()
+            is_forked = not is_ours(type(self.model.spec)) or edited_ops() or find_patches()
             if not is_forked or isinstance(error, UserError):
                 raise
-            _say_untraceable("model", error, "Each layout setting that is auto takes its fastest value")
+            _warn_untraceable("model", error, "Each layout setting that is auto takes its fastest value")
             return self._untraced()
 
-    def _rehearse(self) -> None:
+    def _dry_run(self) -> None:
         """Runs the objective's `prepare` stage, if it has one."""
         workloads = self.workloads
-        self.objective, sample, needs_start = rehearse(self.objective, workloads.sample, self.settings)
+        self.objective, sample, needs_start = dry_run(self.objective, workloads.sample, self.settings)
         self.keeps_start |= needs_start
         self.workloads = Workloads(sample, workloads.shortcuts, workloads.backend, workloads.world_size)
         self._forget_traces()
-
-    def _budget(self) -> int:
-        if self.config.memory != "auto":
-            return size_in_bytes(self.config.memory)
-        return self.hardware.usual_budget
 
     # Choosing.
 
     def _choose(self) -> Plan:
         """If none fits, it is the leanest."""
-        layouts = self._ladder(self.goes_by_time)
+        layouts = self._candidates(self.goes_by_time)
         distinct = list(dict.fromkeys(layouts))
         with self.meshes:
             if not self.goes_by_time or len(distinct) == 1:
@@ -168,7 +163,7 @@ class Planner:
             last_resorts = [layout for layout in distinct if layout.offload == "all"]
             return self._fastest_that_fits(usual) or self._fastest_that_fits(last_resorts) or self._judge(layouts[-1])
 
-    def _ladder(self, at_every_size: bool) -> list[Layout]:
+    def _candidates(self, at_every_size: bool) -> list[Layout]:
         if isinstance(self.config.micro_tokens, int):
             sizes = [self.config.micro_tokens]
             least = self.config.micro_tokens
@@ -178,7 +173,7 @@ class Planner:
         else:
             *sizes, least = self.workloads.sizes_to_try(self.hardware.kind)
         can_offload = self.hardware.kind == "cuda"  # elsewhere, the device's memory is the host's
-        return ladder(self.config, sizes, least, self.layers, self.ranks.world_size, can_offload)
+        return candidate_layouts(self.config, sizes, least, self.layers, self.ranks.world_size, can_offload)
 
     def _first_that_fits(self, layouts: Iterable[Layout]) -> Plan | None:
         plans = (self._judge(layout) for layout in layouts if not self._is_hopeless(layout))
@@ -191,7 +186,7 @@ class Planner:
         needed = self.estimator.block_bytes / (self.ranks.world_size if layout.shard else 1)
         if layout.offload == "none":
             rows = len(self.workloads.heaviest(layout.micro_tokens)[0].batch.tokens)
-            needed += self.layers * rows * self.estimator.row_bytes
+            needed += self.layers * rows * self.estimator.token_bytes
         return needed > self.budget
 
     def _fastest_that_fits(self, layouts: Iterable[Layout]) -> Plan | None:
@@ -225,7 +220,7 @@ class Planner:
         return layout.recomputed > 0 and layout.offload == "none" and self.config.recompute == "auto"
 
     def _untraced(self) -> Plan:
-        layout = self._ladder(at_every_size=False)[0]
+        layout = self._candidates(at_every_size=False)[0]
         packing = self.workloads.packing(layout.micro_tokens)
         keeps_start = self.is_forked or self.keeps_start
         return Plan(layout, packing, Trace(), 0, self.budget, None, keeps_start=keeps_start, is_traced=False)
@@ -330,12 +325,57 @@ class Planner:
         return self.meshes.enter_context(fake_mesh(self.ranks))
 
 
+def budget_of(config: TrainConfig, hardware: Hardware) -> int:
+    return hardware.usual_budget if config.memory == "auto" else size_in_bytes(config.memory)
+
+
+def shortcuts_of(model: Decoder, config: TrainConfig) -> Packing:
+    share = model.has_shortcuts and config.share_prefix
+    return Packing(share=share, skip=model.has_shortcuts, long_after=model.spec.long_after)
+
+
+def plan_as_before(
+    planner: Callable[[Config, Hardware], Planner], config: Config, hardware: Hardware, in_use_at_start: int
+) -> Plan:
+    """The plan that a resumed run began with. If that no longer fits, one with the same micro-batches, and else any.
+
+    The layout follows from the free memory. Another micro-batch size gives the same maths, but other rounding and other
+    dropout masks. So a run that can keep its layout does, and ends as it would have if it had never stopped.
+    """
+    now = planner(config, hardware)
+    if config.train.memory != "auto" or hardware.kind != "cuda" or hardware.in_use == in_use_at_start:
+        return now.plan()
+
+    before = planner(config, hardware.with_in_use(in_use_at_start)).plan()
+    if before.problem:  # the run began on a larger GPU
+        return now.plan()
+    if before.peak_bytes <= now.budget:
+        if now.budget >= before.budget + GIB:
+            logger.warning(
+                "More memory is free than when this run began. It keeps its layout: set train.memory to plan anew."
+            )
+        return replace(before, budget=now.budget)
+
+    same_batches = replace(config, train=replace(config.train, micro_tokens=before.layout.micro_tokens))
+    plan = planner(same_batches, hardware).plan()
+    if not plan.problem:
+        logger.warning(
+            "Less memory is free than when this run began, so it takes a leaner layout with the same micro-batches."
+        )
+        return plan
+    logger.warning(
+        "Less memory is free than when this run began, and its micro-batches no longer fit. Smaller ones round "
+        "otherwise, and draw other dropout masks. To carry on exactly, stop and close what holds the memory."
+    )
+    return now.plan()
+
+
 def _on_device(parts: Counter[str]) -> Counter[str]:
     return Counter({name: size for name, size in parts.items() if name != HOST})
 
 
-def _say_untraceable(what: str, error: Exception, consequence: str) -> None:
-    notice(
+def _warn_untraceable(what: str, error: Exception, consequence: str) -> None:
+    logger.warning(
         f"The planner cannot trace this {what} on tensors with no values ({type(error).__name__}: "
         f"{first_line(error)}). {consequence}, so the run may need more memory than there is."
     )

@@ -11,24 +11,25 @@ from minitune.data.dataset import load_dataset
 from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, counted
 from minitune.hardware import DTYPE_NAMES, detect
-from minitune.io.startup import paused_gc
-from minitune.objectives import choose_objective
-from minitune.planner.advice import what_to_lower
-from minitune.planner.cards import named_card
+from minitune.io.process import paused_gc
 from minitune.planner.estimate import LONG
+from minitune.planner.gpus import named_gpu
 from minitune.planner.plan import GIB, Plan, Planner
+from minitune.planner.planned_model import what_to_lower
 from minitune.planner.sampling import KV_CACHE
 from minitune.planner.workload import DataSample
+from minitune.store.earlier import open_source, with_base
+from minitune.training.objectives import choose_objective
 from minitune.training.schedule import Schedule
-from minitune.weights.adapter import Adapter
 from minitune.weights.source import ModelSource
 
 
 @paused_gc()
-def show_plan(config: Config, gpu: str | None, as_json: bool, adapter: Adapter | None = None) -> None:
-    if config.train.debug:  # such a run is not traced, but what it would need is the plain code's memory
+def show_plan(config: Config, gpu: str | None, as_json: bool) -> None:
+    config = with_base(config)
+    if config.train.debug:  # such a run is not traced, but what it would need is the reference code's memory
         config = replace(config, train=replace(config.train, debug=False, kernels="plain"))
-    hardware = named_card(gpu) if gpu else detect(config.train.device)
+    hardware = named_gpu(gpu) if gpu else detect(config.train.device)
     devices = config.train.devices
     if devices == "all":
         if gpu:
@@ -37,7 +38,7 @@ def show_plan(config: Config, gpu: str | None, as_json: bool, adapter: Adapter |
     hardware = hardware.shared_by(devices)
     check_device(config, hardware)
 
-    source = ModelSource(config, adapter=adapter)
+    source = open_source(config)
     model = source.set_up(hardware, None)
     ranks = Ranks(torch.device("cpu"), world_size=devices)
     sample = _sample(source)

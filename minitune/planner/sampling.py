@@ -11,10 +11,10 @@ import torch
 
 from minitune.config import Config
 from minitune.hardware import Hardware
-from minitune.layers.nf4 import NF4Weight
 from minitune.models.decoder import Decoder
 from minitune.ops.backend import ONEDNN
-from minitune.planner.cards import Rates
+from minitune.ops.nf4 import NF4Weight
+from minitune.planner.gpus import Rates
 from minitune.sampling.sampler import LOGITS_BYTES, Sampler
 from minitune.sampling.set_up import GPU_SLOTS, dense_bytes, share_out
 

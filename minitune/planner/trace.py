@@ -16,19 +16,20 @@ from torch import Tensor, nn
 
 from minitune.config import TrainConfig
 from minitune.distributed.ranks import is_sharded, local_shard
+from minitune.hardware import CPU
 from minitune.layers.experts import RoutedExperts
 from minitune.models.decoder import Decoder
-from minitune.planner.fakes import fake_copy
+from minitune.ops.edits import edited_ops
+from minitune.planner.dry_run import InventedValues
+from minitune.planner.fakes import TracedBackend, fake_copy
 from minitune.planner.layout import Layout, OnLoaded, place
 from minitune.planner.memory_tracker import HOST, MemoryTracker
-from minitune.planner.quick_fakes import CPU, QuickFakeMode
-from minitune.planner.rehearsal import InventedValues
+from minitune.planner.quick_fakes import QuickFakeMode
 from minitune.planner.timeline import BACKWARD, BETWEEN, EVALUATION, FORWARD, UPDATE, Stretch, Trace, deepened
-from minitune.planner.traced_backend import TracedBackend
 from minitune.planner.work import Work
 from minitune.planner.workload import Workload
 from minitune.sampling.passes import idle_pass
-from minitune.training.objective import Learner, Objective
+from minitune.training.objective import Objective, Root
 from minitune.training.optimizer import Parameters, make_optimizer
 from minitune.weights.load import base_weights
 
@@ -61,18 +62,18 @@ class Tracer:
         self.tracker = MemoryTracker("cpu")
         self.backend = TracedBackend(**vars(model.backend), tracker=self.tracker)
         self.clock = _Clock(self.tracker)
-        self.learner: Learner | None = None
+        self.root: Root | None = None
 
     def trace(self, workload: Workload, recompute: bool) -> Trace:
         """A step of one pass, in which every block is recomputed, or none."""
-        is_usual = self.objective == Objective() and not self.model.backend.edited
+        is_usual = self.objective == Objective() and not edited_ops()
         with self._fake_mode, nullcontext() if is_usual else InventedValues(), self.tracker:
-            if self.learner is None:
-                self.learner = self._load()
-                self.at_rest = self._weights_and_gradients(self.learner.model)
+            if self.root is None:
+                self.root = self._load()
+                self.at_rest = self._weights_and_gradients(self.root.model)
                 self.update = self._update()
-            self.learner.model.recomputed = len(self.traced_blocks) if recompute else 0
-            in_pass = self._pass(self.learner, workload)
+            self.root.model.recomputed = len(self.traced_blocks) if recompute else 0
+            in_pass = self._pass(self.root, workload)
 
         at_rest = self.at_rest + Counter(self.update.at_end)
         if self.keeps_start or self.uses_start:
@@ -103,15 +104,15 @@ class Tracer:
 
     # What is there between steps.
 
-    def _load(self) -> Learner:
+    def _load(self) -> Root:
         """With the gradients that an earlier pass leaves behind."""
         tracker = self.tracker
         tracker.label = "weights"
         model = fake_copy(self.model, self.traced_blocks, self.backend, self.shards)
         model.swap_in_start = self._swap_in_start
-        learner = Learner(model, self.objective)
+        root = Root(model)
         layout = Layout(micro_tokens=0, recomputed=0, shard=self.mesh is not None, offload=self.offload)
-        place(learner, layout, CPU, self.mesh, partial(_announce_weights, model))
+        place(root, layout, CPU, self.mesh, partial(_announce_weights, model))
 
         on_host = [p for p in model.parameters() if is_sharded(p) and self.on_host]
         if model.embedding_on_host:
@@ -123,7 +124,7 @@ class Tracer:
             self._book_gradient(parameter)
             parameter.register_post_accumulate_grad_hook(self._book_gradient)
         self.clock.watch(model, self.traced_blocks)
-        return learner
+        return root
 
     def _book_gradient(self, parameter: Tensor) -> None:
         self.tracker.book(local_shard(parameter.grad).untyped_storage(), HOST if self.on_host else "gradients")
@@ -173,23 +174,23 @@ class Tracer:
 
     # A pass.
 
-    def _pass(self, learner: Learner, workload: Workload) -> list[Stretch]:
+    def _pass(self, root: Root, workload: Workload) -> list[Stretch]:
         clock = self.clock
         self.tracker.label = "activations"
         clock.start(EVALUATION)
         if workload.held_out is not None:
             with torch.no_grad():
-                learner.eval()(workload.held_out, 1, 1)
+                root.eval()(self.objective.batch_loss, workload.held_out, 1, 1)
 
         if not workload.accumulates:
-            for index, block in zip(self.traced_blocks, learner.model.blocks, strict=True):
+            for index, block in zip(self.traced_blocks, root.model.blocks, strict=True):
                 clock.cut(BETWEEN, index)
                 block.zero_grad()
             clock.cut(BETWEEN)
-            learner.zero_grad()
+            root.zero_grad()
 
         clock.cut(FORWARD)
-        loss, _ = learner.train()(workload.batch, 1, 1)
+        loss, _ = root.train()(self.objective.batch_loss, workload.batch, 1, 1)
         self.tracker.label = "backward"
         clock.cut(BACKWARD)
         loss.backward()

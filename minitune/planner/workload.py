@@ -1,32 +1,29 @@
 """From the data to what the planner traces: the micro-batch sizes worth trying, and its heaviest batches."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import islice
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
-from minitune.batch import Batch
-from minitune.config import Config
+from minitune.batch import Batch, Example
 from minitune.config.row_forms import ROW_FORMS
-from minitune.data.bins import ALIGN
+from minitune.config.settings import Config
 from minitune.data.cache import Examples
 from minitune.data.chats.rows.labels import LABEL
 from minitune.data.dataset import Dataset
-from minitune.data.example import Example
-from minitune.data.packing import Packing, pack
-from minitune.ops.backend import Backend
-from minitune.ops.fused.chunked_attention import LONG, is_long
-from minitune.planner.worst_cases import shaped_like, stand_in, worst_cases
+from minitune.data.packing import ALIGN, Packing, is_token_column, pack
+from minitune.ops.attention import TILE
+from minitune.ops.backend import FLASH, Backend
 from minitune.training.schedule import Schedule
 
 SAMPLED = 256  # examples
 SIZES = (256, 512, 768, 1024, 2048, 4096, 8192, 16384)
-SIZES_BETWEEN = (1536, 3072, 6144, 12288)  # on a card, memory often runs out between two of those
-# What one more pass costs, in rows: launches, and reading or unpacking every weight once more.
+SIZES_BETWEEN = (1536, 3072, 6144, 12288)  # on a GPU, memory often runs out between two of those
+# What one more pass costs, in tokens: launches, and reading or unpacking every weight once more.
 PASS_COST = {"cuda": 256, "mps": 256, "cpu": 100}
 ABOUT_AS_FAST = {"cuda": 1.04, "mps": 1.04, "cpu": 1.1}  # as a multiple of the least cost
 
@@ -106,8 +103,8 @@ class Workloads:
         """One for each way in which the sample packs, the smallest first."""
         by_packing = {}
         for size in sorted(SIZES + SIZES_BETWEEN):
-            rows = tuple(len(batch.tokens) for step in self.batches(size) for batch in step)
-            by_packing[rows] = min(size, max(rows))  # as above, for evaluation's sake
+            lengths = tuple(len(batch.tokens) for step in self.batches(size) for batch in step)
+            by_packing[lengths] = min(size, max(lengths))  # as above, for evaluation's sake
         return sorted(set(by_packing.values()))
 
     def _batches(self, micro_tokens: int) -> list[list[Batch]]:
@@ -130,26 +127,62 @@ class Workloads:
         held_out = max(pack(self.sample.held_out, packing), key=_weight) if self.sample.held_out else None
         if held_out is not None and _weight(held_out) <= _weight(heaviest):  # and it keeps no activations
             held_out = None
-        workloads = [Workload(heaviest, accumulates, held_out)]
-
-        # Long segments keep no masks, so a batch of shorter ones can need more memory with fewer rows.
-        if self.backend.builds_masks and is_long(heaviest.segments):
-            most_masked = max(candidates, key=_mask_entries)
-            if _mask_entries(most_masked) > _mask_entries(heaviest):
-                workloads.append(Workload(most_masked, accumulates, None))
-        return workloads
+        return [Workload(heaviest, accumulates, held_out)]
 
 
 def _weight(batch: Batch) -> float:
-    return len(batch.tokens) + sum(batch.segments.key_lengths) / 8  # a key is far narrower than a row
-
-
-def _mask_entries(batch: Batch) -> int:
-    """The most that a block may keep for backward."""
-    lengths = zip(batch.segments.query_lengths, batch.segments.key_lengths, strict=True)
-    return sum(queries * keys for queries, keys in lengths if keys <= LONG)
+    return len(batch.tokens) + sum(batch.segments.key_lengths) / 8  # a key is far narrower than a token's activations
 
 
 def _longest(examples: Examples) -> list[Example]:
     places = dict.fromkeys(int(examples.column(size).argmax()) for size in ("length", "distinct"))
     return [examples[place] for place in places]
+
+
+def stand_in(length: int, token: int, columns: Mapping[str, Any], prompt: int = 0) -> Example:
+    """An example that repeats one token, so that it shares no prefix with one that repeats another.
+
+    `prompt` is how many of its first tokens no loss reads.
+    """
+    first_supervised = min(1 + prompt, length - 1)
+    return Example(np.full(length, token, np.int32), np.arange(length) >= first_supervised, columns=columns)
+
+
+def shaped_like(example: Example, length: int, number: int = 0) -> Example:
+    """A stand-in with its columns, and as many branches, each of `length` tokens. Each `number` gives others."""
+    n_branches = example.n_branches
+    branches = [stand_in(length, number * n_branches + i, {}) for i in range(n_branches)]
+    return _with_token_columns_to_fit(example.with_branches(branches))
+
+
+def _with_token_columns_to_fit(example: Example) -> Example:
+    branches = example.branches
+    resized = {}
+    for name, value in branches[0].columns.items():
+        if is_token_column(value):
+            resized[name] = [value.new_zeros(branch.n_supervised, *value.shape[1:]) for branch in branches]
+    return example.with_columns(**resized)
+
+
+def worst_cases(longest: Example, n_examples: int, packing: Packing, backend: Backend) -> list[Batch]:
+    """With no data to go by: micro-batches that need as much memory as any could, on a rank with `n_examples` a step.
+
+    The first has the most tokens, all supervised, in examples as long as `longest`.
+    """
+    skipped = 1 if packing.skip else 0  # an example's last token then never enters the model
+    longest_tokens = len(longest) - skipped
+    most_tokens = min(packing.micro_tokens // ALIGN * ALIGN, n_examples * longest_tokens)
+
+    def filled_with(tokens_each: int, prompt: int) -> Batch:
+        n_whole, rest = divmod(max(most_tokens, tokens_each), tokens_each)  # one that is too long goes alone
+        lengths = [tokens_each] * n_whole
+        if rest >= ALIGN:
+            lengths.append(rest)
+        examples = [stand_in(n + skipped, i, longest.columns, prompt) for i, n in enumerate(lengths)]
+        (batch,) = pack(examples, replace(packing, micro_tokens=sum(lengths) + ALIGN))
+        return batch
+
+    cases = [filled_with(longest_tokens, prompt=0)]
+    if FLASH not in backend.fast and packing.skip and longest_tokens > TILE:  # the last tile, with every key, is full
+        cases.append(filled_with(longest_tokens, prompt=longest_tokens % TILE))
+    return cases

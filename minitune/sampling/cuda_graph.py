@@ -42,7 +42,7 @@ class GraphedSteps:
         return logits.index_select(0, to_device(torch.tensor(list(by_slot)), cache.device))
 
 
-def distance_from_twin(forward: Forward, device: torch.device) -> float:
+def distance_from_eager(forward: Forward, device: torch.device) -> float:
     """How far a few replayed steps' logits are from those of ordinary steps, as a share of their size."""
     results = []
     for step in (decode, GraphedSteps()):

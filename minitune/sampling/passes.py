@@ -18,7 +18,7 @@ from torch import Tensor
 
 from minitune.batch import Batch, Segments
 from minitune.hardware import to_device
-from minitune.ops.cached_segments import CachedSegments, KeyBlock
+from minitune.ops.decode_attention import CachedSegments, KeyBlock
 from minitune.sampling.kv_cache import CacheView, KVCache
 from minitune.sampling.prefixes import Prefix, Tokens, length_of, path_to
 
@@ -88,7 +88,7 @@ def _prefill_pass(spans: list[Span], cache: KVCache) -> tuple[Batch, CacheView]:
         positions=joined(np.arange(len(span.rows) - len(span.tokens), len(span.rows)) for span in spans),
         segments=Segments.of(query_lengths, key_lengths, key_index),
         last_block_segments=Segments.of([1] * len(spans), key_lengths, key_index, last_rows),
-        rows=last_rows[:0],  # no logits are wanted
+        logits_indices=last_rows[:0],  # no logits are wanted
         targets=nothing,
         owners=nothing,
         n_examples=len(spans),

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minitune.errors import RunError, UserError, notice
+from minitune.errors import RunError, UserError, logger
 from minitune.io.progress import ProgressBar
 from minitune.models.spec import Spec
 from minitune.sampling.cuda_graph import GraphedSteps
@@ -174,7 +174,7 @@ class Sampler:
         slot_bytes = slot_rows * row_bytes + state_bytes + self.spec.vocab * LOGITS_BYTES
         n_slots = min(len(prefix_of), self.most_slots, (self.memory - shared_bytes) // slot_bytes)
         if n_slots < 1:
-            notice(
+            logger.warning(
                 f"One answer needs {(shared_bytes + slot_bytes) / 2**30:.2f} GiB for its KV cache, where train.memory "
                 f"leaves {self.memory / 2**30:.2f}. If memory runs out, ask for fewer tokens."
             )

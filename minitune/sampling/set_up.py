@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from minitune.batch import Batch
-from minitune.errors import first_line, notice
+from minitune.errors import first_line, logger
 from minitune.hardware import can_capture_graph
 from minitune.layers.experts import RoutedExperts
-from minitune.layers.folded import FoldedCopies
-from minitune.models.cache import Cache
+from minitune.layers.merged import MergedWeights
+from minitune.models.context import Cache
 from minitune.models.decoder import Decoder
 from minitune.ops.backend import CACHED
-from minitune.sampling.cuda_graph import distance_from_twin
+from minitune.ops.edits import edited_ops, is_hooked
+from minitune.sampling.cuda_graph import distance_from_eager
 from minitune.sampling.sampler import Sampler
 
 COPIES_SHARE = 0.75  # the most of the spare memory that dense copies take
@@ -32,7 +33,7 @@ def set_up_sampler(
 ) -> Sampler:
     """`next_logits` is a way to call the model's own, such as through FSDP's root. The weights must not change."""
     copies_bytes, cache_bytes = share_out(model, spare_bytes)
-    copies = FoldedCopies(model, model.backend, copies_bytes)
+    copies = MergedWeights(model, model.backend, copies_bytes)
 
     def forward(batch: Batch, kv_cache: Cache) -> Tensor:
         with copies.in_use(), torch.no_grad():
@@ -60,16 +61,20 @@ def dense_bytes(model: Decoder) -> int:
 
 def _never_waits_for_the_host(model: Decoder) -> bool:
     are_grouped = all(module.is_grouped for module in model.modules() if isinstance(module, RoutedExperts))
-    return CACHED in model.backend.fast and are_grouped and not (model.embedding_on_host or model.backend.compiled)
+    runs_python = edited_ops() or is_hooked([*model.linears().values(), *model.loras().values(), model.lm_head])
+    is_fused = CACHED in model.backend.fast and are_grouped and not runs_python  # a replay would skip that Python
+    return is_fused and not (model.embedding_on_host or model.backend.compiled)
 
 
 def _graph_passes_its_check(sampler: Sampler) -> bool:
     """A fork's layer may read a length on the host, which a graph would never see change."""
     try:
-        distance = distance_from_twin(sampler.forward, sampler.device)
-        problem = f"differs from its twin by {distance:.1e}" if distance > GRAPH_TOLERANCE else None
+        distance = distance_from_eager(sampler.forward, sampler.device)
+        problem = f"differs from eager decoding by {distance:.1e}" if distance > GRAPH_TOLERANCE else None
     except RuntimeError as error:
         problem = first_line(error)
     if problem:
-        notice(f"Decoding by a CUDA graph failed its check ({problem}). Going without: same results, less speed.")
+        logger.warning(
+            f"Decoding by a CUDA graph failed its check ({problem}). Going without: same results, less speed."
+        )
     return problem is None

@@ -1,1 +1,1 @@
-"""The training loop, and what it is made of: the objective, the optimizer and the schedule."""
+"""The parts of a `Trainer`. Read objective.py and optimizer.py first."""

@@ -1,24 +1,24 @@
-"""What training minimises. To train for something else, pass `minitune.train` another `Objective`.
+"""What training minimises. To train for something else, pass another `Objective`.
 
-A loss function returns a sum over its micro-batch, never a mean. `Learner.forward` divides each such sum by the
-denominator of the whole step, so the micro-batches' losses add up to the step's mean. A mean of means would give a
-token in a short micro-batch more weight than one in a long one, and the update would depend on how the step was cut up.
+A loss function returns a sum over its micro-batch, never a mean. `batch_loss` divides each such sum by the denominator
+of the whole step, so the micro-batches' losses add up to the step's mean. A mean of means would give a token in a
+short micro-batch more weight than one in a long one, and the update would depend on how the step was cut up.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from minitune.batch import Batch
-from minitune.checks import validate
-from minitune.data.example import Example
-from minitune.models.cache import Cache
+from minitune.batch import Batch, Example
+from minitune.errors import UserError
 from minitune.models.decoder import Decoder
-from minitune.training.policy import Policy
+from minitune.training import validate
+from minitune.training.policy import Prepare
 
+T = TypeVar("T")
 Metrics = dict[str, Tensor]  # more sums, divided like the loss and logged beside it
 
 
@@ -42,34 +42,23 @@ class Objective:
     loss: Callable[[Decoder, Batch], tuple[Tensor, Metrics]] = next_token_loss
     denominator: Callable[[Sequence[Example]], float] = supervised_tokens
     columns: Sequence[str] = ()  # numeric columns of the data file, to read as `batch.columns` and `example.columns`
-    # A whole step's examples -> those to pack. It may add reference scores, or sample answers.
-    prepare: Callable[[Policy, Sequence[Example]], Sequence[Example]] | None = None
+    # A whole step's examples -> those to pack. DPO adds the reference model's scores here, and GRPO samples answers.
+    prepare: Prepare | None = None
     # The same examples -> those that `prepare` will score `as_started`, if they can be known before training.
     reference: Callable[[Sequence[Example]], Sequence[Example]] | None = None
 
     def __post_init__(self) -> None:
         validate.check_objective(self.loss, self.denominator, self.columns, self.prepare, self.reference)
 
+    def divisors(self, examples: Sequence[Example]) -> tuple[float, int]:
+        """For a whole step, on all the GPUs: the loss's denominator, and how many branches it has."""
+        denominator = validate.checked_denominator(self.denominator(examples), examples)
+        return denominator, sum(len(example.supervised_branches) for example in examples)
 
-class Learner(nn.Module):
-    """The model and its objective, as one module.
-
-    FSDP gathers a module's weights when that module is called. So every use of a parameter, the loss included,
-    happens inside this one's forward.
-    """
-
-    def __init__(self, model: Decoder, objective: Objective) -> None:
-        super().__init__()
-        self.model = model
-        self.objective = objective
-
-    def denominator(self, examples: Sequence[Example]) -> float:
-        return validate.checked_denominator(self.objective.denominator(examples), examples)
-
-    def forward(self, batch: Batch, denominator: float, n_branches: int) -> tuple[Tensor, Metrics]:
+    def batch_loss(self, model: Decoder, batch: Batch, denominator: float, n_branches: int) -> tuple[Tensor, Metrics]:
         """This micro-batch's part of the step's loss, and of each number to log."""
-        with self.model.collect_balance_losses() as balance_losses:
-            returned = self.objective.loss(self.model, batch)
+        with model.collect_balance_losses() as balance_losses:
+            returned = self.loss(model, batch)
         total, sums = validate.checked_loss(returned)  # the same values, or an error if they have the wrong form
         loss = total / denominator
         metrics = {"loss": loss} | {name: value / denominator for name, value in sums.items()}
@@ -80,11 +69,27 @@ class Learner(nn.Module):
             loss = loss + metrics["balance_loss"]
         return loss, {name: value.detach() for name, value in metrics.items()}
 
-    def next_logits(self, batch: Batch, kv_cache: Cache) -> Tensor:
-        """For generating. Under FSDP, this counts as a forward too."""
-        return self.model.next_logits(batch, kv_cache)
 
-    def log_probabilities(self, batch: Batch, as_started: bool) -> Tensor:
-        """For `prepare`: one for each branch. So does this."""
-        with self.model.as_started() if as_started else nullcontext():
-            return -batch.branches.sum(token_losses(self.model, batch))
+def checked_objective(given: object) -> Objective:
+    if not isinstance(given, Objective):
+        name = getattr(given, "__name__", "loss")
+        raise UserError(
+            f"objective is a {type(given).__name__}, and not a minitune.Objective. "
+            f"Wrap the loss function in one: objective=minitune.Objective({name})."
+        )
+    return given
+
+
+class Root(nn.Module):
+    """`root(function, ...)` is `function(model, ...)`.
+
+    FSDP gathers a module's weights when that module is called. So every use of the model, the loss included,
+    happens inside this one's forward.
+    """
+
+    def __init__(self, model: Decoder) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: Callable[..., T], *arguments: Any) -> T:
+        return function(self.model, *arguments)

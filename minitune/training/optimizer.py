@@ -1,19 +1,17 @@
-"""From gradients to an update: adding them up over the ranks, clipping, the learning rate, and AdamW or another."""
+"""From gradients to an update: adding them up over the GPUs, clipping them, and AdamW."""
 
-import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from minitune.checks import validate
-from minitune.config import TrainConfig
+from minitune.config.settings import TrainConfig
 from minitune.distributed.ranks import Ranks, is_sharded, local_shard
+from minitune.hardware import to_host
 from minitune.models.decoder import Decoder
 from minitune.training.adamw8bit import AdamW8bit
-from minitune.training.loss_scale import LossScale
 
 
 class Parameters(list[nn.Parameter]):
@@ -42,21 +40,37 @@ def make_optimizer(parameters: Parameters, config: TrainConfig) -> torch.optim.O
 
 
 class Optimizer:
-    """Any `torch.optim.Optimizer`, with all that happens between backward and its update."""
+    """A `torch.optim.Optimizer`, with all that happens between backward and its update."""
 
     def __init__(self, model: Decoder, config: TrainConfig, ranks: Ranks, make: MakeOptimizer = make_optimizer) -> None:
-        config = replace(config, lr=config.peak_lr)
         self.parameters = Parameters(model)
-        self.inner = validate.checked_optimizer(make(Parameters(model), config))
+        self.inner = make(Parameters(model), replace(config, lr=config.peak_lr))
         self.loss_scale = LossScale(model.dtype)
         self.max_grad_norm = config.max_grad_norm
         self.ranks = ranks
-        # Each group's learning rate, as a multiple of the schedule's. LoRA+ gives B a higher one than A.
-        self.lr_ratios = validate.checked_lr_ratios(self.inner.param_groups)
-        closure = inspect.signature(self.inner.step).parameters.get("closure")
-        self._needs_closure = closure is not None and closure.default is closure.empty
-        self._is_forked = make is not make_optimizer
-        self._is_paused = False
+
+    def step(self, lr: float, run_again: Callable[[], float]) -> float:
+        """Updates the weights, unless the gradient's norm is not finite, and returns that norm.
+
+        `run_again` repeats the step's forward and backward, and gives its loss. In bf16 and fp32 it is not needed.
+        """
+        norm = self.finish_gradients(run_again)
+        if math.isfinite(norm):
+            self.update(lr, run_again)
+            self.loss_scale.count_calm_step()
+        return norm
+
+    def finish_gradients(self, run_again: Callable[[], float]) -> float:
+        norm = self._reduce_and_clip()
+        while not math.isfinite(norm) and self.loss_scale.halve():  # they have overflowed in fp16
+            run_again()
+            norm = self._reduce_and_clip()
+        return norm
+
+    def update(self, lr: float, run_again: Callable[[], float]) -> None:
+        for group in self.inner.param_groups:
+            group["lr"] = lr
+        self.inner.step()
 
     def zero_grad(self) -> None:
         self.inner.zero_grad()
@@ -64,8 +78,8 @@ class Optimizer:
             parameter.grad = None
 
     @torch.no_grad()
-    def reduce_and_clip_gradients(self) -> Tensor:
-        """Sums them over the ranks, takes the loss scale out, and clips. Returns their norm before clipping."""
+    def _reduce_and_clip(self) -> float:
+        """Sums the gradients over the ranks, takes the loss scale out, and clips. Returns the norm before that."""
         if all(parameter.grad is None for parameter in self.parameters):  # a step of GRPO may have had no pass
             for parameter in self.parameters:
                 parameter.grad = torch.zeros_like(parameter)
@@ -86,25 +100,38 @@ class Optimizer:
         else:
             clip = (self.max_grad_norm / (norm + 1e-6)).clamp(max=1.0)
         torch._foreach_mul_(gradients, (clip * to_unscaled_sum).to(gradients[0].device))
-        return norm.to(self.ranks.device)
+        return to_host({"norm": norm})["norm"]
 
-    def step(self, lr: float, closure: Callable[[], float]) -> None:
-        if self._is_paused:
-            return
-        for index, group in enumerate(self.inner.param_groups):
-            group["lr"] = lr * self.lr_ratios.get(index, 1.0)
-        with validate.explaining_sharded_step(self._is_forked and is_sharded(self.parameters[0])):
-            if self._needs_closure:
-                self.inner.step(closure)
-            else:
-                self.inner.step()
-        self.loss_scale.count_calm_step()
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """In here, `step` changes nothing."""
-        self._is_paused = True
-        try:
-            yield
-        finally:
-            self._is_paused = False
+class LossScale:
+    """The number that the loss is multiplied by before backward. In bf16 and fp32 it is always 1.
+
+    fp16 flushes numbers under 6e-8 to zero, and many gradients are smaller. The best scale is the largest that does not
+    overflow, and is found by trying. A step that overflows is run again rather than skipped, so no example is lost.
+    """
+
+    START = 2.0**16
+    CALM_STEPS = 1000  # with no overflow, after which a larger scale is tried
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.active = dtype == torch.float16
+        self.value = self.START if self.active else 1.0
+        self.calm_steps = 0
+
+    @property
+    def remedy(self) -> str:
+        """For a loss or a gradient that is not finite."""
+        return "Lower train.lr, or set model.dtype to bf16 or fp32" if self.active else "Lower train.lr"
+
+    def halve(self) -> bool:
+        """False if it is down to 1 already."""
+        if self.value <= 1:
+            return False
+        self.calm_steps = 0
+        self.value /= 2
+        return True
+
+    def count_calm_step(self) -> None:
+        self.calm_steps += 1
+        if self.active and self.calm_steps % self.CALM_STEPS == 0:
+            self.value *= 2

@@ -1,34 +1,82 @@
-"""What an objective's `prepare` may ask of the model, before a step is packed.
+"""The trainer as an objective's `prepare` sees it, in one step or one evaluation.
 
-Every rank runs `prepare` on the whole step. The policy shares the work out among them, and gives all of them every
+Every rank runs `prepare` on the whole step. The trainer shares the work out among them, and gives all of them every
 result. So nothing that `prepare` decides can depend on the micro-batches or the number of ranks.
 """
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from statistics import fmean
+from typing import Any
 
-from minitune.data.example import Example
+import torch
+
+from minitune.batch import Example
+from minitune.errors import UserError
+from minitune.hardware import seeded
+from minitune.training import validate
+from minitune.training.reference_scores import ReferenceScores
+from minitune.training.schedule import seed_from
 
 
-class Policy(ABC):
-    """The model, with no gradients and no dropout. A run has a real one, and the planner a stand-in."""
+class Policy:
+    """A view of the trainer that adds what belongs to the step: its number, its log, and its rewards."""
 
-    def __init__(self, step: int) -> None:
+    def __init__(self, trainer: Any, step: int, known: ReferenceScores | None = None) -> None:
+        """The reference model's scores are looked up in `known`, if there is one, and kept."""
+        self.trainer = trainer
         self.step = step  # that is being prepared. In an evaluation, it is the last one that was taken.
+        self.known = known
         self.logged: dict[str, float] = {}
 
-    @abstractmethod
-    def log_probabilities(self, examples: Sequence[Example], as_started: bool = False) -> list[list[float]]:
-        """For each example, for each branch: the sum over its supervised tokens."""
+    def __getattr__(self, name: str) -> Any:
+        """Such as `decode`."""
+        return getattr(vars(self).get("trainer"), name)
 
-    @abstractmethod
-    def sample(self, prompts: Sequence[Example]) -> list[Example]:
-        """Each prompt with a branch for each answer, by the `grpo` settings. Its column `stopped` says which ended."""
+    def log_probabilities(
+        self, examples: Sequence[Example], as_started: bool = False, per_token: bool = False
+    ) -> list[list[Any]]:
+        if self.known is None or per_token or not as_started:
+            return list(self.trainer.log_probabilities(examples, as_started, per_token))
+        missing = self.known.missing(examples)
+        self.known.add(missing, self.trainer.log_probabilities(missing, as_started))
+        return [self.known.of(example) for example in examples]
 
-    @abstractmethod
+    def sample(self, prompts: Sequence[Example], **options: Any) -> list[Example]:
+        started = time.perf_counter()
+        options.setdefault("seed", seed_from(self.config.train.seed, self.step))
+        groups: list[Example] = self.trainer.sample(prompts, **options)
+        answers = [answer for group in groups for answer in group.branches]
+        n_tokens = sum(answer.n_supervised for answer in answers)
+        if answers:
+            self.log("answer_length", n_tokens / len(answers))
+            self.log("cut_off_share", 1 - fmean(answer.columns["stopped"] for answer in answers))
+            # The tokens were drawn from the model, so the mean of their -log p estimates its entropy, at no cost.
+            self.log("entropy", -sum(answer.columns["log_probability"] for answer in answers) / n_tokens)
+            self.log("sampling_seconds", time.perf_counter() - started)
+        return groups
+
     def rewards(self, groups: Sequence[Example]) -> list[list[float | None]]:
         """For each answer of each group from `sample`: the sum of grpo.rewards, or None if none of them scored it."""
+        if self.trainer.planned.rewards is None:
+            raise UserError("policy.rewards has no scorer to call. Set train.objective=grpo, and grpo.rewards.")
+        rewards: list[list[float | None]]
+        rewards, figures = self.trainer.planned.rewards.score(groups, self.step)
+        self.logged |= figures
+        return rewards
 
     def log(self, name: str, value: float) -> None:
-        """It goes into the step's line of metrics.jsonl as it is."""
+        """It goes into the step's metrics as it is."""
         self.logged[name] = float(value)
+
+
+Prepare = Callable[[Policy, Sequence[Example]], Sequence[Example]]
+
+
+def run_prepare(
+    prepare: Prepare, policy: Policy, examples: Sequence[Example], seed: int
+) -> tuple[list[Example], dict[str, float]]:
+    """The examples to pack, and the figures that `prepare` has logged."""
+    with seeded(seed, policy.ranks.device), torch.no_grad():  # the same on every rank, in case it draws numbers
+        prepared = prepare(policy, list(examples))
+    return validate.checked_examples(prepared, "prepare"), policy.logged

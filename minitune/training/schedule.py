@@ -5,29 +5,25 @@ Both follow from the seed and the step's number alone: never from the hardware o
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from minitune.config import TrainConfig
-from minitune.data.example import Example
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """What one update of the weights is made from."""
 
     number: int  # from 1
-    examples: list[Example]
+    examples: list[Any]
     lr: float
-    seed: int  # for dropout
-    logged: dict[str, float] = field(default_factory=dict)  # by the objective's `prepare`
 
 
 class Schedule:
-    """All the steps of a run."""
+    """All the steps of a run. It only picks from `examples`, so those may as well be rows."""
 
-    def __init__(self, config: TrainConfig, examples: Sequence[Example]) -> None:
+    def __init__(self, config: TrainConfig, examples: Sequence[Any]) -> None:
         self.config = config
         self.examples = examples
         self.per_epoch = math.ceil(len(examples) / config.batch_size)  # an epoch's last step may be short
@@ -45,8 +41,7 @@ class Schedule:
                 order = np.random.RandomState([self.config.seed, epoch]).permutation(len(order))
             start = step_in_epoch * size
             examples = [self.examples[i] for i in order[start : start + size]]
-            seed = int(np.random.SeedSequence([self.config.seed, done]).generate_state(1)[0])
-            yield Step(done + 1, examples, self.lr(done + 1), seed)
+            yield Step(done + 1, examples, self.lr(done + 1))
 
     def lr(self, number: int) -> float:
         """It rises through the warm-up, and then decays. It is never zero, so no step is spent without learning."""
@@ -58,6 +53,11 @@ class Schedule:
         if self.config.schedule == "cosine":
             return self.peak_lr * ((1 + math.cos(math.pi * progress)) / 2)
         return float(self.peak_lr)
+
+
+def seed_from(*numbers: int) -> int:
+    """Each step's random numbers follow from `train.seed` and its own number, so a checkpoint needs no random state."""
+    return int(np.random.SeedSequence(numbers).generate_state(1)[0])
 
 
 def _ceil(x: float) -> int:

@@ -10,14 +10,14 @@ import torch
 
 from minitune.checks.edits import require_edits
 from minitune.config import LoraConfig
-from minitune.errors import UserError, counted, notice
+from minitune.errors import UserError, counted, logger
 from minitune.io.files import read_json
 from minitune.io.hub import ModelFiles
-from minitune.models.adapt import AdapterSize
+from minitune.models.adapt import AdapterSize, matches, with_joined_names
 from minitune.models.decoder import Decoder
 from minitune.models.fields import Fields
 from minitune.models.spec import Spec
-from minitune.models.targets import matches, with_joined_names
+from minitune.weights.key_mapping import HEAD, TOWER, text_name
 from minitune.weights.peft_experts import AdapterShards, stacked_parameter
 from minitune.weights.peft_format import (
     ADAPTER_CONFIG,
@@ -29,7 +29,6 @@ from minitune.weights.peft_format import (
     our_name,
 )
 from minitune.weights.save import adapter_tensors
-from minitune.weights.spelling import HEAD, TOWER, text_name
 from minitune.weights.trained import TrainedTensors
 
 # Options that are read below, or that say nothing which the saved tensors do not. Any other must be off.
@@ -65,7 +64,7 @@ class Adapter:
         names = keys_by_our_name(self.shards.keys)
         self.stored = {name: key for name, key in names.items() if not TOWER.match(name)}
         if len(self.stored) < len(names):
-            notice(
+            logger.warning(
                 f"{self.files.name} has {counted(len(names) - len(self.stored), 'tensor')} for the model's towers. "
                 "Text does not pass through those, so they are left out, here and in whatever is saved from this."
             )

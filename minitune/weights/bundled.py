@@ -6,8 +6,7 @@ the merged ones. There, minitune takes the weights alone, and says so.
 
 from pathlib import Path
 
-from minitune.config import Config
-from minitune.errors import notice
+from minitune.errors import logger
 from minitune.io.hub import ModelFiles
 from minitune.weights.peft_format import ADAPTER_CONFIG, ADAPTER_FILES
 from minitune.weights.shards import MODEL_FILES
@@ -17,32 +16,27 @@ def holds_both(folder: Path) -> bool:
     return folder.is_dir() and _has_both({path.name for path in folder.iterdir()})
 
 
-def starting_adapter(config: Config) -> str | None:
-    """The adapter that a run begins with: `model.adapter`, or else the one in the folder of `model.name`."""
-    model = config.model
-    may_take_one = config.train.method == "lora" and not config.data.legacy  # earlier releases passed over it
-    if model.adapter is None and may_take_one and holds_both(Path(model.name).expanduser()):
-        return model.name
-    return model.adapter
-
-
-def say_which_is_used(files: ModelFiles, adapter: str | None, is_for_training: bool) -> None:
+def report_which_is_used(files: ModelFiles, adapter: str | None, is_for_training: bool) -> None:
     """`adapter` is the one that goes on the model in `files`."""
     has_both = _has_both(files.listing or {path.name for path in files.folder.iterdir()})
     if not has_both:
         return
     both = f"{files.name} holds both a model and an adapter."
     if adapter is not None and Path(adapter).expanduser().resolve() == Path(files.name).expanduser().resolve():
-        notice(
+        logger.warning(
             f"{both} The adapter goes on top, as transformers does for a folder. If those weights have it merged "
             f"in already, move {ADAPTER_CONFIG} away."
         )
     elif adapter is not None:
-        notice(f"{both} That adapter is not used: {adapter} takes its place.")
+        logger.warning(f"{both} That adapter is not used: {adapter} takes its place.")
     elif files.on_hub:
-        notice(f"{both} Only the model is used. If it lacks what the adapter learned, set model.adapter={files.name}.")
+        logger.warning(
+            f"{both} Only the model is used. If it lacks what the adapter learned, set model.adapter={files.name}."
+        )
     elif is_for_training:
-        notice(f"{both} This run does not use the adapter. To train on from both, merge them with `minitune export`.")
+        logger.warning(
+            f"{both} This run does not use the adapter. To train on from both, merge them with `minitune export`."
+        )
 
 
 def _has_both(filenames: set[str]) -> bool:

@@ -20,9 +20,8 @@ from torch import Tensor
 from minitune.errors import UserError
 from minitune.io.files import read_json
 from minitune.io.hub import ModelFiles
-from minitune.layers.nf4 import NF4Weight
 from minitune.ops.mxfp4 import MXFP4_BLOCK, as_nf4_parts
-from minitune.ops.nf4 import BLOCK, NF4Parts
+from minitune.ops.nf4 import BLOCK, NF4Parts, NF4Weight
 from minitune.weights.shards import Shards
 from minitune.weights.storage import Storage
 

@@ -4,26 +4,25 @@ Each tensor is read, moved to the device, quantised if it should be, and let go.
 quantised, only one is ever dense at a time, and a model that fits in 4 bits can be loaded.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minitune.errors import UserError
-from minitune.hardware import DTYPE_NAMES
+from minitune.hardware import CPU, DTYPE_NAMES, seeded
 from minitune.io.progress import progress
 from minitune.layers.dora import DoRA
 from minitune.layers.experts import RoutedExperts
 from minitune.layers.flat_nf4 import FlatNF4
+from minitune.layers.head import TokenRows
 from minitune.layers.lora import LoRA
-from minitune.layers.nf4 import NF4Weight
-from minitune.layers.token_rows import TokenRows
 from minitune.models.decoder import Decoder
-from minitune.models.outside import is_ours
+from minitune.models.forks import is_ours
+from minitune.ops.nf4 import NF4Weight
 from minitune.weights.checkpoint import Checkpoint
-from minitune.weights.spelling import CPU, HEAD, Spelling, StoredWeights, Weight, dense
+from minitune.weights.key_mapping import HEAD, KeyMapping, StoredWeights, Weight, dense
 
 
 def base_weights(model: nn.Module) -> dict[str, Weight]:
@@ -72,7 +71,7 @@ def load_weights(
 
     # The adapters are in no checkpoint.
     generator = torch.Generator().manual_seed(seed)
-    with seeded(seed):
+    with seeded(seed + 1):  # for whatever else an edited adapter draws, which must be alike on every rank
         for module in model.modules():
             if isinstance(module, LoRA):
                 module.initialize(generator, device)
@@ -82,14 +81,6 @@ def load_weights(
 def _experts_by_last_weight(model: Decoder) -> dict[str, RoutedExperts]:
     layers = {name: module for name, module in model.named_modules() if isinstance(module, RoutedExperts)}
     return {f"{name}.{list(base_weights(experts))[-1]}": experts for name, experts in layers.items()}
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """So that whatever an edited adapter draws is the same on every rank, and in every run."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed + 1)  # not the stream that A is drawn from
-        yield
 
 
 def _convert(stored: Weight, slot: Weight, model: Decoder, stays_dense: bool) -> Weight:
@@ -113,8 +104,8 @@ def _is_mapped(weight: Weight) -> bool:
 
 def check_names(model: Decoder, names: list[str]) -> tuple[list[str], list[str]]:
     """What the model needs and a checkpoint with these names lacks, and what that has and the model does not."""
-    spelling = Spelling(model.spec, base_weights(model), names)
-    return spelling.missing, spelling.extra
+    keys = KeyMapping(model.spec, base_weights(model), names)
+    return keys.missing, keys.extra
 
 
 def check_checkpoint(model: Decoder, checkpoint: Checkpoint) -> StoredWeights:
@@ -130,7 +121,7 @@ def check_checkpoint(model: Decoder, checkpoint: Checkpoint) -> StoredWeights:
         )
     if missing:
         raise checkpoint.fault(
-            stored.spelled(missing[0]), "is missing, and the model that config.json describes needs it"
+            stored.stored_name(missing[0]), "is missing, and the model that config.json describes needs it"
         )
     if extra:
         raise checkpoint.fault(extra[0], "has no place in the model that config.json describes")
@@ -143,9 +134,9 @@ def check_checkpoint(model: Decoder, checkpoint: Checkpoint) -> StoredWeights:
         if shape != expected:
             raise checkpoint.fault(name, f"has the shape {list(shape)}, and config.json implies {list(expected)}")
     if (model.spec.tied or model.spec.untied) and HEAD in stored.stored and embedding in stored.stored:
-        head, matrix = (dense(checkpoint.read(stored.spelled(name), CPU)) for name in (HEAD, embedding))
+        head, matrix = (dense(checkpoint.read(stored.stored_name(name), CPU)) for name in (HEAD, embedding))
         if not torch.equal(head, matrix):
-            path = checkpoint.shards.path(stored.spelled(HEAD))
+            path = checkpoint.shards.path(stored.stored_name(HEAD))
             raise UserError(
                 f"{path}: config.json ties the head to the embedding, but {HEAD} differs "
                 "from it. Set tie_word_embeddings to false in config.json."

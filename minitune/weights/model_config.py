@@ -33,7 +33,7 @@ def write_model_config(folder: Path, model: Decoder, base: ModelFiles, bos: int 
         config["text_config"] = _with_real_padding(config["text_config"], vocab) | settings | {"vocab_size": vocab}
     else:
         config["vocab_size"] = vocab
-        if model.spec.rotary and model.spec.respells_rope:
+        if model.spec.rotary and model.spec.rewrites_rope_keys:
             config.update(_rope_settings(config, model.spec.rotary))
 
     _copy_code(code_files(config), base, folder)

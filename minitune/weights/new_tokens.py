@@ -8,14 +8,18 @@ Such a row starts as the mean of the rows of the ordinary tokens that spell it. 
 near the right meaning, and gives a logit no higher than theirs, so the model's other choices barely change.
 """
 
+from collections.abc import Collection
+from typing import NamedTuple, Self
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from minitune.data.cache import Examples
+from minitune.data.chats.templates.template import ChatTemplate
 from minitune.data.chats.tokens.tokenizer import Tokenizer
-from minitune.errors import notice
-from minitune.layers.token_rows import TokenRows
+from minitune.errors import logger
+from minitune.layers.head import TokenRows
 from minitune.models.decoder import Decoder
 from minitune.weights.trained import TrainedTensors
 
@@ -24,30 +28,47 @@ TINY = 1e-3  # of the median row's length
 ALIKE = 0.999
 
 
+class UsedTokens(NamedTuple):
+    """The special tokens that a model will be trained on."""
+
+    read: Collection[int]
+    written: Collection[int]
+
+    @classmethod
+    def of_examples(cls, examples: Examples) -> Self:
+        return cls(examples.about["read"], examples.about["written"])
+
+    @classmethod
+    def of_template(cls, template: ChatTemplate | None, tokenizer: Tokenizer) -> Self:
+        """With no data to go by: those of an ordinary chat, or of plain text."""
+        if template is None:
+            ends = [] if tokenizer.eos is None else [tokenizer.eos]
+            starts = [tokenizer.bos] if tokenizer.adds_bos and tokenizer.bos is not None else []
+            return cls(starts + ends, ends)
+        read = [tokenizer.id_of(token) for token in template.find_markers(template.sample)]
+        return cls(read, [tokenizer.id_of(token) for token in template.stop_tokens])
+
+
 @torch.no_grad()
 def prepare_token_rows(
-    model: Decoder,
-    tokenizer: Tokenizer,
-    new_tokens: list[str],
-    trained: TrainedTensors | None,
-    examples: Examples | None,
+    model: Decoder, tokenizer: Tokenizer, new_tokens: list[str], trained: TrainedTensors | None, used: UsedTokens | None
 ) -> None:
-    """With no `examples`, the model is not going to be trained, and only the rows that `trained` holds stand apart."""
+    """With no `used`, the model is not going to be trained, and only the rows that `trained` holds stand apart."""
     new = {tokenizer.id_of(token) for token in new_tokens} | set(range(model.spec.vocab, len(model.head)))
     requested = {tokenizer.id_of(token) for token in tokenizer.requested}
-    if new and examples is not None:
+    if new and used is not None:
         tokens = "token" if len(new) == 1 else "tokens"
-        notice(f"{len(new):,} new {tokens}, from id {min(new):,}: their rows are trained too.")
+        logger.info(f"{len(new):,} new {tokens}, from id {min(new):,}: their rows are trained too.")
 
     for name, (matrix, _) in model.token_matrices().items():
         attribute = "head_rows" if name == "lm_head" else "embedding_rows"
         stored = set(trained.token_ids.get(attribute, [])) if trained else set()
         is_stored_whole = trained is not None and f"{name}.weight" in trained.keys
-        takes_rows = examples is not None and takes_new_rows(model, name)
+        takes_rows = used is not None and takes_new_rows(model, name)
 
         untrained = set()
-        if examples is not None and takes_rows and not is_stored_whole:
-            candidates = (_used_tokens(model, name, examples) | requested) - new - stored
+        if used is not None and takes_rows and not is_stored_whole:
+            candidates = (_used_tokens(model, name, used) | requested) - new - stored
             untrained = _find_untrained(name, matrix[: model.spec.vocab], candidates, tokenizer)
         start_rows(matrix, new | untrained, tokenizer, model.spec.vocab)
 
@@ -62,10 +83,10 @@ def takes_new_rows(model: Decoder, name: str) -> bool:
     return matrix.requires_grad or not (name in model.loras() or model.spec.untied)
 
 
-def _used_tokens(model: Decoder, name: str, examples: Examples) -> set[int]:
+def _used_tokens(model: Decoder, name: str, used: UsedTokens) -> set[int]:
     """Each matrix is judged by its own job. A BOS is never predicted, so its row of the head does not matter."""
-    read = set(examples.about["read"])
-    written = set(examples.about["written"])
+    read = set(used.read)
+    written = set(used.written)
     if model.spec.tied:
         return read | written
     return written if name == "lm_head" else read
@@ -91,7 +112,7 @@ def _find_untrained(name: str, matrix: Tensor, candidates: set[int], tokenizer: 
     untrained = [i for i, flag in zip(ids, is_untrained.tolist(), strict=True) if flag]
     if untrained:
         tokens = ", ".join(texts[i] for i in untrained)
-        notice(f"{name} has untrained rows for {tokens}. They are given a start, and trained.")
+        logger.info(f"{name} has untrained rows for {tokens}. They are given a start, and trained.")
     return set(untrained)
 
 

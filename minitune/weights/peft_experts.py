@@ -19,8 +19,8 @@ from torch import Tensor
 from minitune.io.hub import ModelFiles
 from minitune.layers.experts import RoutedExperts
 from minitune.layers.lora import LoRA
+from minitune.models.adapt import matches
 from minitune.models.decoder import Decoder
-from minitune.models.targets import matches
 from minitune.weights.peft_format import ADAPTER_FILES, PEFT_PREFIX, peft_name
 from minitune.weights.shards import Shards
 from minitune.weights.write import LazyTensors

@@ -1,4 +1,4 @@
-"""How PEFT spells things: the names of an adapter's tensors, and the patterns in `adapter_config.json`."""
+"""PEFT's format: the names of an adapter's tensors, and the patterns in `adapter_config.json`."""
 
 import json
 import re
@@ -6,13 +6,13 @@ from collections.abc import Iterable
 
 from minitune.errors import UserError
 from minitune.models.fields import Fields
-from minitune.weights.spelling import text_name
+from minitune.weights.key_mapping import text_name
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 PEFT_PREFIX = "base_model.model."
 TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # despite its name, PEFT keeps the rows themselves here
-EDITED = "minitune_edited"  # in adapter_config.json: the ops whose plain code was changed for training, if any
+EDITED = "minitune_edited"  # in adapter_config.json: the ops whose reference code was changed for training, if any
 
 # PEFT wraps a module to adapt it, to train a copy of it or to train some of its rows. Its weights' names then say so.
 WRAPPER = re.compile(r"(\.token_adapter)?\.base_layer(?=\.)|\.modules_to_save(\.default)?(?=\.)")
@@ -29,7 +29,7 @@ def our_name(key: str) -> str:
 
 
 def layer_of(key: str) -> str:
-    """`base_model.model.lm_head.lora_A.weight` -> `lm_head`, spelled as the key has it."""
+    """`base_model.model.lm_head.lora_A.weight` -> `lm_head`, as the key has it."""
     return LORA_TENSOR.sub("", key.removeprefix(PEFT_PREFIX))
 
 

@@ -10,20 +10,20 @@ import torch
 from torch import Tensor
 
 from minitune.checks.edits import edits_in_model
-from minitune.errors import notice
+from minitune.errors import logger
 from minitune.io.atomic import write_json
 from minitune.io.files import read_json
 from minitune.io.hub import ModelFiles
 from minitune.layers.dora import DoRA
-from minitune.layers.token_lora import TokenLoRA
+from minitune.layers.head import TokenLoRA
 from minitune.models.adapt import AdapterSize
 from minitune.models.decoder import Decoder
 from minitune.weights.checkpoint import Checkpoint
+from minitune.weights.key_mapping import HEAD, StoredWeights, in_wrapper
 from minitune.weights.load import base_weights
 from minitune.weights.model_config import write_model_config
 from minitune.weights.peft_experts import stackable_layers, stacked, stacked_parameter
 from minitune.weights.peft_format import ADAPTER_CONFIG, ADAPTER_FILES, EDITED, PEFT_PREFIX, TOKEN_ROWS, peft_name
-from minitune.weights.spelling import HEAD, StoredWeights, in_wrapper
 from minitune.weights.write import LazyTensors, write_files
 
 BARE_ROUTERS = (".mlp.gate", ".mlp.router")  # transformers keeps their weights as bare parameters
@@ -57,7 +57,7 @@ def _trained_in_full(model: Decoder) -> set[str]:
 def save_adapter(model: Decoder, base: ModelFiles, folder: Path | None) -> None:
     write_adapter(model, base, folder)
     if folder is not None:
-        _say_who_cannot_load_it(model, read_json(folder / ADAPTER_CONFIG), read_json(base.config)["model_type"])
+        _warn_who_cannot_load_it(model, read_json(folder / ADAPTER_CONFIG), read_json(base.config)["model_type"])
 
 
 def write_adapter(model: Decoder, base: ModelFiles, folder: Path | None) -> None:
@@ -66,7 +66,7 @@ def write_adapter(model: Decoder, base: ModelFiles, folder: Path | None) -> None
     tensors = LazyTensors.of(loaded, torch.float32)
     if model.spec.joins_gate_and_up:
         tensors = stacked(tensors, stackable_layers(model))
-    write_files(folder, *tensors.renamed(lambda name: PEFT_PREFIX + _spelled(model, name)), ADAPTER_FILES[0])
+    write_files(folder, *tensors.renamed(lambda name: PEFT_PREFIX + _stored_name(model, name)), ADAPTER_FILES[0])
     if folder is None:
         return
 
@@ -84,7 +84,7 @@ def write_adapter(model: Decoder, base: ModelFiles, folder: Path | None) -> None
         "lora_dropout": 0.0 if parameters else next(iter(loras.values())).dropout,  # PEFT has none for parameters
         "bias": "none",
         "target_modules": _target_modules(model, modules),
-        "modules_to_save": sorted(_spelled(model, name) for name in whole) or None,
+        "modules_to_save": sorted(_stored_name(model, name) for name in whole) or None,
         "inference_mode": True,
     }
     if parameters:
@@ -92,16 +92,16 @@ def write_adapter(model: Decoder, base: ModelFiles, folder: Path | None) -> None
     if any(isinstance(lora, DoRA | TokenLoRA) and lora.magnitude_vector is not None for lora in loras.values()):
         config["use_dora"] = True
     matrices = model.token_matrices()
-    token_ids = {_spelled(model, name): rows.ids.tolist() for name, (_, rows) in matrices.items() if rows}
+    token_ids = {_stored_name(model, name): rows.ids.tolist() for name, (_, rows) in matrices.items() if rows}
     if token_ids:
         config["trainable_token_indices"] = token_ids
-    edited = edits_in_model(model.backend)
+    edited = edits_in_model()
     if edited:
         config[EDITED] = edited
     write_json(folder / ADAPTER_CONFIG, config)
 
 
-def _spelled(model: Decoder, name: str) -> str:
+def _stored_name(model: Decoder, name: str) -> str:
     return in_wrapper(name) if model.spec.multimodal else name
 
 
@@ -114,10 +114,10 @@ def _targets(model: Decoder) -> tuple[dict[str, AdapterSize], dict[str, AdapterS
     for parameter, layers in _expert_parameters(model, modules).items():
         (rank, alpha), *_ = [modules.pop(layer) for layer in layers]
         _, parts = stacked_parameter(layers[0]) or (parameter, 1)
-        parameters[_spelled(model, parameter)] = AdapterSize(parts * rank, parts * alpha)
+        parameters[_stored_name(model, parameter)] = AdapterSize(parts * rank, parts * alpha)
     for router in [name for name in modules if name.endswith(BARE_ROUTERS)]:
-        parameters[_spelled(model, f"{router}.weight")] = modules.pop(router)
-    return {_spelled(model, name): size for name, size in modules.items()}, parameters
+        parameters[_stored_name(model, f"{router}.weight")] = modules.pop(router)
+    return {_stored_name(model, name): size for name, size in modules.items()}, parameters
 
 
 def _expert_parameters(model: Decoder, sizes: dict[str, AdapterSize]) -> dict[str, list[str]]:
@@ -170,29 +170,29 @@ def _has_adapted_experts(model: Decoder) -> bool:
     return any(".experts." in layer for layer in model.loras())
 
 
-def _say_who_cannot_load_it(model: Decoder, config: dict[str, Any], model_type: str) -> None:
+def _warn_who_cannot_load_it(model: Decoder, config: dict[str, Any], model_type: str) -> None:
     if EDITED in config:
         edited = " and ".join(config[EDITED])
-        notice(f"This adapter was trained with an edited {edited}. PEFT would compute something else.")
+        logger.warning(f"This adapter was trained with an edited {edited}. PEFT would compute something else.")
     is_variant = any(key in config for key in ("use_dora", "rank_pattern", "alpha_pattern"))
     modules, _ = _targets(model)
-    _say_what_peft_cannot_load(config, model_type, is_variant and any(".experts." in name for name in modules))
+    _warn_what_peft_cannot_load(config, model_type, is_variant and any(".experts." in name for name in modules))
     if model.spec.multimodal:
-        notice("In transformers, put this adapter on the model that AutoModelForImageTextToText loads.")
+        logger.info("In transformers, put this adapter on the model that AutoModelForImageTextToText loads.")
 
     has_whole_weights = config["modules_to_save"] or "trainable_token_indices" in config
     if has_whole_weights or any(layer.endswith("kv_b_proj") for layer in model.loras()):
-        notice(
+        logger.warning(
             "vLLM refuses an adapter that has weights trained in full or new token rows, and ignores one on kv_b_proj. "
             "To serve this one there, merge it with `minitune export`."
         )
     elif is_variant:
-        notice(
+        logger.warning(
             "Servers may not read DoRA, rank_pattern or alpha_pattern. To serve this adapter, use `minitune export`."
         )
 
 
-def _say_what_peft_cannot_load(config: dict[str, Any], model_type: str, has_variant_on_experts: bool) -> None:
+def _warn_what_peft_cannot_load(config: dict[str, Any], model_type: str, has_variant_on_experts: bool) -> None:
     # transformers stacks a layer's routed experts, and PEFT converts their adapters rightly only if all are there.
     targets = config["target_modules"]
     mlp_targets = {"gate_proj", "up_proj", "down_proj"} & set(targets)
@@ -200,18 +200,20 @@ def _say_what_peft_cannot_load(config: dict[str, Any], model_type: str, has_vari
     names_experts = any(".experts." in name for name in (*targets, *(config["modules_to_save"] or [])))
     has_dora_on_parameters = "use_dora" in config and "target_parameters" in config
     if has_some_projections or names_experts or has_variant_on_experts or has_dora_on_parameters:
-        notice(
+        logger.warning(
             "PEFT loads adapters on routed experts only if every one has gate_proj, up_proj and down_proj, all of one "
             "size, and none is a DoRA or trained in full. Outside minitune, this adapter must be merged into the base: "
             "see `minitune export`."
         )
     elif model_type == "deepseek":
-        notice(
+        logger.warning(
             "transformers has no DeepSeekMoE, so PEFT loads this adapter only over DeepSeek's own remote code. "
             "For anything else, it must be merged into the base: see `minitune export`."
         )
     elif model_type.startswith("RefinedWeb"):
-        notice("transformers does not read Falcon's old config.json. Load this adapter over the model's present one.")
+        logger.warning(
+            "transformers does not read Falcon's old config.json. Load this adapter over the model's present one."
+        )
 
 
 def save_model(model: Decoder, base: ModelFiles, folder: Path | None, bos: int | None, stops: list[int]) -> None:

@@ -6,28 +6,29 @@ Whatever can go wrong without the weights goes wrong before they are downloaded.
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 
 import torch
 
 from minitune.checks.choose import checked_backend, choose_dtype
-from minitune.checks.edits import refuse_unseen_edits
 from minitune.config import Config, LoraConfig
-from minitune.data.cache import Examples
-from minitune.data.chats.tokens.tokenizer import Tokenizer, find_vocabulary
+from minitune.data.chats.templates.template import ChatTemplate
+from minitune.data.chats.tokens.tokenizer import Tokenizer, stop_ids
+from minitune.data.chats.tokens.tokenizer_files import find_vocabulary
 from minitune.distributed.ranks import Ranks
-from minitune.errors import UserError, notice
-from minitune.hardware import Hardware
+from minitune.errors import UserError, logger
+from minitune.hardware import Hardware, seeded
 from minitune.io.hub import ModelFiles
-from minitune.io.startup import paused_gc
+from minitune.io.process import paused_gc
 from minitune.models.adapt import add_lora, set_storage
 from minitune.models.decoder import Decoder
-from minitune.models.families import read_spec
+from minitune.models.families import make_decoder, read_spec
 from minitune.ops.backend import Backend
 from minitune.weights.adapter import Adapter
-from minitune.weights.bundled import say_which_is_used, starting_adapter
+from minitune.weights.bundled import holds_both, report_which_is_used
 from minitune.weights.checkpoint import Checkpoint
-from minitune.weights.load import load_weights, seeded
-from minitune.weights.new_tokens import prepare_token_rows, takes_new_rows
+from minitune.weights.load import load_weights
+from minitune.weights.new_tokens import UsedTokens, prepare_token_rows, takes_new_rows
 from minitune.weights.storage import Storage
 from minitune.weights.trained import TrainedTensors
 
@@ -38,7 +39,7 @@ class ModelSource:
     def __init__(self, config: Config, frozen: bool = False, adapter: Adapter | None = None) -> None:
         """A `frozen` model is only to be used as it is, so it gets no adapters and no fp32 weights.
 
-        `adapter` is `model.adapter`, opened, if that names a run. See minitune/runs/earlier.py.
+        `adapter` is `model.adapter`, opened, if that names a run. See minitune/store/earlier.py.
         """
         self.config = config
         self.frozen = frozen
@@ -48,13 +49,15 @@ class ModelSource:
         self.nf4 = self._is_quantized()
         self.mxfp4 = self._keeps_mxfp4()
 
-        adapter_name = config.model.adapter if frozen else starting_adapter(config)
-        say_which_is_used(self.files, adapter_name, is_for_training=not frozen)
+        adapter_name = config.model.adapter if frozen else self.starting_adapter(config)
+        report_which_is_used(self.files, adapter_name, is_for_training=not frozen)
         self.adapter = adapter or (Adapter(adapter_name) if adapter_name else None)
         if self.adapter:
             self.adapter.read_names(self.spec)
         if self.adapter and self.adapter.unties(self.spec):
-            notice(f"{adapter_name} changes the embedding and the head apart, so they are two matrices, and not one.")
+            logger.info(
+                f"{adapter_name} changes the embedding and the head apart, so they are two matrices, and not one."
+            )
             self.spec = replace(self.spec, tied=False, untied=True)
         self.trained: TrainedTensors | None = self.adapter.tensors(self.spec) if self.adapter else None
         self.replaced = self.adapter.frozen_tensors(self.spec) if self.adapter else None  # of the base's weights
@@ -65,6 +68,14 @@ class ModelSource:
             self.tokenizer_files = self.adapter.files
         self.spec = replace(self.spec, extra_tokens=self._count_rows() - self.spec.vocab)
 
+    @staticmethod
+    def starting_adapter(config: Config) -> str | None:
+        """The adapter that a run begins with: `model.adapter`, or else the one in the folder of `model.name`."""
+        model = config.model
+        if model.adapter is None and config.train.method == "lora" and holds_both(Path(model.name).expanduser()):
+            return model.name
+        return model.adapter
+
     def set_up(self, hardware: Hardware, ranks: Ranks | None, generates: bool = False) -> Decoder:
         """`build`, with the number type and the backend that suit this hardware. `generates`: whatever the config."""
         dtype = choose_dtype(self.config.model.dtype, hardware, self.config.train.kernels, self.spec.overflows_fp16)
@@ -74,11 +85,11 @@ class ModelSource:
     @paused_gc()  # a mixture of experts is tens of thousands of modules, and none of them is garbage
     def build(self, dtype: torch.dtype, backend: Backend) -> Decoder:
         """The model with no weights in it yet: with its adapters, and each weight's place in the form it will have."""
-        model = Decoder(self.spec, dtype, backend)
+        model = make_decoder(self.spec, dtype, backend)
         if self.frozen:
             model.requires_grad_(False)
         elif self.config.train.method == "lora":
-            with seeded(self.config.train.seed + 1):
+            with seeded(self.config.train.seed + 2):
                 self._add_lora(model)
         set_storage(model, self.nf4, self.config.model.fp8, self.mxfp4)
         if self.adapter:
@@ -89,15 +100,15 @@ class ModelSource:
         self,
         model: Decoder,
         device: torch.device,
-        examples: Examples | None = None,
+        used: UsedTokens | None = None,
         on_loaded: Callable[[str], None] | None = None,
     ) -> None:
-        """Fills the model. `examples` are those it will be trained on, which show the special tokens that it needs."""
+        """Fills the model. `used` are the special tokens that it will be trained on, if it is to be trained."""
         stored = load_weights(model, self.checkpoint, device, self.config.train.seed, on_loaded)
         if self.config.train.method == "full" and not self.frozen:
             for name in stored.carried:
                 self.checkpoint.shape(name)  # this fetches what the result will need, while there is little to lose
-        prepare_token_rows(model, self.tokenizer, self.new_tokens, self.trained, examples)
+        prepare_token_rows(model, self.tokenizer, self.new_tokens, self.trained, used)
         for tensors in (self.replaced, self.trained):
             if tensors:
                 tensors.load_into(model)
@@ -113,7 +124,9 @@ class ModelSource:
             )
         trained_on = self.adapter.base_fingerprint if self.adapter else None
         if trained_on and trained_on != checkpoint.fingerprint():
-            notice(f"model.adapter was trained on other weights, or another config.json, than {self.files.name} has.")
+            logger.warning(
+                f"model.adapter was trained on other weights, or another config.json, than {self.files.name} has."
+            )
         return checkpoint
 
     @cached_property
@@ -124,6 +137,9 @@ class ModelSource:
     def new_tokens(self) -> list[str]:
         """Those that the base model does not know."""
         return self.tokenizer.new
+
+    def stop_tokens(self, template: ChatTemplate | None) -> list[int]:
+        return stop_ids(self.tokenizer, template.stop_tokens if template else None, self.files)
 
     @property
     def vocab(self) -> int:
@@ -147,7 +163,6 @@ class ModelSource:
             if self.adapter is None:
                 raise
             raise UserError(f"model.adapter: its layers do not fit {self.files.name}. Taken as {error}") from None
-        refuse_unseen_edits(model)
         if self.config.model.add_tokens and not all(takes_new_rows(model, name) for name in model.token_matrices()):
             raise UserError(
                 "model.add_tokens: the adapter changes the embedding or the head in a way that leaves no place for "
@@ -161,15 +176,13 @@ class ModelSource:
         for key in self.adapter.overrules(asked):
             if self.config.model.adapter:
                 raise UserError(f"lora.{key} differs from that of model.adapter, which decides it. Remove lora.{key}.")
-            notice(f"lora.{key} does not apply: the adapter in {self.files.name} decides it.")
+            logger.warning(f"lora.{key} does not apply: the adapter in {self.files.name} decides it.")
         return self.adapter.settings(asked)
 
     def _is_quantized(self) -> bool:
         asked = self.config.model
         stored = self.storage
-        nf4 = asked.quantize == "nf4" or (asked.quantize == "auto" and stored.kind == "nf4")
-        if stored.stale == "nf4" and self.config.data.legacy:  # earlier releases quantised nothing of such a model
-            nf4 = False
+        nf4 = self._wants_nf4()
         if nf4 and self.config.train.method == "full":
             raise UserError(
                 f"train.method is full, and {asked.name} is stored in 4 bits, which cannot be trained. "
@@ -177,16 +190,22 @@ class ModelSource:
             )
         if stored.stale:
             fate = "are quantised to NF4 as they load" if nf4 else "stay so"
-            notice(f"{asked.name}: config.json says {stored.stale}, but the weights are dense. They {fate}.")
+            logger.warning(f"{asked.name}: config.json says {stored.stale}, but the weights are dense. They {fate}.")
         if stored.kind == "fp8":
-            notice(f"{asked.name} is stored in FP8. It is converted to {'NF4' if nf4 else 'model.dtype'} as it loads.")
+            logger.info(
+                f"{asked.name} is stored in FP8. It is converted to {'NF4' if nf4 else 'model.dtype'} as it loads."
+            )
         return nf4
+
+    def _wants_nf4(self) -> bool:
+        quantize = self.config.model.quantize
+        return quantize == "nf4" or (quantize == "auto" and self.storage.kind == "nf4")
 
     def _keeps_mxfp4(self) -> bool:
         if self.storage.kind != "mxfp4":
             return False
         if self.config.train.method == "full":
-            notice(
+            logger.info(
                 f"{self.config.model.name} has its experts in MXFP4. They are dequantised, so that they can be trained."
             )
         return self.config.train.method != "full" and self.config.model.quantize != "none"
@@ -195,7 +214,7 @@ class ModelSource:
         """Of the embedding and the head: as many as the adapter had, or else the base, and more if tokens need them."""
         rows = (self.adapter and self.adapter.vocab(self.spec)) or self.spec.vocab
         if rows != self.spec.vocab:
-            notice(f"The adapter was trained with {rows:,} token rows, where the base has {self.spec.vocab:,}.")
+            logger.info(f"The adapter was trained with {rows:,} token rows, where the base has {self.spec.vocab:,}.")
         added = len(self.config.model.add_tokens)
         may_have_more = added or self.tokenizer_files is not self.files
         if not may_have_more or not find_vocabulary(self.tokenizer_files):  # a plan may have config.json alone

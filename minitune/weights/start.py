@@ -9,18 +9,30 @@ from contextlib import ExitStack, contextmanager
 from torch import Tensor, nn
 
 from minitune.distributed.ranks import full_tensor, is_sharded
+from minitune.errors import UserError
 from minitune.models.decoder import Decoder
 
 Slot = tuple[nn.Module, str]  # a module, and the name of one of its own parameters
 
 
 class StartingWeights:
-    """The trained parameters as they are now. Each copy is kept where its parameter is, and sharded if that is."""
+    """Each copy is kept where its parameter is, and sharded if that is."""
 
     def __init__(self, model: Decoder) -> None:
         self.model = model
         self.copies: dict[Slot, Tensor] = {}
-        for module in model.modules():
+        self.is_past = False  # the weights have moved on, so it is too late for a copy
+        model.swap_in_start = self.swapped_in
+
+    def keep(self) -> None:
+        if self.copies:
+            return
+        if self.is_past:
+            raise UserError(
+                "as_started() needs a copy of the weights as they began, and none was kept. Call it in every step, "
+                "the first too, or call trainer.keep_start() before the first update."
+            )
+        for module in self.model.modules():
             for name, parameter in module.named_parameters(recurse=False):
                 if parameter.requires_grad:
                     self.copies[module, name] = parameter.detach().clone()
@@ -28,6 +40,7 @@ class StartingWeights:
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
         """Under FSDP, a block has whole parameters only while it runs, so that is when they are swapped."""
+        self.keep()
         with ExitStack() as stack:
             for unit in (self.model.embedding, *self.model.blocks):
                 inside = set(unit.modules())

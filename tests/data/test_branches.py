@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -11,13 +12,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import minitune
+from minitune.batch import Example
 from minitune.cli import main
 from minitune.data.chats.messages import Chat
-from minitune.data.example import Example
 from minitune.data.notes import Notes
 from minitune.data.packing import Packing, pack
 from minitune.errors import UserError
-from minitune.ops.fused import wide_attention
+from minitune.ops import flash_attention
+from minitune.ops.backend import FLASH, Backend
 from tests.data.families import FAMILIES
 from tests.data.helpers import reader_for
 from tests.data.templates import STOCK, SYSTEM, TOOLS, Writer, answer, call, reply, source_of, user
@@ -30,6 +32,7 @@ from tests.data.test_served_prompts import (
     random_chat,
 )
 from tests.support import EACH_FUSED_PATH, PLAIN, assert_all_close, slow_but
+from tests.support.flash import flash_on_cpu
 from tests.support.jobs import write_jsonl
 from tests.support.tiny import TEMPLATE, load_model, loss_and_gradients, random_examples
 
@@ -181,17 +184,20 @@ def test_branches_stay_together_and_in_order(sizes, micro_tokens, world_size, sh
 
 
 @EACH_FUSED_PATH
-def test_a_wide_tree_gathers_a_few_branches_keys_at_a_time(tiny, backend, device, monkeypatch):
+def test_a_wide_tree_gives_the_gradients_of_its_branches(tiny, backend, device):
     example = tree(6)
     expected = loss_and_gradients(load_model(tiny, PLAIN, method="lora"), example.branches)
-    monkeypatch.setattr(wide_attention, "LEAST_KEYS", 0)
-    monkeypatch.setattr(wide_attention, "KEYS_PER_ROW", 1)
-    groups = []
-    checkpoint = wide_attention.checkpoint
-    monkeypatch.setattr(
-        wide_attention, "checkpoint", lambda *given, **how: groups.append(1) or checkpoint(*given, **how)
-    )
-    torch.manual_seed(0)
     model = load_model(tiny, backend, device, method="lora")
     assert_all_close(loss_and_gradients(model, [example], Packing(share=True, skip=True)), expected, 1e-5)
-    assert len(groups) > 4
+
+
+def test_flash_gathers_a_few_of_a_wide_trees_keys_at_a_time(tiny, monkeypatch):
+    example, packing = tree(6), Packing(share=True, skip=True)
+    model = load_model(tiny, Backend(frozenset([FLASH])), dtype=torch.float16, method="lora")
+    with flash_on_cpu():
+        expected = loss_and_gradients(model, [example], packing, scale=256)
+        monkeypatch.setattr(flash_attention, "LEAST_KEYS", 0)
+        monkeypatch.setattr(flash_attention, "KEYS_PER_TOKEN", 1)
+        monkeypatch.setattr(flash_attention, "checkpoint", Mock(wraps=flash_attention.checkpoint))
+        assert_all_close(loss_and_gradients(model, [example], packing, scale=256), expected, 3e-3)
+    assert flash_attention.checkpoint.call_count > 4

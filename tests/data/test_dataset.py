@@ -136,7 +136,7 @@ def test_a_failure_leaves_no_cache_and_a_damaged_one_is_made_again(reader, monke
 def test_a_second_writer_waits_and_reuses_the_firsts_work(reader, monkeypatch):
     (example,) = reader.read([{"text": "a"}])
     folder, writing, waiting = cache.entry_folder("key"), threading.Event(), threading.Event()
-    monkeypatch.setattr(cache, "notice", lambda _: waiting.set())
+    monkeypatch.setattr(cache.logger, "info", lambda _: waiting.set())
 
     def slowly():
         writing.set()

@@ -166,9 +166,10 @@ def test_scoring_needs_no_columns(reader, bad_rows):
 
 
 def test_numeric_columns_are_nothing_to_prompts(reader, tmp_path):
-    assert prompt_format_of(load(reader, weighted(2), weight="w").train, reader.tokenizer)["columns"] == ["text"]
+    assert load(reader, weighted(2), weight="w").train.about["columns"] == ["text"]
     settings = {"prompt": "{q}", "response": "{a}", "weight": "w"}
-    prompt_format = prompt_format_of(load(reader, [{"q": "Q", "a": "A", "w": 1}], **settings).train, reader.tokenizer)
+    examples = load(reader, [{"q": "Q", "a": "A", "w": 1}], **settings).train
+    prompt_format = prompt_format_of(examples, examples.about["columns"], reader.tokenizer)
     assert prompt_format["columns"] == ["a", "q"]
     prompts = Prompts(DataConfig("", **settings), encoder_of(reader), prompt_format)
     path = write_jsonl(tmp_path / "prompts.jsonl", [{"q": "Why?"}])

@@ -3,19 +3,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from minitune.data.example import Example
-from minitune.data.packing import Packing, collate, pack
+from minitune.batch import Example
+from minitune.data.packing import Packing, pack
 from tests.support.tiny import random_examples
 
 
 def test_a_worked_example():
     first = Example(np.array([11, 12, 13], dtype=np.int32), np.array([False, False, True]))
     second = Example(np.array([14, 0], dtype=np.int32), np.array([True, True]))
-    batch = collate({0: first, 1: second}, Packing())
+    (batch,) = pack([first, second], Packing())
     assert batch.tokens.tolist() == [11, 12, 13, 14, 0] + [0] * 11
     assert batch.positions.tolist() == [0, 1, 2, 0, 1, *range(11)]
-    assert batch.segments.query_offsets.tolist() == batch.segments.key_offsets.tolist() == [0, 3, 5, 16]
-    assert (batch.rows.tolist(), batch.targets.tolist(), batch.owners.tolist()) == ([1, 3], [13, 0], [0, 1])
+    assert batch.segments.cu_seqlens_q.tolist() == batch.segments.cu_seqlens_k.tolist() == [0, 3, 5, 16]
+    assert (batch.logits_indices.tolist(), batch.targets.tolist(), batch.owners.tolist()) == ([1, 3], [13, 0], [0, 1])
 
 
 def contexts(batch):
@@ -45,9 +45,11 @@ def test_every_target_is_packed_once_after_its_own_context(lengths, micro_tokens
     assert len({*map(len, hands)}) == 1
     for batch in (batch for hand in hands for batch in hand):
         assert len(batch.tokens) % 16 == 0 and (len(batch.tokens) <= micro_tokens or batch.n_examples <= 1)
-        assert not skip or set(batch.rows.tolist()) <= set(batch.last_block_segments.query_index.tolist())
+        assert not skip or set(batch.logits_indices.tolist()) <= set(batch.last_block_segments.query_index.tolist())
         seen = contexts(batch)
-        for row, target, owner in zip(batch.rows.tolist(), batch.targets.tolist(), batch.owners.tolist(), strict=True):
+        for row, target, owner in zip(
+            batch.logits_indices.tolist(), batch.targets.tolist(), batch.owners.tolist(), strict=True
+        ):
             found.append((owner, [*seen[row], target]))
     expected = [(i, e.tokens[: at + 1].tolist()) for i, e in enumerate(examples) for at in np.flatnonzero(e.supervised)]
     assert sorted(found) == sorted(expected)

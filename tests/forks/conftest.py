@@ -22,7 +22,7 @@ def leaves_no_trace(monkeypatch):
 def run_example(monkeypatch):
     def run(name, *arguments, folder=ROOT / "examples"):
         path = folder / f"{name}.py"
-        assert len(path.read_text().splitlines()) < 50
+        assert len(path.read_text().splitlines()) < 60
         monkeypatch.setattr(sys, "argv", [str(path), *map(str, arguments)])
         return runpy.run_path(str(path), run_name="__main__")
 

@@ -1,8 +1,9 @@
-"""The plain code is the truth: an edit to it takes effect, whether it is typed into the file or patched in."""
+"""An edit to a reference takes effect, whether it is typed into the file or assigned, and so does a hook."""
 
 import functools
 import inspect
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -13,15 +14,19 @@ import torch
 from torch import nn
 
 import minitune
-from minitune.checks.edits import find_edits
+from minitune.checks.edits import edits_in_model
 from minitune.checks.patches import find_patches
 from minitune.cli import main
-from minitune.layers import linear, lora, norm
+from minitune.layers import linear, lora
 from minitune.ops import attention, loss, nf4, rmsnorm, rope, swiglu
+from minitune.ops.edits import REFERENCES, checksum_of, edited_ops
 from tests.support import ROOT, assert_all_close, reference, slow_but
+from tests.support.jobs import ROWS
+from tests.support.steps import take_step
+from tests.support.tiny import write_model
 
 LORA_OUTPUT = "self.scale * F.linear(low, self.B.to(x.dtype))"
-# What is edited, the text before and after, the op that must give way, and whether the trained model is another.
+# What is edited, the text before and after, the op that must fall back, and whether the trained model is another.
 EDITS = {
     "lora, slightly": (lora.LoRA.forward, "self.scale *", "1.001 * self.scale *", "lora", True),
     "lora, a clamp": (lora.LoRA.forward, LORA_OUTPUT, f"({LORA_OUTPUT}).clamp(-500, 500)", "lora", True),
@@ -40,19 +45,26 @@ EDITS = {
     "linear, its adapter": (linear.Linear.forward, "y + self", "y + 2 * self", "linear", True),
     "nf4": (nf4.dequantize, "* scales", "* scales * 1.01", "nf4", True),
     "rmsnorm": (rmsnorm.rmsnorm, "+ eps", "+ 3000 * eps", "rmsnorm", True),
-    "rmsnorm, its layer": (norm.RMSNorm.forward, "self.weight,", "1 + self.weight,", "rmsnorm", True),
+    "rmsnorm, its layer": (rmsnorm.RMSNorm.forward, "self.weight,", "1 + self.weight,", "rmsnorm", True),
     "rope": (rope.rope, "a * cos - b * sin", "a * cos + b * sin", "rope", True),
     "swiglu": (swiglu.swiglu, "F.silu", "F.gelu", "swiglu", True),
-    "attention": (attention._attend_in_each_segment, "scale=scale", "scale=1.01 * scale", "attention", True),
+    "attention": (attention.reference_attention, "= scale *", "= 1.01 * scale *", "attention", True),
+    "attention, a log line": (
+        attention.reference_attention,
+        "    outputs = []",
+        "    outputs = []; str(q.shape)",
+        "attention",
+        False,
+    ),
     "loss": (loss.token_losses, '"none"', '"none", label_smoothing=0.1', "cross_entropy", False),
 }
 
 
 def edit(monkeypatch, function, before, after):
-    """As if it were typed into the file: the function stays ours, so only its numbers can give it away."""
+    """As if it were typed into the file: the function keeps its name and its place."""
     source, names = textwrap.dedent(inspect.getsource(function)), {}
     assert before in source
-    source = source.replace(before, after)
+    source = source[source.index("def ") :].replace(before, after)
     if function.__closure__:  # `super()` needs a class around it
         source = f"class Around:\n{textwrap.indent(source, '    ')}"
     exec(source, function.__globals__, names)
@@ -60,24 +72,102 @@ def edit(monkeypatch, function, before, after):
     monkeypatch.setattr(function, "__code__", edited[function.__name__].__code__)
 
 
-def test_the_code_as_it_stands_has_no_edits_in_any_mode():
-    torch.manual_seed(3)
+def test_every_checksum_is_that_of_the_code_as_it_stands():
+    """If this fails, change the fused form to match the reference, and then put in the checksum that is shown."""
+    stale = [
+        one.find(one.module) for references in REFERENCES.values() for one in references if not one.matches_checksum
+    ]
+    assert {function.__qualname__: checksum_of(function) for function in stale} == {}
+    assert not edited_ops() and not find_patches()
+
+
+def test_a_checksum_is_of_the_code_and_not_of_its_comments_or_layout():
+    def stock(x, eps=1):
+        return x + eps
+
+    def reworded(x, eps=1):
+        """A docstring."""
+        return (x) + eps  # a comment
+
+    def with_another_default(x, eps=2):
+        return x + eps
+
+    def with_a_print(x, eps=1):
+        print(x)
+        return x + eps
+
+    assert checksum_of(stock) == checksum_of(reworded)
+    assert checksum_of(stock) not in (checksum_of(with_another_default), checksum_of(with_a_print))
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_an_edit_is_found_and_recorded_only_if_it_changes_the_model(name, monkeypatch):
+    function, before, after, op, changes_the_model = EDITS[name]
+    edit(monkeypatch, function, before, after)
+    assert (edited_ops(), edits_in_model()) == ([op], [op] if changes_the_model else [])
+
+
+def test_an_edit_that_changes_no_number_is_never_recorded_in_any_mode(monkeypatch):
+    for references in REFERENCES.values():
+        for one in references:
+            function = one.find(one.module)
+            monkeypatch.setattr(function, "__code__", function.__code__.replace())
     state, precision = torch.get_rng_state(), torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("medium")
     try:
         with torch.inference_mode(), torch.autocast("cpu"):
-            assert not find_edits().ops and not find_patches()
+            assert edited_ops() == sorted(REFERENCES) and not edits_in_model()
     finally:
         torch.set_float32_matmul_precision(precision)
     assert torch.equal(torch.get_rng_state(), state)
 
 
-@pytest.mark.parametrize("name", EDITS)
-def test_an_edit_is_found(name, monkeypatch):
-    function, before, after, op, changes_the_model = EDITS[name]
-    edit(monkeypatch, function, before, after)
-    edits = find_edits()
-    assert (edits.ops, edits.in_model) == ({op}, {op} if changes_the_model else set())
+def test_a_log_line_in_attention_sees_the_real_data_and_the_run_opens_without_it(job, tmp_path, monkeypatch):
+    expected, seen = job.train("train.optimizer=sgd"), []
+    with monkeypatch.context() as patch:
+        patch.setattr(attention, "seen", seen, raising=False)
+        edit(patch, attention.reference_attention, "    outputs = []", "    outputs = []; seen.append(len(k))")
+        assert_all_close(job.train("train.optimizer=sgd", "data.eval=null", "train.micro_tokens=4096"), expected, 1e-5)
+    assert seen[:6] == [n for n in job.metrics("computed_tokens") for _ in range(2)]
+    assert minitune.load(job.output).export(tmp_path / "merged").exists()
+
+
+HOOKED = ["model.layers.0.mlp.up_proj", "model.layers.1.self_attn.k_proj.lora", "lm_head", "model.norm"]
+
+
+@pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
+@pytest.mark.parametrize("name", HOOKED)
+def test_a_hook_runs_in_training_scoring_and_sampling(job, name, tied, tmp_path):
+    """It doubles the module's output. The reference code, which calls every module, says what that should give."""
+    base = write_model(tmp_path / "base", tie_word_embeddings=tied)
+    found = []
+    for kernels in ("auto", "plain"):
+        trainer = minitune.Trainer(
+            job.config, f"model.name={base}", "model.quantize=nf4", f"train.kernels={kernels}", "train.optimizer=sgd"
+        )
+        examples, prompts = trainer.encode(ROWS), trainer.encode(ROWS[:2], prompts=True)
+        take_step(trainer, examples, lr=1.0)  # so that the adapters have an output
+        before = trainer.evaluate(examples)["loss"]
+        with trainer.model.get_submodule(name).register_forward_hook(lambda module, inputs, output: 2 * output):
+            sampled = [group.columns["log_probability"] for group in trainer.sample(prompts, n=2, max_tokens=3)]
+            scores = trainer.log_probabilities(examples)
+            step = take_step(trainer, examples, lr=0.0)
+        assert abs(step["loss"] - before) > 1e-3 and trainer.evaluate(examples)["loss"] == before
+        found.append({"sampled": sampled, "scores": scores, "step": [step["loss"], step["grad_norm"]]})
+    assert_all_close(*({key: torch.tensor(values) for key, values in one.items()} for one in found), 1e-5)
+
+
+def test_backward_hooks_hooks_on_every_module_and_late_assignments_run_too(job, monkeypatch):
+    trainer, seen = minitune.Trainer(job.config), []
+    examples = trainer.encode(ROWS[:2])
+    with trainer.model.blocks[1].mlp.up_proj.register_full_backward_hook(lambda *_: seen.append("backward")):
+        trainer.forward_backward(examples)
+    with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(type(module).__name__)):
+        trainer.forward_backward(examples)
+    forward = lora.LoRA.forward
+    monkeypatch.setattr(lora.LoRA, "forward", lambda self, x: seen.append("assigned") or forward(self, x))
+    trainer.forward_backward(examples)
+    assert [seen.count(name) for name in ("backward", "Linear", "LoRA", "Head", "assigned")] == [1, 14, 14, 1, 14]
 
 
 @pytest.mark.parametrize("name", slow_but(["lora, slightly", "linear", "rmsnorm", "loss"], EDITS))
@@ -91,8 +181,11 @@ def test_an_edit_runs_in_training_and_in_eval(name, job, monkeypatch, capsys):
     expected = job.train(*settings, "train.kernels=plain")
     capsys.readouterr()
     assert_all_close(job.train(*settings), expected, 1e-5)
-    assert f"The plain code of {op} has been edited" in capsys.readouterr().err
-    assert "clamp" in name or max((expected[key] - usual[key]).norm() / usual[key].norm() for key in usual) > 1e-4
+    assert f"The reference code of {op} has been edited" in capsys.readouterr().err
+    assert (
+        name.endswith(("clamp", "log line"))
+        or max((expected[key] - usual[key]).norm() / usual[key].norm() for key in usual) > 1e-4
+    )
     assert minitune.load(job.output).evaluate().loss == pytest.approx(job.metrics("eval_loss")[-1], rel=1e-5)
 
 
@@ -124,8 +217,8 @@ def test_a_patch_that_no_trial_would_show_runs_all_the_same(job, monkeypatch):
 
 
 def test_so_does_a_patch_to_the_norm(job, monkeypatch):
-    original, callers = norm.RMSNorm.forward, set()
-    monkeypatch.setattr(norm.RMSNorm, "forward", lambda self, x: callers.add(self) or original(self, x))
+    original, callers = rmsnorm.RMSNorm.forward, set()
+    monkeypatch.setattr(rmsnorm.RMSNorm, "forward", lambda self, x: callers.add(self) or original(self, x))
     job.train("train.steps=1")
     assert len([caller for caller in callers if len(caller.weight) == 48]) == 2 * 2 + 1
 
@@ -136,7 +229,7 @@ def with_gain(self, x, power):
 
 def test_a_replacement_that_importers_would_not_see_is_refused(job, monkeypatch, capsys):
     monkeypatch.setattr(swiglu, "swiglu", lambda gate, up, backend: up)
-    assert "no effect where it was imported before: minitune.models.block.swiglu" in job.refusal(capsys)
+    assert re.search(r"no effect where it was imported before: .*minitune\.models\.block\.swiglu", job.refusal(capsys))
 
 
 @pytest.mark.usefixtures("quick_ranks")
@@ -167,14 +260,14 @@ def test_an_adapters_own_state_is_seeded_alike_on_every_rank_and_survives_a_stop
 
 @pytest.mark.usefixtures("quick_ranks")
 def test_patches_reach_every_rank_even_under_our_names(job, monkeypatch):
-    original = norm.RMSNorm.forward
+    original = rmsnorm.RMSNorm.forward
 
     @functools.wraps(original)
     def doubled(self, x):
         return 2 * original(self, x)
 
     usual = job.train("train.optimizer=sgd")
-    monkeypatch.setattr(norm.RMSNorm, "forward", doubled)
+    monkeypatch.setattr(rmsnorm.RMSNorm, "forward", doubled)
     monkeypatch.setattr(lora.LoRA, "gain", 3.0, raising=False)
     monkeypatch.setattr(lora.LoRA, "forward", functools.partialmethod(with_gain, power=2))
     monkeypatch.setattr("minitune.models.block.swiglu", lambda gate, up, backend: gate.relu() * up)
@@ -246,7 +339,7 @@ def test_under_debug_the_first_pass_is_the_runs_own(job, tiny, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["lora, slightly", "nf4", "swiglu", "attention", "loss"])
-def test_an_edit_gives_way_on_a_card(name, job, monkeypatch, capsys):
+def test_an_edit_falls_back_on_a_gpu(name, job, monkeypatch, capsys):
     function, before, after, op, _ = EDITS[name]
     edit(monkeypatch, function, before, after)
     settings = "model.quantize=nf4", "train.optimizer=sgd", "train.lr=0.5", "train.steps=2"

@@ -165,7 +165,7 @@ def test_the_planner_counts_the_forks_own_memory(job):
 @pytest.mark.unhurried
 def test_the_trace_leaves_an_objectives_state_alone_and_keeps_a_start_only_if_asked(job, monkeypatch):
     seen, copies = [], []
-    monkeypatch.setattr("minitune.runs.job.StartingWeights", copies.append)
+    monkeypatch.setattr(minitune.Trainer, "keep_start", lambda trainer: copies.append(trainer))
 
     def remembering(model, batch):
         total, metrics = next_token_loss(model, batch)
@@ -195,7 +195,7 @@ def returning(make):
     return {"objective": minitune.Objective(lambda model, batch: make(losses_of(model, batch), batch))}
 
 
-SLIPS = {
+MISTAKES = {
     "a bare function": (lambda: {"objective": with_start}, "objective=minitune.Objective(with_start)"),
     "one argument": (lambda: {"objective": minitune.Objective(lambda batch: 0)}, "function of (model, batch)"),
     "a number to divide by": (lambda: {"objective": minitune.Objective(denominator=8)}, "such as len"),
@@ -207,7 +207,7 @@ SLIPS = {
     "no gradient": (lambda: returning(lambda x, _: (x.sum().detach(), {})), "has no gradient"),
     "a metric with no sum": (lambda: returning(lambda x, _: (x.sum(), {"x": x})), "Make it one number"),
     "a second loss": (lambda: returning(lambda x, _: (x.sum(), {"loss": x[0]})), "a name of its own"),
-    "an unasked column": (lambda: returning(lambda x, batch: batch.columns["w"]), "Pass columns=['w']"),
+    "an unasked column": (lambda: returning(lambda x, batch: batch.columns["w"]), "pass columns=['w']"),
     "an optimizer's class": (lambda: {"optimizer": torch.optim.Adam}, "optimizer=lambda parameters, config:"),
     "an optimizer's name": (lambda: {"optimizer": "adam"}, "optimizer=lambda parameters, config:"),
     "no optimizer": (lambda: {"optimizer": lambda parameters, config: None}, "optimizer returned None"),
@@ -216,18 +216,18 @@ SLIPS = {
 }
 
 
-@pytest.mark.parametrize("slip", SLIPS)
-def test_a_slip_gets_a_message(job, slip):
-    arguments, words = SLIPS[slip]
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_a_mistake_gets_a_message(job, mistake):
+    arguments, words = MISTAKES[mistake]
     with pytest.raises(minitune.UserError, match=re.escape(words)):
         minitune.train(job.config, **arguments())
 
 
 @pytest.mark.unhurried
-def test_a_slip_in_the_loss_is_found_before_the_download(job, tiny, tmp_path):
+def test_a_mistake_in_the_loss_is_found_before_the_download(job, tiny, tmp_path):
     model = shutil.copytree(tiny, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     with pytest.raises(minitune.UserError, match=r"returned a tensor of shape \[\]"):
-        minitune.train(job.config, f"model.name={model}", **SLIPS["no dict"][0]())
+        minitune.train(job.config, f"model.name={model}", **MISTAKES["no dict"][0]())
 
 
 def test_a_weight_that_a_forks_objective_would_ignore_is_refused(job):

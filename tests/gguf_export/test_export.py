@@ -15,11 +15,11 @@ from filelock import FileLock
 from safetensors.torch import load_file
 
 import minitune
-from minitune.results.gguf import export, writer
-from minitune.results.gguf.architectures import llama
-from minitune.results.gguf.llama_cpp import serving
-from minitune.results.gguf.streamed import log_probabilities
-from minitune.results.merge import Merger
+from minitune.export.gguf import export, writer
+from minitune.export.gguf.architectures import llama
+from minitune.export.gguf.llama_cpp import serving
+from minitune.export.gguf.streamed import log_probabilities
+from minitune.export.merge import Merger
 from tests.support import ROOT, newer
 from tests.support.jobs import Job
 from tests.support.llama_cpp import MODELS, assert_same_probabilities, needs_llama_cpp, write_calm_model
@@ -115,7 +115,7 @@ def test_the_check_catches_other_ids_and_a_missed_stop(tiny, file, command, monk
 
     monkeypatch.setattr(export, "write_gguf", spoilt)
     monkeypatch.setattr(
-        "minitune.results.model.stop_ids", lambda tokenizer, *_: [tokenizer.eos, tokenizer.id_of("<|turn|>")]
+        "minitune.weights.source.stop_ids", lambda tokenizer, *_: [tokenizer.eos, tokenizer.id_of("<|turn|>")]
     )
     said = command("export", tiny, "--to", file).err
     assert "warning: a made-up chat: llama.cpp's token ids are not training's" in said
@@ -151,7 +151,7 @@ def test_the_checks_own_side_is_the_model(name, tmp_path):
     examples = random_examples()
     wanted = torch.from_numpy(np.concatenate([example.supervised[1:] for example in examples]))
     found = log_probabilities(Merger(model.origin.source, torch.float32, True), examples)
-    expected = all_logits(model._tuned, examples)[wanted].log_softmax(dim=1)
+    expected = all_logits(model._tuned.model, examples)[wanted].log_softmax(dim=1)
     torch.testing.assert_close(torch.cat(found), expected, atol=2e-4, rtol=0)
 
 

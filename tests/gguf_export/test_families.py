@@ -4,9 +4,9 @@ import gguf
 import pytest
 
 import minitune
+from minitune.export.gguf.architectures import ARCHITECTURES, find_architecture
+from minitune.export.gguf.tensors import find_recipes
 from minitune.models.families import FAMILIES, read_spec
-from minitune.results.gguf.architectures import ARCHITECTURES, find_architecture
-from minitune.results.gguf.tensors import find_recipes
 from tests.support import families, newer, real
 from tests.support.llama_cpp import (
     MODELS,

@@ -10,8 +10,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, normalizers
 from tokenizers.pre_tokenizers import ByteLevel, Digits, Sequence, Split, Whitespace
 
 import minitune
-from minitune.results.gguf.llama_cpp import serving
-from minitune.results.gguf.splitters import SPLITTERS, build, name_of
+from minitune.export.gguf.llama_cpp import serving
+from minitune.export.gguf.splitters import SPLITTERS, build, name_of
 from tests.support import real
 from tests.support.llama_cpp import (
     AWKWARD,

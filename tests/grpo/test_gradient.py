@@ -5,8 +5,6 @@ import torch
 from safetensors.torch import load_file
 
 import minitune
-from minitune.runs import rollouts
-from minitune.runs.preparing import JobPolicy
 from tests.grpo.conftest import PROMPTS, STOPS, with_stops
 from tests.support import assert_all_close, newer, reference, slow_but
 from tests.support.families import ONE_OF_EACH, VARIANTS
@@ -34,10 +32,13 @@ def first_token(completion_ids, level, **_):
 def drawn(monkeypatch):
     """Each step's prompts, and their groups of (tokens, log-probabilities)."""
     steps = []
-    groups_for = rollouts.groups_for
-    monkeypatch.setattr(
-        rollouts, "groups_for", lambda *given: steps.append((given[0], groups_for(*given))) or steps[-1][1]
-    )
+    generate = minitune.Trainer.generate
+
+    def recorded(trainer, prompts, *others):
+        steps.append((prompts, generate(trainer, prompts, *others)))
+        return steps[-1][1]
+
+    monkeypatch.setattr(minitune.Trainer, "generate", recorded)
     return steps
 
 
@@ -131,8 +132,13 @@ def test_a_group_is_one_tree_and_one_with_no_signal_takes_no_pass(job, drawn):
 
 def test_a_forks_advantages_get_only_real_scores(job, monkeypatch):
     seen = []
-    rewards = JobPolicy.rewards
-    monkeypatch.setattr(JobPolicy, "rewards", lambda *given: seen.append(rewards(*given)) or seen[-1])
+    rewards = minitune.Policy.rewards
+
+    def recorded(policy, groups):
+        seen.append(rewards(policy, groups))
+        return seen[-1]
+
+    monkeypatch.setattr(minitune.Policy, "rewards", recorded)
     given = []
     minitune.train(job.config, *DESCENT, rewards=[evenness], advantages=lambda own: given.append(own) or [0] * len(own))
     assert given == [[reward for reward in group if reward is not None] for step in seen for group in step]

@@ -12,8 +12,8 @@ from minitune.data.chats.written_calls import calls_in
 from minitune.data.dataset import load_dataset
 from minitune.data.questions import find_questions
 from minitune.errors import UserError
-from minitune.objectives.judging import Judge
-from minitune.objectives.scorers import find_scorers
+from minitune.scorers.judge import Judge
+from minitune.scorers.scorer import find_scorers
 from tests.data.families import OWN
 from tests.data.helpers import Reader, chat
 from tests.data.templates import SMALL, TOOLS, Writer, answer, call, reply, source_of, user

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import minitune
 from minitune.config.reader import read_config
-from minitune.runs import plot
+from minitune.run import plot
 from tests.support import assert_all_close
 from tests.support.jobs import ROWS, Job, write_jsonl
 
@@ -206,7 +206,7 @@ def test_a_best_from_after_the_last_checkpoint_does_not_push_out_the_one_before_
 
     settings = "eval.best=scripted", "train.save_every=2"
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr("minitune.runs.metrics.MetricsLog.step", lambda _, number, __: kill({"step": number}))
+        patch.setattr("minitune.run.metrics.MetricsLog.step", lambda _, number, __: kill({"step": number}))
         minitune.train(job.config, *scripted(job, [0, 2, 1, 3, 0]), *settings, restart=True)
     assert checkpoints_of(job) == ["best-1", "best-3", "step-2"]
     minitune.train(job.config, *scripted(job, [0, 2, 1, 0, 0]), *settings)

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from minitune.errors import UserError
-from minitune.objectives.builtin_scorers import BUILT_IN
-from minitune.objectives.judging import Mean
-from minitune.objectives.scorers import Scorer, ScorerError, as_settings, find_scorers
+from minitune.scorers.builtin import BUILT_IN
+from minitune.scorers.judge import Mean
+from minitune.scorers.scorer import Scorer, ScorerError, as_settings, find_scorers
 
 CALL = '<tool_call>{"name": "f", "arguments": {"a": 1, "b": "x"}}</tool_call>'
 OTHER_CALL = '<tool_call>{"name": "g", "arguments": {}}</tool_call>'

@@ -16,7 +16,7 @@ from minitune.training.objective import Objective, next_token_loss
 from minitune.weights.checkpoint import Checkpoint
 from minitune.weights.load import load_weights
 from minitune.weights.save import save_adapter
-from tests.support import EACH_KERNEL, PLAIN, TWINS, assert_all_close, distance, reference, slow_but
+from tests.support import EACH_KERNEL, FUSED, PLAIN, assert_all_close, distance, reference, slow_but
 from tests.support.families import VARIANTS
 from tests.support.tiny import all_logits, load_model, loss_and_gradients, meta_model, random_examples, write_model
 
@@ -25,7 +25,7 @@ SGD = "train.optimizer=sgd", "train.lr=0.1", "train.max_grad_norm=null"
 BOTH = "lora.dora=true", "lora.rslora=true", "model.quantize=nf4"
 
 
-def trained_model(folder, backend=TWINS, **settings):
+def trained_model(folder, backend=FUSED, **settings):
     """With gains that are far from 1."""
     model = load_model(folder, backend, **settings)
     for name, parameter in model.named_parameters():
@@ -51,8 +51,8 @@ def pefts_gradients(theirs, examples):
     ("kind", "method", "family", "backend"),
     [
         ("dora", "lora", "qwen3, tied, with biases", PLAIN),
-        ("rslora", "qlora", "mistral", TWINS),
-        ("both", "qlora", "falcon-rw with rope", TWINS),
+        ("rslora", "qlora", "mistral", FUSED),
+        ("both", "qlora", "falcon-rw with rope", FUSED),
         ("dora", "qlora", "falcon-7b", PLAIN),
     ],
     ids=str,
@@ -68,7 +68,7 @@ def test_the_loss_and_every_gradient_are_pefts(kind, method, family, backend, tm
 
 
 @pytest.mark.filterwarnings("ignore:.*minitune_edited")
-@pytest.mark.parametrize("backend", [PLAIN, TWINS], ids=["plain", "fused"])
+@pytest.mark.parametrize("backend", [PLAIN, FUSED], ids=["plain", "fused"])
 def test_dropout_reaches_what_it_does_in_peft(backend, tmp_path, monkeypatch):
     """Both drop every third column, since their random numbers cannot be made to agree."""
 

@@ -6,10 +6,9 @@ import torch
 from minitune.checks.choose import check_device
 from minitune.config.reader import read_config
 from minitune.errors import UserError
-from minitune.layers.linear import Linear
-from minitune.layers.project import project
+from minitune.layers.linear import Linear, project
 from minitune.ops import fp8
-from tests.support import A100, DTYPES, EACH_KERNEL, H100, PLAIN, RTX4090, TWINS, assert_all_close, distance
+from tests.support import A100, DTYPES, EACH_KERNEL, FUSED, H100, PLAIN, RTX4090, assert_all_close, distance
 from tests.support.families import VARIANTS
 from tests.support.tiny import load_model, loss_and_gradients, random_examples, write_model
 
@@ -21,7 +20,7 @@ def skip_without_fp8(device):
         pytest.skip("this card has no FP8")
 
 
-def layer(inputs, outputs, device, backend=TWINS):
+def layer(inputs, outputs, device, backend=FUSED):
     linear = Linear(inputs, outputs, True, backend)
     linear.fp8 = True
     for parameter in linear.parameters():
@@ -81,7 +80,7 @@ def test_the_kernel_equals_its_twin(backend, device, dtype, codes):
     x, scale = torch.randn(70, 131, device=device).to(dtype), torch.tensor(2 / torch.finfo(codes).max, device=device)
     scale = scale.log2().round().exp2()  # some values are past the largest code
     for view in (x, x.T, x[:, ::2], x[:1], x[:, :1], x[:0]):
-        found, expected = (fp8.cast(view, codes, way, scale).codes.float() for way in (backend, TWINS))
+        found, expected = (fp8.cast(view, codes, way, scale).codes.float() for way in (backend, FUSED))
         assert torch.equal(found, expected)
 
 
@@ -91,7 +90,7 @@ def test_offsets_past_2_to_the_31(backend, device):
     x = torch.empty(2**31 + 2**20, dtype=torch.float16, device=device).as_strided((3, 16), (2**30, 1))
     x.copy_(torch.randn(3, 16))
     for view in (x, x.T):
-        found, expected = (fp8.cast(view, fp8.VALUES, way, x.new_ones(()).float()).codes for way in (backend, TWINS))
+        found, expected = (fp8.cast(view, fp8.VALUES, way, x.new_ones(()).float()).codes for way in (backend, FUSED))
         assert torch.equal(found.float(), expected.float())
 
 

@@ -4,11 +4,10 @@ import pytest
 import torch
 from torch import nn
 
-from minitune.layers.linear import Linear
+from minitune.layers.linear import Linear, project
 from minitune.layers.lora import LoRA
-from minitune.layers.nf4 import NF4Weight
-from minitune.layers.project import project
-from tests.support import EACH_FUSED_PATH, PLAIN, TWINS, assert_all_close
+from minitune.ops.nf4 import NF4Weight
+from tests.support import EACH_FUSED_PATH, FUSED, PLAIN, assert_all_close
 from tests.support.memory import Watch
 
 WIDTHS = (24, 8, 16)
@@ -150,7 +149,7 @@ def test_backward_uses_the_scale_and_the_matrices_that_forward_did(backend, devi
 
 def test_an_output_may_be_left_unused():
     results = []
-    for way in (TWINS, PLAIN):
+    for way in (FUSED, PLAIN):
         linears, x = layers(way), torch.randn(7, 32, requires_grad=True)
         project(x, list(linears))[1].sin().sum().backward()
         results.append({"dx": x.grad, "d_b": linears[1].lora.B.grad})
@@ -158,7 +157,7 @@ def test_an_output_may_be_left_unused():
 
 
 def test_the_twins_multiply_by_no_zeros_and_copy_no_activations():
-    linears = layers(TWINS, nf4=False)
+    linears = layers(FUSED, nf4=False)
     x, loss = loss_of(linears, 1, rows=1000)
     with Watch() as watch:
         loss.backward()

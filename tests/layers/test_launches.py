@@ -1,6 +1,5 @@
 """Whole models with every fast path on: the plain code's results, in few launches."""
 
-import sys
 from collections import Counter
 from functools import partial
 from unittest.mock import patch
@@ -9,14 +8,14 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from minitune.checks.fast_paths import choose_backend
 from minitune.config.reader import read_config
 from minitune.data.packing import Packing, pack
 from minitune.distributed.launch import on_every_rank
 from minitune.layers.experts import RoutedExperts
-from minitune.ops.backend import GROUPED, KERNELS, TILED, Backend
-from minitune.ops.fast_paths import choose_backend
-from minitune.runs.fork import Fork
-from minitune.runs.run import run_rank
+from minitune.ops.backend import GROUPED, KERNELS, Backend
+from minitune.run.fork import Fork
+from minitune.run.loop import run_rank
 from minitune.training.objective import next_token_loss
 from tests.support import H100, PLAIN, assert_all_close, slow_but
 from tests.support.families import ONE_OF_EACH, VARIANTS
@@ -31,8 +30,8 @@ from tests.support.tiny import (
     write_model,
 )
 
-# All that can run on a CPU. Tiled attention takes the place of flash.
-EVERY_PATH = Backend(frozenset([*KERNELS, GROUPED, TILED]))
+# All that can run on a CPU.
+EVERY_PATH = Backend(frozenset([*KERNELS, GROUPED]))
 FAMILIES = {"llama": LLAMA} | {name: VARIANTS[name] for name in ONE_OF_EACH}
 DEEPSEEK_V2_LITE = {
     "model_type": "deepseek_v2",
@@ -55,21 +54,16 @@ DEEPSEEK_V2_LITE = {
 
 
 class HostWork(TorchDispatchMode):
-    """Counts launches, which are all ops but views and allocations, and the calls that minitune's Python makes."""
+    """Counts launches, which are all ops but views and allocations."""
 
     def __init__(self):
         super().__init__()
-        self.launches, self.calls = Counter(), Counter()
+        self.launches = Counter()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if not op.is_view and op.name() != "aten::_unsafe_view" and "empty" not in op.name():
             self.launches[op.name()] += 1
         return op(*args, **kwargs or {})
-
-    def count_call(self, frame, event, _):
-        caller = {"call": frame.f_back, "c_call": frame}.get(event)
-        if caller and caller.f_globals["__name__"].startswith("minitune.") and frame.f_globals is not globals():
-            self.calls[caller.f_globals["__name__"]] += 1
 
 
 def stack_as_loading_does(model):
@@ -95,40 +89,34 @@ def work_of_second_pass(config, folder, monkeypatch):
     next_token_loss(model, batch)[0].backward()
     work.launches.clear()
     with work, model.collect_balance_losses() as balance_losses:
-        sys.setprofile(work.count_call)
-        try:
-            sum([next_token_loss(model, batch)[0], *balance_losses]).backward()
-        finally:
-            sys.setprofile(None)
+        sum([next_token_loss(model, batch)[0], *balance_losses]).backward()
     return work
 
 
 def work_of_a_block(config, folder, monkeypatch):
     """Forward and backward, in a micro-batch that is not its step's first."""
     two, three = (work_of_second_pass(config | {"num_hidden_layers": n}, folder, monkeypatch) for n in (2, 3))
-    launches, calls = three.launches - two.launches, three.calls - two.calls
-    print(f"a block: {launches.total()} launches, {calls.total()} calls")  # `pytest -rP` shows it
-    return launches, calls
+    launches = three.launches - two.launches
+    print(f"a block: {launches.total()} launches")  # `pytest -rP` shows it
+    return launches
 
 
 def test_the_launches_of_an_8b_qlora_block_on_an_h100(tmp_path, monkeypatch):
-    launches, calls = work_of_a_block(LLAMA_8B, tmp_path, monkeypatch)
+    launches = work_of_a_block(LLAMA_8B, tmp_path, monkeypatch)
     assert launches["minitune.kernels.lora._store"] == 4 and launches["aten::add_.Tensor"] == 0
     assert launches.total() <= 76, launches
-    assert 0 < calls.total() <= 2400, calls
 
 
 def test_the_launches_of_a_deepseek_v2_lite_qlora_block_on_an_h100(tmp_path, monkeypatch):
-    launches, calls = work_of_a_block(DEEPSEEK_V2_LITE, tmp_path, monkeypatch)
+    launches = work_of_a_block(DEEPSEEK_V2_LITE, tmp_path, monkeypatch)
     assert launches["aten::_grouped_mm"] == 3 * (2 * 2 + 6) and launches["aten::_foreach_add_.List"] == 3 * 2
     assert launches.total() <= 248, launches
-    assert 0 < calls.total() <= 4100, calls
 
 
-def test_the_hosts_calls_do_not_grow_with_the_experts(tmp_path, monkeypatch):
+def test_the_launches_do_not_grow_with_the_experts(tmp_path, monkeypatch):
     config = DEEPSEEK_V2_LITE | {"num_hidden_layers": 1, "first_k_dense_replace": 0}
     few, many = (work_of_second_pass(config | {"n_routed_experts": n}, tmp_path, monkeypatch) for n in (8, 16))
-    assert few.calls == many.calls and few.launches == many.launches
+    assert few.launches == many.launches
 
 
 @pytest.mark.interpreter

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from minitune.errors import UserError
-from minitune.layers.project import project
-from tests.support import PLAIN, TWINS, assert_all_close
+from minitune.layers.linear import project
+from tests.support import FUSED, PLAIN, assert_all_close
 from tests.support.memory import Watch
 from tests.support.tiny import all_logits, load_model, loss_and_gradients, random_examples, write_model
 
@@ -20,7 +20,7 @@ from tests.support.tiny import all_logits, load_model, loss_and_gradients, rando
 )
 def test_the_hand_written_backward_equals_autograd(method, lora, tmp_path):
     folder, results = write_model(tmp_path, attention_bias=True, mlp_bias=True), []
-    for backend in (TWINS, PLAIN):
+    for backend in (FUSED, PLAIN):
         model = load_model(folder, backend, method=method, **lora)
         torch.manual_seed(5)
         results.append(loss_and_gradients(model, random_examples()))

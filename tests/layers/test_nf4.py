@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
-from minitune.layers.nf4 import NF4Weight
-from minitune.layers.project import project
+from minitune.layers.linear import project
 from minitune.ops import nf4
-from tests.support import DTYPES, EACH_FUSED_PATH, TWINS, distance, reference, skip_without
+from minitune.ops.nf4 import NF4Weight
+from tests.support import DTYPES, EACH_FUSED_PATH, FUSED, distance, reference, skip_without
 from tests.support.tiny import LLAMA_8B, load_model, write_model
 
 SHAPES = [(64, 64), (100, 333), (3, 43), (576, 1536), (1100, 2000)]
@@ -48,7 +48,7 @@ def test_codes_equal_bitsandbytes_on_a_real_model(smol):
 @pytest.mark.parametrize("shape", [*SHAPES[:2], pytest.param(SHAPES[2], marks=pytest.mark.slow), *SHAPES[3:]])
 def test_bitsandbytes_reads_our_bytes_as_we_do(shape):
     weight = NF4Weight.quantize(torch.randn(shape))
-    assert torch.equal(weight.dequantize(torch.float32, TWINS), reference.bitsandbytes_dequantize(weight))
+    assert torch.equal(weight.dequantize(torch.float32, FUSED), reference.bitsandbytes_dequantize(weight))
 
 
 @EACH_FUSED_PATH
@@ -66,7 +66,7 @@ def test_dequantising_follows_the_definition_bit_for_bit(backend, device, dtype,
 
 @pytest.mark.parametrize("dense", [torch.zeros(4, 64), torch.ones(4, 64), torch.eye(2).repeat_interleave(64, 1)])
 def test_blocks_of_zeros_or_equal_scales_stay_finite(dense):
-    torch.testing.assert_close(NF4Weight.quantize(dense).dequantize(torch.float32, TWINS), dense, atol=0.01, rtol=0)
+    torch.testing.assert_close(NF4Weight.quantize(dense).dequantize(torch.float32, FUSED), dense, atol=0.01, rtol=0)
 
 
 @pytest.mark.parametrize("shape", SHAPES)

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from minitune.layers.norm import RMSNorm
-from tests.support import PLAIN, TWINS, assert_all_close
+from minitune.ops.rmsnorm import RMSNorm
+from tests.support import FUSED, PLAIN, assert_all_close
 from tests.support.tiny import load_model, loss_and_gradients, random_examples
 
 
@@ -38,7 +38,7 @@ def assign(block, name):
 @pytest.mark.parametrize("change", [subclass, swap, hook, hook_backward, assign])
 def test_a_changed_norm_runs(tiny, change, name):
     results = []
-    for backend in (TWINS, PLAIN):
+    for backend in (FUSED, PLAIN):
         model = load_model(tiny, backend, method="lora")
         change(model.blocks[1], name)
         results.append(loss_and_gradients(model, random_examples()))

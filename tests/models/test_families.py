@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from minitune.checks.fast_paths import choose_backend
 from minitune.data.packing import Packing, collate, pack
 from minitune.errors import UserError
 from minitune.hardware import detect
@@ -12,10 +13,9 @@ from minitune.io.hub import ModelFiles
 from minitune.models.families import read_spec
 from minitune.models.families.experts import Experts
 from minitune.ops.backend import FLASH, Backend
-from minitune.ops.fast_paths import choose_backend
-from minitune.training.objective import Learner, Objective
+from minitune.training.objective import Objective
 from minitune.weights.save import save_adapter
-from tests.support import PLAIN, TRITON, TWINS, assert_all_close, distance, families, float64, reference, slow_but
+from tests.support import FUSED, PLAIN, TRITON, assert_all_close, distance, families, float64, reference, slow_but
 from tests.support.families import IN_FLOAT64, ONE_OF_EACH, VARIANTS, without_choices
 from tests.support.flash import flash_on_cpu
 from tests.support.memory import Watch
@@ -34,7 +34,7 @@ def assert_matches(variant, folder, backend, method):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_loss_and_every_gradient(variant, tmp_path):
-    assert_matches(variant, tmp_path, TWINS, "full")
+    assert_matches(variant, tmp_path, FUSED, "full")
 
 
 @pytest.mark.interpreter
@@ -142,7 +142,7 @@ def test_an_expert_layer_waits_for_the_device_once(balanced, recompute, monkeypa
     model.recomputed, (batch,) = 2 * recompute, pack(random_examples(), Packing(512))
     monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: waits.append(1) or to_list(tensor))
     with Watch() as watch:
-        Learner(model, Objective())(batch, 1, 4)[0].backward()
+        Objective().batch_loss(model, batch, 1, 4)[0].backward()
     assert len(waits) == 2 and not {"aten::_local_scalar_dense", "aten::nonzero", "aten::bincount"} & set(watch.ops)
 
 
@@ -157,7 +157,7 @@ def test_an_expert_layer_that_a_fork_runs_twice_is_recomputed_with_each_calls_ow
 
 def test_experts_that_get_no_tokens_get_zero_gradients(balanced):
     model = load_model(balanced, method="qlora")
-    loss, metrics = Learner(model, Objective())(collate({}, Packing()), 1, 1)
+    loss, metrics = Objective().batch_loss(model, collate({}, Packing()), 1, 1)
     loss.backward()
     assert metrics["balance_loss"] == 0
     assert not any(p.grad is None or p.grad.any() for p in model.parameters() if p.requires_grad)

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 
 from minitune.checks import selftest
 from minitune.checks.choose import checked_backend
+from minitune.checks.fast_paths import choose_backend
 from minitune.config.reader import read_config
 from minitune.data.packing import Packing, collate, pack
 from minitune.distributed.launch import on_every_rank
@@ -19,19 +20,20 @@ from minitune.hardware import Hardware
 from minitune.layers import grouped_linear
 from minitune.layers.experts import RoutedExperts
 from minitune.layers.flat_nf4 import FlatNF4
-from minitune.layers.nf4 import NF4Weight
+from minitune.layers.linear import Linear
+from minitune.layers.lora import LoRA
 from minitune.layers.stacks import stack_windows
 from minitune.models.adapt import AdapterSize
 from minitune.models.block import MLP
 from minitune.models.families import read_spec
 from minitune.ops import nf4
 from minitune.ops.backend import GROUPED, KERNELS, Backend
-from minitune.ops.fast_paths import choose_backend
-from minitune.runs.fork import Fork
-from minitune.runs.run import run_rank
-from minitune.training.objective import Learner, Objective
+from minitune.ops.nf4 import NF4Weight
+from minitune.run.fork import Fork
+from minitune.run.loop import run_rank
+from minitune.training.objective import Objective
 from tests import support
-from tests.support import EACH_FUSED_PATH, PLAIN, TWINS, assert_all_close, distance, float64, reference, slow_but
+from tests.support import EACH_FUSED_PATH, FUSED, PLAIN, assert_all_close, distance, float64, reference, slow_but
 from tests.support.checkpoints import edit, edit_config
 from tests.support.families import IN_FLOAT64, VARIANTS, without_choices
 from tests.support.memory import Watch
@@ -109,7 +111,7 @@ def test_bf16_with_a_rank_that_needs_padding(device, tmp_path):
     support.skip_without(torch.bfloat16, device)
     write_model(tmp_path, without_choices(VARIANTS["v3"]))
     found = grouped_results(load_model(tmp_path, FAST, device, torch.bfloat16, "qlora"), random_examples())
-    expected = loss_and_gradients(load_model(tmp_path, TWINS, device, torch.bfloat16, "qlora"), random_examples())
+    expected = loss_and_gradients(load_model(tmp_path, FUSED, device, torch.bfloat16, "qlora"), random_examples())
     assert_all_close(found, expected, 0.05)
 
 
@@ -128,9 +130,9 @@ def test_what_a_card_leaves_for_an_empty_group_is_not_used(base, monkeypatch):
     assert_all_close(grouped_results(load_model(base, FAST, method="lora"), examples), expected, 3e-5)
 
 
-def test_a_filler_batch_gives_zero_gradients(base):
+def test_a_dummy_batch_gives_zero_gradients(base):
     model = load_model(base, FAST, method="qlora")
-    Learner(model, Objective())(collate({}, Packing()), 1, 1)[0].backward()
+    Objective().batch_loss(model, collate({}, Packing()), 1, 1)[0].backward()
     assert not any(p.grad is None or p.grad.any() for p in model.parameters() if p.requires_grad)
 
 
@@ -148,9 +150,9 @@ def test_dropout_is_applied_and_backward_uses_the_same_mask(base, monkeypatch):
 def test_autograd_grad_gets_the_gradients_and_leaves_dot_grad_alone(base):
     model, (batch,) = load_model(base, FAST, method="lora"), pack(random_examples(), Packing())
     trained = [p for p in model.parameters() if p.requires_grad]
-    Learner(model, Objective())(batch, 1, 1)[0].backward()
+    Objective().batch_loss(model, batch, 1, 1)[0].backward()
     before = [p.grad.clone() for p in trained]
-    again = torch.autograd.grad(Learner(model, Objective())(batch, 1, 1)[0], trained)
+    again = torch.autograd.grad(Objective().batch_loss(model, batch, 1, 1)[0], trained)
     assert all(map(torch.equal, again, before)) and all(map(torch.equal, [p.grad for p in trained], before))
 
 
@@ -263,7 +265,7 @@ def test_what_a_fork_does_to_the_experts_has_its_usual_effect(base, change):
     assert_all_close(*results, 1e-5)
 
 
-@pytest.mark.parametrize("backend", [FAST, TWINS], ids=["grouped", "loop"])
+@pytest.mark.parametrize("backend", [FAST, FUSED], ids=["grouped", "loop"])
 def test_a_layer_that_two_blocks_share_equals_two_copies_of_it(backend, tmp_path):
     write_model(tmp_path, VARIANTS["v3, balanced"], first_k_dense_replace=0)
     shared, copied = (load_model(tmp_path, way, method="qlora") for way in (backend, PLAIN))
@@ -386,13 +388,22 @@ def test_an_edited_mlp_runs_and_a_model_without_experts_is_left_alone(base, tiny
 
     monkeypatch.setattr(MLP.forward, "__code__", clamped.__code__)  # as an edit in the file does
     monkeypatch.setitem(MLP.forward.__globals__, "torch", torch)
-    assert GROUPED not in on_an_h100(base).fast and "MLP has been edited" in capsys.readouterr().err
+    assert GROUPED not in on_an_h100(base).fast and "code of mlp has been edited" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("op", ["linear", "lora", "nf4"])
-def test_an_edited_layer_takes_the_loop(base, op):
-    model = meta_model(base / "config.json", FAST.with_edited(frozenset([op])), method="qlora")
-    assert not any(experts.grouped_projections() for experts in layers_of(model))
+@pytest.mark.parametrize("method", [(Linear, "forward"), (LoRA, "forward"), (NF4Weight, "dequantize")])
+def test_an_edited_layer_takes_the_loop(base, method, monkeypatch):
+    model = meta_model(base / "config.json", FAST, method="qlora")
+    assert all(experts.is_grouped for experts in layers_of(model))
+    monkeypatch.setattr(*method, lambda *arguments: None)
+    assert not any(experts.is_grouped for experts in layers_of(model))
+
+
+@pytest.mark.parametrize("name", ["5", "5.up_proj", "5.up_proj.lora"])
+def test_a_hook_in_one_expert_takes_its_layer_to_the_loop(base, name):
+    first, second = (layers_of(meta_model(base / "config.json", FAST, method="qlora"))[0] for _ in range(2))
+    first.get_submodule(name).register_forward_hook(print)
+    assert not first.is_grouped and second.is_grouped
 
 
 def test_the_self_test_passes_and_catches_a_wrong_matmul(monkeypatch):
@@ -400,7 +411,7 @@ def test_the_self_test_passes_and_catches_a_wrong_matmul(monkeypatch):
     assert selftest.check(GROUPED, *where).problem is None
     grouped_mm = F.grouped_mm
     monkeypatch.setattr(F, "grouped_mm", lambda a, b, offs: grouped_mm(a, b, offs=offs // 8 * 8))
-    assert "differs from its twin" in selftest.check(GROUPED, *where).problem
+    assert "differs from its PyTorch fallback" in selftest.check(GROUPED, *where).problem
 
 
 def run_with_grouped_experts(config, ranks):
@@ -408,7 +419,6 @@ def run_with_grouped_experts(config, ranks):
     counted = Mock(wraps=F.grouped_mm)
     with (
         patch("minitune.checks.choose.choose_backend", lambda *_: FAST),
-        patch("minitune.checks.choose.mlp_is_edited", lambda *_: False),
         patch("minitune.checks.selftest.check", lambda *_: selftest.Result(0.0, None)),
         patch.object(F, "grouped_mm", counted),
     ):

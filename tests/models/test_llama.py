@@ -3,14 +3,14 @@ import json
 import pytest
 import torch
 
-from minitune.data.packing import Packing, collate, pack
+from minitune.data.packing import Packing, Tree, collate, pack
 from minitune.errors import UserError
 from minitune.io.hub import ModelFiles
 from minitune.models.families import read_spec
 from minitune.ops.backend import FLASH, Backend
 from minitune.training.objective import next_token_loss
 from minitune.weights.save import save_adapter
-from tests.support import EACH_FUSED_PATH, PLAIN, TRITON, TWINS, assert_all_close, distance, reference
+from tests.support import EACH_FUSED_PATH, FUSED, PLAIN, TRITON, assert_all_close, distance, reference
 from tests.support.flash import flash_on_cpu
 from tests.support.tiny import (
     LLAMA,
@@ -38,7 +38,7 @@ VARIANTS = {
 }
 CPU_PATHS = [
     pytest.param(PLAIN, id="plain"),
-    pytest.param(TWINS, id="twins"),
+    pytest.param(FUSED, id="twins"),
     pytest.param(TRITON, id="triton", marks=pytest.mark.interpreter),
 ]
 
@@ -51,7 +51,7 @@ def assert_matches_transformers(folder, backend):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_loss_and_every_gradient_match_transformers(variant, tmp_path):
-    assert_matches_transformers(write_model(tmp_path, **VARIANTS[variant]), TWINS)
+    assert_matches_transformers(write_model(tmp_path, **VARIANTS[variant]), FUSED)
 
 
 @pytest.mark.slow
@@ -91,7 +91,7 @@ def test_packed_examples_do_not_see_each_other(tiny):
     model, (a, b, c) = load_model(tiny), random_examples((30, 17, 9))
 
     def losses_of_b(group):
-        batch = collate(group, Packing())
+        batch = collate({i: Tree(example, Packing()) for i, example in group.items()}, Packing())
         losses = model.token_losses(model.hidden_states(model.embed(batch.tokens), batch), batch.targets)
         return losses[batch.owners == 1]
 
@@ -102,7 +102,7 @@ def test_packed_examples_do_not_see_each_other(tiny):
 def test_supervised_rows_may_repeat(tiny):
     model, (batch,) = load_model(tiny), pack(random_examples(), Packing(512))
     twice = type(batch)(
-        **vars(batch) | {name: getattr(batch, name).repeat(2) for name in ("rows", "targets", "owners")}
+        **vars(batch) | {name: getattr(batch, name).repeat(2) for name in ("logits_indices", "targets", "owners")}
     )
     once, doubled = (
         torch.autograd.grad(next_token_loss(model, b)[0], model.embedding.weight)[0] for b in (batch, twice)
@@ -112,7 +112,7 @@ def test_supervised_rows_may_repeat(tiny):
 
 @EACH_FUSED_PATH
 @pytest.mark.parametrize("method", ["qlora", "full"])
-def test_a_filler_batch_reaches_every_parameter_with_zeros(backend, device, method, tiny):
+def test_a_dummy_batch_reaches_every_parameter_with_zeros(backend, device, method, tiny):
     model = load_model(tiny, backend, device, method=method)
     loss, _ = next_token_loss(model, collate({}, Packing()).to(torch.device(device)))
     loss.backward()

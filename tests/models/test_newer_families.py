@@ -5,13 +5,13 @@ import json
 import pytest
 import torch
 
+from minitune.checks.fast_paths import choose_backend
 from minitune.data.packing import Packing, pack
 from minitune.errors import UserError
 from minitune.hardware import detect
 from minitune.models.families import read_spec
-from minitune.ops.backend import FLASH, GROUPED, SINKS, SPLIT, Backend
-from minitune.ops.fast_paths import choose_backend
-from tests.support import PLAIN, TWINS, assert_all_close, distance, newer, slow_but
+from minitune.ops.backend import FLASH, GROUPED, SINKS, Backend
+from tests.support import FUSED, PLAIN, assert_all_close, distance, newer, slow_but
 from tests.support.flash import flash_on_cpu
 from tests.support.newer import BALANCED, ONE_OF_EACH, TEXT, VARIANTS
 from tests.support.tiny import all_logits, load_model, loss_and_gradients, sharing_examples, write_config
@@ -40,12 +40,12 @@ def assert_matches(folder, backend, method):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_loss_and_every_gradient(variant, tmp_path):
-    assert_matches(newer.write(tmp_path, VARIANTS[variant]), TWINS, "full")
+    assert_matches(newer.write(tmp_path, VARIANTS[variant]), FUSED, "full")
 
 
 @pytest.mark.parametrize("variant", ONE_OF_EACH)
 def test_qlora(variant, tmp_path):
-    assert_matches(newer.write(tmp_path, VARIANTS[variant]), Backend(frozenset([SPLIT])), "qlora")
+    assert_matches(newer.write(tmp_path, VARIANTS[variant]), FUSED, "qlora")
 
 
 @pytest.mark.parametrize("variant", slow_but(["qwen3.5", "gemma-4", "gpt-oss"], TEXT))
@@ -65,7 +65,7 @@ def test_grouped_experts(variant, method, tmp_path):
 
 @pytest.mark.parametrize("variant", ["qwen3-moe", "qwen3-moe, sparser", "qwen3.5-moe", "gpt-oss"])
 def test_the_balance_loss_is_pooled_over_the_layers(variant, tmp_path):
-    assert_matches(newer.write(tmp_path, VARIANTS[variant] | BALANCED), TWINS, "full")
+    assert_matches(newer.write(tmp_path, VARIANTS[variant] | BALANCED), FUSED, "full")
 
 
 @pytest.mark.parametrize(

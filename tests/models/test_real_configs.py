@@ -6,13 +6,13 @@ import re
 import pytest
 import torch
 
-from minitune.layers.router import RouterLinear
+from minitune.layers.experts import RouterLinear
 from minitune.models.decoder import Decoder
 from minitune.models.families import read_spec
 from minitune.ops.backend import FLASH, Backend
-from minitune.weights.checkpoint import Storage
 from minitune.weights.load import check_names
-from tests.support import TWINS
+from minitune.weights.storage import Storage
+from tests.support import FUSED
 from tests.support.real_configs import config_of, cut_short
 from tests.support.steps import step_on_meta
 from tests.support.tiny import meta_model, random_examples
@@ -88,7 +88,7 @@ def test_the_files_named_here_exist():
 @pytest.mark.parametrize("name", every_config(quick=PARAMETERS.keys() - MANY_EXPERTS))
 def test_parameter_counts_and_tensor_names(name):
     path = config_of(name)
-    model = Decoder(read_spec(path), torch.bfloat16, TWINS)
+    model = Decoder(read_spec(path), torch.bfloat16, FUSED)
     assert sum(p.numel() for p in model.parameters()) == PARAMETERS[name] and all(p.is_meta for p in model.parameters())
     assert Storage.read(path).kind == STORAGE.get(name, "dense")
     if name in INDEXES:

@@ -4,15 +4,14 @@ import numpy as np
 import pytest
 import torch
 
-from minitune.data.example import Example
+from minitune.batch import Example
+from minitune.checks.fast_paths import choose_backend
 from minitune.data.packing import Packing, pack
 from minitune.hardware import detect
 from minitune.ops import offload
-from minitune.ops.backend import FLASH, SPLIT, TILED, Backend
-from minitune.ops.fast_paths import choose_backend
-from minitune.ops.fused import tiled_attention
+from minitune.ops.backend import FLASH, Backend
 from minitune.training.objective import next_token_loss
-from tests.support import PLAIN, TWINS, assert_all_close, slow_but
+from tests.support import PLAIN, assert_all_close, slow_but
 from tests.support.families import ONE_OF_EACH, VARIANTS, without_choices
 from tests.support.flash import flash_on_cpu
 from tests.support.memory import Watch
@@ -23,8 +22,8 @@ ALL_ON = Packing(160, share=True, skip=True)
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(offload, "MLP_ROWS", 40)
-    monkeypatch.setattr(tiled_attention, "TILE", 10)
+    monkeypatch.setattr(offload, "MLP_TOKENS", 40)
+    monkeypatch.setattr("minitune.ops.attention.TILE", 10)
 
 
 def lean(model):
@@ -34,16 +33,13 @@ def lean(model):
 
 @pytest.mark.parametrize("method", ["qlora", "full"])
 @pytest.mark.parametrize(
-    "backend", [TWINS, Backend(frozenset([TILED])), Backend(frozenset([SPLIT]))], ids=["twins", "tiles", "split"]
-)
-@pytest.mark.parametrize(
     "variant",
     slow_but(["qwen3", "mistral", "falcon-rw", "v3"], [*ONE_OF_EACH, "falcon-11b", "qwen2 with a window above"]),
 )
-def test_every_family(variant, backend, method, tmp_path):
+def test_every_family(variant, method, tmp_path):
     write_model(tmp_path, VARIANTS[variant])
     expected = loss_and_gradients(load_model(tmp_path, PLAIN, method=method), sharing_examples(), Packing(1))
-    found = loss_and_gradients(lean(load_model(tmp_path, backend, method=method)), sharing_examples(), ALL_ON)
+    found = loss_and_gradients(lean(load_model(tmp_path, method=method)), sharing_examples(), ALL_ON)
     assert_all_close(found, expected, 3e-5)
 
 

@@ -5,19 +5,19 @@ import torch
 
 from minitune.batch import Segments
 from minitune.ops.attention import attention
-from minitune.ops.backend import FLASH, SPLIT, TILED, Backend
-from tests.support import TWINS, distance, rounding
+from minitune.ops.backend import BF16_SCORES, FLASH, Backend
+from tests.support import FUSED, PLAIN, distance, rounding
 from tests.support.flash import flash_on_cpu
 from tests.support.memory import Watch
 
 WITH_FLASH = Backend(frozenset([FLASH]))
 WAYS = [
-    pytest.param(TWINS, "cpu", torch.float32, id="twin"),
-    pytest.param(Backend(frozenset([TILED])), "cpu", torch.float32, id="tiles"),
-    pytest.param(Backend(frozenset([TILED])), "cpu", torch.bfloat16, id="tiles-bf16"),
-    pytest.param(Backend(frozenset([SPLIT])), "cpu", torch.float32, id="split"),
+    pytest.param(PLAIN, "cpu", torch.float32, id="reference"),
+    pytest.param(FUSED, "cpu", torch.float32, id="tiles"),
+    pytest.param(FUSED, "cpu", torch.float16, id="tiles-fp16"),
+    pytest.param(Backend(frozenset([BF16_SCORES])), "cpu", torch.bfloat16, id="tiles-bf16"),
     pytest.param(WITH_FLASH, "cpu", torch.float16, id="flash-stand-in"),
-    pytest.param(TWINS, "cuda", torch.float16, id="twin-gpu", marks=pytest.mark.gpu),
+    pytest.param(FUSED, "cuda", torch.float16, id="tiles-gpu", marks=pytest.mark.gpu),
     pytest.param(WITH_FLASH, "cuda", torch.float16, id="flash-gpu", marks=pytest.mark.gpu),
 ]
 # query lengths, key lengths, the rows that the keys come from
@@ -67,29 +67,37 @@ def test_memory_is_linear_in_the_pack():
     def peak(examples):
         q, k, v = (torch.randn(64 * examples, 2, 8, requires_grad=True) for _ in range(3))
         with Watch() as watch:
-            attention(q, k, v, Segments.of([64] * examples), 1.0, TWINS).sum().backward()
+            attention(q, k, v, Segments.of([64] * examples), 1.0, FUSED).sum().backward()
         return watch.peak
 
     assert peak(64) <= 8.1 * peak(8)
 
 
-def test_the_split_form_keeps_one_copy_of_a_shared_prefix():
+def test_tiles_keep_one_copy_of_a_shared_prefix():
     def kept(branches):
         prefix, own = torch.arange(500), torch.arange(500, 500 + branches)
         index = torch.cat([prefix, *(torch.cat([prefix, row[None]]) for row in own)])
         segments = Segments.of([500] + [1] * branches, [500] + [501] * branches, index)
         q, k, v = (torch.randn(500 + branches, 2, 8, requires_grad=True) for _ in range(3))
         with Watch() as watch:
-            attention(q, k, v, segments, 1.0, Backend(frozenset([SPLIT]))).sum().backward()
+            attention(q, k, v, segments, 1.0, FUSED).sum().backward()
         return watch.peak
 
     assert kept(20) < 1.1 * kept(1)
 
 
 @pytest.mark.parametrize("favoured", ["earlier", "own"])
-def test_the_split_form_when_one_part_outweighs_the_other(favoured):
+def test_when_one_part_outweighs_the_other(favoured):
     """By so much that the other's share of the softmax underflows."""
     q, k, v = torch.ones(2, 1, 8), torch.randn(5, 1, 8), torch.randn(5, 1, 8)
     k[slice(0, 3) if favoured == "earlier" else slice(3, 5)] += 64
-    out = attention(q, k, v, Segments.of([2], [5]), 0.3, Backend(frozenset([SPLIT])))
+    out = attention(q, k, v, Segments.of([2], [5]), 0.3, FUSED)
     assert distance(out, exact(q.double(), k.double(), v.double(), [2], [5], None)) < 1e-4
+
+
+def test_large_scores_keep_their_differences_in_fp16():
+    """Some Qwen models' are in the thousands, where fp16 has only whole numbers."""
+    q, k, v = (torch.randn(6, 1, 16).half() for _ in range(3))
+    q[:, :, 0] = k[:, :, 0] = 120
+    out = attention(q, k, v, Segments.of([6]), 0.3, FUSED)
+    assert distance(out, exact(q.double(), k.double(), v.double(), [6], [6], None)) < rounding(torch.float16)

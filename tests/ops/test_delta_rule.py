@@ -5,14 +5,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from minitune.batch import Segments
-from minitune.data.example import Example
+from minitune.batch import Example, Segments
 from minitune.data.packing import Packing, pack
+from minitune.ops import delta_rule
 from minitune.ops.convolution import causal_convolution
 from minitune.ops.delta_rule import gated_delta_rule
-from minitune.ops.fused import delta_rule
-from minitune.ops.row_tree import RowTree
-from tests.support import DTYPES, EACH_FUSED_PATH, EACH_PATH, TWINS, distance, rounding, skip_without
+from minitune.ops.token_tree import TokenTree
+from tests.support import DTYPES, EACH_FUSED_PATH, EACH_PATH, FUSED, distance, rounding, skip_without
 from tests.support.memory import Watch
 
 TAPS = 4
@@ -63,7 +62,7 @@ def assert_close_with_gradients(found, expected, inputs, wide, limit):
 def assert_rule_is_right(segments, paths, values, backend, device, limit):
     inputs = [x.to(device).requires_grad_() for x in values]
     wide = [x.detach().double().requires_grad_() for x in values]
-    found, states = gated_delta_rule(*inputs, RowTree(segments, TAPS, torch.device(device)), backend)
+    found, states = gated_delta_rule(*inputs, TokenTree(segments, TAPS, torch.device(device)), backend)
     alone = [exact_delta_rule(*(x[rows] for x in wide)) for rows in paths]
     expected = torch.cat([out[-n:] for (out, _), n in zip(alone, segments.query_lengths, strict=True)])
     assert found.dtype == values[2].dtype
@@ -86,7 +85,7 @@ def test_random_trees_a_few_heads_at_a_time(seed, monkeypatch):
     monkeypatch.setattr(delta_rule, "MOST_VALUES", 1)
     segments, paths = random_trees(seed, examples=8, longest=(40, 150)[seed % 2])
     values = random_inputs(sum(segments.query_lengths), key_heads=3, heads=6, key=16, value=4)
-    assert_rule_is_right(segments, paths, values, TWINS, "cpu", 4e-6)
+    assert_rule_is_right(segments, paths, values, FUSED, "cpu", 4e-6)
 
 
 @EACH_FUSED_PATH
@@ -107,7 +106,7 @@ def test_the_convolution_reads_only_its_own_example(backend, device, seed):
     values = [torch.randn(sum(segments.query_lengths), 6), torch.randn(6, 1, TAPS)]
     inputs = [x.to(device).requires_grad_() for x in values]
     x, weight = wide = [x.detach().double().requires_grad_() for x in values]
-    found = causal_convolution(*inputs, RowTree(segments, TAPS, torch.device(device)), backend)
+    found = causal_convolution(*inputs, TokenTree(segments, TAPS, torch.device(device)), backend)
     alone = [F.conv1d(F.pad(x[rows].T, (TAPS - 1, 0)), weight, groups=6).T for rows in paths]
     expected = torch.cat([y[-n:] for y, n in zip(alone, segments.query_lengths, strict=True)])
     assert_close_with_gradients(found, expected, inputs, wide, rounding(torch.float32))
@@ -118,9 +117,9 @@ def watch_a_pass(lengths, device="cpu"):
         inputs = [x.requires_grad_() for x in random_inputs(sum(lengths))]
         weight = torch.randn(40, 1, TAPS, requires_grad=True)
     with Watch() as watch:
-        tree = RowTree(Segments.of(lengths, lengths, None), TAPS, torch.device(device))
-        out, _ = gated_delta_rule(*inputs, tree, TWINS)
-        causal_convolution(out.flatten(1), weight, tree, TWINS).sum().backward()
+        tree = TokenTree(Segments.of(lengths, lengths, None), TAPS, torch.device(device))
+        out, _ = gated_delta_rule(*inputs, tree, FUSED)
+        causal_convolution(out.flatten(1), weight, tree, FUSED).sum().backward()
     return watch
 
 

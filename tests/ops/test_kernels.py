@@ -3,18 +3,14 @@
 import pytest
 import torch
 
+from minitune.layers.lora import join_adapters, side_by_side, store_gradients
 from minitune.ops import nf4
-from minitune.ops.fused.lora import join_adapters, store_gradients
-from minitune.ops.fused.loss import cross_entropy
-from minitune.ops.fused.nf4 import dequantize
-from minitune.ops.fused.rmsnorm import FusedAddRMSNorm, add_rmsnorm_forward, rmsnorm_backward, rmsnorm_forward
-from minitune.ops.fused.rope import rotate
-from minitune.ops.fused.swiglu import swiglu_backward, swiglu_forward
-from minitune.ops.fused.tensors import side_by_side
-from minitune.ops.rmsnorm import rmsnorm
-from minitune.ops.rope import rope
-from minitune.ops.swiglu import swiglu
-from tests.support import DTYPES, EACH_FUSED_PATH, EACH_KERNEL, EACH_PATH, TWINS, distance, rounding, skip_without
+from minitune.ops.loss import cross_entropy
+from minitune.ops.nf4 import dequantize_into
+from minitune.ops.rmsnorm import FusedAddRMSNorm, add_rmsnorm_forward, rmsnorm, rmsnorm_backward, rmsnorm_forward
+from minitune.ops.rope import rope, rotate
+from minitune.ops.swiglu import swiglu, swiglu_backward, swiglu_forward
+from tests.support import DTYPES, EACH_FUSED_PATH, EACH_KERNEL, EACH_PATH, FUSED, distance, rounding, skip_without
 from tests.support.memory import Watch
 
 
@@ -121,11 +117,11 @@ def test_a_gradient_that_is_still_in_use_is_not_overwritten(backend, device):
 def test_the_twins_keep_only_their_inputs_for_backward():
     x, weight, angles = torch.randn(64, 512).half().requires_grad_(), torch.ones(512), torch.zeros(64, 256)
     with Watch() as watch:
-        outputs = [rmsnorm(x, weight, 1e-5, TWINS), swiglu(x, x, TWINS), rope(x[:, None], angles, angles, TWINS)]
+        outputs = [rmsnorm(x, weight, 1e-5, FUSED), swiglu(x, x, FUSED), rope(x[:, None], angles, angles, FUSED)]
     assert watch.live == sum(y.nbytes for y in outputs)
 
 
-# Every kernel, as (its file, its twin, its arguments given a maker of random tensors).
+# Every kernel, as (its file, its PyTorch fallback, its arguments given a maker of random tensors).
 def calls(new, n=6):
     return {
         "rmsnorm_forward": ("rmsnorm", rmsnorm_forward, (new(n, 16), new(16), 1e-5)),
@@ -196,8 +192,8 @@ def test_nf4_does_not_assume_dense_memory(backend, device):
     parts = nf4.quantize(torch.randn(20, 64, device=device))
     spaced = [part.repeat_interleave(2)[::2] for part in parts]
     expected, out = torch.empty(1280, device=device), torch.zeros(2560, device=device)
-    dequantize(*parts, expected)
-    backend.pick("nf4", dequantize)(*spaced, out[::2])
+    dequantize_into(*parts, expected)
+    backend.pick("nf4", dequantize_into)(*spaced, out[::2])
     assert torch.equal(out[::2], expected) and not out[1::2].any()
 
 
@@ -267,6 +263,6 @@ def test_the_last_nf4_block_is_right_past_2_to_the_31(backend, device, only_the_
 
     parts = tail._replace(**{name: huge(getattr(tail, name)) for name in ("packed", "scale_codes", "group_scales")})
     out, expected = (torch.empty(n * 256 * 64, dtype=torch.float16, device=device) for n in (groups, 1))
-    backend.pick("nf4", dequantize)(*parts, out)
-    dequantize(*tail, expected)
+    backend.pick("nf4", dequantize_into)(*parts, out)
+    dequantize_into(*tail, expected)
     assert torch.equal(out[-2048:], expected[-2048:])

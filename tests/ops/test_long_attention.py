@@ -1,4 +1,4 @@
-"""Long segments without flash attention: the same values as the plain code, in memory that is linear in the length."""
+"""Attention in tiles: the reference's values, in memory that is linear in the length."""
 
 from functools import partial
 
@@ -7,13 +7,12 @@ import torch
 
 from minitune.batch import Segments
 from minitune.ops.attention import attention
-from minitune.ops.backend import TILED, Backend
-from minitune.ops.fused import chunked_attention, tiled_attention
-from tests.support import PLAIN, TWINS, distance, rounding, skip_without, slow_but
+from minitune.ops.backend import BF16_SCORES, Backend
+from tests.support import FUSED, PLAIN, distance, rounding, skip_without, slow_but
 from tests.support.held import bytes_held
 from tests.support.memory import Watch
 
-UNCHUNKED = Backend(edited=frozenset(["attention"]))
+TILE = "minitune.ops.attention.TILE"
 HEADS = 4
 # What differs from a causal segment with as many queries as keys, two key heads, and one width.
 KINDS = {
@@ -67,19 +66,19 @@ def output_and_gradients(function, inputs):
 
 
 @pytest.fixture
-def small_chunks(monkeypatch):
-    monkeypatch.setattr(chunked_attention, "LONG", 16)
-    monkeypatch.setattr(chunked_attention, "CHUNK", 8)
+def small_tiles(monkeypatch):
+    monkeypatch.setattr(TILE, 8)
 
 
-@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.usefixtures("small_tiles")
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=["fp32", "fp16", "bf16"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_chunks_give_what_float64_does(kind, dtype, device):
+@pytest.mark.parametrize("backend", [PLAIN, FUSED], ids=["reference", "tiles"])
+def test_it_gives_what_float64_does(backend, kind, dtype, device):
     skip_without(dtype, device)
     inputs, options = case(61, dtype, device, **KINDS[kind])
-    found = output_and_gradients(partial(attention, backend=PLAIN, **options), inputs)
+    found = output_and_gradients(partial(attention, backend=backend, **options), inputs)
     wide = [x.detach().cpu().double().requires_grad_() for x in inputs]
     expected = output_and_gradients(partial(by_definition, **options), wide)
     assert distance(found[0], expected[0]) < rounding(dtype)
@@ -87,36 +86,18 @@ def test_chunks_give_what_float64_does(kind, dtype, device):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_chunks_give_what_the_whole_mask_does(kind):
+def test_many_tiles_give_what_the_reference_does(kind):
     inputs, options = case(2100, **KINDS[kind])
-    found = output_and_gradients(partial(attention, backend=TWINS, **options), inputs)
-    expected = output_and_gradients(partial(attention, backend=UNCHUNKED, **options), inputs)
+    found = output_and_gradients(partial(attention, backend=FUSED, **options), inputs)
+    expected = output_and_gradients(partial(attention, backend=PLAIN, **options), inputs)
     assert max(map(distance, found, expected)) < rounding(torch.float32)
 
 
-@pytest.mark.parametrize(("kind", "n"), [("a prompt", 2048), ("a narrow window", 2048), ("causal", 2500)])
-def test_an_ordinary_length_or_no_mask_runs_once_and_gives_the_same_bits(kind, n):
-    inputs, options = case(n, **KINDS[kind])
-    with Watch() as watch:
-        found = output_and_gradients(partial(attention, backend=TWINS, **options), inputs)
-    expected = output_and_gradients(partial(attention, backend=UNCHUNKED, **options), inputs)
-    assert all(map(torch.equal, found, expected))
-    assert watch.ops["aten::_scaled_dot_product_flash_attention_for_cpu"] == 2  # one for each segment
-
-
-@pytest.mark.usefixtures("small_chunks")
-def test_an_edit_that_looks_past_the_window_is_not_cut_into_chunks(monkeypatch):
-    inputs, options = case(61, window=0.1)
-    expected = by_definition(*inputs, **options | {"window": None})
-    monkeypatch.setattr("minitune.ops.attention._mask", lambda *_: None)
-    assert distance(attention(*inputs, backend=UNCHUNKED, **options), expected) < rounding(torch.float32)
-
-
-@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.usefixtures("small_tiles")
 def test_learned_slopes_get_their_gradient():
     inputs, options = case(61, alibi=True)
     slopes = options["slopes"].requires_grad_()
-    (found,) = torch.autograd.grad(attention(*inputs, backend=TWINS, **options).sum(), slopes)
+    (found,) = torch.autograd.grad(attention(*inputs, backend=FUSED, **options).sum(), slopes)
     (expected,) = torch.autograd.grad(by_definition(*[x.double() for x in inputs], **options).sum(), slopes)
     assert distance(found, expected) < 1e-5
 
@@ -126,31 +107,24 @@ def forward_and_backward(n, kind, backend, dtype, device):
     attention(*inputs, backend=backend, **options).sum().backward()
 
 
-WAYS = {
-    "fp32": (TWINS, torch.float32),
-    "plain, bf16": (PLAIN, torch.bfloat16),
-    "tiles": (Backend(frozenset([TILED])), torch.float32),
-}
+WAYS = {"fp32": (FUSED, torch.float32), "bf16": (Backend(frozenset([BF16_SCORES])), torch.bfloat16)}
 
 
 @pytest.mark.parametrize("way", slow_but(["fp32"], WAYS))
 @pytest.mark.parametrize("kind", KINDS)
 def test_what_the_allocator_holds_is_linear_in_the_length(kind, way, monkeypatch):
-    monkeypatch.setattr(chunked_attention, "LONG", 64)
-    monkeypatch.setattr(chunked_attention, "CHUNK", 64)
-    monkeypatch.setattr(tiled_attention, "TILE", 20)
+    monkeypatch.setattr(TILE, 20)
     short, long = (bytes_held(partial(forward_and_backward, n, kind, *WAYS[way], "cpu")) for n in (200, 2000))
     assert long < 11 * short
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_memory_is_linear_where_pytorch_keeps_the_scores_and_tracing_takes_one_chunk(kind):
-    """On the meta device, as on MPS, PyTorch has only its kernel of matmuls and a softmax."""
+def test_traced_memory_is_linear_and_tracing_takes_one_tile(kind):
     watches = []
     for n in (6400, 64000):
         with Watch() as watch:
-            forward_and_backward(n, kind, TWINS, torch.float16, "meta")
+            forward_and_backward(n, kind, FUSED, torch.float16, "meta")
         watches.append(watch)
     short, long = watches
     assert long.peak < 11 * short.peak
-    assert long.ops.total() == short.ops.total()
+    assert long.ops["aten::bmm"] == short.ops["aten::bmm"] > 0

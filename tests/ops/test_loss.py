@@ -4,9 +4,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from minitune.ops.loss import token_losses
-from tests.support import DTYPES, EACH_FUSED_PATH, EACH_PATH, PLAIN, TWINS, distance, rounding, skip_without
+from minitune.ops import loss
+from tests.support import DTYPES, EACH_FUSED_PATH, EACH_PATH, FUSED, PLAIN, distance, rounding, skip_without
 from tests.support.memory import Watch
+
+
+def token_losses(h, head, targets, backend, chunk=256, cap=None):
+    if backend.plain:
+        return loss.token_losses(loss.soft_cap(h @ head.to(h.dtype).T, cap), targets)
+    return loss.fused_token_losses(h, head, targets, backend, chunk, cap=cap)
 
 
 def errors(h, head, targets, weights, backend, device="cpu", chunk=256, cap=None):
@@ -72,7 +78,7 @@ def test_logits_far_from_zero(backend, device):
 
 def test_the_heads_gradient_is_no_worse_in_256_chunks_than_in_one():
     h, head, targets = (1 + torch.randn(512, 16)).bfloat16(), torch.randn(8, 16) / 4, torch.randint(2, (512,))
-    one, many = (errors(h, head, targets, torch.ones(512), TWINS, chunk=chunk)[2] for chunk in (512, 2))
+    one, many = (errors(h, head, targets, torch.ones(512), FUSED, chunk=chunk)[2] for chunk in (512, 2))
     assert many <= 1.1 * one
 
 
@@ -92,12 +98,12 @@ def test_tiny_probabilities_survive_fp16(backend, device):
 def test_a_batchs_logits_never_exist(train_head):
     h, head = torch.randn(4096, 8, requires_grad=True), torch.randn(2000, 8, requires_grad=train_head)
     with Watch() as watch:
-        token_losses(h, head, torch.randint(2000, (4096,)), TWINS).sum().backward()
+        token_losses(h, head, torch.randint(2000, (4096,)), FUSED).sum().backward()
     assert watch.largest == 256 * 2000 * 4 and watch.peak < 2.5 * watch.largest
 
 
 def test_evaluation_finds_no_gradient():
     h, head = torch.randn(10, 8, requires_grad=True), torch.randn(20, 8)
     with torch.no_grad(), Watch() as watch:
-        token_losses(h, head, torch.randint(20, (10,)), TWINS)
+        token_losses(h, head, torch.randint(20, (10,)), FUSED)
     assert watch.ops["aten::mm"] + watch.ops["aten::mm.out"] == 1

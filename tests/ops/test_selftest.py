@@ -5,20 +5,20 @@ import numpy as np
 import pytest
 import torch
 
+from minitune.batch import Example
 from minitune.checks import selftest
 from minitune.checks.choose import checked_backend
+from minitune.checks.fast_paths import choose_backend
 from minitune.cli import main
 from minitune.config.reader import read_config
-from minitune.data.example import Example
 from minitune.data.packing import Packing
 from minitune.errors import UserError
 from minitune.hardware import Hardware, detect
 from minitune.models.families import read_spec
 from minitune.ops import fp8
-from minitune.ops.backend import CASCADE, FAST_PATHS, FLASH, GROUPED, KERNELS, ONEDNN, SINKS, SPLIT, TILED, Backend
-from minitune.ops.fast_paths import choose_backend
-from minitune.ops.fused.flash_attention import flash_attention
-from tests.support import A100, H100, ON_CPU, ROOT, T4, TWINS
+from minitune.ops.backend import BF16_SCORES, CASCADE, FAST_PATHS, FLASH, GROUPED, KERNELS, ONEDNN, SINKS, Backend
+from minitune.ops.flash_attention import flash_attention
+from tests.support import A100, FUSED, H100, ON_CPU, ROOT, T4
 from tests.support.flash import bottom_right, flash_on_cpu, top_left
 from tests.support.sampling import sampler_of, write
 from tests.support.tiny import load_model, loss_and_gradients, random_examples, sharing_examples
@@ -37,9 +37,9 @@ SMALL = selftest.Widths(hidden=40, ffn=24, heads=4, kv_heads=2, head_dim=8, voca
         ("auto", H100, torch.bfloat16, 128, {*KERNELS, FLASH, SINKS, GROUPED}),
         ("auto", T4, torch.float16, 128, USUAL),
         ("auto", replace(A100, triton_problem="no Triton"), torch.bfloat16, 128, {FLASH, SINKS}),
-        ("auto", CPU, torch.bfloat16, 128, {TILED, CASCADE, ONEDNN}),
-        ("auto", CPU, torch.float32, 128, {SPLIT, CASCADE, ONEDNN}),
-        ("triton", CPU, torch.float32, 128, {*USUAL, SPLIT, CASCADE, ONEDNN}),
+        ("auto", CPU, torch.bfloat16, 128, {BF16_SCORES, CASCADE, ONEDNN}),
+        ("auto", CPU, torch.float32, 128, {CASCADE, ONEDNN}),
+        ("triton", CPU, torch.float32, 128, {*USUAL, CASCADE, ONEDNN}),
         ("plain", A100, torch.bfloat16, 128, set()),
     ],
 )
@@ -63,8 +63,8 @@ def raises(*args):
 
 FAULTS = {
     "does not launch": (raises, "ptxas is missing"),
-    "is wrong": (lambda dy, gate, up: (dy * up, dy * gate), "differs from its twin"),
-    "gives NaN": (lambda dy, gate, up: (dy * torch.nan, dy), "differs from its twin by nan"),
+    "is wrong": (lambda dy, gate, up: (dy * up, dy * gate), "differs from its PyTorch fallback"),
+    "gives NaN": (lambda dy, gate, up: (dy * torch.nan, dy), "differs from its PyTorch fallback by nan"),
 }
 
 
@@ -87,7 +87,7 @@ def test_a_kernel_that_fails_at_start_up_gives_way_to_its_twin(fault, tiny, monk
 def test_when_nothing_launches_the_twins_are_left_and_not_the_plain_path(tiny, monkeypatch, capsys):
     monkeypatch.setattr("triton.runtime.interpreter.GridExecutor.__call__", lambda *a, **k: raises())
     spec = read_spec(tiny / "config.json")
-    assert checked_backend(settings("auto"), A100, ON_CPU, torch.float16, spec) == TWINS
+    assert checked_backend(settings("auto"), A100, ON_CPU, torch.float16, spec) == FUSED
     assert capsys.readouterr().err.count("failed its check") == 7
 
 
@@ -115,7 +115,7 @@ def test_flash_with_a_wrong_mask_fails_its_check(fault, dtype):
     with flash_on_cpu():
         assert selftest.check(FLASH, SMALL, ON_CPU.device, dtype).problem is None
     with flash_on_cpu(*WRONG_FLASH[fault]):
-        assert "differs from its twin" in selftest.check(FLASH, SMALL, ON_CPU.device, dtype).problem
+        assert "differs from its PyTorch fallback" in selftest.check(FLASH, SMALL, ON_CPU.device, dtype).problem
 
 
 def test_a_run_on_a_card_whose_flash_is_top_left_trains_without_it(tiny, capsys):
@@ -123,20 +123,20 @@ def test_a_run_on_a_card_whose_flash_is_top_left_trains_without_it(tiny, capsys)
     with flash_on_cpu():
         assert checked_backend(settings("auto"), *where).fast == {FLASH}
     with flash_on_cpu(top_left):
-        assert checked_backend(settings("auto"), *where) == TWINS
-    assert "flash_attention failed its check (differs from its twin" in capsys.readouterr().err
+        assert checked_backend(settings("auto"), *where) == FUSED
+    assert "flash_attention failed its check (differs from its PyTorch fallback" in capsys.readouterr().err
 
 
 def test_the_check_tries_every_shape_of_segment_that_training_and_generating_make(tiny, monkeypatch):
-    shapes = set()  # shared keys are gathered before flash is called, so to it they are just more keys
+    shapes = set()  # shared keys are gathered for the kernel, so to it they are just more keys
 
-    def note_shape(q, k, v, segments, scale, window):
+    def note_shape(q, k, v, segments, scale, window, sinks):
         has_fewer_queries = segments.query_lengths != segments.key_lengths
         has_one_query = max(segments.query_lengths) == 1
         shapes.add((has_fewer_queries, has_one_query, window is not None, q.requires_grad))
-        return flash_attention(q, k, v, segments, scale, window)
+        return flash_attention(q, k, v, segments, scale, window, sinks)
 
-    monkeypatch.setattr("minitune.ops.fused.attention.flash_attention", note_shape)
+    monkeypatch.setattr("minitune.ops.attention.flash_attention", note_shape)
     model = load_model(tiny, Backend(frozenset([FLASH])), "cpu", torch.bfloat16, "full")
     one_token_answers = [Example(np.arange(i, i + 9, dtype=np.int32), np.arange(9) == 8) for i in range(3)]
     with flash_on_cpu():
@@ -166,8 +166,8 @@ def test_the_table(monkeypatch, capsys):
     table = capsys.readouterr().out
     assert (
         torch.__version__.split("+")[0] in table
-        and table.count(" ok\n") == 32 + 2 * detect().bf16
-        and table.count("not used") == 19 - 2 * detect().bf16
+        and table.count(" ok\n") == 31 + 2 * detect().bf16
+        and table.count("not used") == 17 - 2 * detect().bf16
     )
 
 
@@ -200,7 +200,7 @@ def test_fp8_passes_on_a_card_that_rounds_twice(casts_as_on_sm89, monkeypatch):
     where = replace(SMALL, hidden=256), ON_CPU.device, torch.float32
     assert selftest.check("fp8", *where) == selftest.Result(0.0, None)
     monkeypatch.setattr("minitune.kernels.fp8._round_to_odd", lambda x: x)
-    assert "differs from its twin" in selftest.check("fp8", *where).problem
+    assert "differs from its PyTorch fallback" in selftest.check("fp8", *where).problem
 
 
 @pytest.mark.interpreter

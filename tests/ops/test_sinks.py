@@ -6,12 +6,10 @@ import pytest
 import torch
 
 from minitune.batch import Segments
-from minitune.ops import sinks as sinks_module
 from minitune.ops.attention import attention
-from minitune.ops.backend import FLASH, SINKS, SPLIT, TILED, Backend
-from minitune.ops.fused import chunked_attention, tiled_attention
-from tests.ops.test_long_attention import HEADS, KINDS, by_definition, case, output_and_gradients
-from tests.support import PLAIN, TWINS, distance, rounding, skip_without
+from minitune.ops.backend import BF16_SCORES, FLASH, SINKS, Backend
+from tests.ops.test_long_attention import HEADS, KINDS, TILE, by_definition, case, output_and_gradients
+from tests.support import FUSED, PLAIN, distance, rounding, skip_without
 from tests.support.flash import flash_on_cpu
 from tests.support.held import bytes_held
 from tests.support.memory import Watch
@@ -43,12 +41,12 @@ def assert_sinks_are_right(kind, backend, dtype, device, limit):
     assert max(map(distance, found, expected)) < limit
 
 
-@pytest.mark.parametrize("chunk", [8, 512], ids=["in chunks", "whole"])
+@pytest.mark.parametrize("backend", [PLAIN, FUSED], ids=["reference", "tiles"])
 @pytest.mark.parametrize("kind", WITH_SINKS)
-def test_sinks_enter_each_softmax_once(kind, chunk, monkeypatch):
-    monkeypatch.setattr(chunked_attention, "CHUNK", chunk)
-    monkeypatch.setattr(sinks_module, "CHUNK", chunk)
-    assert_sinks_are_right(kind, PLAIN, torch.float32, "cpu", rounding(torch.float32))
+def test_sinks_enter_each_softmax_once(kind, backend, monkeypatch):
+    monkeypatch.setattr(TILE, 8)
+    assert_sinks_are_right(kind, backend, torch.float32, "cpu", rounding(torch.float32))
+    assert_sinks_are_right(kind, backend, torch.float16, "cpu", 2 * rounding(torch.float16))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -85,7 +83,7 @@ def one_pass(n, kind, backend, dtype, device):
     attention(*inputs, backend=backend, **options).sum().backward()
 
 
-@pytest.mark.parametrize("backend", [PLAIN, TWINS, GPU_PATHS], ids=["plain", "no flash", "flash"])
+@pytest.mark.parametrize("backend", [FUSED, GPU_PATHS], ids=["no flash", "flash"])
 @pytest.mark.parametrize("kind", ["sinks", "sinks and a window", "wide"])
 def test_traced_memory_is_linear_in_the_length(kind, backend):
     peaks = []
@@ -96,12 +94,10 @@ def test_traced_memory_is_linear_in_the_length(kind, backend):
     assert peaks[1] < 11 * peaks[0]
 
 
-@pytest.mark.parametrize(("path", "dtype"), [(SPLIT, torch.float32), (TILED, torch.bfloat16)], ids=["fp32", "bf16"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 @pytest.mark.parametrize("kind", ["sinks", "sinks and a window", "wide"])
-def test_what_a_cpu_holds_is_linear_in_the_length(kind, path, dtype, monkeypatch):
-    monkeypatch.setattr(chunked_attention, "CHUNK", 64)
-    monkeypatch.setattr(sinks_module, "CHUNK", 64)
-    monkeypatch.setattr(tiled_attention, "TILE", 20)
-    backend = Backend(frozenset([path]))
+def test_what_a_cpu_holds_is_linear_in_the_length(kind, dtype, monkeypatch):
+    monkeypatch.setattr(TILE, 20)
+    backend = Backend(frozenset([BF16_SCORES]))
     short, long = (bytes_held(partial(one_pass, n, kind, backend, dtype, "cpu")) for n in (200, 2000))
     assert long < 11 * short

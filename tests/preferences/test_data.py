@@ -9,7 +9,7 @@ from minitune.cli import main
 from minitune.config import DataConfig, Source
 from minitune.data.dataset import load_dataset
 from minitune.errors import UserError
-from minitune.objectives.kto import KTO
+from minitune.training.objectives.kto import KTO
 from tests.data.helpers import Reader, reader_for
 from tests.data.templates import TOOLS, answer, call, source_of, user
 from tests.preferences.conftest import PAIRS

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from minitune.config.objectives import PreferenceConfig
-from minitune.objectives.preference import Answers, PairLoss
+from minitune.training.objectives.preference import Answers, PairLoss
 from tests.preferences.conftest import LABELLED, PAIRS
 from tests.support import assert_all_close, reference
 

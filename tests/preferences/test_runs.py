@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import minitune
+from minitune import Trainer
 from minitune.cli import main
-from minitune.runs.preparing import JobPolicy
 from minitune.weights.start import StartingWeights
 from tests.preferences.conftest import OBJECTIVES, PAIRS
 from tests.support import assert_all_close, newer, reference, slow_but
@@ -83,7 +83,7 @@ def test_a_killed_run_resumes_bit_for_bit(job, case, monkeypatch):
 @pytest.mark.unhurried
 @pytest.mark.parametrize("objective", slow_but(["kto"], ["dpo", "kto"]))
 def test_full_fine_tuning_keeps_the_references_scores_and_no_second_model(job, objective, monkeypatch, capsys):
-    monkeypatch.delattr(StartingWeights, "swapped_in")
+    monkeypatch.delattr(StartingWeights, "keep")
     settings = [job.given(objective), "train.method=full", "train.schedule=constant", "train.warmup_steps=0"]
     settings.append("train.micro_tokens=512")
     expected = job.train(*settings, "train.steps=5")
@@ -100,11 +100,9 @@ def test_full_fine_tuning_keeps_the_references_scores_and_no_second_model(job, o
     # And what is there is not scored again.
     assert job.exit_code("--restart", *settings, "train.steps=5", "train.max_time=0.001s") == 0
     scored = []
-    compute = JobPolicy.compute
-    monkeypatch.setattr(
-        JobPolicy, "compute", lambda self, rows, **how: scored.extend(rows) or compute(self, rows, **how)
-    )
-    monkeypatch.setattr("minitune.runs.run._fit", lambda *_: 1)
+    score = Trainer.score
+    monkeypatch.setattr(Trainer, "score", lambda self, rows, how: scored.extend(rows) or score(self, rows, how))
+    monkeypatch.setattr("minitune.run.loop.fit", lambda *_: None)
     assert job.exit_code(*settings, "train.steps=5") == 0 and not scored
 
 

@@ -12,8 +12,8 @@ from filelock import FileLock
 
 import minitune
 from minitune.errors import RunError, UserError
+from minitune.export.merge import Merger
 from minitune.io.atomic import PARTIAL, atomic_folder, discard, write_text
-from minitune.results.merge import Merger
 from minitune.weights import write
 from tests.support.checkpoints import edit_config
 

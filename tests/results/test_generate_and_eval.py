@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import minitune
-from minitune.results.model import Model
-from minitune.results.scores import Scores
+from minitune.inference.model import Model
+from minitune.inference.scores import Scores
 from minitune.sampling.sampler import Drawn
 from tests.support import reference
 from tests.support.jobs import ROWS, Job, write_jsonl

@@ -11,16 +11,15 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from minitune.layers.dora import DoRA
-from minitune.layers.nf4 import NF4Weight
-from minitune.ops.backend import CACHED, CASCADE, GROUPED, ONEDNN, SPLIT, Backend
+from minitune.ops.backend import CACHED, CASCADE, GROUPED, ONEDNN, Backend
 from minitune.sampling import sampler as sampler_file
 from minitune.sampling.prefixes import longest_shared, path_to
-from tests.support import PLAIN, TRITON, TWINS, families, newer, reference, slow_but
+from tests.support import FUSED, PLAIN, TRITON, families, newer, reference, slow_but
 from tests.support.memory import Watch
 from tests.support.sampling import graphs_on_cpu, sampler_of, write
 from tests.support.tiny import LLAMA, all_logits, load_model, random_examples, write_model
 
-ON_A_CPU = Backend(frozenset([SPLIT, CASCADE, ONEDNN]))
+ON_A_CPU = Backend(frozenset([CASCADE, ONEDNN]))
 OLDER = ["llama with yarn", *(name for name in families.ONE_OF_EACH if name in families.IN_TRANSFORMERS)]
 FAMILIES = [*OLDER, *newer.ONE_OF_EACH]
 
@@ -127,7 +126,10 @@ def test_a_replayed_graph_gives_what_ordinary_steps_do(name, tmp_path):
 
 
 FORKS = {
-    "reads a length on the host": (lambda x, context: x * max(context.segments.key_lengths), "differs from its twin"),
+    "reads a length on the host": (
+        lambda x, context: x * max(context.segments.key_lengths),
+        "differs from eager decoding",
+    ),
     "waits for the device": (lambda x, context: x * (1 + 0 * x.sum().item()), "not permitted"),
 }
 
@@ -251,9 +253,9 @@ def second_steps_launches(model, spare=2**30):
 @pytest.mark.parametrize(
     ("config", "backend", "lora"),
     [
-        (LLAMA, TWINS, {}),
+        (LLAMA, FUSED, {}),
         (LLAMA, ON_A_CPU, {"dora": True}),
-        (families.QWEN2, TWINS, {}),
+        (families.QWEN2, FUSED, {}),
         (families.V2, Backend(frozenset([GROUPED])), {}),
     ],
     ids=["lora", "dora", "biases", "grouped experts"],
@@ -274,7 +276,7 @@ def test_while_memory_is_free_qlora_dequantises_once_and_its_adapters_add_no_lau
 
     sampler = sampler_of(model)
     write(sampler, [list(range(300))], 2)
-    monkeypatch.setattr(NF4Weight, "dequantize_into", None)
+    monkeypatch.setattr("minitune.ops.nf4.dequantize_into", None)
     monkeypatch.setattr("minitune.layers.grouped_linear.stack_windows", None)
     assert write(sampler, PROMPTS)[0] == expected[0]
 
@@ -283,13 +285,13 @@ def test_an_edited_dora_is_not_folded_away(tiny, monkeypatch):
     forward = DoRA.forward
     monkeypatch.setattr(DoRA, "forward", lambda *arguments: 1.1 * forward(*arguments))
     found, expected = (
-        write(sampler_of(load_model(tiny, way, method="lora", dora=True)), PROMPTS) for way in (TWINS, PLAIN)
+        write(sampler_of(load_model(tiny, way, method="lora", dora=True)), PROMPTS) for way in (FUSED, PLAIN)
     )
     assert_alike(found, expected)
 
 
 def test_a_small_update_is_not_lost_by_folding_it_into_16_bit_weights(tiny):
-    model = load_model(tiny, TWINS, dtype=torch.bfloat16, method="lora")
+    model = load_model(tiny, FUSED, dtype=torch.bfloat16, method="lora")
     for lora in model.loras().values():
         lora.B.data *= 0.01
     assert write(sampler_of(model), PROMPTS) == write(sampler_of(model, spare=0, memory=2**30), PROMPTS)

@@ -10,18 +10,20 @@ from minitune.hardware import Hardware
 from minitune.ops.backend import KERNELS, Backend
 
 ROOT = Path(__file__).resolve().parents[2]
-TWINS, TRITON, PLAIN = Backend(), Backend(frozenset(KERNELS)), Backend(plain=True)
+FUSED, TRITON, PLAIN = Backend(), Backend(frozenset(KERNELS)), Backend(plain=True)
 ON_CPU, ON_META = Ranks(torch.device("cpu")), Ranks(torch.device("meta"))
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=["fp32", "fp16", "bf16"])
 
-_TWIN = pytest.param(TWINS, "cpu", id="twin")
+_FALLBACK = pytest.param(FUSED, "cpu", id="pytorch")
 _KERNELS = [
     pytest.param(TRITON, "cpu", id="interpreter", marks=pytest.mark.interpreter),
     pytest.param(TRITON, "cuda", id="gpu", marks=pytest.mark.gpu),
 ]
 EACH_KERNEL = pytest.mark.parametrize(("backend", "device"), _KERNELS)
-EACH_FUSED_PATH = pytest.mark.parametrize(("backend", "device"), [_TWIN, *_KERNELS])
-EACH_PATH = pytest.mark.parametrize(("backend", "device"), [pytest.param(PLAIN, "cpu", id="plain"), _TWIN, *_KERNELS])
+EACH_FUSED_PATH = pytest.mark.parametrize(("backend", "device"), [_FALLBACK, *_KERNELS])
+EACH_PATH = pytest.mark.parametrize(
+    ("backend", "device"), [pytest.param(PLAIN, "cpu", id="plain"), _FALLBACK, *_KERNELS]
+)
 
 T4 = Hardware("cuda", "T4", 15 * 2**30, bf16=False, capability=(7, 5))
 A100 = Hardware("cuda", "A100", 80 * 2**30, bf16=True, capability=(8, 0))

@@ -6,9 +6,9 @@ from unittest.mock import patch
 
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from minitune.runs.fork import Fork
-from minitune.runs.run import run_rank
-from minitune.runs.saver import Saver
+from minitune.run.fork import Fork
+from minitune.run.loop import run_rank
+from minitune.run.saver import Saver
 
 
 def run_peaks(config, ranks):
@@ -16,7 +16,7 @@ def run_peaks(config, ranks):
 
     def mark_the_end_of_loading(saver):
         with record_function("loaded"):
-            return 0  # steps already taken
+            pass
 
     recording = profile(activities=[ProfilerActivity.CPU], profile_memory=True)
     with patch.object(Saver, "restore", mark_the_end_of_loading), recording:

@@ -19,13 +19,12 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from minitune.checks.choose import choose_dtype
+from minitune.checks.fast_paths import choose_backend
 from minitune.layers.flat_nf4 import FlatNF4
-from minitune.layers.linear import Linear
+from minitune.layers.linear import Linear, project
 from minitune.layers.lora import LoRA
-from minitune.layers.project import project
 from minitune.layers.stacks import stack_windows
 from minitune.models.families import read_spec
-from minitune.ops.fast_paths import choose_backend
 from minitune.sampling.kv_cache import KVCache
 from minitune.sampling.passes import Running, Span, decode, prefill
 from minitune.sampling.prefixes import Prefix

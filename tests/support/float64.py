@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
-from minitune.layers.nf4 import NF4Weight
+from minitune.ops.nf4 import NF4Weight
 from tests.support.reference import bitsandbytes_dequantize
 
 

@@ -7,7 +7,7 @@ import os
 
 from minitune.planner.timeline import Trace
 from minitune.planner.trace import Tracer
-from minitune.runs import plot
+from minitune.run import plot
 
 SWITCH = "MINITUNE_TESTS_HURRY"
 NOTHING = Trace(uses_start=True)

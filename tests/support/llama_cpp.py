@@ -11,8 +11,8 @@ import tokenizers
 import torch
 
 import minitune
-from minitune.data.example import Example
-from minitune.results.gguf.llama_cpp import serving
+from minitune.batch import Example
+from minitune.export.gguf.llama_cpp import serving
 from tests.support import ROOT, families, newer
 from tests.support.newer import FULL, LINEAR
 from tests.support.tiny import LLAMA, LLAMA3_ROPE, TEMPLATE, all_logits, write_model
@@ -152,7 +152,7 @@ def assert_same_probabilities(name, gguf, options=(), tolerance=2e-4, overrides=
     """Of every token, at positions that lie past each window and each short context. `tolerance` is for their logs."""
     model = minitune.load(name, "model.dtype=fp32", "train.device=cpu", *overrides)
     tokens = np.random.default_rng(0).integers(0, 300, 70, dtype=np.int32)
-    decoder = model._tuned
+    decoder = model._tuned.model
     with mock.patch.object(torch.nn.functional, "gelu", their_gelu):
         ours = all_logits(decoder, [Example(tokens, np.ones(len(tokens), dtype=bool))]).log_softmax(dim=1)
     with serving(gguf, 256, ["--threads", "1", *options]) as server:

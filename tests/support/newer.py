@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from minitune.layers.nf4 import NF4Weight
+from minitune.ops.nf4 import NF4Weight
 from tests.support import reference
 from tests.support.families import SIZES
 from tests.support.tiny import write_config, write_model, write_tokenizer

@@ -17,8 +17,7 @@ from unittest.mock import patch
 import torch
 
 import minitune
-import minitune.results.model
-import minitune.runs.run
+import minitune.api
 from minitune import hardware
 from minitune.training.optimizer import Optimizer
 from tests.support import H100, hurry, newer, pretend_device, rewards
@@ -110,7 +109,7 @@ def whole_day(model, folder, settings):
     return {
         "backends": {str(call.args[0].parameters.backend) for call in step.call_args_list},
         "steps": (steps_before_the_stop, step.call_count),
-        "devices": trained_on | {tuned._tuned.head.device.type},
+        "devices": trained_on | {tuned._tuned.model.head.device.type},
         "weights": job.saved(),
         "losses": torch.tensor(losses),
         "answers": answers,

@@ -5,7 +5,7 @@ import multiprocessing
 import pytest
 
 PRELOAD = [
-    "minitune.runs.run",
+    "minitune.run.loop",
     "minitune.distributed.sharding",
     "torch._dynamo",
     "tests.support.jobs",

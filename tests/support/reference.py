@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from minitune.layers.nf4 import NF4Weight
+from minitune.ops.nf4 import NF4Weight
 
 
 def load(folder):

@@ -1,49 +1,72 @@
-"""The training loop, a step at a time."""
+"""A trainer around a model that a test has built."""
 
+from types import SimpleNamespace
 from unittest.mock import patch
 
-from minitune.config import TrainConfig
+import torch
+
+import minitune
+from minitune.config.reader import read_config
 from minitune.data.packing import Packing
-from minitune.training import loop, totals
-from minitune.training.evaluation import evaluate
-from minitune.training.objective import Learner, Objective
-from minitune.training.optimizer import Optimizer
-from minitune.training.schedule import Step
+from minitune.planner.layout import Layout
+from minitune.planner.planned_model import PlannedModel
 from tests.support import ON_CPU, ON_META
 
 
-class Stepper:
-    def __init__(self, model, micro_tokens=2048, objective=None, ranks=ON_CPU, **config):
-        self.learner = Learner(model, objective or Objective())
-        self.optimizer = Optimizer(model, TrainConfig(**config), ranks)
-        self.packing, self.ranks = Packing(micro_tokens), ranks
+class Loaded(PlannedModel):
+    def load(self, root, mesh):
+        pass
 
-    def take_step(self, step):
-        ((_, metrics),) = loop.train(self.learner, self.optimizer, [step], self.packing, self.ranks)
-        return metrics
 
-    def evaluate(self, examples):
-        return evaluate(self.learner, examples, self.packing, self.ranks)
+def trainer_of(model, micro_tokens=2048, objective=None, ranks=ON_CPU, skip=False, make=None, **settings):
+    """`settings` are keys of `train`, and `make` makes the optimizer."""
+    config = read_config({"model": {"name": "unused"}, "train": settings}, needs_data=False)
+    source = SimpleNamespace(config=config, stop_tokens=lambda template: [])
+    layout, packing = Layout(micro_tokens, 0, False, "none"), Packing(micro_tokens, skip=skip)
+    plan = SimpleNamespace(layout=layout, packing=packing, keeps_start=False)
+    encoder, objective = SimpleNamespace(template=None), objective or minitune.Objective()
+    return minitune.Trainer(Loaded(source, encoder, model, plan, None, ranks, objective, ([], [])), optimizer=make)
+
+
+def take_step(trainer, examples, lr):
+    return trainer.forward_backward(examples) | trainer.optim_step(lr)
+
+
+class Recorder(torch.optim.SGD):
+    """It keeps the gradients that it is given, by name."""
+
+    def __init__(self, parameters, config):
+        super().__init__(parameters)
+        self.named = parameters.named
+
+    def step(self):
+        self.gradients = {name: parameter.grad for name, parameter in self.named.items()}
 
 
 def step_on_meta(model, examples, micro_tokens, evaluate=False):
-    """Any wait for the device raises, but for the one that reads the loss."""
-    stepper = Stepper(model, micro_tokens, ranks=ON_META)
-    with patch.object(totals, "to_host", lambda sums: dict.fromkeys(sums, 1.0)):
-        metrics = stepper.take_step(Step(1, examples, 1e-3, 0))
+    """Any wait for the device raises, but for those that read the loss and the gradient's norm."""
+
+    def ones(sums):
+        return dict.fromkeys(sums, 1.0)
+
+    trainer = trainer_of(model, micro_tokens, ranks=ON_META)
+    with patch("minitune.distributed.ranks.to_host", ones), patch("minitune.training.optimizer.to_host", ones):
+        metrics = trainer.forward_backward(examples)
+        gradients = {parameter: parameter.grad for parameter in model.parameters()}
+        trainer.optim_step(1e-3)
         if evaluate:
-            stepper.evaluate(examples[:1])
+            trainer.evaluate(examples[:1])
+    for parameter, gradient in gradients.items():  # for the test to look at
+        parameter.grad = gradient
     return metrics
 
 
 def before_each_step(monkeypatch, hook):
     """In a whole run, `hook` gets the number of each step just before the loop takes it."""
+    forward_backward = minitune.Trainer.forward_backward
 
-    def train(learner, optimizer, steps, *others):
-        steps = list(steps)
-        taken = loop.train(learner, optimizer, steps, *others)
-        for step in steps:
-            hook(step.number)
-            yield next(taken)
+    def hooked(trainer, *arguments):
+        hook(trainer.steps_done + 1)
+        return forward_backward(trainer, *arguments)
 
-    monkeypatch.setattr("minitune.runs.run.train", train)
+    monkeypatch.setattr(minitune.Trainer, "forward_backward", hooked)

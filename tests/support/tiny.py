@@ -7,17 +7,17 @@ import tokenizers
 import torch
 from safetensors.torch import save_file
 
-from minitune.data.example import Example
+from minitune.batch import Example
 from minitune.data.packing import Packing, pack
 from minitune.io.hub import ModelFiles
 from minitune.layers.lora import LoRA
 from minitune.models.adapt import add_lora, set_storage
 from minitune.models.decoder import Decoder
 from minitune.models.families import read_spec
-from minitune.training.objective import Learner, Objective
+from minitune.training.objective import Objective
 from minitune.weights.checkpoint import Checkpoint
 from minitune.weights.load import load_weights
-from tests.support import TWINS
+from tests.support import FUSED
 
 LLAMA = {
     "model_type": "llama",
@@ -78,7 +78,7 @@ def write_model(folder, base=LLAMA, dtype=torch.float32, **changes):
     """
     generator = torch.Generator().manual_seed(1)
     tensors = {}
-    for name, slot in Decoder(read_spec(write_config(folder, base | changes)), dtype, TWINS).state_dict().items():
+    for name, slot in Decoder(read_spec(write_config(folder, base | changes)), dtype, FUSED).state_dict().items():
         noise = torch.randn(slot.shape, generator=generator)
         value = noise * 1.5 * slot.shape[1] ** -0.5 if slot.ndim == 2 else 0.3 * noise + name.endswith("weight")
         tensors[name] = value.to(dtype)
@@ -86,7 +86,7 @@ def write_model(folder, base=LLAMA, dtype=torch.float32, **changes):
     return write_tokenizer(folder)
 
 
-def meta_model(config_path, backend=TWINS, dtype=torch.float32, method="full", **lora):
+def meta_model(config_path, backend=FUSED, dtype=torch.float32, method="full", **lora):
     """`method` is full, lora or qlora."""
     model = Decoder(read_spec(config_path), dtype, backend)
     if method != "full":
@@ -95,7 +95,7 @@ def meta_model(config_path, backend=TWINS, dtype=torch.float32, method="full", *
     return model
 
 
-def load_model(folder, backend=TWINS, device="cpu", dtype=torch.float32, method="full", **lora):
+def load_model(folder, backend=FUSED, device="cpu", dtype=torch.float32, method="full", **lora):
     """With non-zero adapters: while B is zero, A has no gradient and a wrong adapter changes nothing."""
     model = meta_model(folder / "config.json", backend, dtype, method, **lora)
     load_weights(model, Checkpoint(ModelFiles(str(folder))), torch.device(device), seed=0)
@@ -142,9 +142,9 @@ def all_logits(model, examples):
 
 def loss_and_gradients(model, examples, how=None, scale=1.0):
     model.zero_grad()
-    learner, count, totals = Learner(model, Objective()), sum(example.n_supervised for example in examples), {}
+    count, totals = sum(example.n_supervised for example in examples), {}
     for batch in pack(examples, how or Packing()):
-        loss, shares = learner(batch.to(model.head.device), count, len(examples))
+        loss, shares = Objective().batch_loss(model, batch.to(model.head.device), count, len(examples))
         (loss * scale).backward()
         totals = {name: totals.get(name, 0) + share for name, share in shares.items()}
     return totals | {name: p.grad / scale for name, p in model.named_parameters() if p.requires_grad}

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from minitune.planner.plan import Planner
+from minitune.hardware import Hardware
 from tests.support import A100, assert_all_close
 from tests.support.jobs import ROWS, write_jsonl
 from tests.support.tiny import write_model
@@ -19,14 +19,16 @@ CARD = replace(A100, triton_problem="no Triton")
 def train_with(job, monkeypatch, capsys):
     """Trains with so many bytes free, and returns the plan and what was said."""
     write_jsonl(job.data, [row | {"question": f"{i} {row['question']}"} for i, row in enumerate(2 * ROWS)])
-    monkeypatch.setattr("minitune.runs.job.tune_for_cuda", lambda: None)
-    monkeypatch.setattr(Planner, "_budget", lambda self: self.hardware.memory)  # a tiny model needs no margin
+    monkeypatch.setattr("minitune.planner.planned_model.tune_for_cuda", lambda: None)
+    monkeypatch.setattr(Hardware, "usual_budget", property(lambda self: self.memory))  # a tiny model needs no margin
     model = write_model(job.folder / "deep", num_hidden_layers=4)
     plans = []
-    monkeypatch.setattr("minitune.runs.job._announce", lambda job, *_: plans.append(job.plan))
+    monkeypatch.setattr("minitune.run.job._announce", lambda job, *_: plans.append(job.planned.plan))
 
     def train(free, *arguments):
-        monkeypatch.setattr("minitune.runs.job.detect", lambda _: CARD.with_in_use(CARD.memory - int(free)))
+        monkeypatch.setattr(
+            "minitune.planner.planned_model.detect", lambda _: CARD.with_in_use(CARD.memory - int(free))
+        )
         capsys.readouterr()
         job.exit_code(f"model.name={model}", *SETTINGS, *arguments)
         return plans.pop(), capsys.readouterr().err

@@ -7,7 +7,7 @@ import pytest
 
 import minitune
 from minitune.data.chats.rows import legacy_rows
-from minitune.runs import folder
+from minitune.run import folder
 from tests.support import assert_all_close
 from tests.support.jobs import ROWS, write_jsonl
 

@@ -8,9 +8,8 @@ import zlib
 import pytest
 
 from minitune.cli import main
-from minitune.runs.checkpoint import Checkpoints
-from minitune.runs.metrics_file import MetricsFile
-from minitune.runs.state_file import Progress
+from minitune.store.checkpoint import Checkpoints, Progress
+from minitune.store.metrics_file import MetricsFile
 from minitune.weights import write
 from tests.support import ON_CPU, ROOT, assert_all_close
 from tests.support.checkpoints import edit_config

@@ -16,9 +16,9 @@ import pytest
 import torch
 
 import minitune
+from minitune import Trainer
 from minitune.cli import main
-from minitune.runs import evaluator
-from minitune.runs.metrics_file import MetricsFile
+from minitune.store.metrics_file import MetricsFile
 from minitune.training.objective import next_token_loss
 from minitune.weights import write
 from tests.support import ROOT, assert_all_close
@@ -100,17 +100,20 @@ def test_checking_the_weights_changes_no_result_and_calls_no_objective(job):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP], ids=lambda number: number.name)
 def test_a_signal_in_the_last_evaluation_or_write_lets_the_run_finish(job, number, monkeypatch):
     expected = job.train()
-    for module, name in ((evaluator, "evaluate"), (write, "_write_file")):
+    for module, name in ((Trainer, "evaluate"), (write, "_write_file")):
         original = getattr(module, name)
 
-        def signalled(*arguments, original=original):
-            if 3 in job.metrics("step"):
-                signal.raise_signal(number)
+        to_send = [number]
+
+        def signalled(*arguments, original=original, to_send=to_send):
+            if 3 in job.metrics("step") and to_send:
+                signal.raise_signal(to_send.pop())
             return original(*arguments)
 
         with monkeypatch.context() as patch:
             patch.setattr(module, name, signalled)
             assert_all_close(job.train("train.save_every=null"), expected, 0)
+        assert not to_send
 
 
 @pytest.mark.parametrize(("handler", "code"), [(signal.SIG_DFL, 129), (signal.SIG_IGN, 0)], ids=["plain", "nohup"])

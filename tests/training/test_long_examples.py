@@ -7,15 +7,14 @@ import numpy as np
 import pytest
 import torch
 
+from minitune.batch import Example
 from minitune.cli import main
 from minitune.config.reader import read_config
-from minitune.data.example import Example
 from minitune.data.packing import Packing
 from minitune.distributed.launch import on_every_rank
 from minitune.distributed.ranks import Ranks
 from minitune.hardware import Hardware
-from minitune.ops.fused import chunked_attention
-from minitune.planner.cards import named_card
+from minitune.planner.gpus import named_gpu
 from minitune.planner.plan import GIB, Planner
 from minitune.planner.workload import DataSample
 from minitune.training.objective import Objective
@@ -26,7 +25,7 @@ from tests.support.families import VARIANTS
 from tests.support.held import bytes_held
 from tests.support.jobs import write_jsonl
 from tests.support.sampling import sampler_of, write
-from tests.support.steps import Stepper
+from tests.support.steps import trainer_of
 from tests.support.tiny import LLAMA, load_model, loss_and_gradients, sharing_examples, write_config, write_model
 
 pytestmark = pytest.mark.unhurried
@@ -39,10 +38,10 @@ SETUPS = {
     "llama in bf16": ("llama", CPU, ["model.dtype=bf16"]),
     "llama, recomputed": ("llama", CPU, ["train.recompute=all"]),
     "llama in tiles": ("llama", BF16_CPU, []),
-    "llama on a t4": ("llama", named_card("t4"), []),
-    "window on a t4": ("window", named_card("t4"), []),
+    "llama on a t4": ("llama", named_gpu("t4"), []),
+    "window on a t4": ("window", named_gpu("t4"), []),
     "window, plain": ("window", CPU, ["train.kernels=plain"]),
-    "alibi on an h100": ("alibi", named_card("h100"), []),
+    "alibi on an h100": ("alibi", named_gpu("h100"), []),
     "latent": ("latent", CPU, []),
 }
 
@@ -125,12 +124,11 @@ def test_the_plan_for_a_long_example_is_what_the_allocator_holds(name, job, tmp_
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("recomputed", [0, 2])
-def test_chunks_leave_a_models_loss_and_gradients_as_they_are(name, recomputed, tmp_path, monkeypatch):
+def test_small_tiles_leave_a_models_loss_and_gradients_as_they_are(name, recomputed, tmp_path, monkeypatch):
     model = load_model(write_model(tmp_path, MODELS[name]), method="lora")
     model.recomputed = recomputed
     expected = loss_and_gradients(model, sharing_examples())
-    monkeypatch.setattr(chunked_attention, "LONG", 24)
-    monkeypatch.setattr(chunked_attention, "CHUNK", 16)
+    monkeypatch.setattr("minitune.ops.attention.TILE", 16)
     assert_all_close(loss_and_gradients(model, sharing_examples(), Packing(share=True, skip=True)), expected, 1e-5)
 
 
@@ -140,29 +138,20 @@ def answers(model, *lengths, max_tokens):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_chunks_leave_answers_as_they_are(name, tmp_path, monkeypatch):
+def test_small_tiles_leave_answers_as_they_are(name, tmp_path, monkeypatch):
     model = load_model(write_model(tmp_path, MODELS[name])).eval()
     expected = answers(model, 50, 22, 3, max_tokens=6)
-    monkeypatch.setattr(chunked_attention, "LONG", 24)
-    monkeypatch.setattr(chunked_attention, "CHUNK", 16)
+    monkeypatch.setattr("minitune.ops.attention.TILE", 16)
     assert answers(model, 50, 22, 3, max_tokens=6) == expected
 
 
 @pytest.mark.parametrize("name", slow_but(["window"], MODELS))
 def test_evaluating_and_reading_a_prompt_hold_memory_that_is_linear(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(chunked_attention, "LONG", 64)
-    monkeypatch.setattr(chunked_attention, "CHUNK", 64)
+    monkeypatch.setattr("minitune.ops.attention.TILE", 64)
     model = load_model(write_model(tmp_path, MODELS[name])).eval()
-    stepper = Stepper(model)
-    stepper.packing = Packing(skip=True)
-    for task in (lambda n: stepper.evaluate([example(n, 20)]), lambda n: answers(model, n, max_tokens=2)):
+    trainer = trainer_of(model, skip=True)
+    for task in (lambda n: trainer.evaluate([example(n, 20)]), lambda n: answers(model, n, max_tokens=2)):
         assert bytes_held(partial(task, 2000)) < 11 * bytes_held(partial(task, 200))
-
-
-def test_under_debug_an_edit_is_found_if_examples_may_be_long(tiny, monkeypatch):
-    monkeypatch.setattr("minitune.ops.attention._mask", lambda *_: None)
-    config = read_config(None, [f"model.name={tiny}", "train.debug=true", "data.max_length=4096"], needs_data=False)
-    assert "attention" in ModelSource(config).set_up(CPU, None).backend.edited
 
 
 def test_huge_figures_stay_in_their_column(tiny, capsys):

@@ -7,14 +7,14 @@ from minitune.config import TrainConfig
 from minitune.config.reader import read_config
 from minitune.errors import RunError
 from minitune.io.hub import ModelFiles
-from minitune.runs.fork import Fork
-from minitune.runs.run import run
+from minitune.run.fork import Fork
+from minitune.run.loop import run
 from minitune.training.objective import Objective, next_token_loss
-from minitune.training.schedule import Schedule, Step
+from minitune.training.schedule import Schedule
 from minitune.weights.save import save_adapter
-from tests.support import TRITON, TWINS, assert_all_close, reference
+from tests.support import FUSED, TRITON, assert_all_close, reference
 from tests.support.memory import Watch
-from tests.support.steps import Stepper
+from tests.support.steps import Recorder, take_step, trainer_of
 from tests.support.tiny import load_model, loss_and_gradients, random_examples, write_model
 
 METHODS = ["train.method=lora", "model.quantize=nf4", "train.method=full"]
@@ -29,7 +29,9 @@ def change(after, before):
 
 
 @pytest.mark.parametrize(
-    "backend", [TWINS, pytest.param(TRITON, marks=[pytest.mark.interpreter, pytest.mark.slow])], ids=["twins", "triton"]
+    "backend",
+    [FUSED, pytest.param(TRITON, marks=[pytest.mark.interpreter, pytest.mark.slow])],
+    ids=["pytorch", "triton"],
 )
 @pytest.mark.parametrize(("method", "optimizer"), [("qlora", "adamw"), ("full", "sgd")])
 def test_whole_steps_match_transformers_under_torchs_optimizer(backend, method, optimizer, tiny, tmp_path):
@@ -40,10 +42,10 @@ def test_whole_steps_match_transformers_under_torchs_optimizer(backend, method, 
     start, parameters = trained(ours), [p for p in theirs.parameters() if p.requires_grad]
     groups = [{"params": [p for p in parameters if p.ndim == n], "weight_decay": 0.1 * (n - 1)} for n in (1, 2)]
     their_optimizer = {"adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}[optimizer](groups, lr=0.02)
-    trainer = Stepper(ours, 48, optimizer=optimizer, weight_decay=0.1, max_grad_norm=0.5)
+    trainer = trainer_of(ours, 48, optimizer=optimizer, weight_decay=0.1, max_grad_norm=0.5)
     for number in (1, 2):
         examples = random_examples(seed=number)
-        numbers = trainer.take_step(Step(number, examples, 0.02, 0))
+        numbers = take_step(trainer, examples, 0.02)
         loss = reference.loss_and_gradients(theirs, examples)["loss"]
         norm = torch.nn.utils.clip_grad_norm_(parameters, 0.5)
         their_optimizer.step()
@@ -68,7 +70,7 @@ def test_a_token_weighs_the_same_in_a_short_answer_and_a_long_one(tiny):
     examples = random_examples((2, 31))
     examples[1].supervised[1:] = True
     model = load_model(tiny)
-    Stepper(model, 1, max_grad_norm=None).take_step(Step(1, examples, 0.0, 0))
+    trainer_of(model, 1).forward_backward(examples)
     expected = reference.loss_and_gradients(reference.load(tiny), examples)
     del expected["loss"]
     assert_all_close({name: p.grad for name, p in model.named_parameters()}, expected, 2e-5)
@@ -87,9 +89,9 @@ def test_recomputation_repeats_dropout_and_saves_memory(tmp_path):
 
 
 def test_evaluation_fits_wherever_training_does(tiny):
-    trainer, examples = Stepper(load_model(tiny, method="qlora"), 64), random_examples([30] * 40)
+    trainer, examples = trainer_of(load_model(tiny, method="qlora"), 64), random_examples([30] * 40)
     with Watch() as training:
-        trainer.take_step(Step(1, examples[:2], 0.0, 0))
+        take_step(trainer, examples[:2], 0.0)
     with Watch() as evaluating:
         trainer.evaluate(examples)
     assert evaluating.peak < training.peak
@@ -97,10 +99,10 @@ def test_evaluation_fits_wherever_training_does(tiny):
 
 def test_small_updates_add_up_in_bf16(tiny):
     model = load_model(tiny, dtype=torch.bfloat16)
-    weight, trainer = model.get_parameter("model.norm.weight"), Stepper(model)
+    weight, trainer = model.get_parameter("model.norm.weight"), trainer_of(model)
     weight.data.fill_(1.0)
-    for number in range(100):
-        trainer.take_step(Step(number, random_examples([5]), 1e-5, 0))
+    for _ in range(100):
+        take_step(trainer, random_examples([5]), 1e-5)
     assert (weight - 1).abs().median().item() == pytest.approx(100 * 1e-5, rel=0.2)
 
 
@@ -114,9 +116,9 @@ def test_fp16_finds_fp32s_gradients(factor, method, tiny):
     results = []
     for dtype in (torch.float32, torch.float16):
         model = load_model(tiny, dtype=dtype, method=method)
-        trainer = Stepper(model, objective=scaled(factor), max_grad_norm=None)
-        trainer.take_step(Step(1, random_examples(), 0.0, 0))
-        results.append({name: p.grad for name, p in model.named_parameters() if p.requires_grad})
+        trainer = trainer_of(model, objective=scaled(factor), make=Recorder, max_grad_norm=None)
+        take_step(trainer, random_examples(), 0.0)
+        results.append(trainer.optimizer.inner.gradients)
     assert (trainer.optimizer.loss_scale.value < 2**16) == (factor > 1)
     assert_all_close(results[1], results[0], 0.015)
 
@@ -128,8 +130,8 @@ def test_fp16_finds_fp32s_gradients(factor, method, tiny):
 def test_what_is_not_finite_never_reaches_the_weights(dtype, factor, what, tiny):
     model = load_model(tiny, dtype=dtype, method="lora")
     before = trained(model)
-    with pytest.raises(RunError, match=f"step 7: the {what} is not finite.*row 0, row 1"):
-        Stepper(model, objective=scaled(factor)).take_step(Step(7, random_examples(), 0.1, 0))
+    with pytest.raises(RunError, match=f"step 1: the {what} is not finite.*row 0, row 1"):
+        take_step(trainer_of(model, objective=scaled(factor)), random_examples(), 0.1)
     assert_all_close(trained(model), before, 0)
 
 

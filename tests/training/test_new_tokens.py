@@ -6,9 +6,10 @@ from minitune.config.reader import read_config
 from minitune.data.chats.tokens.tokenizer import Tokenizer
 from minitune.data.dataset import load_dataset
 from minitune.io.hub import ModelFiles
-from minitune.layers.token_rows import TokenRows
+from minitune.layers.head import TokenRows
+from minitune.weights.new_tokens import UsedTokens
 from minitune.weights.source import ModelSource
-from tests.support import EACH_PATH, TWINS, assert_all_close, families, reference
+from tests.support import EACH_PATH, FUSED, assert_all_close, families, reference
 from tests.support.checkpoints import edit
 from tests.support.tiny import LLAMA, load_model, loss_and_gradients, random_examples, write_model
 
@@ -26,8 +27,8 @@ def loaded(job, *overrides):
     config = read_config(job.config, overrides)
     source = ModelSource(config)
     examples = load_dataset(config.data, source.tokenizer, 10**6, 0).train
-    model = source.build(torch.float32, TWINS)
-    source.load(model, torch.device("cpu"), examples)
+    model = source.build(torch.float32, FUSED)
+    source.load(model, torch.device("cpu"), UsedTokens.of_examples(examples))
     return model, examples
 
 

@@ -8,7 +8,7 @@ import torch
 
 from minitune.cli import main
 from minitune.config.settings import LegacyDataConfig
-from minitune.planner.cards import named_card, rates_of
+from minitune.planner.gpus import named_gpu, rates_of
 from minitune.planner.memory_tracker import MemoryTracker
 from minitune.planner.trace import Tracer
 from tests.layers.test_launches import work_of_a_block
@@ -23,7 +23,7 @@ QLORA = "model.quantize=nf4"
 def test_the_launches_of_a_block_are_those_of_the_real_kernels(tmp_path, monkeypatch):
     settings = QLORA, "data.max_length=129", "train.micro_tokens=256", "train.recompute=none", "train.offload=none"
     found = planner_for(tmp_path, LLAMA_8B, H100, *settings).plan()
-    launches, _ = work_of_a_block(LLAMA_8B, tmp_path, monkeypatch)
+    launches = work_of_a_block(LLAMA_8B, tmp_path, monkeypatch)
     assert found.launches_a_block == launches.total()
 
 
@@ -64,7 +64,7 @@ def test_no_layout_that_fits_is_estimated_to_be_much_faster(memory, tmp_path):
     settings = QLORA, "data.max_length=513", "train.batch_size=8", f"train.memory={memory}"
     planner = planner_for(tmp_path, LLAMA_8B, H100, *settings)
     chosen = planner.plan()
-    every = [planner._judge(layout) for layout in set(planner._ladder(at_every_size=True)) if not layout.shard]
+    every = [planner._judge(layout) for layout in set(planner._candidates(at_every_size=True)) if not layout.shard]
     seconds = planner.estimator.seconds_a_step
     assert not chosen.problem
     assert seconds(chosen.layout) <= 1.02 * min(seconds(plan.layout) for plan in every if not plan.problem)
@@ -99,7 +99,7 @@ def test_a_card_with_nothing_free_has_a_budget_of_zero(tmp_path):
     ],
 )
 def test_a_card_is_known_by_its_drivers_name(name, key):
-    assert rates_of(replace(H100, name=name), torch.float16) == rates_of(named_card(key), torch.float16)
+    assert rates_of(replace(H100, name=name), torch.float16) == rates_of(named_gpu(key), torch.float16)
 
 
 def test_an_unknown_card_gets_a_stated_assumption():

@@ -19,8 +19,8 @@ from minitune.config.reader import read_config
 from minitune.data.packing import Packing, pack
 from minitune.distributed.launch import on_every_rank
 from minitune.errors import RunError, UserError
-from minitune.runs.fork import Fork
-from minitune.runs.run import run, run_rank
+from minitune.run.fork import Fork
+from minitune.run.loop import run, run_rank
 from minitune.training.objective import Objective, next_token_loss
 from tests.support import ROOT, assert_all_close
 from tests.support.allocator import run_peaks
@@ -84,7 +84,7 @@ def test_every_family_shards_with_every_shortcut_on(job, variant, method, tmp_pa
         ),
         (["lora.also_train=[embed_tokens, lm_head, input_layernorm]"], ["train.kernels=plain"], 2e-5),
         (
-            ["train.kernels=plain", "model.add_tokens=follows", f"data.system={'Hush. ' * 9}"],
+            ["train.kernels=plain", "model.add_tokens=follows", f"data.system={'Hush. ' * 9}", "train.steps=2"],
             ["train.kernels=auto", "train.offload=activations"],
             2e-5,
         ),

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from minitune.config.reader import read_config
-from minitune.runs.replanning import plan_as_before
+from minitune.planner.plan import plan_as_before
 from tests.support import RTX4090
 
 GIB = 2**30

@@ -16,10 +16,10 @@ from safetensors.torch import load_file
 from minitune.cli import main
 from minitune.config.reader import read_config
 from minitune.config.settings import seconds
-from minitune.runs import folder as folder_module
-from minitune.runs import manifest
-from minitune.runs.folder import RunFolder
-from minitune.runs.fork import Fork
+from minitune.run import folder as folder_module
+from minitune.run.folder import RunFolder
+from minitune.run.fork import Fork
+from minitune.store import files as manifest
 from minitune.weights import write
 from tests.support import ON_CPU, assert_all_close, slow_but
 from tests.support.checkpoints import edit, edit_config
@@ -71,7 +71,7 @@ def steps_saved(job):
 )
 def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(job, stop_after, at, settings, capsys, monkeypatch):
     monkeypatch.setattr(write, "SHARD_BYTES", 2**30 if at == 2 else 50_000)
-    monkeypatch.setattr("minitune.training.loss_scale.LossScale.CALM_STEPS", 2)
+    monkeypatch.setattr("minitune.training.optimizer.LossScale.CALM_STEPS", 2)
     expected, lines = job.train(*JOB, *settings), history(job)
     stop_after(at)
     assert job.exit_code(*JOB, *settings, "--restart") == 128 + signal.SIGTERM

@@ -74,7 +74,7 @@ def test_a_run_through_the_kernels(job, capsys):
     settings = "model.quantize=nf4", "train.optimizer=sgd", "data.eval=null", "train.steps=2", "train.batch_size=1"
     expected = job.train(*settings)
     found = job.train(*settings, "train.kernels=triton")
-    assert "cross_entropy, lora, nf4, rmsnorm, rope, split_attention, swiglu" in capsys.readouterr().err
+    assert "cross_entropy, lora, nf4, rmsnorm, rope, swiglu" in capsys.readouterr().err
     assert_all_close(found, expected, 2e-5)
 
 

@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 
 from minitune.errors import UserError
 from minitune.io.hub import ModelFiles
-from minitune.layers.nf4 import NF4Weight
+from minitune.ops.nf4 import NF4Weight
 from minitune.weights.checkpoint import Checkpoint
-from tests.support import EACH_FUSED_PATH, TWINS, distance, families
+from tests.support import EACH_FUSED_PATH, FUSED, distance, families
 from tests.support.checkpoints import edit, edit_config, save_in_4_bits
 from tests.support.tiny import LLAMA, all_logits, load_model, random_examples, write_model
 
@@ -46,7 +46,7 @@ def test_a_4_bit_checkpoint_loads_bit_for_bit(options, tmp_path):
             expected = functional.dequantize_4bit(packed[:, None], functional.QuantState.from_dict(sides, "cpu"))
         if isinstance(weight, NF4Weight):
             assert torch.equal(weight.parts.packed, packed)
-            weight = weight.dequantize(torch.float32, TWINS)
+            weight = weight.dequantize(torch.float32, FUSED)
         assert torch.equal(weight, expected), name
 
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import minitune
 from minitune.io.hub import ModelFiles
-from minitune.layers.nf4 import NF4Weight
+from minitune.ops.nf4 import NF4Weight
 from minitune.weights import shards
 from tests.support import distance, newer, reference, slow_but
 from tests.support.checkpoints import edit_config, save_in_4_bits
@@ -24,7 +24,7 @@ EXAMPLES = random_examples()
 
 
 def opened(folder, *settings):
-    return minitune.load(folder, "model.dtype=fp32", "train.device=cpu", *settings)._tuned
+    return minitune.load(folder, "model.dtype=fp32", "train.device=cpu", *settings)._tuned.model
 
 
 def assert_same_logits(ours, theirs, limit=2e-5):

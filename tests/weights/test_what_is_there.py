@@ -10,6 +10,7 @@ import minitune
 from minitune.config.reader import read_config
 from minitune.config.settings import LegacyDataConfig
 from minitune.models.families import read_spec
+from minitune.store.earlier import open_source
 from minitune.weights.source import ModelSource
 from tests.support import assert_all_close, reference
 from tests.support.checkpoints import edit, edit_config
@@ -29,7 +30,7 @@ def loss_of(model, job):
 
 def old_source(job, *settings):
     config = read_config(job.config, settings)
-    return ModelSource(replace(config, data=LegacyDataConfig(**vars(config.data))))
+    return open_source(replace(config, data=LegacyDataConfig(**vars(config.data))))
 
 
 @pytest.fixture

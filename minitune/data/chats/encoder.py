@@ -12,6 +12,7 @@ from typing import cast
 
 import numpy as np
 
+from minitune.batch import Example
 from minitune.config import DataConfig
 from minitune.data.chats.messages import Chat
 from minitune.data.chats.rows.shapes import Text
@@ -26,7 +27,6 @@ from minitune.data.chats.templates.template import ChatTemplate
 from minitune.data.chats.tokens import long_texts
 from minitune.data.chats.tokens.tokenizer import Tokenizer
 from minitune.data.chats.tokens.vocabulary import Offsets
-from minitune.data.example import Example
 from minitune.data.notes import Notes
 from minitune.errors import UserError
 

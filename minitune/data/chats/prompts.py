@@ -1,13 +1,13 @@
 """What a user asks -> the tokens that the model saw before an answer in training: same wrapping, same system turn."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, NamedTuple, TypedDict
 
+from minitune.batch import Example
 from minitune.config import DataConfig, Source, as_sources
 from minitune.config.settings import SHAPE_KEYS
-from minitune.data.cache import Examples
 from minitune.data.chats.encoder import Encoder
 from minitune.data.chats.messages import Chat
 from minitune.data.chats.row_answers import RowAnswers
@@ -22,7 +22,7 @@ from minitune.data.files.readers import extension_of, read_records
 from minitune.data.files.record import FIRST_RECORDS, Record, column_spellings, folded
 from minitune.data.files.sources import DataFile, find_files
 from minitune.data.notes import Notes
-from minitune.errors import UserError, notice
+from minitune.errors import UserError, logger
 
 Prompt = str | list[dict[str, Any]] | Columns  # a text, a chat's messages, or a row
 Tools = list[dict[str, Any]]
@@ -45,7 +45,8 @@ class PromptFormat(TypedDict):
     keeps_space: bool  # `Answer: ` + `4` keeps its space as a token. In `Answer: ` + `Paris`, it joins the answer's.
 
 
-def prompt_format_of(examples: Examples, tokenizer: Tokenizer) -> PromptFormat:
+def prompt_format_of(examples: Sequence[Example], columns: list[str], tokenizer: Tokenizer) -> PromptFormat:
+    """`columns` are those of the data that the examples were made from."""
     sample = examples[:32]
     ending_in_space = 0
     for example in sample:
@@ -53,7 +54,7 @@ def prompt_format_of(examples: Examples, tokenizer: Tokenizer) -> PromptFormat:
         prompt = tokenizer.decode(example.tokens[:answer_start].tolist())
         if prompt.endswith(" "):
             ending_in_space += 1
-    return {"columns": examples.about["columns"], "keeps_space": ending_in_space > len(sample) / 2}
+    return {"columns": columns, "keeps_space": ending_in_space > len(sample) / 2}
 
 
 class Prompts:
@@ -101,7 +102,7 @@ class Prompts:
         if not text.strip():
             raise UserError("the prompt is empty. Type some text.")
         if self._must_say_unmapped:
-            notice(
+            logger.warning(
                 "This run's sources had different mappings, so a typed prompt is sent as it is. "
                 "To wrap it as one of them did, add its data.prompt, data.response and data.system."
             )
@@ -144,7 +145,7 @@ class Prompts:
         for file in find_files("--file", Source(path)):
             yield from self._read_file(file, columns, tools, notes)
         for line in notes.lines():
-            notice(line)
+            logger.warning(line)
 
     def _read_file(self, file: DataFile, columns: Columns, tools: Tools | None, notes: Notes) -> Iterator[FilePrompt]:
         readers = [self._reader(config) for config in (self.config, self.without_mapping, *self.other_mappings)]

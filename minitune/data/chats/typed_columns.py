@@ -8,7 +8,7 @@ from minitune.data.chats.rows.cells import Cells
 from minitune.data.chats.rows.mapping import ColumnMapping
 from minitune.data.files.record import Record, folded
 from minitune.data.notes import Notes
-from minitune.errors import UserError, notice, suggest
+from minitune.errors import UserError, logger, suggest
 
 Columns = Mapping[str, Any]
 TYPED = "the prompt"  # what messages call a prompt that has no file:line
@@ -55,7 +55,7 @@ class TypedColumns:
             raise UserError(f'data.prompt has columns that are not given: {missing}. Add each, if only as "".')
 
     def row(self, text: str, given: Columns, strict: bool) -> dict[str, Any]:
-        """Columns that are left over are empty, which is said, or if `strict`, refused where it may garble the text."""
+        """Columns that are left over are empty, with a warning. If `strict`, what may garble the text is refused."""
         if not self.names["prompt"]:
             return dict(given)
         if self.fill_the_prompt(given):
@@ -113,7 +113,7 @@ class TypedColumns:
     def _say_once(self, message: str) -> None:
         if message not in self._said:
             self._said.add(message)
-            notice(message)
+            logger.warning(message)
 
 
 def _flags(names: list[str]) -> str:

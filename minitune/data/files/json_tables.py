@@ -22,7 +22,7 @@ class Table(NamedTuple):
     """The rows that were found in an object."""
 
     rows: list[Any]
-    layout: str  # in words, for the notice
+    layout: str  # in words, for the warning
 
 
 def find_table(whole: dict[str, Any], usable_columns: Collection[str], source: str) -> Table | None:

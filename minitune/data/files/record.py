@@ -32,7 +32,7 @@ def folded(name: str) -> str:
 
 
 def is_turn(value: Any) -> bool:
-    """Whether this looks like a message of a chat: it has a speaker, and something that is said."""
+    """Whether this looks like a message of a chat: it has a speaker, and something that is reported."""
     if not isinstance(value, dict):
         return False
     keys = {str(key).lower() for key in value}

@@ -14,7 +14,7 @@ from minitune.data.files.cards import read_card, subsets_of
 from minitune.data.files.in_memory import label_of
 from minitune.data.files.saved_datasets import saved_shards, saved_splits
 from minitune.data.files.splits import DATA_FILE, NEWER_FORMAT, choose_files, choose_files_by_words, natural_order
-from minitune.errors import UserError, first_line, notice
+from minitune.errors import UserError, first_line, logger
 from minitune.io.files import read_json, read_start
 from minitune.io.hub import explain, listing_path, remember, retried, why_cached
 
@@ -141,7 +141,7 @@ def _hub_listing(key: str, source: Source) -> dict[str, Any]:
     except Exception as error:  # offline mode, or any of the HTTP client's errors
         if isinstance(error, errors.RepositoryNotFoundError) or not remembered.exists():
             raise _hub_error(key, source, error) from None
-        notice(f"{why_cached(error)}, so {source.path} is read from the cache.")
+        logger.warning(f"{why_cached(error)}, so {source.path} is read from the cache.")
         return read_json(remembered)
 
     configs = info.card_data.get("configs") if info.card_data else None

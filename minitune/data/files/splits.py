@@ -10,7 +10,7 @@ from itertools import islice
 from minitune.config import Source
 from minitune.data.files.cards import Subset
 from minitune.data.files.compression import ENDINGS, without_compression
-from minitune.errors import UserError, counted, notice, suggest
+from minitune.errors import UserError, counted, logger, suggest
 
 DATA_FILE = re.compile(rf"\.(jsonl|ndjson|json|csv|tsv|txt|parquet|arrow)(\.({ENDINGS}))?$", re.IGNORECASE)
 NOT_DATA = re.compile(
@@ -50,7 +50,7 @@ def choose_files(key: str, source: Source, names: list[str], subsets: list[Subse
     has_left_out = len(chosen) < len(files) and (subset is not None or source.subset is None or len(splits) > 1)
     if split != source.split and has_left_out:
         what = f"the {split} split" + (f" of the subset {subset.name}" if len(subsets) > 1 and subset else "")
-        notice(f"{where}: reading {what}, which is {len(chosen):,} of its {len(files):,} files.")
+        logger.info(f"{where}: reading {what}, which is {len(chosen):,} of its {len(files):,} files.")
     if subset is not None:
         _say_what_is_not_followed(where, subset, subset.missing(split, chosen))
     return chosen
@@ -85,7 +85,7 @@ def _data_files(where: str, names: list[str], subset: Subset | None) -> list[str
         )
     others = [name for name in names if not DATA_FILE.search(name)]
     if others:
-        notice(f"{where}: leaving out {counted(len(others), 'file')} of no data format, such as {others[0]}.")
+        logger.warning(f"{where}: leaving out {counted(len(others), 'file')} of no data format, such as {others[0]}.")
     if subset is not None and subset.patterns:
         return files
 
@@ -95,7 +95,9 @@ def _data_files(where: str, names: list[str], subset: Subset | None) -> list[str
     copies = {name for name in files if name not in unpacked and without_compression(name) in unpacked}
     copies |= {name for name in files if name.endswith(".arrow") and not has_only_arrow}
     if copies:
-        notice(f"{where}: leaving out {counted(len(copies), 'likely copy', 'likely copies')}, such as {min(copies)}.")
+        logger.warning(
+            f"{where}: leaving out {counted(len(copies), 'likely copy', 'likely copies')}, such as {min(copies)}."
+        )
     return [name for name in files if name not in copies]
 
 
@@ -120,18 +122,22 @@ def _choose_subset(where: str, wanted: str | None, subsets: list[Subset], names:
     if len(present) > 1:
         raise UserError(f"{where} has several subsets, and needs {{path: ..., subset: ...}}. {suggest('', by_name)}")
     if not present:
-        notice(f"{where} has none of the files that its card lists, so the card is passed over.")
+        logger.warning(f"{where} has none of the files that its card lists, so the card is passed over.")
         return None
     if len(subsets) > 1:
-        notice(f"{where}: of the subsets in its card, it has only the files of {present[0].name}.")
+        logger.warning(f"{where}: of the subsets in its card, it has only the files of {present[0].name}.")
     return present[0]
 
 
 def _say_what_is_not_followed(where: str, subset: Subset, missing: list[str]) -> None:
     if missing:
-        notice(f"{where}: its card lists data files that are not there, such as {missing[0]}. The others are read.")
+        logger.warning(
+            f"{where}: its card lists data files that are not there, such as {missing[0]}. The others are read."
+        )
     if subset.options:
-        notice(f"{where}: its card sets {', '.join(subset.options)}, which only `datasets` follows. Check the preview.")
+        logger.warning(
+            f"{where}: its card sets {', '.join(subset.options)}, which only `datasets` follows. Check the preview."
+        )
 
 
 def _choose_split(key: str, source: Source, splits: Splits) -> str:

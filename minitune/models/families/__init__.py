@@ -4,8 +4,14 @@ import inspect
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+from torch import Tensor
+
+from minitune.batch import Batch
 from minitune.errors import UserError
 from minitune.io.files import read_json
+from minitune.models.context import Cache
+from minitune.models.decoder import Decoder
 from minitune.models.families.deepseek import DeepSeekSpec
 from minitune.models.families.falcon import FalconSpec
 from minitune.models.families.gemma3 import Gemma3Spec
@@ -19,8 +25,9 @@ from minitune.models.families.qwen3_5 import Qwen35Spec
 from minitune.models.families.qwen3_moe import Qwen3MoeSpec
 from minitune.models.families.smollm3 import SmolLM3Spec
 from minitune.models.fields import Fields
-from minitune.models.outside import READ_RULE, explaining_slips
+from minitune.models.forks import BUILD_RULE, FORWARD_RULE, READ_RULE, explaining_mistakes, is_ours
 from minitune.models.spec import Spec
+from minitune.ops.backend import Backend
 
 FAMILIES: dict[str, type[Spec]] = {
     "llama": LlamaSpec,
@@ -79,8 +86,21 @@ def _read_family(fields: Fields) -> Spec:
         raise fields.refuse("architectures", "a causal language model")
 
     family = FAMILIES[model_type]
-    with explaining_slips(family, READ_RULE):
+    with explaining_mistakes(family, READ_RULE):
         spec = family.read(fields)
     if not isinstance(spec, family):
         raise UserError(f"{family.__name__}.read returned a {type(spec).__name__}. Make it return `cls(...)`.")
     return spec
+
+
+def make_decoder(spec: Spec, dtype: torch.dtype, backend: Backend) -> Decoder:
+    with explaining_mistakes(type(spec), BUILD_RULE):
+        return (Decoder if is_ours(type(spec)) else ForkedDecoder)(spec, dtype, backend)
+
+
+class ForkedDecoder(Decoder):
+    """A model of a family that was registered from outside, in whose blocks a mistake gets a message."""
+
+    def hidden_states(self, x: Tensor, batch: Batch, kv_cache: Cache | None = None) -> Tensor:
+        with explaining_mistakes(type(self.spec), FORWARD_RULE):
+            return super().hidden_states(x, batch, kv_cache)

@@ -20,9 +20,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from minitune.layers.linear import Linear
-from minitune.layers.norm import RMSNorm
-from minitune.layers.project import project
+from minitune.layers.linear import Linear, project
 from minitune.models.context import Context
 from minitune.models.families.experts import Experts, ExpertSpec
 from minitune.models.families.llama import LlamaSpec
@@ -31,6 +29,7 @@ from minitune.models.fields import Fields
 from minitune.models.rotary import Rotary
 from minitune.ops.attention import attention
 from minitune.ops.backend import Backend
+from minitune.ops.rmsnorm import RMSNorm
 from minitune.ops.rope import rope
 
 LATENT_NORM_EPS = 1e-6  # fixed in DeepSeek's code, whatever rms_norm_eps says

@@ -16,9 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from minitune.layers.linear import Linear
+from minitune.layers.linear import Linear, project
 from minitune.layers.norm import LayerNorm
-from minitune.layers.project import project
 from minitune.models.context import Context
 from minitune.models.fields import Fields
 from minitune.models.rotary import Rotary
@@ -37,7 +36,7 @@ OLD_KEYS = {  # from when the models were called RefinedWeb
 
 @dataclass(frozen=True, kw_only=True)
 class FalconSpec(Spec):
-    """Any of the four Falcons, from a config.json in its present or its old spelling."""
+    """Any of the four Falcons, from a config.json in its present or its old format."""
 
     names = ModuleNames(trunk="transformer", embedding="word_embeddings", blocks="h", norm="ln_f")
     bias: bool
@@ -51,7 +50,7 @@ class FalconSpec(Spec):
         fields.require("activation", "gelu")
         fields.require("apply_residual_connection_post_layernorm", False)
         fields.require("num_ln_in_parallel_attn", 1, 2)
-        fields.say_if_dropout("attention_dropout", "hidden_dropout")
+        fields.warn_if_dropout("attention_dropout", "hidden_dropout")
         kind = fields.get("model_type", str)
         hidden = fields.size("hidden_size")
         heads = fields.size("num_attention_heads")

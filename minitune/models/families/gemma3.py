@@ -15,8 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from minitune.layers.linear import project
 from minitune.layers.norm import OffsetRMSNorm
-from minitune.layers.project import project
 from minitune.models.block import MLP, Attention
 from minitune.models.context import Context
 from minitune.models.families.llama import FULL, SLIDING, LlamaSpec, read_layer_windows
@@ -31,7 +31,7 @@ class GemmaSpec(LlamaSpec):
     """What Gemma 3 and 4 have in common. `rotary` is that of the layers with a window."""
 
     overflows_fp16 = True
-    respells_rope = False  # there are two of them
+    rewrites_rope_keys = False  # there are two of them
     full_rotary: Rotary | None = None  # that of the layers without one
 
     @classmethod
@@ -113,7 +113,7 @@ class Gemma3Spec(GemmaSpec):
         )
         spec = super().read(fields)
         full = rope_of(fields, FULL).with_defaults(rope_theta=1e6, max_position_embeddings=spec.max_positions)
-        if fields.values.get("rope_scaling"):  # the old spelling, which is for the full layers alone
+        if fields.values.get("rope_scaling"):  # the old format, which is for the full layers alone
             full = full.replacing(rope_scaling=full.values["rope_parameters"] | fields.section("rope_scaling").values)
         score_scale = fields.positive("query_pre_attn_scalar", 256.0) ** -0.5
         return replace(spec, full_rotary=Rotary.read(full, spec.head_dim), score_scale=score_scale)

@@ -16,12 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minitune.errors import UserError
-from minitune.layers.experts import RoutedExperts
+from minitune.layers.experts import RoutedExperts, RouterLinear
 from minitune.layers.gate_up_mlp import GateUpMLP
-from minitune.layers.linear import Linear
-from minitune.layers.norm import RMSNorm, norm_heads
-from minitune.layers.project import project
-from minitune.layers.router import RouterLinear
+from minitune.layers.linear import Linear, project
+from minitune.layers.norm import norm_heads
 from minitune.models.context import BlockOutput, Context
 from minitune.models.families.gemma3 import GeluMLP, GemmaSpec, angles_for, geglu, rope_of, rounded
 from minitune.models.families.llama import FULL
@@ -30,7 +28,7 @@ from minitune.models.fields import Fields
 from minitune.models.rotary import Rotary
 from minitune.ops.attention import attention
 from minitune.ops.backend import Backend
-from minitune.ops.rmsnorm import rmsnorm
+from minitune.ops.rmsnorm import RMSNorm, rmsnorm
 from minitune.ops.rope import rope
 
 USUAL_FULL_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}

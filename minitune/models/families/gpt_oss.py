@@ -1,4 +1,4 @@
-"""gpt-oss: experts in every layer, and attention with sinks (minitune/ops/sinks.py) whose window is off and on in turn.
+"""gpt-oss: experts in every layer, and attention with sinks, whose window is off and on in turn.
 
 Everything has a bias. An expert's gate and up alternate column by column, and both are clamped:
 
@@ -14,10 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from minitune.layers.experts import RoutedExperts
+from minitune.layers.experts import RoutedExperts, RouterLinear
 from minitune.layers.gate_up_mlp import GateUpMLP
-from minitune.layers.project import project
-from minitune.layers.router import RouterLinear
+from minitune.layers.linear import project
 from minitune.models.block import Attention
 from minitune.models.context import BlockOutput, Context
 from minitune.models.families.llama import LlamaSpec, read_layer_windows
@@ -25,7 +24,7 @@ from minitune.models.families.routing import ExpertBlock, Routing
 from minitune.models.fields import Fields
 from minitune.models.rotary import rope_key
 from minitune.ops.attention import attention
-from minitune.ops.backend import FLASH, SPLIT, TILED, Backend
+from minitune.ops.backend import BF16_SCORES, FLASH, Backend
 
 USUAL_ROPE = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False}
 
@@ -83,7 +82,7 @@ class GptOssSpec(LlamaSpec):
 
     @property
     def unused_paths(self) -> set[str]:
-        return {"swiglu", FLASH, TILED, SPLIT}
+        return {"swiglu", FLASH, BF16_SCORES}
 
     @property
     def has_experts(self) -> bool:

@@ -39,7 +39,7 @@ class LlamaSpec(Spec):
     def read_with(cls, fields: Fields, **own: Any) -> Self:
         """`own` are the values of the fields that a subclass adds."""
         fields.require("hidden_act", *cls.activations)
-        fields.say_if_dropout("attention_dropout")
+        fields.warn_if_dropout("attention_dropout")
         kind = fields.get("model_type", str)
         layers = fields.size("num_hidden_layers")
         hidden = fields.size("hidden_size")

@@ -1,7 +1,7 @@
 """Checkpoints that hold a text model beside towers for images or sound. minitune trains the text model alone.
 
-Its settings are the config's `text_config`. minitune/weights/spelling.py finds its tensors, and an export carries the
-towers through as they are.
+Its settings are the config's `text_config`. minitune/weights/key_mapping.py finds its tensors, and an export carries
+the towers through as they are.
 """
 
 from typing import NamedTuple

@@ -14,8 +14,7 @@ from torch import Tensor, nn
 
 from minitune.hardware import constant
 from minitune.layers.gate_up_mlp import GateUpMLP
-from minitune.layers.linear import Linear
-from minitune.layers.project import project
+from minitune.layers.linear import Linear, project
 from minitune.models.context import Context
 from minitune.models.families.llama import LlamaSpec
 from minitune.models.fields import Fields
@@ -51,7 +50,7 @@ class LongRotary(Rotary):
         )
 
     def tables_for(self, positions: Tensor, is_long: Tensor) -> tuple[Tensor, Tensor]:
-        """As `tables`. `is_long` says for each row whether its example is."""
+        """As `tables`. `is_long` says for each token whether its example is."""
         factors = constant((self.short_factors, self.long_factors), positions.device)
         frequencies = self.frequencies(positions.device) / factors  # [2, width / 2]
         angles = positions.float()[:, None] * frequencies[is_long.long()]
@@ -69,12 +68,12 @@ def _read_factors(rope: Fields, key: str, n_pairs: int) -> tuple[float, ...]:
 class Phi3Spec(LlamaSpec):
     """A Llama with joined projections, and perhaps LongRoPE."""
 
-    respells_rope = False  # transformers 4 refuses any further key beside the factors
+    rewrites_rope_keys = False  # transformers 4 refuses any further key beside the factors
 
     @classmethod
     def read(cls, fields: Fields) -> Self:
         fields.require("attention_bias", False)
-        fields.say_if_dropout("resid_pdrop", "embd_pdrop")
+        fields.warn_if_dropout("resid_pdrop", "embd_pdrop")
         fields = fields.with_defaults(rms_norm_eps=1e-5, sliding_window=None, max_position_embeddings=4096)
         return super().read(fields.replacing(model_type="mistral"))  # which has one window for all its layers too
 
@@ -105,8 +104,8 @@ class Phi3Spec(LlamaSpec):
         if context.kv_cache is not None:  # a segment may then be only the start of its text
             row_is_long = torch.full_like(positions, context.kv_cache.is_long)
         else:
-            is_long = context.segments.key_offsets.diff() > self.rotary.trained_length
-            row_is_long = is_long.repeat_interleave(context.segments.query_offsets.diff(), output_size=len(x))
+            is_long = context.segments.cu_seqlens_k.diff() > self.rotary.trained_length
+            row_is_long = is_long.repeat_interleave(context.segments.cu_seqlens_q.diff(), output_size=len(x))
         return replace(context, angles=self.rotary.tables_for(positions, row_is_long))
 
 

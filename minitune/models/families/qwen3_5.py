@@ -16,15 +16,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minitune.batch import Segments
+from minitune.layers.experts import RouterLinear
 from minitune.layers.gate_up_mlp import GateUpMLP
-from minitune.layers.linear import Linear
-from minitune.layers.norm import OffsetRMSNorm, RMSNorm, norm_heads
-from minitune.layers.project import project
-from minitune.layers.residual import add_and_norm
-from minitune.layers.router import RouterLinear
+from minitune.layers.linear import Linear, project
+from minitune.layers.norm import OffsetRMSNorm, norm_heads
 from minitune.models.block import MLP
-from minitune.models.cache import Cache
-from minitune.models.context import BlockOutput, Context
+from minitune.models.context import BlockOutput, Cache, Context
 from minitune.models.families.llama import FULL, LlamaSpec
 from minitune.models.families.qwen3_moe import QwenExperts
 from minitune.models.families.routing import Routing
@@ -34,10 +31,10 @@ from minitune.ops.attention import attention
 from minitune.ops.backend import Backend
 from minitune.ops.convolution import causal_convolution, convolve
 from minitune.ops.delta_rule import delta_step, gated_delta_rule
-from minitune.ops.rmsnorm import rmsnorm
+from minitune.ops.rmsnorm import RMSNorm, add_and_norm, rmsnorm
 from minitune.ops.rope import partial_rope
-from minitune.ops.row_tree import RowTree
 from minitune.ops.swiglu import swiglu
+from minitune.ops.token_tree import TokenTree
 
 LINEAR = "linear_attention"
 LENGTH_EPS = 1e-6  # under the root, where q and k are brought to a length of 1
@@ -115,7 +112,7 @@ class Qwen35Spec(LlamaSpec):
             if context.kv_cache.is_decoding:
                 return context
             segments = Segments.of(segments.query_lengths)  # what comes before each is in the cache, and not in x
-        return replace(context, shared={"tree": RowTree(segments, self.delta.taps, x.device)})
+        return replace(context, shared={"tree": TokenTree(segments, self.delta.taps, x.device)})
 
     @property
     def state_shape(self) -> tuple[int, int] | None:

@@ -6,8 +6,7 @@ from typing import Self
 
 from torch import Tensor, nn
 
-from minitune.layers.experts import RoutedExperts
-from minitune.layers.router import RouterLinear
+from minitune.layers.experts import RoutedExperts, RouterLinear
 from minitune.models.block import MLP
 from minitune.models.context import BlockOutput, Context
 from minitune.models.families.llama import LlamaSpec

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from minitune.batch import Batch
-from minitune.layers.residual import add_and_norm
 from minitune.models.block import Block
 from minitune.models.context import BlockOutput, Context
 from minitune.models.fields import Fields
+from minitune.ops.rmsnorm import add_and_norm
 
 
 class ExpertBlock(Block):
@@ -78,7 +78,7 @@ class Balance:
         has_every_token = batch.segments.key_index is None and batch.last_block_segments.query_index is None
         assert has_every_token
         self.n_branches = len(batch.branches)
-        self.lengths = batch.segments.query_offsets.diff()
+        self.lengths = batch.segments.cu_seqlens_q.diff()
         self.segment_of_row = torch.repeat_interleave(self.lengths, output_size=len(batch.tokens))
 
     def count(self, chosen: Tensor, n_experts: int) -> Tensor:

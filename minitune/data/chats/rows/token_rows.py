@@ -6,8 +6,8 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import NDArray
 
+from minitune.batch import Example
 from minitune.data.chats.rows.cells import Cells
-from minitune.data.example import Example
 
 IGNORED = -100  # the label of a token that is not a target
 MASKS = ("completion_mask", "assistant_masks", "loss_mask")  # 1 at each target

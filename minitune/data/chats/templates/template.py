@@ -22,7 +22,7 @@ from minitune.data.chats.templates.sandbox.budget import OverBudget
 from minitune.data.chats.templates.sandbox.program import Program
 from minitune.data.chats.tokens.tokenizer import Tokenizer
 from minitune.data.chats.tokens.vocabulary import any_of
-from minitune.errors import UserError, closest, first_line, notice
+from minitune.errors import UserError, closest, first_line, logger
 from minitune.io.files import read_text
 
 SETTING = "data.chat_template"
@@ -193,9 +193,9 @@ def choose_template(config: DataConfig, tokenizer: Tokenizer, now: datetime) -> 
     template = _read_template(config, tokenizer, now)
     for name in config.template_vars:
         if template is None:
-            notice(f"data.template_vars: there is no chat template, so `{name}` changes nothing.")
+            logger.warning(f"data.template_vars: there is no chat template, so `{name}` changes nothing.")
         elif name not in template.program.names and name not in template.for_tools.program.names:
-            notice(f"data.template_vars: {template.unread(name)}")
+            logger.warning(f"data.template_vars: {template.unread(name)}")
     return template
 
 

@@ -22,7 +22,7 @@ from minitune.data.chats.tokens.tokenizer_files import (
 from minitune.data.chats.tokens.tokenizer_saving import SavedTokenizer
 from minitune.data.chats.tokens.vocabulary import JsonVocabulary, Offsets, SentencePieceVocabulary, Vocabulary
 from minitune.data.chats.tokens.vocabulary_formats import from_vocab_and_merges
-from minitune.errors import UserError, notice
+from minitune.errors import UserError, logger
 from minitune.io.files import read_json
 from minitune.io.hub import ModelFiles
 
@@ -64,7 +64,9 @@ class Tokenizer:
             if token not in already_added:
                 self.vocabulary.add(AddedToken(token, normalized=False))
             if token not in self.new:
-                notice(f"model.add_tokens: {token!r} already has the id {self.id_of(token):,}. Its row is trained.")
+                logger.warning(
+                    f"model.add_tokens: {token!r} already has the id {self.id_of(token):,}. Its row is trained."
+                )
 
         # The tokens that are found in a text whole, before the rest is split.
         self.added = {token.content: token_id for token_id, token in self.vocabulary.added().items()}

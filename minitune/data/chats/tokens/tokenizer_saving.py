@@ -25,7 +25,7 @@ from minitune.data.chats.tokens.tokenizer_files import (
 )
 from minitune.data.chats.tokens.vocabulary import JsonVocabulary, SentencePieceVocabulary, Vocabulary
 from minitune.data.chats.tokens.vocabulary_formats import from_sentencepiece
-from minitune.errors import notice
+from minitune.errors import logger
 from minitune.io.atomic import write_json
 
 # transformers runs tokenizer.json as it is only under these classes. The others build a tokenizer of their own.
@@ -53,14 +53,18 @@ class SavedTokenizer:
             self.config["add_bos_token"] = bos is not None
             vocabulary = from_sentencepiece(vocabulary) or vocabulary
         if not isinstance(vocabulary, JsonVocabulary):
-            notice(f"No {JSON} can be made from this {SENTENCEPIECE}. Check the ids that your server gives a prompt.")
+            logger.warning(
+                f"No {JSON} can be made from this {SENTENCEPIECE}. Check the ids that your server gives a prompt."
+            )
             self.config.setdefault("tokenizer_class", "LlamaTokenizer")
             self._list_added_tokens(vocabulary)
             return
 
         has_sentencepiece = SENTENCEPIECE in self.files.paths
         if vocabulary.is_from_sentencepiece and not has_sentencepiece:
-            notice(f"The model has no {SENTENCEPIECE}, without which llama.cpp splits texts otherwise than training.")
+            logger.warning(
+                f"The model has no {SENTENCEPIECE}, without which llama.cpp splits texts otherwise than training."
+            )
 
         # transformers 5 takes BOS from tokenizer.json alone. Earlier versions and llama.cpp also read the config.
         is_rewritten = vocabulary.is_changed or not vocabulary.adds_only(bos)

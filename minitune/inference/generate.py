@@ -1,0 +1,176 @@
+"""What `minitune generate` prints."""
+
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from minitune.data.chats.prompts import Tools
+from minitune.data.chats.typed_columns import Columns
+from minitune.data.files.record import folded
+from minitune.errors import UserError, counted, first_line, logger, printable
+from minitune.inference.model import Model, Stage
+from minitune.io.files import read_text
+from minitune.sampling.draw import Sampling
+from minitune.sampling.sampler import whole_answers
+
+
+@dataclass(frozen=True)
+class Options:
+    """How `generate` answers each prompt, and what it shows."""
+
+    sampling: Sampling
+    compare: bool = False
+    show_prompt: bool = False
+    tools: Tools | None = None
+
+    @property
+    def stages(self) -> list[Stage]:
+        return ["base", "tuned"] if self.compare else ["tuned"]
+
+
+def generate(model: Model, prompt: str | None, file: str | None, column_flags: Sequence[str], options: Options) -> None:
+    """Answers the file, or the prompt, or the columns if they are a whole prompt. With none of those, it is a chat."""
+    columns: Columns = {}
+    for flag in column_flags:
+        columns = _with_column(model, columns, flag)
+    if file is not None:
+        answer_file(model, file, columns, options)
+    elif prompt is not None:
+        answer(model, model.prompts.encode(prompt, columns, strict=True, tools=options.tools), options)
+    elif model.prompts.typed.fill_the_prompt(columns):
+        answer(model, model.prompts.encode(columns, tools=options.tools), options)
+    else:
+        chat(model, columns, options)
+
+
+def read_tools_file(path: Path) -> Tools:
+    """A list of them, one alone, or a request that has `tools`."""
+    try:
+        value = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise UserError(
+            f"{path}:{getattr(error, 'lineno', 1)}: not valid JSON ({first_line(error)}). Mend it."
+        ) from None
+    tools = value.get("tools", [value]) if isinstance(value, dict) else value
+    if not tools or not isinstance(tools, list):
+        raise UserError(f'{path}: expected a list of tools, such as [{{"name": "...", "parameters": {{...}}}}].')
+    return tools
+
+
+def _with_column(model: Model, columns: Columns, flag: str) -> Columns:
+    """`flag` is NAME=TEXT. As with settings, the last one for a name wins."""
+    name, equals, text = flag.partition("=")
+    if not equals:
+        raise UserError(f'{flag}: a column is given as NAME=TEXT, as in "channel=email".')
+    model.prompts.typed.check({name: text})
+    return {**columns, folded(name): text}
+
+
+def answer(model: Model, prompt: list[int], options: Options) -> str:
+    """Streams the answer, after the base's if they are compared, and returns it."""
+    if options.show_prompt:
+        logger.info(f"--- the prompt, {counted(len(prompt), 'token')} ---")
+        logger.info(printable(model.tokenizer.decode(prompt)) + "--- end ---")
+    for stage in options.stages:
+        stream = model.stream_from(prompt, options.sampling, stage)
+        text = ""
+        try:
+            piece = next(stream)  # loading prints its warnings before the label
+            if options.compare:
+                print(f"{stage + ':':<7}", end="")
+            while True:
+                text += piece
+                print(printable(piece), end="", flush=True)
+                piece = next(stream)
+        except StopIteration as end:
+            print(flush=True)
+            stopped_by_itself = end.value
+            if not stopped_by_itself:
+                logger.warning(f"(cut off after {counted(options.sampling.max_tokens, 'token')}: see --max-tokens)")
+    return text
+
+
+def chat(model: Model, columns: Columns, options: Options) -> None:
+    prompts = model.prompts
+    if prompts.is_chat:
+        logger.info("Type a message, /new to start again, or Ctrl-D to leave.")
+    else:
+        logger.info("Type a text to go on from. Each line stands alone, as there is no chat template. Ctrl-D leaves.")
+    unfilled = prompts.typed.not_given("prompt", columns)
+    if len(unfilled) > 1:
+        logger.info(f"A line fills the first of {', '.join(unfilled)} that is not set. Set one with /column NAME=TEXT.")
+
+    messages: list[dict[str, Any]] = []
+    for line in _typed_lines():
+        if line == "/new":
+            messages = []
+        elif line.startswith("/column "):
+            columns = _set_in_chat(model, columns, line.removeprefix("/column "))
+        elif prompts.is_chat:
+            text, row = prompts.wrap(line, columns)
+            question = {"role": "user", "content": text}
+            reply = answer(model, prompts.encode_messages([*messages, question], row, options.tools), options)
+            if reply.strip():
+                messages += [question, {"role": "assistant", "content": reply}]
+        else:
+            answer(model, prompts.encode(line, columns, tools=options.tools), options)
+
+
+def _set_in_chat(model: Model, columns: Columns, flag: str) -> Columns:
+    """A mistake is reported, and does not end the chat."""
+    try:
+        changed = _with_column(model, columns, flag)
+    except UserError as error:
+        logger.warning(printable(str(error)))
+        return columns
+    if model.prompts.typed.fill_the_prompt(changed):
+        logger.warning(
+            "That is the last column of data.prompt, which the lines that you type fill. Type its text alone."
+        )
+        return columns
+    return changed
+
+
+def answer_file(model: Model, path: str, columns: Columns, options: Options) -> None:
+    """A line of JSON for each prompt. The whole file is checked before any weight is read."""
+    rows = list(model.prompts.of_file(path, columns, options.tools))
+    if not rows:
+        raise UserError(f"{path}:1: the file has no prompts. Add some.")
+    prompts = [row.tokens for row in rows]
+    base_answers = []
+    if options.compare:
+        base_answers = list(whole_answers(model.write(prompts, options.sampling, "base"), len(rows)))
+        model.drop_copies()
+
+    for i, ids in enumerate(whole_answers(model.write(prompts, options.sampling, "tuned"), len(rows))):
+        row = rows[i]
+        line: dict[str, Any] = {"source": row.source, "prompt": row.text}
+        if options.show_prompt:
+            line["full_prompt"] = model.tokenizer.decode(row.tokens)
+        if options.compare:
+            line["base_answer"] = model.text_of(row.tokens, base_answers[i])
+            line["base_stopped"] = base_answers[i][-1] in model.stops
+        line["answer"] = model.text_of(row.tokens, ids)
+        line["stopped"] = ids[-1] in model.stops
+        if row.expected is not None:
+            line["expected"] = row.expected
+        for name, cell in row.other_columns.items():
+            line[f"column_{name}" if name in line else name] = cell
+        with tqdm.external_write_mode():  # so that a terminal's progress bar is not written over
+            print(json.dumps(line, default=str), flush=True)
+
+
+def _typed_lines() -> Iterator[str]:
+    while True:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        line = sys.stdin.readline()
+        if not line:
+            return
+        if line.strip():
+            yield line.rstrip("\r\n")

@@ -1,0 +1,342 @@
+"""A run or a model, ready to use. This is what `minitune.load` returns, and what the commands call."""
+
+import math
+import tempfile
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from minitune.batch import Example
+from minitune.config import DataConfig, Source
+from minitune.data.cache import Examples
+from minitune.data.chats.encoder import Encoder
+from minitune.data.chats.prompts import Prompt, Prompts, Tools
+from minitune.data.chats.rows.mapping import ScoredAsTrained
+from minitune.data.chats.templates.template import choose_template
+from minitune.data.chats.typed_columns import Columns
+from minitune.data.dataset import load_held_out
+from minitune.data.files.in_memory import write_rows
+from minitune.data.questions import find_questions
+from minitune.data.report import describe
+from minitune.distributed.ranks import local_bytes
+from minitune.errors import RunError, UserError, logger
+from minitune.export.folder import export
+from minitune.export.gguf.options import Options, choose_type
+from minitune.hardware import Hardware, detect
+from minitune.inference.scores import Scores, score, score_preferences
+from minitune.planner.planned_model import plan_for_inference
+from minitune.sampling.draw import Sampling
+from minitune.sampling.sampler import Drawn, Sampler, whole_answers
+from minitune.scorers.judge import Judge, means_of
+from minitune.scorers.scorer import Function, Scorer, as_settings, find_scorers
+from minitune.store.origin import find_origin
+from minitune.trainer import Trainer
+from minitune.weights.source import ModelSource
+
+Data = str | Path | Iterable[Mapping[str, Any]]  # a file, or rows
+# The raw model; that with the model.adapter which the run began from, if it had one; and the result.
+Stage = Literal["base", "start", "tuned"]
+
+
+class Model:
+    """A trained run, an adapter or a plain model, to generate with, evaluate or export."""
+
+    def __init__(self, name: str | Path, overrides: Sequence[str] = ()) -> None:
+        """No weight is read until one is needed."""
+        self.origin = find_origin(str(name), overrides)
+        source = self.origin.source
+        self.config = source.config
+        self.tokenizer = source.tokenizer
+        template = choose_template(self.config.data, self.tokenizer, self.origin.now)
+        self.encoder = Encoder(self.tokenizer, template, self.config.data)
+        self.prompts = Prompts(self.config.data, self.encoder, self.origin.prompts)
+        self.stops = source.stop_tokens(template)
+        self._samplers: dict[Stage, Sampler] = {}
+
+    def generate(self, prompt: Prompt, **options: Any) -> str:
+        """The answer, without its stop token. The options are `stream`'s."""
+        return "".join(self.stream(prompt, **options))
+
+    def stream(
+        self,
+        prompt: Prompt,
+        *,
+        columns: Columns | None = None,
+        tools: Tools | None = None,
+        base: bool = False,
+        **sampling: Any,
+    ) -> Iterator[str]:
+        """The answer in pieces, as they are written. `sampling` takes max_tokens, temperature, top_k, top_p and seed.
+
+        `columns` are those of data.prompt and data.system, by name.
+        """
+        tokens = self.prompts.encode(prompt, columns, tools=tools)
+        return self.stream_from(tokens, Sampling(**sampling), "base" if base else "tuned")
+
+    def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        columns: Columns | None = None,
+        tools: Tools | None = None,
+        base: bool = False,
+        log_probabilities: bool = False,
+        **sampling: Any,
+    ) -> list[Any]:
+        """An answer to each, written together. With `log_probabilities`, each is a pair: the text, and its tokens'."""
+        if isinstance(prompts, str | Mapping):
+            raise UserError("generate_many takes a list of prompts. For one, call generate.")
+        encoded = [self.prompts.encode(prompt, columns, tools=tools) for prompt in prompts]
+        settings = Sampling(**sampling)
+        if not encoded:  # so that no weight is read
+            return []
+        drawn: list[list[Drawn]] = [[] for _ in encoded]
+        for one in self.write(encoded, settings, "base" if base else "tuned"):
+            drawn[one.sequence].append(one)
+        texts = [self.text_of(prompt, [one.token for one in own]) for prompt, own in zip(encoded, drawn, strict=True)]
+        if not log_probabilities:
+            return texts
+        return [(text, [one.log_probability for one in own]) for text, own in zip(texts, drawn, strict=True)]
+
+    def full_prompt(self, prompt: Prompt, *, columns: Columns | None = None, tools: Tools | None = None) -> str:
+        """All that `generate` gives the model, turn markers included. No weight is read."""
+        return self.tokenizer.decode(self.prompts.encode(prompt, columns, tools=tools))
+
+    def evaluate(
+        self,
+        data: Data | None = None,
+        *,
+        base: bool = False,
+        start: bool = False,
+        metrics: Sequence[str | Function] | None = None,
+    ) -> Scores:
+        """On the run's held-out examples, or on `data`. `base` is the raw model, and `start` that as the run began.
+
+        `metrics` are scorers, in place of eval.metrics.
+        """
+        if base and start:
+            raise UserError("evaluate: base and start are two models. Ask for one at a time.")
+        stage: Stage = "tuned"
+        if start and self.origin.start:
+            stage = "start"
+        elif base or start:
+            stage = "base"
+        scorers = self.scorers(metrics)
+        with tempfile.TemporaryDirectory(prefix="minitune-") as folder:
+            file = data if data is None or isinstance(data, str | Path) else write_rows(data, "data", Path(folder))
+            examples = self.held_out(file)
+            judge = self.judge(file, examples, scorers)
+            reference = None
+            if stage == "tuned" and self.origin.base and self.config.train.objective in ("dpo", "kto"):
+                reference = self.score(examples, "start" if self.origin.start else "base")
+            return self.with_preference(self.score(examples, stage, judge), reference)
+
+    def export(
+        self,
+        to: str | Path,
+        *,
+        base: str = "trained",
+        overwrite: bool = False,
+        type: str | None = None,
+        adapter: bool = False,
+        check: bool = True,
+    ) -> Path:
+        """A merged Hugging Face checkpoint, or if `to` ends in .gguf, a file for llama.cpp and Ollama.
+
+        After QLoRA, `base` is the 4-bit one as `trained`, or its `original`. The last three are for a GGUF: its number
+        type, whether it is the adapter alone, and whether llama.cpp is run on it.
+        """
+        to = Path(to).expanduser()
+        asks_for_gguf = type is not None or adapter
+        if to.suffix.lower() == ".gguf" and (asks_for_gguf or not to.is_dir()):
+            options = Options(choose_type(type, adapter), base, overwrite, adapter, check)
+            from minitune.export.gguf.export import export_gguf  # the gguf package is an extra
+
+            export_gguf(self.origin, self.prompts, self.stops, self._examples_to_check, to, options)
+            return to
+        if asks_for_gguf:
+            raise UserError(f"--type and --adapter are for a GGUF, and --to is {to}. Name a file that ends in .gguf.")
+        return export(self.origin, self.encoder.template, self.stops, to, base, overwrite)
+
+    # What the commands call.
+
+    def held_out(self, file: str | Path | None) -> Examples:
+        examples = self._examples(file)
+        if not file and self.config.data.eval is None:
+            logger.warning("No data was held out, so these scores are on the training data. Name a file with --data.")
+        logger.info("\n".join(describe("eval", examples, with_notes=True)))
+        return examples
+
+    def judge(self, file: str | Path | None, examples: Examples, scorers: list[Scorer]) -> Judge | None:
+        """For the `held_out` examples of that file."""
+        if not scorers and examples.form == "prompts":
+            raise UserError(
+                "prompts have no loss, so they need a scorer. Name one in eval.metrics=..., such as a reward."
+            )
+        if not scorers:
+            return None
+        questions = find_questions(self._settings_to_score(file), self.encoder, examples, examples.form)
+        return Judge(questions, scorers, self.encoder, self.stops)
+
+    def score(self, examples: Examples, stage: Stage, judge: Judge | None = None) -> Scores:
+        trainer = self._trainer(stage)
+        with self._as_stage(stage, trainer)():
+            if examples.form == "prompts":
+                scores = Scores(math.nan, math.nan, math.nan, tokens=0, examples=())
+            elif examples.form == "answers":
+                scores = score(trainer, examples)
+            else:
+                scores = score_preferences(trainer, examples, examples.form)
+        if scores.tokens and not math.isfinite(scores.loss):
+            source = next(source for source, loss in scores.examples if not math.isfinite(loss))
+            raise self._not_finite(f"loss on {source} is", stage)
+        if judge is None:
+            return scores
+
+        prompts = [question.tokens for question in judge.questions]
+        stream = self._sampler(stage, trainer).generate(prompts, self.stops, Sampling(self.config.eval.max_tokens))
+        answers = judge.judge(list(whole_answers(stream, len(prompts))))
+        metrics = {name: mean.value for name, mean in means_of(answers).items()}
+        return replace(scores, metrics=metrics, answers=tuple(answers))
+
+    def with_preference(self, scores: Scores, reference: Scores | None) -> Scores:
+        """`reference` are those of the model as the run began."""
+        if scores.ranking is None:
+            return scores
+        return replace(scores, preference=scores.ranking.figures(self.config, reference.ranking if reference else None))
+
+    def write(self, prompts: Sequence[list[int]], sampling: Sampling, stage: Stage) -> Iterator[Drawn]:
+        """The answers' tokens. Adapters are on again between tokens, so two calls may be interleaved."""
+        spec = self.origin.source.spec
+        longest = max(map(len, prompts), default=0)
+        if longest > spec.max_positions:
+            logger.warning(f"A prompt has {longest:,} tokens, and the model was made for {spec.max_positions:,}.")
+        return self._sampler(stage, self._trainer(stage)).generate(prompts, self.stops, sampling)
+
+    def stream_from(self, prompt: list[int], sampling: Sampling, stage: Stage) -> Generator[str, None, bool]:
+        """Returns whether the model stopped by itself."""
+        ids = []
+        shown = 0
+        for drawn in self.write([prompt], sampling, stage):
+            ids.append(drawn.token)
+            text = self.text_of(prompt, ids)
+            if not text.endswith("\ufffd"):  # half a character waits for its other bytes
+                yield text[shown:]
+                shown = len(text)
+        yield self.text_of(prompt, ids)[shown:]
+        return ids[-1] in self.stops
+
+    def text_of(self, prompt: list[int], ids: list[int]) -> str:
+        return self.tokenizer.decode_after(prompt, [token for token in ids if token not in self.stops])
+
+    def drop_copies(self) -> None:
+        """Frees the dense copies that generating has made, so that another stage has room for its own."""
+        self._samplers.clear()
+
+    def scorers(self, metrics: Sequence[str | Function] | None = None) -> list[Scorer]:
+        if metrics is not None:
+            return find_scorers("metrics", *as_settings(metrics))
+        if self.origin.unasked_scorers:
+            logger.warning(
+                "A run's own code is not run unless it is named again, so its scorers are left out: "
+                f"{', '.join(self.origin.unasked_scorers)}. Name them in eval.metrics=..., as file.py:function."
+            )
+        return find_scorers("eval.metrics", self.config.eval.metrics, {})
+
+    def _examples(self, file: str | Path | None) -> Examples:
+        columns = self.origin.manifest.columns if self.origin.manifest else []
+        settings = self._settings_to_score(file)
+        objective = self.config.train.objective
+        if objective == "sft" and settings.chosen is not None:  # a model that has left its run knows only its mapping
+            objective = "dpo"
+        elif objective == "sft" and self.origin.settings and self.origin.settings.has_only_prompts(settings):
+            objective = "grpo"
+        seed = self.config.train.seed
+        return load_held_out(settings, self.encoder, self.origin.source.vocab, seed, columns, objective)
+
+    def _examples_to_check(self) -> Iterable[Example]:
+        """An export does not need the run's data, so it does without if that is gone."""
+        if not self.config.data.train and not self.config.data.eval:
+            return []
+        try:
+            examples = self._examples(None)
+        except (UserError, RunError) as error:
+            logger.warning(f"The run's examples cannot be read, so the check uses a made-up text. {error}")
+            return []
+        return (branch for example in examples for branch in example.branches)
+
+    def _settings_to_score(self, file: str | Path | None) -> DataConfig:
+        settings = self.config.data
+        if file:
+            settings = replace(settings, eval=(Source(str(file)),))
+        elif settings.legacy:
+            settings = ScoredAsTrained(**vars(settings))
+        return self.origin.settings.for_scoring(settings) if self.origin.settings else settings
+
+    def _not_finite(self, what_is: str, stage: Stage) -> RunError:
+        whose = "model's" if self.origin.base is None else f"{stage} model's"
+        return RunError(
+            f"the {whose} {what_is} not finite. If it overflows in fp16, add model.dtype=fp32. "
+            "If its training diverged, train it again with a lower train.lr."
+        )
+
+    # The weights.
+
+    def _trainer(self, stage: Stage) -> Trainer:
+        """Use it inside `_as_stage`."""
+        trained = self.origin.source.trained
+        if stage == "tuned":
+            return self._tuned
+        if self.origin.base is None:
+            raise UserError(f"{self.config.model.name} is not a run or an adapter, so it has no base to compare with.")
+        if stage == "start":  # it is not kept, since it is only ever scored
+            return self._load(self.origin.start_source())
+        return self._tuned if trained and trained.are_only_adapters else self._base  # or else a second model
+
+    def _as_stage(self, stage: Stage, trainer: Trainer) -> Callable[[], AbstractContextManager[None]]:
+        """The tuned model is the base while its adapters are off."""
+        is_tuned = trainer is vars(self).get("_tuned")
+        return trainer.model.adapters_off if stage == "base" and is_tuned else nullcontext
+
+    def _sampler(self, stage: Stage, trainer: Trainer) -> Sampler:
+        """It is kept, and with it the dense copies that it makes."""
+        if stage in self._samplers:
+            return self._samplers[stage]
+        as_stage = self._as_stage(stage, trainer)
+
+        @contextmanager
+        def around_a_pass() -> Iterator[None]:
+            with as_stage(), torch.inference_mode():
+                yield
+
+        held = {trainer, *(vars(self)[name] for name in ("_tuned", "_base") if name in vars(self))}
+        in_use = sum(local_bytes(one.model.state_dict().values(), trainer.ranks.device) for one in held)
+        in_use += sum(sampler.copies_bytes for sampler in self._samplers.values())
+        sampler = trainer.sampler(trainer.planned.plan.budget - in_use, around_a_pass)
+        sampler.if_not_finite = str(self._not_finite("logits are", stage))
+        if stage != "start":
+            self._samplers[stage] = sampler
+        return sampler
+
+    @cached_property
+    def _hardware(self) -> Hardware:
+        """As it was before any weight was loaded."""
+        return detect(self.config.train.device)
+
+    @cached_property
+    def _tuned(self) -> Trainer:
+        self.origin.check_weights()
+        return self._load(self.origin.source)
+
+    @cached_property
+    def _base(self) -> Trainer:
+        return self._load(self.origin.base_source())
+
+    def _load(self, source: ModelSource) -> Trainer:
+        self.drop_copies()
+        return Trainer(plan_for_inference(source, self.encoder, self._hardware))

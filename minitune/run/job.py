@@ -1,0 +1,238 @@
+"""Setting a run up: its data, its schedule, its scorers and its plan, all before any weight is fetched."""
+
+import importlib.util
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from minitune.batch import Example
+from minitune.config.settings import Config
+from minitune.data.chats.encoder import Encoder
+from minitune.data.chats.rows.labels import LABEL
+from minitune.data.dataset import Dataset, find_sources, load_dataset
+from minitune.data.preferences import advice_on_balance
+from minitune.data.questions import PromptRows, find_questions
+from minitune.errors import RunError, UserError, counted, first_line, logger
+from minitune.hardware import Hardware, is_out_of_memory
+from minitune.io.progress import progress
+from minitune.planner.plan import GIB, Plan, Planner, plan_as_before
+from minitune.planner.planned_model import SAME_FILES, PlannedModel, agreed_plan, check_machine
+from minitune.planner.workload import DataSample
+from minitune.run.best import LOSS, Criterion
+from minitune.run.folder import RunFolder
+from minitune.run.fork import Fork
+from minitune.scorers.judge import Judge, RewardJudge
+from minitune.scorers.scorer import REWARD, Scorer, find_scorers
+from minitune.store import migrate
+from minitune.store.changes import check_same_data, how_to_start_anew
+from minitune.store.earlier import open_source
+from minitune.trainer import Trainer
+from minitune.training import validate
+from minitune.training.objectives import choose_objective
+from minitune.training.objectives.preference import FIGURES
+from minitune.training.reference_scores import ReferenceScores
+from minitune.training.rewards import Rewards, find_rewards
+from minitune.training.schedule import Schedule
+from minitune.weights.new_tokens import UsedTokens
+from minitune.weights.source import ModelSource
+
+
+@dataclass(frozen=True)
+class Job:
+    """A run that is ready for its weights."""
+
+    config: Config
+    data: Dataset
+    schedule: Schedule
+    planned: PlannedModel
+    judge: Judge | None  # of the held-out answers
+
+
+def prepare(folder: RunFolder, fork: Fork) -> Job:
+    # The settings, against this machine. A mistake in a scorer's name is refused before any data is read.
+    config = folder.config
+    ranks = folder.ranks
+    hardware = check_machine(config, ranks)
+    _check_trackers(config.train.report_to)
+    objective = choose_objective(config, fork.objective, fork.advantages)
+    metrics, reward_scorers = _find_scorers(config, fork)
+
+    # The small files: config.json, the tokenizer and the data.
+    with ranks.main_first():
+        source = open_source(config)
+        data = _load_data(folder, source, fork)
+    ranks.check_same(data.hashes, "data", SAME_FILES)
+    schedule = Schedule(config.train, data.train)
+    folder.check_resumable(data, schedule.total)
+
+    # Whatever the scorers cannot do with this data is refused now.
+    encoder = Encoder(source.tokenizer, data.template, config.data)
+    stops = source.stop_tokens(data.template)
+    judge = _held_out_judge(config, data, metrics, reward_scorers, encoder, stops)
+    if judge:
+        judge.max_steps = schedule.total
+    rewards = None
+    if reward_scorers:
+        rewards = Rewards(reward_scorers, config.grpo.reward_weights, encoder, stops, ranks)
+        rewards.max_steps = schedule.total
+        rewards.add_rows(PromptRows("data.train", config.data, encoder), data.train[0].source)
+
+    # The model, with no weights in it yet, and how it will fit in memory.
+    model = source.set_up(hardware, ranks)
+    sample = DataSample.of(schedule, data)
+
+    def planner(config: Config, hardware: Hardware) -> Planner:
+        is_forked = fork.objective is not None
+        traced = objective if is_forked else choose_objective(config, None)  # `advantages` gets only real rewards
+        return Planner(config, model, sample, hardware, ranks, traced, is_forked)
+
+    if folder.progress is None:
+        folder.manifest = replace(folder.manifest, in_use=hardware.in_use)
+    plan = agreed_plan(plan_as_before(planner, config, hardware, folder.manifest.in_use), source, ranks)
+    used_tokens = UsedTokens.of_examples(data.train)
+    planned = PlannedModel(source, encoder, model, plan, hardware, ranks, objective, used_tokens, rewards)
+
+    job = Job(config, data, schedule, planned, judge)
+    _announce(job)
+    folder.create()
+    return job
+
+
+def check_finished(folder: RunFolder, fork: Fork) -> None:
+    """A finished run stands for this command only if the data is still what it was trained on."""
+    if not folder.ranks.is_main:
+        return
+    config = folder.config
+    files_are_there = False
+    try:
+        hashes = migrate.data_hashes(folder.manifest, folder.checkpoints)
+        source = open_source(config)
+        for key in ("data.train", "data.eval"):
+            find_sources(key, config.data)
+        files_are_there = True
+        data = _load_data(folder, source, fork)
+    except UserError as error:
+        if files_are_there and not config.data.legacy:  # an earlier minitune took rows that are refused today
+            raise
+        logger.warning(f"The data cannot be compared with what this run was trained on: {error}")
+        return
+
+    misread = migrate.misread_rows(data) if config.data.legacy and data.hashes != hashes else None
+    if misread:
+        logger.warning(f"An earlier minitune trained this run, and misread {misread}.")
+    else:
+        check_same_data(data, hashes, folder.files, config)
+
+
+def score_reference_in_advance(trainer: Trainer, job: Job, folder: RunFolder) -> None:
+    """For full fine-tuning: all that the run will ask of the reference model, which then needs no copy of the weights.
+
+    With LoRA, the reference is only a swap of adapters away.
+    """
+    wanted = job.planned.objective.reference
+    if wanted is None or job.config.train.method != "full":
+        return
+    known = ReferenceScores.read(folder.files.reference, folder.ranks)
+    n_read = len(known)
+
+    def score(examples: list[Example]) -> None:
+        missing = known.missing(validate.checked_examples(wanted(examples), "reference"))
+        known.add(missing, trainer.log_probabilities(missing))
+
+    if job.data.eval:
+        score(list(job.data.eval))
+    steps = job.schedule.steps()
+    for _ in progress(range(job.schedule.total), "scoring the reference", unit="step", delay=1):
+        score(next(steps).examples)
+    if len(known) > n_read and folder.ranks.is_main:
+        known.write(folder.files.reference)
+    trainer.reference_scores = known
+
+
+@contextmanager
+def explaining_out_of_memory(plan: Plan) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        leaner = f"train.memory={0.9 * plan.peak_bytes / GIB:.3g}GiB" if plan.is_traced else "train.recompute=all"
+        raise RunError(
+            f"{first_line(error).split('. ')[0]}. The last checkpoint, if there is one, is whole. Run again with "
+            f"{leaner} for a leaner layout, or lower train.micro_tokens."
+        ) from None
+
+
+def _load_data(folder: RunFolder, source: ModelSource, fork: Fork) -> Dataset:
+    config = folder.config
+    try:
+        return load_dataset(
+            config.data,
+            source.tokenizer,
+            source.vocab,
+            config.train.seed,
+            folder.started,
+            fork.columns,
+            config.train.objective,
+        )
+    except UserError as error:
+        if config.data.legacy and folder.progress:
+            raise UserError(f"{error} {how_to_start_anew(folder.files, config)}") from None
+        raise
+
+
+def _check_trackers(names: tuple[str, ...]) -> None:
+    for name in names:
+        if importlib.util.find_spec(name) is None:
+            raise UserError(f"train.report_to has {name}, which is not installed. Run `pip install {name}`.")
+
+
+def _find_scorers(config: Config, fork: Fork) -> tuple[list[Scorer], list[Scorer]]:
+    """Those of eval.metrics, and those of grpo.rewards."""
+    config.check_eval()
+    is_grpo = config.train.objective == "grpo"
+    if is_grpo and not config.grpo.rewards:
+        raise UserError(
+            "train.objective is grpo, and grpo.rewards is empty. "
+            "Name a built-in scorer, such as number or exact_match, or your own, as file.py:function."
+        )
+    metrics = find_scorers("eval.metrics", config.eval.metrics, fork.scorers, is_grpo)
+    rewards = find_rewards(config, fork.rewards)
+
+    # A fork's objective may log figures of its own, and a scorer's parts show only when it runs.
+    if fork.objective is None:
+        own_figures = {"sft": (), "grpo": (REWARD,)}.get(config.train.objective, FIGURES)
+        names = [*own_figures, *(scorer.name for scorer in (*rewards, *metrics))]
+        criterion = Criterion.of(config.eval.best)
+        replace(criterion, key=criterion.key.partition(".")[0]).check([LOSS, *(f"eval_{name}" for name in names)])
+    return metrics, rewards
+
+
+def _held_out_judge(
+    config: Config, data: Dataset, metrics: list[Scorer], rewards: list[Scorer], encoder: Encoder, stops: list[int]
+) -> Judge | None:
+    if not data.eval or not (metrics or rewards):
+        return None
+    questions = find_questions(config.data, encoder, data.eval, data.form)
+    if rewards:
+        return RewardJudge(questions, rewards, config.grpo.reward_weights, metrics, encoder, stops)
+    return Judge(questions, metrics, encoder, stops)
+
+
+def _announce(job: Job) -> None:
+    job.planned.announce(f", {counted(job.schedule.total, 'step')}, lr {job.schedule.peak_lr:g}")
+    longest = job.data.longest
+    max_positions = job.planned.model.spec.max_positions
+    micro_tokens = job.planned.plan.layout.micro_tokens
+    if longest > max_positions:
+        logger.warning(f"The longest example has {longest:,} tokens, and the model was made for {max_positions:,}.")
+    if job.config.train.micro_tokens != "auto" and longest > micro_tokens:
+        logger.warning(
+            f"train.micro_tokens is {micro_tokens:,} and the longest example has {longest:,} tokens. "
+            "An example is never split, so longer ones run alone. Lower data.max_length to bound them."
+        )
+    if job.data.form == "labels":
+        settings = job.config.preference
+        advice = advice_on_balance(job.data.train.numbers(LABEL), settings.good_weight, settings.bad_weight)
+        if advice:
+            logger.warning(advice)

@@ -1,0 +1,1 @@
+"""Scoring the answers that a model writes, for evaluation and as GRPO's rewards."""

@@ -1,0 +1,190 @@
+"""The model's answers and some scorers -> a score for each answer, and each scorer's mean with its interval."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from statistics import fmean, stdev
+from typing import Any, Self
+
+from minitune.data.chats.encoder import Encoder
+from minitune.data.chats.messages import as_text
+from minitune.data.chats.written_calls import calls_in
+from minitune.data.questions import Question, answer_text
+from minitune.errors import UserError, counted, logger
+from minitune.scorers.builtin import BUILT_IN, Completion, Scores, tool_call, valid_json
+from minitune.scorers.scorer import ALWAYS_GIVEN, REWARD, Scorer, ScorerError
+
+Z = 1.959964  # 95% of a normal distribution lies within so many standard deviations
+
+
+@dataclass(frozen=True)
+class Mean:
+    """One scorer's mean over the answers that it scored, and where the true mean lies with 95% confidence."""
+
+    value: float
+    count: int
+    low: float
+    high: float
+    is_rate: bool  # every score was 0 or 1
+
+    @classmethod
+    def of(cls, scores: Sequence[float]) -> Self:
+        n, mean = len(scores), fmean(scores)
+        if not set(scores) <= {0, 1}:
+            margin = Z * stdev(scores) / math.sqrt(n) if n > 1 else 0.0
+            return cls(mean, n, mean - margin, mean + margin, is_rate=False)
+        # Wilson's interval, which stays honest at 0 of 20 and at 20 of 20.
+        centre = (n * mean + Z**2 / 2) / (n + Z**2)
+        margin = Z * math.sqrt(n * mean * (1 - mean) + Z**2 / 4) / (n + Z**2)
+        return cls(mean, n, max(0.0, centre - margin), min(1.0, centre + margin), is_rate=True)
+
+    def __str__(self) -> str:
+        if self.is_rate:
+            right = round(self.value * self.count)
+            return f"{right:,} of {self.count:,}, {self.value:.0%} ({self.low:.0%} to {self.high:.0%})"
+        return f"{self.value:.4g} ({self.low:.4g} to {self.high:.4g})" if self.count > 1 else f"{self.value:.4g}"
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What the model wrote for one question, and what the scorers made of it."""
+
+    source: str
+    prompt: str  # its last message
+    expected: str | None
+    got: str
+    stopped: bool  # by itself, and not at the limit
+    scores: dict[str, float]
+
+
+class Judge:
+    """Some questions, and the scorers for their answers."""
+
+    def __init__(self, questions: list[Question], scorers: list[Scorer], encoder: Encoder, stops: list[int]) -> None:
+        """Whatever can be refused is refused here, before any answer is written."""
+        self.questions = questions
+        self.scorers = scorers
+        self.encoder = encoder
+        self.stops = stops
+        self.max_steps = 0  # of the run that it judges
+        self.said_to_score_none: set[str] = set()
+        names = dict.fromkeys(name for question in questions for name in question.columns)
+        self.columns = [name for name in names if name not in ALWAYS_GIVEN]
+        for name in names.keys() & ALWAYS_GIVEN:
+            if name != "expected" or any(one.columns.get(name) != self.expected_of(one) for one in questions):
+                logger.warning(
+                    f"Scorers get minitune's own `{name}`, and not the column of that name. Rename it to pass it."
+                )
+        for scorer in scorers:
+            scorer.check_arguments(self.columns)
+            needs_expected = scorer.function in BUILT_IN.values() and scorer.function is not valid_json
+            if needs_expected and all(question.expected is None for question in questions):
+                raise UserError(
+                    f"{questions[0].source}: {scorer.name} compares an answer with the row's own, and no row has one. "
+                    'Add a column `answer`, or map yours, as in data.prompt="{question}" data.response="{solution}".'
+                )
+        if any(scorer.function is tool_call for scorer in scorers):
+            self._check_calls_can_be_read()
+
+    def judge(self, written: Sequence[list[int]], step: int = 0, asked: list[Question] | None = None) -> list[Answer]:
+        """`written` are the tokens of the answer to each of the questions, or to each of those that were `asked`."""
+        questions = self.questions if asked is None else asked
+        pairs = list(zip(questions, written, strict=True))
+        texts = [answer_text(question.tokens, ids, self.stops, self.encoder) for question, ids in pairs]
+        names = dict.fromkeys([*self.columns, *(name for question in questions for name in question.columns)])
+        lists: dict[str, list[Any]] = {name: [one.columns.get(name) for one in questions] for name in names}
+        lists["prompts"] = [question.prompt for question in questions]
+        lists["completions"] = list(map(_completion, questions, texts))
+        lists["completion_ids"] = list(written)
+        lists["expected"] = list(map(self.expected_of, questions))
+
+        by_name: dict[str, Scores] = {}
+        for scorer in self.scorers:
+            by_name |= scorer(lists, [question.source for question in questions], step, self.max_steps)
+            if all(score is None for score in by_name[scorer.name]) and scorer.name not in self.said_to_score_none:
+                self.said_to_score_none.add(scorer.name)
+                logger.warning(
+                    f"{scorer.name} scored none of the {counted(len(texts), 'answer')}. Check that it suits the data."
+                )
+        answers = []
+        for i, (question, ids) in enumerate(pairs):
+            own = {name: scores[i] for name, scores in by_name.items()}
+            scored = {name: score for name, score in own.items() if score is not None}
+            stopped = ids[-1] in self.stops
+            answers.append(Answer(question.source, question.prompt_text, question.expected, texts[i], stopped, scored))
+        return answers
+
+    def expected_of(self, question: Question) -> Any:
+        return question.expected
+
+    def _check_calls_can_be_read(self) -> None:
+        for question in self.questions:
+            if len(calls_in(question.expected or "")) < question.n_calls:
+                raise UserError(
+                    f"{question.source}: tool_call cannot read calls as this template writes them: "
+                    f"{question.expected!r:.80}. Use exact_match, or a scorer of your own."
+                )
+
+
+def means_of(answers: Sequence[Answer]) -> dict[str, Mean]:
+    names = dict.fromkeys(name for answer in answers for name in answer.scores)
+    return {name: Mean.of([one.scores[name] for one in answers if name in one.scores]) for name in names}
+
+
+def _completion(question: Question, text: str) -> Completion:
+    if isinstance(question.prompt, str):
+        return text
+    message: dict[str, Any] = {"role": "assistant", "content": text}
+    calls = calls_in(text)
+    if calls:
+        message["tool_calls"] = [{"type": "function", "function": call._asdict()} for call in calls]
+    return [message]
+
+
+class RewardJudge(Judge):
+    """Its answers have one more score, REWARD, unless no reward scored them. Other `metrics` are not in that sum."""
+
+    def __init__(
+        self,
+        questions: list[Question],
+        rewards: list[Scorer],
+        weights: Sequence[float],
+        metrics: list[Scorer],
+        encoder: Encoder,
+        stops: list[int],
+    ) -> None:
+        self.weights = dict(zip([scorer.name for scorer in rewards], weights or [1.0] * len(rewards), strict=True))
+        others = [scorer for scorer in metrics if scorer.name not in self.weights]
+        super().__init__(questions, rewards + others, encoder, stops)
+
+    def judge(self, written: Sequence[list[int]], step: int = 0, asked: list[Question] | None = None) -> list[Answer]:
+        try:
+            answers = super().judge(written, step, asked)
+        except ScorerError as error:
+            raise self._with_its_row(error, written, step, asked or self.questions) from error.__cause__
+        return [self._with_reward(answer) for answer in answers]
+
+    def expected_of(self, question: Question) -> Any:
+        """If it came from a column of that name, a reward gets the cell as it is, as it would from TRL."""
+        cell = question.columns.get("expected")
+        return cell if as_text(cell).strip() == question.expected else question.expected
+
+    def _with_reward(self, answer: Answer) -> Answer:
+        parts = [weight * answer.scores[name] for name, weight in self.weights.items() if name in answer.scores]
+        return replace(answer, scores=answer.scores | {REWARD: sum(parts)}) if parts else answer
+
+    def _with_its_row(
+        self, error: ScorerError, written: Sequence[list[int]], step: int, asked: list[Question]
+    ) -> ScorerError:
+        """A scorer gets all the answers at once. To find the row that it fails on, it gets each row's alone."""
+        sources = list(dict.fromkeys(question.source for question in asked))
+        if str(error).startswith(tuple(sources)):
+            return error
+        for source, group in groupby(zip(asked, written, strict=True), key=lambda pair: pair[0].source):
+            questions, answers = zip(*group, strict=True)
+            try:
+                super().judge(answers, step, list(questions))
+            except ScorerError:
+                return ScorerError(f"{source}: {error}")
+        return ScorerError(f"{', '.join(sources[:10])}: {error}")

@@ -1,0 +1,163 @@
+"""The files of a run's folder, and its `run.json`. docs/runs.md describes them."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Self
+
+from minitune import __version__
+from minitune.config.reader import read_config
+from minitune.config.settings import Config, ModelConfig
+from minitune.data.chats.prompts import PromptFormat
+from minitune.errors import UserError
+from minitune.io.atomic import write_json
+from minitune.io.files import read_json
+
+FORMAT = 5  # migrate.py brings an earlier one forward
+
+
+@dataclass(frozen=True)
+class RunFiles:
+    """Where each part of the run in `path` is, whether or not it exists."""
+
+    path: Path
+
+    @property
+    def manifest(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def settings(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def best(self) -> Path:
+        """Checkpoints with no optimizer state: the weights of the best evaluation."""
+        return self.path / "best"
+
+    @property
+    def rows(self) -> Path:
+        """Data that was passed to `minitune.train` in memory."""
+        return self.path / "rows"
+
+    @property
+    def examples(self) -> Path:
+        """A hash of each example, by which an edited row is found."""
+        return self.path / "examples.npy"
+
+    @property
+    def reference(self) -> Path:
+        """The reference's scores, for DPO and KTO in full fine-tuning."""
+        return self.path / "reference.npz"
+
+    @property
+    def plot(self) -> Path:
+        return self.path / "loss.png"
+
+    @property
+    def summary(self) -> Path:
+        return self.path / "summary.json"
+
+    @property
+    def data_report(self) -> Path:
+        return self.path / "data-report.txt"
+
+    @property
+    def samples(self) -> Path:
+        return self.path / "samples.jsonl"
+
+    @property
+    def rollouts(self) -> Path:
+        """A group of GRPO's samples from each step."""
+        return self.path / "rollouts.jsonl"
+
+    @property
+    def answers(self) -> Path:
+        """What `eval.metrics` judged, with a file for each evaluation."""
+        return self.path / "answers"
+
+    def answers_after(self, step: int) -> Path:
+        return self.answers / f"step-{step:09}.jsonl"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    def result(self, method: str) -> Path:
+        return self.path / ("adapter" if method == "lora" else "model")
+
+    @property
+    def results(self) -> list[Path]:
+        return [self.result("lora"), self.result("full")]
+
+    def read_settings(self, overrides: Sequence[str] = ()) -> Config:
+        return read_config(self.settings, overrides, needs_data=False)
+
+    def keep_others_safe(self, model: ModelConfig, what: str) -> None:
+        """Before a run writes here. `what` is the setting or the call that named this folder."""
+        for kind, name in (("model", model.name), ("adapter", model.adapter)):
+            if name is None:
+                continue
+            start = Path(name).expanduser().resolve()
+            if start == self.path.resolve() or any(start.is_relative_to(path.resolve()) for path in self.results):
+                raise UserError(
+                    f"{what}: {self.path} holds the {kind} that this run starts from. Choose another folder."
+                )
+        ours = [self.settings, self.metrics, self.checkpoints, self.tensorboard, self.plot, self.examples]
+        ours += [self.summary, self.data_report, self.samples, self.answers, self.reference, self.rollouts]
+        ours += sorted(self.best.glob(f"step-{9 * '[0-9]'}"), reverse=True)
+        taken = [path for path in [*ours, *self.results] if path.exists()]
+        if taken and not self.manifest.exists():
+            raise UserError(f"{what}: {taken[0]} exists and is not from a minitune run. Choose another folder.")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """When and where a run began, and what it began from. A run keeps the format that it began in."""
+
+    started: str  # some chat templates write the date, and a resumed run must see the same
+    directory: str  # where its relative paths begin
+    base: str = ""  # a hash of the base model
+    prompts: PromptFormat | None = None
+    replaced: dict[str, str] = field(default_factory=dict)  # a fork's objective and optimizer, by name
+    columns: list[str] = field(default_factory=list)  # those that a fork's objective reads
+    adapter: str | None = None  # a hash of model.adapter
+    edited: list[str] | None = None  # the ops whose reference code was changed, or None if that is not known
+    data: dict[str, str] | None = None  # a hash of the train and of the eval examples
+    revision: str | None = None  # model.revision as it was asked for. config.yaml has the commit that it led to.
+    in_use: int = 0  # bytes of the GPU that something else held, which the layout was planned around
+    minitune: str = __version__
+    format: int = FORMAT
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        values = read_json(path)
+        stored_format = values.get("format")
+        if isinstance(stored_format, int) and stored_format > FORMAT:
+            raise UserError(f"{path}: this run is in a later format. Upgrade minitune, or change output.")
+        try:
+            manifest = cls(**values)
+            datetime.fromisoformat(manifest.started)
+        except (TypeError, ValueError):
+            manifest = None
+        if manifest is None or stored_format not in range(1, FORMAT + 1):
+            raise UserError(f"{path}: a field is missing or malformed. Restore the file, or pass --restart.")
+        return manifest
+
+    def write(self, path: Path) -> None:
+        write_json(path, asdict(self))
+
+
+def name_of(function: object) -> str:
+    """For `Manifest.replaced`. A later run can know no more of a function than that."""
+    inner = getattr(function, "func", function)  # inside a `partial`
+    return str(getattr(inner, "__name__", type(inner).__name__))

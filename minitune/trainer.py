@@ -1,0 +1,378 @@
+"""A model on its devices, with its optimizer, behind the few calls that any training loop is made of.
+
+    trainer = minitune.Trainer("quickstart")
+    for rows in batches:
+        metrics = trainer.forward_backward(trainer.encode(rows))
+        trainer.optim_step(lr=1e-4)
+    trainer.save("runs/mine")
+
+A step is a set of examples. It is split among the ranks (one process for each GPU), and cut into micro-batches to fit
+in memory: their gradients add up to the same update however that is done. Every rank makes the same calls with the same
+examples, and gets the same results. LoRA, QLoRA and full fine-tuning differ only in which parameters have gradients.
+"""
+
+import math
+import weakref
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from minitune.batch import Batch, Example
+from minitune.config.row_forms import ROW_FORMS, check_mappings
+from minitune.data.packing import pack
+from minitune.data.row_encoder import RowEncoder
+from minitune.distributed.group import mesh_of
+from minitune.errors import RunError, UserError
+from minitune.hardware import seeded
+from minitune.models.context import Cache
+from minitune.models.decoder import Decoder
+from minitune.planner.planned_model import PlannedModel, plan_without_data
+from minitune.sampling.draw import Sampling, random_streams
+from minitune.sampling.passes import idle_pass
+from minitune.sampling.sampler import Sampler
+from minitune.sampling.set_up import set_up_sampler
+from minitune.store.checkpoint import Checkpoints, Progress
+from minitune.store.files import Manifest
+from minitune.store.trainer_folder import TrainerFolder
+from minitune.store.training_state import TrainingState
+from minitune.training import validate
+from minitune.training.custom_optimizer import CustomOptimizer, check_make_optimizer
+from minitune.training.generation import Written, as_group, spare_bytes, write_answers
+from minitune.training.objective import Metrics, Objective, Root, checked_objective, supervised_tokens, token_losses
+from minitune.training.optimizer import MakeOptimizer, Optimizer
+from minitune.training.policy import Policy, run_prepare
+from minitune.training.reference_scores import ReferenceScores
+from minitune.training.schedule import seed_from
+from minitune.weights.start import StartingWeights
+
+PACKED_AT_ONCE = 256  # examples, when there is no backward. Packing is quadratic in their number.
+
+
+class Pass(NamedTuple):
+    """One call of `forward_backward`. It is kept until the update, in case it has to be run again."""
+
+    examples: Sequence[Example]
+    objective: Objective
+    seed: int  # for dropout
+
+
+class Trainer:
+    """`config` and `overrides` are as for `minitune.train`. docs/python.md describes each call."""
+
+    def __init__(
+        self,
+        config: str | Path | Mapping[str, Any] | PlannedModel,
+        *overrides: str,
+        optimizer: MakeOptimizer | None = None,
+    ) -> None:
+        if optimizer is not None:
+            check_make_optimizer(optimizer)
+
+        # Build the model with no weights in it, and plan its memory. A run does that itself, with its data at hand.
+        self.planned = config if isinstance(config, PlannedModel) else plan_without_data(config, overrides)
+        self.config = self.planned.source.config
+        self.model = self.planned.model
+        self.ranks = self.planned.ranks
+        self.stop_tokens = self.planned.source.stop_tokens(self.planned.encoder.template)
+        self.steps_done = 0
+
+        # Load the weights, each into its place. The mesh is the ranks that FSDP shards over, or None.
+        self.root = Root(self.model)
+        resources = ExitStack()
+        self.close = weakref.finalize(self, resources.close)
+        self.planned.load(self.root, resources.enter_context(mesh_of(self.ranks, self.planned.plan.layout.shard)))
+        if self.planned.used_tokens is None:  # it is only to be scored and sampled from
+            return
+
+        # The model as it is now is the reference model of DPO or a KL penalty.
+        self._start = StartingWeights(self.model)
+        self.reference_scores: ReferenceScores | None = None  # if a run has found them in advance
+        self._held_out_scores = ReferenceScores()
+        if self.planned.plan.keeps_start:
+            self.keep_start()
+
+        self._make_optimizer = optimizer
+        self._start_optimizer()
+
+    # A step.
+
+    def encode(
+        self, rows: Iterable[Mapping[str, Any]], prompts: bool = False, columns: Sequence[str] = ()
+    ) -> list[Example]:
+        """Rows -> examples, as the config's `data` and `train.objective` read them. `columns` are read as numbers."""
+        form = "prompts" if prompts else ROW_FORMS[self.config.train.objective]
+        if form != "prompts":
+            check_mappings(self._rows.config, self.config.train.objective)
+        rewards = self.planned.rewards
+        return self._rows.encode(rows, form, columns, rewards.add_rows if rewards else None)
+
+    def forward_backward(self, examples: Sequence[Example], objective: Objective | None = None) -> dict[str, float]:
+        """Adds these examples' gradient to each parameter's `.grad`. Returns their mean loss, and other figures."""
+        validate.check_examples(examples, may_be_empty=False)
+        objective = checked_objective(objective or self.planned.objective)
+        seed = seed_from(self.config.train.seed, self.steps_done, len(self._passes))
+
+        logged: dict[str, float] = {}
+        if objective.prepare is not None:  # DPO scores its reference model here, and GRPO samples. SFT has no need.
+            policy = Policy(self, self.steps_done + 1, self.reference_scores)
+            examples, logged = run_prepare(objective.prepare, policy, examples, seed)
+
+        this_pass = Pass(examples, objective, seed)
+        metrics = self._run(this_pass)
+        self._passes.append(this_pass)
+        self._loss += metrics["loss"]
+        return metrics | logged
+
+    def _run(self, one: Pass) -> dict[str, float]:
+        examples, objective, seed = one
+        batches = self._pack(examples)
+        denominator, n_branches = objective.divisors(examples)  # in SFT, the supervised tokens on all the ranks
+
+        # Forward and backward, a micro-batch at a time. Their figures stay on the device, so the host never waits.
+        self.root.train()
+        sums: Metrics = {}
+        with seeded(seed + self.ranks.rank, self.ranks.device), torch.enable_grad():
+            for batch in batches:
+                loss, metrics = self.root(objective.batch_loss, batch.to(self.ranks.device), denominator, n_branches)
+                (loss * self.optimizer.loss_scale.value).backward()  # the scale is 1, except in fp16
+                _add_to(sums, metrics)
+                del loss  # and with it the graph, whose small nodes would fragment a CPU's heap
+
+        counts = {
+            "examples": len(examples),
+            "tokens": sum(len(example) for example in examples),  # every branch in full
+            "supervised_tokens": supervised_tokens(examples),
+            "computed_tokens": sum(self.ranks.all_gather(sum(len(batch.tokens) for batch in batches))),
+        }
+        return {"loss": 0.0} | self.ranks.add_up(sums) | counts
+
+    def optim_step(self, lr: float | None = None) -> dict[str, float]:
+        """Clips the gradients, updates the weights, and clears the gradients. With no `lr`, it is train.lr."""
+        lr = validate.checked_lr(self.config.train.peak_lr if lr is None else lr)
+        if not self._passes and all(parameter.grad is None for parameter in self.optimizer.parameters):
+            raise UserError("optim_step has no gradients to apply. Call forward_backward before each one.")
+        try:
+            self._stop_unless_finite("loss", self._loss)
+            grad_norm = self.optimizer.step(lr, self._run_again)
+            self._stop_unless_finite("gradient", grad_norm)
+        finally:
+            self._clear()
+        self.steps_done += 1
+        self._start.is_past = True
+        return {"grad_norm": grad_norm, "lr": lr}
+
+    def _pack(self, examples: Sequence[Example]) -> list[Batch]:
+        """This rank's micro-batches."""
+        if any(example.columns for example in examples):
+            validate.check_columns(examples)
+        if self.ranks.world_size > 1:
+            self._check_same_on_every_rank(array for one in examples for array in (one.tokens, one.supervised))
+        return pack(examples, self.planned.plan.packing, self.ranks.rank, self.ranks.world_size)
+
+    def _clear(self) -> None:
+        self.optimizer.zero_grad()
+        self._passes: list[Pass] = []
+        self._loss = 0.0
+        self._n_sample_calls = 0
+
+    def _run_again(self) -> float:
+        self.optimizer.zero_grad()
+        loss = sum(self._run(one)["loss"] for one in self._passes)
+        self._stop_unless_finite("loss", loss)
+        return loss
+
+    def _stop_unless_finite(self, what: str, value: float) -> None:
+        if math.isfinite(value):
+            return
+        sources = ", ".join(example.source for one in self._passes for example in one.examples)
+        raise RunError(
+            f"step {self.steps_done + 1}: the {what} is not finite, so training stopped before it reached the weights. "
+            f"{self.optimizer.loss_scale.remedy}. The step's examples: {sources}."
+        )
+
+    # A QLoRA step needs no more than the above. Next comes scoring, which has no gradients and no dropout.
+
+    @torch.no_grad()
+    def evaluate(self, examples: Sequence[Example], objective: Objective | None = None) -> dict[str, float]:
+        """`forward_backward` with no backward. It takes the same micro-batches, so what trains in memory evaluates."""
+        validate.check_examples(examples, may_be_empty=False)
+        objective = checked_objective(objective or self.planned.objective)
+
+        logged: dict[str, float] = {}
+        if objective.prepare is not None:
+            known = self._held_out_scores if self.reference_scores is None else self.reference_scores
+            policy = Policy(self, self.steps_done, known)
+            examples, logged = run_prepare(objective.prepare, policy, examples, self.config.train.seed)
+
+        denominator, n_branches = objective.divisors(examples)
+        self.root.eval()
+        sums: Metrics = {}
+        for start in range(0, len(examples), PACKED_AT_ONCE):
+            for batch in self._pack(examples[start : start + PACKED_AT_ONCE]):
+                _, metrics = self.root(objective.batch_loss, batch.to(self.ranks.device), denominator, n_branches)
+                _add_to(sums, metrics)
+        return {"loss": 0.0} | self.ranks.add_up(sums) | logged
+
+    def log_probabilities(
+        self, examples: Sequence[Example], as_started: bool = False, per_token: bool = False
+    ) -> list[list[Any]]:
+        """For each example, for each branch: the sum over its supervised tokens, or a tensor with each token's."""
+
+        def of_branches(model: Decoder, batch: Batch) -> Iterable[Tensor]:
+            with model.as_started() if as_started else nullcontext():
+                values = -token_losses(model, batch)
+            # Summed as a loss sums them, so that at the first step the model and its reference agree to the last bit.
+            return values.split(batch.branches.sizes) if per_token else batch.branches.sum(values)
+
+        scores = self.score(examples, of_branches)
+        return scores if per_token else [[float(score.sum()) for score in own] for own in scores]
+
+    @torch.no_grad()
+    def score(
+        self, examples: Sequence[Example], function: Callable[[Decoder, Batch], Iterable[Tensor]]
+    ) -> list[list[Tensor]]:
+        """For each example, for each branch: what `function` gives for it, on the host.
+
+        `function(model, batch)` gives a tensor for each of `batch.branches`. A branch with no target gets an empty one.
+        """
+        validate.check_examples(examples, may_be_empty=True)
+        self.root.eval()
+        mine = {}
+        for start in range(0, len(examples), PACKED_AT_ONCE):
+            group = [replace(example, columns={}) for example in examples[start : start + PACKED_AT_ONCE]]
+            for batch in self._pack(group):
+                values = iter(
+                    [value.to("cpu", copy=True) for value in self.root(function, batch.to(self.ranks.device))]
+                )
+                for owner in batch.owners.unique_consecutive().tolist():
+                    branches = group[owner].branches
+                    mine[start + owner] = [next(values) if one.n_supervised else torch.empty(0) for one in branches]
+        scores = {place: own for share in self.ranks.all_gather(mine) for place, own in share.items()}
+        return [scores.get(i) or [torch.empty(0)] * example.n_branches for i, example in enumerate(examples)]
+
+    def keep_start(self) -> None:
+        """Copies the trained weights, for `as_started`. It comes before the first update, or not at all."""
+        self._start.keep()
+
+    # Sampling.
+
+    def sample(
+        self,
+        prompts: Sequence[Example],
+        n: int | None = None,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        seed: int | None = None,
+    ) -> list[Example]:
+        """Each prompt with a branch for each of `n` answers. What is not given is as the config's `grpo` has it."""
+        validate.check_prompts(prompts, n)
+        settings = self.config.grpo
+        n = n or settings.samples
+        max_tokens = settings.max_tokens if max_tokens is None else max_tokens
+        temperature = settings.temperature if temperature is None else temperature
+        all_ids = [prompt.tokens.tolist() for prompt in prompts]
+
+        if seed is None:  # every call draws anew, and so does a prompt that comes twice. It is the same after a resume.
+            seed = seed_from(self.config.train.seed, self.steps_done + 1, self._n_sample_calls)
+            self._n_sample_calls += 1
+            streams = list(random_streams([ids for ids in all_ids for _ in range(n)], seed))
+        else:  # a prompt's answers follow from it and the seed alone
+            streams = [stream for ids in all_ids for stream in random_streams([ids] * n, seed)]
+
+        answers = self._write(all_ids, n, Sampling(max_tokens, temperature, seed=seed), streams)
+        return [as_group(prompt, own, self.stop_tokens) for prompt, own in zip(prompts, answers, strict=True)]
+
+    def generate(self, prompts: Sequence[list[int]], sampling: Sampling) -> list[Written]:
+        """An answer to each prompt, as token ids."""
+        streams = list(random_streams(prompts, sampling.seed))
+        return [answer for (answer,) in self._write(prompts, 1, sampling, streams)]
+
+    def _write(
+        self, prompts: Sequence[list[int]], n: int, sampling: Sampling, streams: list[np.random.Generator]
+    ) -> list[list[Written]]:
+        """`n` answers to each prompt. Each answer has its own stream of random numbers."""
+        if self.ranks.world_size > 1:
+            self._check_same_on_every_rank(map(np.array, prompts))
+        sampler = self.sampler(spare_bytes(self.model, self.planned.plan.budget, self.ranks.device))
+        mine = write_answers(sampler, prompts, n, self.stop_tokens, sampling, streams, self.ranks)
+        while self.planned.plan.layout.shard and any(self.ranks.all_gather(False)):  # another rank is still writing
+            with torch.no_grad():
+                self.root(Decoder.next_logits, *idle_pass(self.ranks.device))
+        answers = {place: own for share in self.ranks.all_gather(mine) for place, own in share.items()}
+        return [answers[place] for place in range(len(prompts))]
+
+    def sampler(self, memory: int, around: Callable[[], AbstractContextManager[Any]] = nullcontext) -> Sampler:
+        """One that takes at most `memory` bytes, and is good until the weights change. Each pass runs in `around()`."""
+        layout = self.planned.plan.layout
+
+        def next_logits(batch: Batch, kv_cache: Cache) -> Tensor:
+            if layout.shard:  # a pass gathers weights from every rank, so all must make it together
+                self.ranks.all_gather(True)
+            with around():
+                logits: Tensor = self.root(Decoder.next_logits, batch, kv_cache)
+            return logits
+
+        self.root.eval()
+        sampler = set_up_sampler(self.model, self.ranks.device, memory, next_logits, layout.shard)
+        sampler.prefill_tokens = min(sampler.prefill_tokens, layout.micro_tokens)
+        return sampler
+
+    def decode(self, tokens: Iterable[int], skip_stop_tokens: bool = False) -> str:
+        ids = [int(token) for token in tokens]
+        if skip_stop_tokens:
+            ids = [token for token in ids if token not in self.stop_tokens]
+        return self.planned.source.tokenizer.decode(ids)
+
+    # Saving, and going on.
+
+    def save(self, folder: str | Path) -> Path:
+        """The weights and the optimizer's state. `trainer.load` goes on from there, and `minitune.load` opens it."""
+        path = Path(folder).expanduser()
+        self._folder.save(path, self.state, self.steps_done, self._rows.prompt_format)
+        return path
+
+    def load(self, folder: str | Path) -> None:
+        """Goes on from what `save` wrote, or from a run's last checkpoint."""
+        self.restore(*self._folder.find_latest(Path(folder).expanduser()))
+
+    def restore(self, checkpoints: Checkpoints, progress: Progress, manifest: Manifest) -> None:
+        if self.steps_done:  # the optimizer has a state of its own by now
+            self._start_optimizer()
+        self._clear()
+        self._start.is_past = True
+        self.state.restore(checkpoints, progress, manifest)
+        self.steps_done = progress.step
+
+    def _start_optimizer(self) -> None:
+        if self._make_optimizer is None:
+            self.optimizer = Optimizer(self.model, self.config.train, self.ranks)
+        else:
+            self.optimizer = CustomOptimizer(self.model, self.config.train, self.ranks, self._make_optimizer)
+        self.state = TrainingState(self.model, self.optimizer)
+        self._clear()
+
+    @cached_property
+    def _rows(self) -> RowEncoder:
+        data = self.config.data
+        return RowEncoder(data.shared_mapping() or data, self.planned.encoder, self.planned.source.vocab)
+
+    @cached_property
+    def _folder(self) -> TrainerFolder:
+        return TrainerFolder(self.planned.source, self.planned.encoder.template, self.ranks, self._make_optimizer)
+
+    def _check_same_on_every_rank(self, arrays: Iterable[np.ndarray]) -> None:
+        fix = "Give every rank the whole step, in the same order: the trainer shares it out."
+        self.ranks.check_same([zlib.crc32(array.tobytes()) for array in arrays], "the step's examples", fix)
+
+
+def _add_to(sums: Metrics, metrics: Metrics) -> None:
+    for name, value in metrics.items():
+        sums[name] = sums.get(name, 0.0) + value

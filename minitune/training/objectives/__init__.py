@@ -1,0 +1,41 @@
+"""Built-in objectives besides the default. They use nothing that a fork's cannot."""
+
+from minitune.config import Config
+from minitune.errors import UserError
+from minitune.training.objective import Objective
+from minitune.training.objectives.grpo import GRPO, Advantages, centred, normalised
+from minitune.training.objectives.kto import KTO
+from minitune.training.objectives.preference import pair_objective
+from minitune.training.objectives.weighted import weighted_by
+
+
+def choose_objective(config: Config, given: Objective | None, advantages: Advantages | None = None) -> Objective:
+    """The one that was passed to `minitune.train`, or else the one that the config asks for."""
+    name = config.train.objective
+    weight = config.data.weight
+    if advantages is not None and (name != "grpo" or given is not None):
+        raise UserError("advantages is a part of the built-in GRPO. Set train.objective=grpo, and pass no objective.")
+    if given is not None:
+        _check(given, name, weight)
+        return given
+    if name == "sft":
+        return Objective() if weight is None else weighted_by(weight)
+    if name == "kto":
+        return KTO(config.preference, weight, config.data.max_length).objective
+    if name == "grpo":
+        usual = normalised if config.grpo.scale_rewards else centred
+        return GRPO(config.grpo, advantages or usual, weight).objective
+    return pair_objective(name, config.preference, weight)
+
+
+def _check(given: Objective, name: str, weight: str | None) -> None:
+    if weight is not None and weight not in given.columns:
+        raise UserError(
+            f"data.weight is set, and the objective that was passed in does not read {weight}. "
+            f"Remove data.weight, or give the objective columns=[{weight!r}] and weight its loss there."
+        )
+    if name == "grpo" and given.prepare is None:
+        raise UserError(
+            "train.objective is grpo, so the examples are prompts with nothing to learn. "
+            "Give the objective a prepare stage that calls policy.sample."
+        )

@@ -1,0 +1,93 @@
+"""`grpo.rewards`: scoring the answers that a trainer has sampled, with the rows that their prompts came from."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import accumulate, pairwise
+from statistics import fmean, stdev
+
+from minitune.batch import Example
+from minitune.config.settings import Config
+from minitune.data.chats.encoder import Encoder
+from minitune.data.chats.prompt_reader import ROW_HASH, PromptRow
+from minitune.data.preferences import answer_start
+from minitune.data.questions import PromptRows, Question
+from minitune.distributed.ranks import Ranks
+from minitune.errors import UserError
+from minitune.scorers.judge import Answer, Judge, RewardJudge, means_of
+from minitune.scorers.scorer import REWARD, Function, Scorer, ScorerError, find_scorers
+
+
+class Rewards:
+    """Every rank has one, and all get the same rewards."""
+
+    def __init__(
+        self, scorers: list[Scorer], weights: Sequence[float], encoder: Encoder, stops: list[int], ranks: Ranks
+    ) -> None:
+        self.make_judge = partial(
+            RewardJudge, rewards=scorers, weights=weights, metrics=[], encoder=encoder, stops=stops
+        )
+        self.ranks = ranks
+        self.rows: dict[float, PromptRow] = {}  # by their hashes, which the prompts carry
+        self.judge: Judge | None = None
+        self.max_steps = 0  # of the run, which a scorer may ask for
+        self.on_group: Callable[[list[Answer], int], None] | None = None  # is shown one group of each step
+
+    def add_rows(self, rows: PromptRows, source: str) -> None:
+        """Whatever the scorers cannot do with the first rows is refused now."""
+        self.rows |= rows.by_hash
+        if self.judge is None:
+            self.judge = self.make_judge([Question(source, [], *row) for row in rows.by_hash.values()])
+            self.judge.max_steps = self.max_steps
+
+    def score(self, groups: Sequence[Example], step: int) -> tuple[list[list[float | None]], dict[str, float]]:
+        """Each answer's reward, and the figures to log."""
+        branches = [branch for group in groups for branch in group.branches]
+        asked = list(map(self._question, branches))
+        written = [branch.tokens[answer_start(branch) :].tolist() for branch in branches]
+        assert self.judge is not None
+        answers = judged_on_rank_0(partial(self.judge.judge, written, step - 1, asked), self.ranks)
+
+        bounds = accumulate((group.n_branches for group in groups), initial=0)
+        by_group = [answers[start:end] for start, end in pairwise(bounds)]
+        spreads = [_spread(group) for group in by_group]
+        with_signal = [group for group, spread in zip(by_group, spreads, strict=True) if spread > 0]
+        if self.on_group:
+            self.on_group(with_signal[0] if with_signal else by_group[0], step)
+
+        means = {name: mean.value for name, mean in means_of(answers).items()}
+        figures = {REWARD: means.pop(REWARD, math.nan)} | {f"{REWARD}.{name}": mean for name, mean in means.items()}
+        figures |= {"reward_std": fmean(spreads), "no_signal_share": fmean(spread == 0 for spread in spreads)}
+        return [[answer.scores.get(REWARD) for answer in group] for group in by_group], figures
+
+    def _question(self, branch: Example) -> Question:
+        row = self.rows.get(branch.columns.get(ROW_HASH, math.nan))
+        if row is None:
+            raise UserError(f"{branch.source}: grpo.rewards need this prompt's row. Make it with trainer.encode.")
+        return Question(branch.source, branch.tokens[: answer_start(branch)].tolist(), *row)
+
+
+def find_rewards(config: Config, functions: Mapping[str, Function]) -> list[Scorer]:
+    """`functions` are those that a program passed in, by what grpo.rewards calls them."""
+    names = config.grpo.rewards if config.train.objective == "grpo" else ()
+    return find_scorers("grpo.rewards", names, functions, are_rewards=True)
+
+
+def judged_on_rank_0(judge: Callable[[], list[Answer]], ranks: Ranks) -> list[Answer]:
+    """So a scorer sees the same on any number of ranks. All get its scores, or its error."""
+    answers: list[Answer] = []
+    failure = None
+    if ranks.is_main:
+        try:
+            answers = judge()
+        except ScorerError as error:
+            failure = error
+    answers, problem = ranks.all_gather((answers, failure and str(failure)))[0]
+    if problem:
+        raise failure or ScorerError(problem)
+    return answers
+
+
+def _spread(group: list[Answer]) -> float:
+    rewards = [answer.scores[REWARD] for answer in group if REWARD in answer.scores]
+    return stdev(rewards) if len(rewards) > 1 else 0.0
