@@ -1,6 +1,8 @@
 """Fine-tune a language model: python train.py --config configs/quickstart.yaml [key=value ...]
 
 These files are a whole QLoRA step, backward included, in the order to read them. docs/tour.md goes with them.
+They start from a model that is set up: minitune/models/adapt.py has frozen it, put its blocks' linear layers in
+4 bits, and given each an adapter. The embedding, the norms and the head stay dense.
 
 The step
     minitune/run/loop.py              the training loop: `fit`, at the top
@@ -11,19 +13,26 @@ The step
 The model
     minitune/models/decoder.py        embedding, blocks, head
     minitune/models/block.py          one block: attention and an MLP
-    minitune/ops/rmsnorm.py           an op is a reference, and a fused form with a hand-written backward
+    minitune/ops/rmsnorm.py           the first op: see below for how to read one
     minitune/ops/swiglu.py            the MLP's activation
     minitune/ops/rope.py              positions
     minitune/ops/attention.py         attention that stays inside each example
     minitune/ops/loss.py              the head and the loss, without keeping the logits
 What makes it QLoRA
     minitune/ops/nf4.py               a frozen matrix in 4 bits
-    minitune/layers/lora.py           the adapter that is trained beside it
+    minitune/layers/lora.py           the adapter that is trained beside it. Leave `JoinedLoRA` until after the next.
     minitune/layers/linear.py         the two together, with a backward that keeps no dequantised matrix
 The update
     minitune/training/optimizer.py    clipping, and AdamW
 
-By default the fused forms run. Edit a reference, or put a hook on a layer, and that runs in place of its fused form.
+An op's file opens with its equations. There, dy is the gradient of the loss with respect to the output y, and
+backward turns it into dx, with what forward has saved in `ctx`. Then come three forms, equal up to rounding:
+
+    the reference      ordinary PyTorch, marked `@reference`. Autograd finds its gradient.
+    the fused form     one autograd function, with a hand-written backward that keeps less in memory
+    the fallbacks      that function's arithmetic. `backend.pick` swaps each for its Triton kernel on a GPU.
+
+`backend.fuses` and `is_stock` choose the fused form, unless you have edited the reference or hooked its layer.
 With train.debug=true every reference runs, so you can step through them. That takes far more memory.
 """
 

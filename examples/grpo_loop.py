@@ -2,7 +2,8 @@
 
     python examples/grpo_loop.py quickstart-grpo [key=value ...]
 
-It takes the same steps as `python train.py`. Each row has the right answer in its column `total`.
+It takes the same steps as `python train.py` does on that recipe, whose rows have the right answer in `total`.
+Of the `grpo` keys, it reads only `samples` and `max_tokens`. Watch the reward: this loss shows no progress.
 """
 
 import json
@@ -34,9 +35,9 @@ def advantages_of(rewards: list[float]) -> list[float]:
 
 
 def main(config: str, *overrides: str) -> None:
-    trainer = minitune.Trainer(config, "output=runs/grpo-loop", *overrides)
+    trainer = minitune.Trainer(config, "output=runs/grpo-loop", "data.too_long=error", *overrides)
     with Path(trainer.config.data.train).open(encoding="utf-8") as lines:  # JSONL
-        rows = [json.loads(line) for line in lines]
+        rows = [json.loads(line) for line in lines if line.strip()]
     objective = minitune.Objective(policy_gradient)  # its sum is divided by the step's sampled tokens
 
     for step in minitune.Schedule(trainer.config.train, rows).steps():

@@ -4,6 +4,7 @@
     torchrun --nproc-per-node 2 examples/sft_loop.py quickstart
 
 The trainer holds the model and its optimizer. Which rows a step takes, and at what rate, is up to the loop.
+This one reads data.train as one JSONL file, and holds none of it out.
 """
 
 import json
@@ -16,7 +17,7 @@ import minitune
 def main(config: str, *overrides: str) -> None:
     trainer = minitune.Trainer(config, "output=runs/sft-loop", *overrides)
     with Path(trainer.config.data.train).open(encoding="utf-8") as lines:  # JSONL
-        rows = [json.loads(line) for line in lines]
+        rows = [json.loads(line) for line in lines if line.strip()]
     examples = trainer.encode(rows)
 
     for step in minitune.Schedule(trainer.config.train, examples).steps():  # it shuffles, warms up and decays

@@ -10,22 +10,7 @@ attend only to each other. Take two examples, `a b c` and `d e`, of which `c` an
     targets            c   e              what they predict
     owners             0   1              and in which example
 
-That is all that is needed. Two shortcuts, both exact, leave out work:
-
-Prefix sharing. If the second example were `a b e`, it could use the first one's `a b`, and add only its own token:
-
-    tokens           a b c e
-    positions        0 1 2 2
-    query_lengths    3     1              the second segment has one query,
-    key_lengths      3     3              which attends to three keys:
-    key_index        0 1 2 0 1 3          the first segment's keys are tokens 0 1 2, and the second's are 0 1 3
-    logits_indices   1 1                  one hidden state predicts both c and e
-
-Skipping. No loss reads what the model makes of `c` and `e`, so they can be left out of `tokens`. And of the last
-block's outputs, a loss reads only those for `b` and `d`. There, `a` is still a key, but is no query:
-
-    tokens           a b d
-    query_index        1 2                in `last_block_segments`
+That is all that is needed. `Batch` shows two shortcuts that leave out work.
 """
 
 from collections.abc import Mapping, Sequence
@@ -184,7 +169,25 @@ NO_BRANCHES = Branches.of([])  # while generating
 
 @dataclass(frozen=True)
 class Batch:
-    """A micro-batch: some of a step's examples, end to end, for one forward pass."""
+    """A micro-batch: some of a step's examples, end to end, for one forward pass.
+
+    Two shortcuts, both exact, leave out work. Take the examples at the top of this file.
+
+    Prefix sharing. If the second example were `a b e`, it could use the first one's `a b`, and add only its own token:
+
+        tokens           a b c e
+        positions        0 1 2 2
+        query_lengths    3     1              the second segment has one query,
+        key_lengths      3     3              which attends to three keys:
+        key_index        0 1 2 0 1 3          the first segment's keys are tokens 0 1 2, and the second's are 0 1 3
+        logits_indices   1 1                  one hidden state predicts both c and e
+
+    Skipping. No loss reads what the model makes of `c` and `e`, so they can be left out of `tokens`. And of the last
+    block's outputs, a loss reads only those for `b` and `d`. There, `a` is still a key, but is no query:
+
+        tokens           a b d
+        query_index        1 2                in `last_block_segments`
+    """
 
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens]

@@ -76,7 +76,7 @@ class Trainer:
         if optimizer is not None:
             check_make_optimizer(optimizer)
 
-        # Build the model with no weights in it, and plan its memory. A run does that itself, with its data at hand.
+        # Build the model with its adapters but no weights, and plan its memory. A run does that itself, with its data.
         self.planned = config if isinstance(config, PlannedModel) else plan_without_data(config, overrides)
         self.config = self.planned.source.config
         self.model = self.planned.model
@@ -115,7 +115,11 @@ class Trainer:
         return self._rows.encode(rows, form, columns, rewards.add_rows if rewards else None)
 
     def forward_backward(self, examples: Sequence[Example], objective: Objective | None = None) -> dict[str, float]:
-        """Adds these examples' gradient to each parameter's `.grad`. Returns their mean loss, and other figures."""
+        """Adds the gradient of these examples' loss to each parameter's `.grad`. Returns it, and other figures.
+
+        It is the mean over this call's supervised tokens, or whatever else the objective counts. So a step is usually
+        one call: two would add two means.
+        """
         validate.check_examples(examples, may_be_empty=False)
         objective = checked_objective(objective or self.planned.objective)
         seed = seed_from(self.config.train.seed, self.steps_done, len(self._passes))
@@ -141,6 +145,7 @@ class Trainer:
         sums: Metrics = {}
         with seeded(seed + self.ranks.rank, self.ranks.device), torch.enable_grad():
             for batch in batches:
+                # This is objective.batch_loss(model, batch, ...): the forward pass.
                 loss, metrics = self.root(objective.batch_loss, batch.to(self.ranks.device), denominator, n_branches)
                 (loss * self.optimizer.loss_scale.value).backward()  # the scale is 1, except in fp16
                 _add_to(sums, metrics)
@@ -198,7 +203,7 @@ class Trainer:
             f"{self.optimizer.loss_scale.remedy}. The step's examples: {sources}."
         )
 
-    # A QLoRA step needs no more than the above. Next comes scoring, which has no gradients and no dropout.
+    # That is a whole step, and a first reading can skim the rest. Next comes scoring, with no gradients or dropout.
 
     @torch.no_grad()
     def evaluate(self, examples: Sequence[Example], objective: Objective | None = None) -> dict[str, float]:

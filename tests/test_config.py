@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from minitune import UserError
 from minitune.cli import main
 from minitune.config import Source, other_trainers
 from minitune.config.reader import KEYS, config_as_yaml, read_config
-from minitune.errors import UserError
 from tests.support import ROOT
 from tests.support.capped import run_capped
 

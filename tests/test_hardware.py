@@ -10,13 +10,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from minitune import hardware
+from minitune import UserError, hardware
 from minitune.checks.choose import check_device, choose_dtype
 from minitune.checks.fast_paths import choose_backend
 from minitune.config.reader import read_config
 from minitune.distributed import group, launch, pinning, sharding
 from minitune.distributed.ranks import is_sharded, local_shard
-from minitune.errors import UserError
 from minitune.hardware import CONTEXT_BYTES, PINNED_BYTES, detect, tune_for_cuda, weakest
 from minitune.ops import offload
 from minitune.ops.backend import FLASH, GROUPED, KERNELS

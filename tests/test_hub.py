@@ -6,10 +6,10 @@ import json
 import pytest
 from huggingface_hub import constants
 
+from minitune import UserError
 from minitune.config import Source
 from minitune.config.reader import read_config
 from minitune.data.files.sources import find_files
-from minitune.errors import UserError
 from minitune.io.hub import ModelFiles
 from tests.support.checkpoints import edit_config
 from tests.support.hub import COMMIT

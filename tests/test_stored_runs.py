@@ -9,8 +9,9 @@ import torch
 from safetensors.torch import load_file
 
 import minitune
-from minitune.ops.backend import GROUPED, Backend
-from tests.support import ROOT, assert_all_close
+from minitune import Backend
+from minitune.ops.backend import GROUPED
+from tests.support import ROOT, assert_all_close, slow_but
 from tests.support.llama_cpp import needs_llama_cpp
 
 FIRST = ROOT / "tests" / "fixtures" / "format-1"
@@ -18,7 +19,7 @@ THIRD = ROOT / "tests" / "fixtures" / "format-3"
 FIFTH = ROOT / "tests" / "fixtures" / "format-5"
 
 
-@pytest.fixture(params=sorted(ROOT.glob("tests/fixtures/format-*")), ids=lambda path: path.name)
+@pytest.fixture(params=slow_but([FIRST, FIFTH], sorted(FIRST.parent.glob("format-*"))), ids=lambda path: path.name)
 def stored(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "stored"))
     shutil.copytree(FIRST / "base", "base", dirs_exist_ok=True)

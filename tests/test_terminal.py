@@ -6,12 +6,13 @@ from datetime import datetime
 
 import pytest
 
+from minitune import UserError
 from minitune.cli import main
 from minitune.config.reader import KEYS, read_config
 from minitune.data.chats.messages import Chat
 from minitune.data.chats.templates.template import ChatTemplate
 from minitune.data.chats.tokens.tokenizer import Tokenizer
-from minitune.errors import UserError, counted, printable
+from minitune.errors import counted, printable
 from minitune.io import progress
 from minitune.io.hub import ModelFiles
 from minitune.run.samples import last_message

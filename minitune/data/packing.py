@@ -191,7 +191,8 @@ def common_length(tokens: Tokens, other: Tokens) -> int:
     return len(same) if same.all() else int(same.argmin())
 
 
-# Bin packing: which examples go to which rank, and which share a micro-batch. An example's branches stay together.
+# A first reading can stop here. Next is bin packing: which examples go to which rank, and which share a micro-batch.
+# An example's branches stay together.
 
 
 @dataclass

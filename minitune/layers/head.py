@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from minitune.layers.dora import dora_output, gains
 from minitune.layers.lora import LoRA
 from minitune.ops.edits import reference
-from minitune.ops.loss import CHUNK_TOKENS, token_losses
+from minitune.ops.loss import CHUNK_TOKENS, reference_token_losses
 
 
 class Head(nn.Module):
@@ -103,7 +103,7 @@ def chunked_losses(logits_of: Callable[[Tensor], Tensor], hidden: Tensor, target
     """The fused loss knows no adapter. This keeps no logits either: backward finds each chunk's again."""
 
     def losses_of(chunk: Tensor, chunk_targets: Tensor) -> Tensor:
-        return token_losses(logits_of(chunk), chunk_targets)
+        return reference_token_losses(logits_of(chunk), chunk_targets)
 
     chunks = zip(hidden.split(CHUNK_TOKENS), targets.split(CHUNK_TOKENS), strict=True)
     return torch.cat([checkpoint(losses_of, *chunk, use_reentrant=False) for chunk in chunks])

@@ -114,11 +114,11 @@ def fused_linears(x: Tensor, linears: Sequence[Linear], adapters: Sequence[LoRA 
     for group in groups:
         parameters += group.parameters
     outputs = x.new_empty(len(x), sum(_widths(linears)))  # all the layers', side by side
-    ys: Sequence[Tensor] = FusedLinears.apply(x, outputs, linears, groups, *parameters)
+    ys: Sequence[Tensor] = FusedLinears.apply(x, outputs, linears, groups, *parameters)  # views of `outputs`
 
     # Why is x W^T not inside `forward`? Gradient checkpointing runs a block again only until the last tensor that
-    # backward reads has been saved. In this order, that is before the block's last big matmul, which is skipped.
-    # Adding to the outputs in place is safe, since nothing has saved them yet.
+    # backward reads has been saved. In this order, that is before down_proj's matmul, which is skipped.
+    # Adding to the outputs in place is safe, since nothing has saved them yet. Backward still adds dy W to dx.
     with torch.no_grad():
         _add_base_outputs(outputs, x, linears)
     return ys
@@ -135,7 +135,7 @@ class FusedLinears(torch.autograd.Function):
         ys = outputs.split(_widths(linears), dim=1)
         saved: list[Tensor | None] = []
         for group in groups:
-            saved += group.forward(x, outputs[:, group.columns])  # dropout's mask, and `low`
+            saved += group.forward(x, outputs[:, group.output_slice])  # dropout's mask, and `low`
         for i, (linear, y) in enumerate(zip(linears, ys, strict=True)):
             if not any(group.layers.start <= i < group.layers.stop for group in groups):
                 y.zero_()
@@ -161,14 +161,15 @@ class FusedLinears(torch.autograd.Function):
 
         # Through the base layers. On a GPU, one matmul for them all is worth putting the dys side by side.
         has_kernel = "nf4" in ctx.linears[0].backend.fast
-        if needs_dx and has_kernel and _can_join_weights(ctx.linears, MOST_JOINED_IN_BACKWARD):
+        is_one_matmul = needs_dx and has_kernel and _can_join_weights(ctx.linears, MOST_JOINED_IN_BACKWARD)
+        if is_one_matmul:
             joined_dy = side_by_side(dys)
             dys = joined_dy.split(_widths(ctx.linears), dim=1)
             dx = joined_dy @ _joined_matrix(ctx.linears, joined_dy)
-            needs_dx = False
+        each_adds_to_dx = needs_dx and not is_one_matmul
         for i, (linear, dy) in enumerate(zip(ctx.linears, dys, strict=True)):
-            train_weight, train_bias = is_trained[2 * i : 2 * i + 2]
-            dx, d_weight = _base_gradients(dy, x if train_weight else None, linear, dx, needs_dx)
+            train_weight, train_bias = is_trained[2 * i : 2 * i + 2]  # neither, in QLoRA
+            dx, d_weight = _base_gradients(dy, x if train_weight else None, linear, dx, each_adds_to_dx)
             gradients += [d_weight, dy.sum(0, dtype=torch.float32) if train_bias else None]
 
         # Through the adapters.

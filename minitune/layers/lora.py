@@ -73,36 +73,36 @@ class JoinedLoRA:
 
         forward     low = drop(x) A^T              y = low B^T
         backward    d_low = dy B                   dx += drop(d_low A)
-                    dA = d_low^T drop(x)           dB^T = low^T dy
+                    dA = d_low^T drop(x)           dB^T = low^T dy        and dB_q is s times its block of dB
 
     The joined matrices are made anew for each pass, so they take no memory between passes, and are never out of date.
     """
 
-    def __init__(self, loras: Sequence[LoRA], layers: slice, columns: slice, backend: Backend) -> None:
+    def __init__(self, loras: Sequence[LoRA], layers: slice, output_slice: slice, backend: Backend) -> None:
         self.loras = loras
         self.layers = layers  # their places among the layers that were called together
-        self.columns = columns  # and in those layers' outputs
+        self.output_slice = output_slice  # and in those layers' outputs
         self.backend = backend
         self.parameters: list[Tensor] = [matrix for lora in loras for matrix in (lora.A, lora.B)]
         self.scales = [lora.scale for lora in loras]  # backward must use these, even if the adapters change meanwhile
 
-        # Each adapter's rows and columns of B.
-        self.outputs = _end_to_end([len(lora.B) for lora in loras])
-        self.ranks = _end_to_end([len(lora.A) for lora in loras])
+        # Each adapter's block of B. Its rows are its layer's outputs, and its columns are also its rows of A.
+        self.b_rows = _end_to_end([len(lora.B) for lora in loras])
+        self.b_columns = _end_to_end([len(lora.A) for lora in loras])
 
         # B is mostly zeros. On a GPU, a launch costs more than multiplying by them, so there is one matmul with all
         # of B. On a CPU, or at a high rank, there is one for each block on its diagonal.
-        self.is_one_matmul = "lora" in backend.fast and self.ranks[-1].stop <= MOST_RANK_WITH_ZEROS
+        self.is_one_matmul = "lora" in backend.fast and self.b_columns[-1].stop <= MOST_RANK_WITH_ZEROS
         everything = (slice(None), slice(None))
-        self.blocks = [everything] if self.is_one_matmul else list(zip(self.outputs, self.ranks, strict=True))
+        self.diagonal = [everything] if self.is_one_matmul else list(zip(self.b_rows, self.b_columns, strict=True))
 
     def forward(self, x: Tensor, y: Tensor) -> tuple[Tensor | None, Tensor]:
         """Fills y. Returns what backward needs besides x: dropout's mask, and `low`."""
         a, b = self._matrices(x.dtype)
         keep = self.loras[0].keep_mask(x)
         low = self.loras[0].drop(x, keep) @ a.T
-        for outputs, ranks in self.blocks:
-            y[:, outputs].addmm_(low[:, ranks], b[outputs, ranks].T, beta=0)
+        for rows, columns in self.diagonal:
+            y[:, rows].addmm_(low[:, columns], b[rows, columns].T, beta=0)
         return keep, low
 
     def backward(
@@ -115,8 +115,8 @@ class JoinedLoRA:
             dys = [side_by_side(dys)]
 
         d_low = torch.empty_like(low)
-        for dy, (outputs, ranks) in zip(dys, self.blocks, strict=True):
-            d_low[:, ranks].addmm_(dy, b[outputs, ranks], beta=0)
+        for dy, (rows, columns) in zip(dys, self.diagonal, strict=True):
+            d_low[:, columns].addmm_(dy, b[rows, columns], beta=0)
         if dx is not None and keep is None:
             dx.addmm_(d_low, a)
         elif dx is not None:
@@ -126,8 +126,8 @@ class JoinedLoRA:
 
         d_a = d_low.T @ drop(x, keep)
         d_b = b.new_empty(b.T.shape)  # transposed, which a CPU finds twice as fast
-        for dy, (outputs, ranks) in zip(dys, self.blocks, strict=True):
-            d_b[ranks, outputs].addmm_(low[:, ranks].T, dy, beta=0)
+        for dy, (rows, columns) in zip(dys, self.diagonal, strict=True):
+            d_b[columns, rows].addmm_(low[:, columns].T, dy, beta=0)
         return self._split_gradients(d_a, d_b.T)
 
     def _matrices(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -136,24 +136,47 @@ class JoinedLoRA:
         return self.backend.pick("lora", join_adapters)(all_a, all_b, self.scales, dtype)
 
     def _split_gradients(self, d_a: Tensor, d_b: Tensor) -> list[Tensor | None]:
-        """From the gradients of the joined matrices to those of each adapter's own."""
+        """From the gradients of the joined matrices to those of each adapter's own.
+
+        In a step's first micro-batch they are returned, and autograd puts them in `.grad`. In later ones they are
+        added to `.grad` here, which saves a GPU one launch for each.
+        """
         parts = []
-        for scale, outputs, ranks in zip(self.scales, self.outputs, self.ranks, strict=True):
-            parts += [(d_a[ranks], 1.0), (d_b[outputs, ranks], scale)]
+        for scale, rows, columns in zip(self.scales, self.b_rows, self.b_columns, strict=True):
+            parts += [(d_a[columns], 1.0), (d_b[rows, columns], scale)]
 
         for_autograd: list[Tensor | None] = []
-        stores = []
+        stores = []  # the arguments of `store_gradients`, for each parameter
         earlier = gradients_so_far(self.parameters)
         for parameter, so_far, (part, scale) in zip(self.parameters, earlier, parts, strict=True):
             if not parameter.requires_grad:
                 for_autograd.append(None)
-                continue
-            target = torch.empty_like(parameter) if so_far is None else so_far
-            for_autograd.append(target if so_far is None else None)
-            stores.append((target, part, scale, so_far is not None))
+            elif so_far is None:
+                gradient = torch.empty_like(parameter)
+                stores.append((gradient, part, scale, False))
+                for_autograd.append(gradient)
+            else:
+                stores.append((so_far, part, scale, True))
+                for_autograd.append(None)
         if stores:
-            self.backend.pick("lora", store_gradients)(*zip(*stores, strict=True))
+            kernel = self.backend.pick("lora", store_gradients)
+            kernel(*zip(*stores, strict=True))
         return for_autograd
+
+
+def gradients_so_far(parameters: Sequence[Tensor]) -> list[Tensor | None]:
+    """In backward: each one's `.grad`, if autograd would do nothing with a new gradient but add it to that.
+
+    The caller may then add it there itself, and hand autograd None. There is no `.grad` in a step's first micro-batch,
+    nor ever under FSDP, which takes it away after each backward.
+    """
+    # The private call is false under `torch.autograd.grad` and `backward(inputs=...)`, which must leave `.grad` alone.
+    fills_grad = torch.autograd._is_checkpoint_valid()
+    has_repeats = len(set(map(id, parameters))) < len(parameters)  # additions to one tensor would race in one launch
+    if has_repeats or not fills_grad:
+        return [None] * len(parameters)
+    # A hook must see the gradient, and may change it.
+    return [p.grad if p.requires_grad and p.is_leaf and not p._backward_hooks else None for p in parameters]
 
 
 def join_neighbours(adapters: Sequence[LoRA | None], widths: Sequence[int], backend: Backend) -> list[JoinedLoRA]:
@@ -205,9 +228,6 @@ def store_gradients(
             target.copy_(part).mul_(scale)
 
 
-# Two ways in which a hand-written backward avoids a copy.
-
-
 def side_by_side(parts: Sequence[Tensor]) -> Tensor:
     """`torch.cat(parts, dim=1)`, to be read only. If they already lie so in one buffer, it is a view of that."""
     first = parts[0]
@@ -220,18 +240,3 @@ def side_by_side(parts: Sequence[Tensor]) -> Tensor:
             return torch.cat(list(parts), dim=1)
         width += part.shape[1]
     return first.as_strided((len(first), width), first.stride())
-
-
-def gradients_so_far(parameters: Sequence[Tensor]) -> list[Tensor | None]:
-    """In backward: each one's `.grad`, if autograd would do nothing with a new gradient but add it to that.
-
-    The caller may then add it there itself, and hand autograd None. There is no `.grad` in a step's first micro-batch,
-    nor ever under FSDP, which takes it away after each backward.
-    """
-    # The private call is false under `torch.autograd.grad` and `backward(inputs=...)`, which must leave `.grad` alone.
-    fills_grad = torch.autograd._is_checkpoint_valid()
-    has_repeats = len(set(map(id, parameters))) < len(parameters)  # additions to one tensor would race in one launch
-    if has_repeats or not fills_grad:
-        return [None] * len(parameters)
-    # A hook must see the gradient, and may change it.
-    return [p.grad if p.requires_grad and p.is_leaf and not p._backward_hooks else None for p in parameters]

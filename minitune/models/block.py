@@ -6,7 +6,7 @@
 x is [tokens, hidden]. Attention is the only place where tokens meet: all the rest treats each one alone.
 Every attribute has the name that it has in Hugging Face checkpoints.
 
-The `context` has the batch's segments and RoPE's angles. In a simple training pass, its methods change nothing.
+The `context` has the batch's segments and RoPE's angles.
 """
 
 from torch import Tensor, nn

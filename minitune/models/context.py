@@ -34,7 +34,7 @@ class Cache(Protocol):
 
 @dataclass(frozen=True)
 class Context:
-    """Made once for each forward pass, and handed to every block. In a simple pass, its methods change nothing."""
+    """Made once for each forward pass, and handed to every block."""
 
     batch: Batch
     segments: Segments  # the batch's, or for the last block its `last_block_segments`

@@ -26,7 +26,7 @@ from minitune.models.reference_model import CanBeReference
 from minitune.models.spec import Spec
 from minitune.ops.backend import Backend
 from minitune.ops.edits import is_stock, reference
-from minitune.ops.loss import CHUNK_TOKENS, fused_token_losses, soft_cap, token_losses
+from minitune.ops.loss import CHUNK_TOKENS, fused_token_losses, reference_token_losses, soft_cap
 from minitune.ops.offload import HostStack
 
 
@@ -106,10 +106,11 @@ class Decoder(CanBeReference):
     def token_losses(self, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
         """The cross-entropy of each hidden state against its target: [supervised], in fp32."""
         if not self._can_fuse_head:
-            return token_losses(self.logits(hidden).float() / temperature, targets)
+            return reference_token_losses(self.logits(hidden).float() / temperature, targets)
         if adapter_on(self.lm_head):
             return chunked_losses(lambda chunk: self.logits(chunk) / temperature, hidden, targets)
 
+        # The usual way. Most models have no cap on their logits, and most runs no new tokens.
         cap = self.spec.logit_cap
         if temperature != 1:  # the head is linear, so this divides the logits
             hidden = hidden / temperature
@@ -133,7 +134,7 @@ class Decoder(CanBeReference):
         hidden = self.hidden_states(self.embed(batch.tokens), batch, kv_cache)
         return self.logits(hidden)
 
-    # An ordinary step needs no more than the above. Next come the parts, whatever this family calls them.
+    # A first reading can skim the rest. Next come the parts, whatever this family calls them.
 
     @property
     def trunk(self) -> nn.Module:

@@ -6,7 +6,7 @@
 
 The reference writes out p, [queries, keys], and autograd keeps it, so its memory is quadratic in the example's length.
 The fused form takes a tile of queries at a time, keeps only q, k and v, and finds p again in backward. Flash attention
-does the same on a GPU in one kernel.
+does much the same on a GPU in one kernel.
 """
 
 from typing import Any, NamedTuple

@@ -29,7 +29,7 @@ GRADIENT_SCALE = 1024.0
 
 
 @reference("cross_entropy", checksum="74f716bb")
-def token_losses(logits: Tensor, targets: Tensor) -> Tensor:
+def reference_token_losses(logits: Tensor, targets: Tensor) -> Tensor:
     """The reference. logits: [tokens, vocabulary], targets: [tokens] -> [tokens] in fp32."""
     return F.cross_entropy(logits.float(), targets, reduction="none")
 
@@ -50,7 +50,7 @@ def fused_token_losses(
     new_weights: Tensor | None = None,
     cap: float | None = None,
 ) -> Tensor:
-    """`token_losses(soft_cap(hidden @ head.T, cap), targets)`. hidden: [tokens, hidden], head: [vocabulary, hidden].
+    """The reference's losses for the logits `hidden @ head.T`. hidden: [tokens, hidden], head: [vocabulary, hidden].
 
     Usually there are no `new_ids`. They are tokens that were added to a frozen head, and `new_weights` are their rows.
     """
@@ -76,8 +76,8 @@ class ChunkedLoss(torch.autograd.Function):
     ) -> Tensor:
         assert new_weights is None or not head.requires_grad
         ctx.kernel = backend.pick("cross_entropy", cross_entropy)
-        if ctx.kernel is cross_entropy:
-            ctx.kernel = _cross_entropy_in_cache
+        if ctx.kernel is cross_entropy:  # there is no Triton kernel
+            ctx.kernel = _cross_entropy_in_small_chunks
         ctx.cap = cap
         ctx.chunks = _chunks(len(hidden), chunk_tokens)
 
@@ -95,12 +95,14 @@ class ChunkedLoss(torch.autograd.Function):
             scales = torch.full_like(losses[chunk], GRADIENT_SCALE) if has_backward else None
             losses[chunk], d_logits = ctx.kernel(logits, targets[chunk], scales, cap)
 
-            if d_hidden is not None and d_new_logits is not None and new_weights is not None:
+            if d_hidden is None:
+                continue
+            if new_weights is None or d_new_logits is None:  # as usual
+                torch.mm(d_logits, weight, out=d_hidden[chunk])
+            else:
                 d_new_logits[chunk] = d_logits[:, new_ids]
                 d_logits.index_fill_(1, new_ids, 0)
                 d_hidden[chunk] = d_logits @ weight + d_new_logits[chunk] @ new_weights.to(hidden.dtype)
-            elif d_hidden is not None:
-                torch.mm(d_logits, weight, out=d_hidden[chunk])
 
         _, train_head, train_new = ctx.needs_input_grad[:3]
         ctx.save_for_backward(d_hidden, d_new_logits, hidden if train_head or train_new else None, head, targets)
@@ -111,7 +113,9 @@ class ChunkedLoss(torch.autograd.Function):
         d_hidden, d_new_logits, hidden, head, targets = ctx.saved_tensors
         _, train_head, train_new = ctx.needs_input_grad[:3]
         token_weights = (d_losses / GRADIENT_SCALE)[:, None]
+        d_hidden = (d_hidden * token_weights).to(d_hidden.dtype)
 
+        # That is all, unless the head or some new rows of it are trained.
         d_new_weights = (d_new_logits * token_weights).T @ hidden.float() if train_new else None
         d_head = None
         if train_head:
@@ -121,7 +125,6 @@ class ChunkedLoss(torch.autograd.Function):
                 _, d_logits = ctx.kernel(hidden[chunk] @ weight.T, targets[chunk], d_losses[chunk], ctx.cap)
                 d_head += d_logits.T @ hidden[chunk]
                 del d_logits
-        d_hidden = (d_hidden * token_weights).to(d_hidden.dtype)
         return d_hidden, d_head, d_new_weights, None, None, None, None, None, None
 
 
@@ -150,7 +153,7 @@ def cross_entropy(
     return losses[:, 0], logits
 
 
-def _cross_entropy_in_cache(
+def _cross_entropy_in_small_chunks(
     logits: Tensor, targets: Tensor, scales: Tensor | None, cap: float | None
 ) -> tuple[Tensor, Tensor]:
     losses = []

@@ -2,7 +2,8 @@
 
 The matrix is flattened and cut into blocks of 64. A block's scale is its largest magnitude, and the levels
 are quantiles of a normal distribution, which is how trained weights are spread. An fp32 scale for every 64
-weights would cost another half bit each, so the scales are quantised too, to 8 bits in groups of 256:
+weights would cost another half bit each, so the scales are quantised too, to 8 bits in groups of 256.
+That is double quantisation:
 
     scale[b]  = scale_levels[scale_codes[b]] * group_scales[b // 256] + offset
     weight[i] = levels[code[i]] * scale[i // 64]
@@ -56,6 +57,63 @@ class NF4Parts(NamedTuple):
         """For a checkpoint whose scales are not quantised: groups of one block, each at a level of 1."""
         codes = torch.zeros_like(scales, dtype=torch.uint8)
         return cls(packed, levels, codes, scales.new_ones(256), scales, scales.new_zeros(1))
+
+
+def quantize(weight: Tensor) -> NF4Parts:
+    """This runs once for each matrix, as the model is loaded."""
+    # The weights, to 4 bits.
+    levels = torch.tensor(LEVELS, device=weight.device)
+    packed_chunks = []
+    scale_chunks = []
+    for chunk in weight.detach().flatten().split(CHUNK):
+        codes, chunk_scales = _quantize_blocks(chunk.float(), levels, BLOCK)
+        packed_chunks.append(codes[0::2] * 16 + codes[1::2])
+        scale_chunks.append(chunk_scales)
+    n_bytes = (weight.numel() + 1) // 2
+    packed = torch.cat(packed_chunks)[:n_bytes]
+    scales = torch.cat(scale_chunks)
+
+    # Their scales, to 8 bits.
+    scale_levels = _scale_levels().to(weight.device)
+    offset = scales.mean().reshape(1)
+    scale_codes, group_scales = _quantize_blocks(scales - offset, scale_levels, GROUP)
+    return NF4Parts(packed, levels, scale_codes[: len(scales)], scale_levels, group_scales, offset)
+
+
+def _quantize_blocks(values: Tensor, levels: Tensor, block: int) -> tuple[Tensor, Tensor]:
+    """Scales each block into [-1, 1]. Returns the number of each value's nearest level, and each block's scale."""
+    blocks = F.pad(values, (0, -len(values) % block)).view(-1, block)
+    scales = blocks.abs().amax(dim=1)
+    scaled = blocks * scales.clamp(min=1e-37).reciprocal()[:, None]
+
+    # The nearest level's number is how many midpoints lie below the value.
+    midpoints = (levels[:-1] + levels[1:]) / 2
+    if len(levels) > 16:
+        codes = torch.bucketize(scaled, midpoints)
+    else:  # on a CPU, counting is seven times as fast as searching so short a list
+        codes = torch.zeros_like(scaled)
+        is_above = torch.empty_like(scaled)
+        for midpoint in midpoints:
+            codes += torch.gt(scaled, midpoint, out=is_above)
+    return codes.to(torch.uint8).flatten(), scales
+
+
+@reference("nf4", checksum="615fb386")
+def dequantize(parts: NF4Parts, n_weights: int) -> Tensor:
+    """The reference: the weights, flat and in fp32."""
+    high_halves = parts.packed >> 4
+    low_halves = parts.packed & 15
+    codes = torch.stack([high_halves, low_halves], dim=1).flatten()[:n_weights]
+    scales = block_scales(parts).repeat_interleave(parts.block)[:n_weights]
+    return parts.levels[codes.int()] * scales
+
+
+@reference("nf4", checksum="4918fa36")
+def block_scales(parts: NF4Parts) -> Tensor:
+    n_blocks = len(parts.scale_codes)
+    group = 1 if len(parts.group_scales) == n_blocks else GROUP  # see `with_plain_scales`
+    levels = parts.scale_levels[parts.scale_codes.int()]
+    return levels * parts.group_scales.repeat_interleave(group)[:n_blocks] + parts.offset
 
 
 class NF4Weight(nn.Module):
@@ -118,24 +176,6 @@ class NF4Weight(nn.Module):
         return f"shape={tuple(self.shape)}"
 
 
-@reference("nf4", checksum="615fb386")
-def dequantize(parts: NF4Parts, n_weights: int) -> Tensor:
-    """The reference: the weights, flat and in fp32."""
-    high_halves = parts.packed >> 4
-    low_halves = parts.packed & 15
-    codes = torch.stack([high_halves, low_halves], dim=1).flatten()[:n_weights]
-    scales = block_scales(parts).repeat_interleave(parts.block)[:n_weights]
-    return parts.levels[codes.int()] * scales
-
-
-@reference("nf4", checksum="4918fa36")
-def block_scales(parts: NF4Parts) -> Tensor:
-    n_blocks = len(parts.scale_codes)
-    group = 1 if len(parts.group_scales) == n_blocks else GROUP  # see `with_plain_scales`
-    levels = parts.scale_levels[parts.scale_codes.int()]
-    return levels * parts.group_scales.repeat_interleave(group)[:n_blocks] + parts.offset
-
-
 def dequantize_into(
     packed: Tensor,
     levels: Tensor,
@@ -168,45 +208,6 @@ def dequantize_into(
 def _can_hold_blocks(out: Tensor, block: int) -> bool:
     """The work can be done in `out` itself: it is whole blocks of fp32, and can be viewed as pairs."""
     return out.dtype == torch.float32 and len(out) % block == 0 and out.storage_offset() % 2 == 0
-
-
-def quantize(weight: Tensor) -> NF4Parts:
-    """This runs once for each matrix, as the model is loaded."""
-    # The weights, to 4 bits.
-    levels = torch.tensor(LEVELS, device=weight.device)
-    packed_chunks = []
-    scale_chunks = []
-    for chunk in weight.detach().flatten().split(CHUNK):
-        codes, chunk_scales = _quantize_blocks(chunk.float(), levels, BLOCK)
-        packed_chunks.append(codes[0::2] * 16 + codes[1::2])
-        scale_chunks.append(chunk_scales)
-    n_bytes = (weight.numel() + 1) // 2
-    packed = torch.cat(packed_chunks)[:n_bytes]
-    scales = torch.cat(scale_chunks)
-
-    # Their scales, to 8 bits.
-    scale_levels = _scale_levels().to(weight.device)
-    offset = scales.mean().reshape(1)
-    scale_codes, group_scales = _quantize_blocks(scales - offset, scale_levels, GROUP)
-    return NF4Parts(packed, levels, scale_codes[: len(scales)], scale_levels, group_scales, offset)
-
-
-def _quantize_blocks(values: Tensor, levels: Tensor, block: int) -> tuple[Tensor, Tensor]:
-    """Scales each block into [-1, 1]. Returns the number of each value's nearest level, and each block's scale."""
-    blocks = F.pad(values, (0, -len(values) % block)).view(-1, block)
-    scales = blocks.abs().amax(dim=1)
-    scaled = blocks * scales.clamp(min=1e-37).reciprocal()[:, None]
-
-    # The nearest level's number is how many midpoints lie below the value.
-    midpoints = (levels[:-1] + levels[1:]) / 2
-    if len(levels) > 16:
-        codes = torch.bucketize(scaled, midpoints)
-    else:  # on a CPU, counting is seven times as fast as searching so short a list
-        codes = torch.zeros_like(scaled)
-        is_above = torch.empty_like(scaled)
-        for midpoint in midpoints:
-            codes += torch.gt(scaled, midpoint, out=is_above)
-    return codes.to(torch.uint8).flatten(), scales
 
 
 def _scale_levels() -> Tensor:

@@ -2,6 +2,8 @@
 
 forward     r = 1 / sqrt(mean(x^2) + eps)      u = x r      y = u w
 backward    g = dy w      dx = r (g - u mean(g u))      dw = the sum over tokens of dy u
+
+All of those products are element by element.
 """
 
 from typing import Any
@@ -73,7 +75,7 @@ class FusedRMSNorm(FusedFunction):
 
 
 class FusedAddRMSNorm(FusedFunction):
-    """The same, with the residual's addition inside the norm's kernel.
+    """The same, with the residual's addition inside the norm's kernel. This is the one that blocks run.
 
     Backward has an addition even with no update, since x goes on both through the norm and around it.
     """

@@ -1,6 +1,7 @@
 """RoPE turns pairs of a head's columns by an angle that grows with the token's position.
 
-    (a, b) -> (a cos t - b sin t,  b cos t + a sin t)        t = position x the pair's frequency
+    forward     (a, b) -> (a cos t - b sin t,  b cos t + a sin t)        t = position x the pair's frequency
+    backward    the gradient is turned by -t
 
 Column i is paired with column i + width/2. The product of a turned query and a turned key then depends
 only on how far apart they are. The angles come from minitune/models/rotary.py.

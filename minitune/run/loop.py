@@ -31,13 +31,15 @@ def fit(trainer: Trainer, schedule: Schedule, log: MetricsLog, evaluator: Evalua
         log.step(step.number, metrics)
 
         evaluator.after_step(step.number)
-        must_stop = evaluator.is_out_of_patience or saver.save_if_due(step)
-        if must_stop:
+        if evaluator.is_out_of_patience:  # early stopping
+            return
+        saver.save_if_due(step)
+        if saver.must_stop:  # a signal has come, or the time is up
             return
 
 
 def run(config: Config, restart: bool = False, fork: Fork | None = None, on_step: OnStep | None = None) -> None:
-    """Trains, or carries on from the last checkpoint. A `fork` is what a program has replaced: usually nothing."""
+    """Trains, or carries on from the last checkpoint. `fork` has any custom objective, optimizer or layer."""
     with ignore_broken_pipe("stdout", "stderr"), saving_if_it_raises(on_step) as on_step:
         config = with_base(config)
         on_every_rank(config.train, partial(run_rank, config, restart, fork or Fork()), on_step)

@@ -48,6 +48,7 @@ class Saver:
         self.last_saved = time.monotonic()
         self.saved_step = 0  # that of the newest checkpoint
         self.caught = Caught()
+        self.must_stop = False
         self.has_checked = False
         self.evaluations: list[Evaluation] = []
         self._warn_if_there_is_no_room()
@@ -61,11 +62,11 @@ class Saver:
         logger.info(f"Resuming after step {progress.step:,}.")
         self.saved_step = progress.step
 
-    def save_if_due(self, step: Step) -> bool:
-        """Returns whether the run must stop here."""
+    def save_if_due(self, step: Step) -> None:
+        """It also saves if the run must stop here, and sets `must_stop`."""
         self._check_once()
         if step.number == self.job.schedule.total:  # `finish` saves it, and nothing is gained by stopping short of that
-            return False
+            return
 
         # Clocks and signals differ between ranks, so any one may ask.
         limit = self.config.max_time
@@ -74,13 +75,12 @@ class Saver:
         signals, late, due = zip(*answers, strict=True)
         self.caught.number = self.caught.number or max(signals)
 
-        must_stop = any(signals) or any(late)
-        if must_stop or any(due):
+        self.must_stop = any(signals) or any(late)
+        if self.must_stop or any(due):
             # One example for each rank shows a run that has diverged, at a small part of a step's cost.
             self._check_weights(step.examples[: self.ranks.world_size])
             self._save_checkpoint()
             self.ranks.barrier()
-        return must_stop
 
     def save_best(self) -> None:
         self._save(self.folder.best, with_optimizer=False)

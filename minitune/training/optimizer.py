@@ -44,7 +44,7 @@ class Optimizer:
 
     def __init__(self, model: Decoder, config: TrainConfig, ranks: Ranks, make: MakeOptimizer = make_optimizer) -> None:
         self.parameters = Parameters(model)
-        self.inner = make(Parameters(model), replace(config, lr=config.peak_lr))
+        self.inner = make(Parameters(model), replace(config, lr=config.peak_lr))  # its own list, which it may change
         self.loss_scale = LossScale(model.dtype)
         self.max_grad_norm = config.max_grad_norm
         self.ranks = ranks
@@ -68,18 +68,19 @@ class Optimizer:
         return norm
 
     def update(self, lr: float, run_again: Callable[[], float]) -> None:
+        """Only a custom optimizer, such as L-BFGS, uses `run_again` here: see custom_optimizer.py."""
         for group in self.inner.param_groups:
             group["lr"] = lr
         self.inner.step()
 
     def zero_grad(self) -> None:
         self.inner.zero_grad()
-        for parameter in self.parameters:  # a fork's optimizer may leave some out
+        for parameter in self.parameters:  # a custom optimizer may leave some out
             parameter.grad = None
 
     @torch.no_grad()
     def _reduce_and_clip(self) -> float:
-        """Sums the gradients over the ranks, takes the loss scale out, and clips. Returns the norm before that."""
+        """Sums the gradients over the ranks, takes the loss scale out, and clips. Returns the norm before clipping."""
         if all(parameter.grad is None for parameter in self.parameters):  # a step of GRPO may have had no pass
             for parameter in self.parameters:
                 parameter.grad = torch.zeros_like(parameter)

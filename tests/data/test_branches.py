@@ -12,14 +12,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import minitune
-from minitune.batch import Example
+from minitune import Backend, Example, UserError
 from minitune.cli import main
 from minitune.data.chats.messages import Chat
 from minitune.data.notes import Notes
 from minitune.data.packing import Packing, pack
-from minitune.errors import UserError
 from minitune.ops import flash_attention
-from minitune.ops.backend import FLASH, Backend
+from minitune.ops.backend import FLASH
 from tests.data.families import FAMILIES
 from tests.data.helpers import reader_for
 from tests.data.templates import STOCK, SYSTEM, TOOLS, Writer, answer, call, reply, source_of, user

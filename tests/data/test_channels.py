@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from minitune import UserError
 from minitune.data.chats.tokens.tokenizer import stop_ids
-from minitune.errors import UserError
 from minitune.io.hub import ModelFiles
 from tests.data.families import CHANNELS, PARTS, THOUGHTS, template_of
 from tests.data.templates import SMALL, TOOLS, Writer, answer, call, reply, small, user

@@ -9,8 +9,8 @@ import sys
 import pyarrow as pa
 import pytest
 
+from minitune import UserError
 from minitune.data.files import csv_files
-from minitune.errors import UserError
 from tests.data.test_files import expected, jsonl, parquet, read, table
 
 PACKERS = {

@@ -12,12 +12,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from minitune import RunError, UserError
 from minitune.cli import main
 from minitune.config import DataConfig, Source
 from minitune.data import cache, prepare
 from minitune.data.chats.tokens.tokenizer import Tokenizer
 from minitune.data.dataset import load_dataset
-from minitune.errors import RunError, UserError
 from minitune.io.hub import ModelFiles
 from tests.data.helpers import chat
 from tests.support.checkpoints import edit_config

@@ -4,11 +4,11 @@ import tracemalloc
 
 import pytest
 
+from minitune import UserError
 from minitune.data.files.encoding import find_encoding
 from minitune.data.files.readers import read_records
 from minitune.data.files.sources import DataFile
 from minitune.data.notes import Notes
-from minitune.errors import UserError
 
 ENGLISH = "Natalia sold clips to 48 of her friends in April.\n"
 WESTERN = ["é", "25°C ± 2 × 3 ½", "©2024 Acme™", "£5 or €6", "It’s “fine” – really…", "ÉCOLE ÉTÉ", "A ação, Größe"]

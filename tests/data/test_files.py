@@ -11,10 +11,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from minitune import UserError
 from minitune.data.files import csv_files, json_files, readers, text_files
 from minitune.data.files.sources import DataFile
 from minitune.data.notes import Notes
-from minitune.errors import UserError
 from tests.data.helpers import chat
 
 ROWS = [

@@ -7,11 +7,11 @@ import shutil
 import pytest
 import yaml
 
+from minitune import UserError
 from minitune.config import Source
 from minitune.data.files.readers import read_records
 from minitune.data.files.sources import find_files
 from minitune.data.notes import Notes
-from minitune.errors import UserError
 from tests.data.test_compression import PACKERS, refusals_under_a_cap
 
 datasets = pytest.importorskip("datasets")

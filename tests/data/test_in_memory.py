@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 import torch
 
+from minitune import UserError
 from minitune.data.files.in_memory import is_written_rows, write_rows
-from minitune.errors import UserError
 from tests.data.helpers import chat
 
 ROWS = [chat("Où ?", "Ici\u2028et là"), {"prompt": "2+2=", "completion": "4"}, {"text": "one\r\ntwo"}]

@@ -6,9 +6,9 @@ import shutil
 
 import pytest
 
+from minitune import UserError
 from minitune.data.chats.tokens import long_texts
 from minitune.data.chats.tokens.tokenizer import Tokenizer
-from minitune.errors import UserError
 from minitune.io.hub import ModelFiles
 from tests.data.helpers import chat
 from tests.support import real

@@ -6,13 +6,13 @@ import re
 
 import pytest
 
+from minitune import UserError
 from minitune.config import DataConfig
 from minitune.config.settings import LegacyDataConfig
 from minitune.data.chats.rows.cells import Cells
 from minitune.data.chats.rows.mapping import ColumnMapping
 from minitune.data.files.record import Record
 from minitune.data.notes import Notes
-from minitune.errors import UserError
 
 ROW = {"q": "Why?", "answer": 42}
 NAMES = ["Ticket Text", "user-query", "question.text", "0", "问题", "Price ($)", "Customer's name", "a[0]", " hint "]

@@ -8,8 +8,8 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from minitune import UserError
 from minitune.data.packing import Packing, pack
-from minitune.errors import UserError
 from tests.data.helpers import ANSWERS, MARKERS, Reader, chat, reader_for, with_stock
 from tests.support import real
 from tests.support.tiny import LLAMA, write_config

@@ -5,9 +5,9 @@ from collections import Counter
 import pytest
 
 import minitune
+from minitune import UserError
 from minitune.config.reader import read_config
 from minitune.data.dataset import load_dataset
-from minitune.errors import UserError
 from tests.data.helpers import chat
 from tests.support.jobs import write_jsonl
 

@@ -9,13 +9,13 @@ from decimal import Decimal
 
 import pytest
 
+from minitune import UserError
 from minitune.config import DataConfig
 from minitune.data.chats.encoder import Encoder
 from minitune.data.chats.prompts import Prompts, prompt_format_of
 from minitune.data.chats.templates.template import choose_template
 from minitune.data.dataset import load_dataset, load_held_out
 from minitune.data.preview import preview
-from minitune.errors import UserError
 from tests.data.test_files import parquet
 from tests.support.jobs import write_jsonl
 

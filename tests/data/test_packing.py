@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from minitune.batch import Example
+from minitune import Example
 from minitune.data.packing import Packing, pack
 from tests.support.tiny import random_examples
 

@@ -7,8 +7,8 @@ import json
 
 import pytest
 
+from minitune import UserError
 from minitune.config import Source
-from minitune.errors import UserError
 from tests.data.helpers import ANSWERS, Reader, with_stock
 from tests.support import real
 

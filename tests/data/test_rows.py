@@ -5,9 +5,9 @@ import re
 
 import pytest
 
+from minitune import UserError
 from minitune.config import DataConfig
 from minitune.data.dataset import load_dataset
-from minitune.errors import UserError
 from tests.data.helpers import chat
 
 

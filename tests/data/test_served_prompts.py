@@ -7,9 +7,9 @@ import re
 import pytest
 import tokenizers
 
+from minitune import UserError
 from minitune.data.chats.messages import Chat
 from minitune.data.notes import Notes
-from minitune.errors import UserError
 from tests.data.families import FAMILIES, LAST_EOS, spelled
 from tests.data.helpers import chat, reader_for
 from tests.data.templates import SMALL, STOCK, SYSTEM, TOOLS, Writer, answer, call, reply, small, source_of, user

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from minitune.errors import UserError
+from minitune import UserError
 from tests.data.helpers import chat, with_stock
 from tests.data.test_files import parquet
 

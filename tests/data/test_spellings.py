@@ -8,12 +8,12 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from minitune import UserError
 from minitune.config import DataConfig
 from minitune.data.chats.rows.cells import Cells
 from minitune.data.chats.rows.reader import RowReader
 from minitune.data.files.record import Record
 from minitune.data.notes import Notes
-from minitune.errors import UserError
 from tests.data.helpers import reader_for
 from tests.data.spellings import FORMATS, SPELLINGS, TOOL, UNMARKED, Answer, Call, Talk, dumped, thought
 

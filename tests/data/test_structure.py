@@ -7,6 +7,7 @@ from datetime import datetime
 
 import pytest
 
+from minitune import UserError
 from minitune.config import DataConfig
 from minitune.config.settings import LegacyDataConfig
 from minitune.data.chats.rows.cells import Cells
@@ -15,7 +16,6 @@ from minitune.data.chats.rows.reader import RowReader
 from minitune.data.chats.templates.template import choose_template
 from minitune.data.files.record import Record
 from minitune.data.notes import Notes
-from minitune.errors import UserError
 from tests.data.helpers import ANSWERS, Reader, chat, with_stock
 from tests.data.spellings import UNMARKED
 from tests.support import real

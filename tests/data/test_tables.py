@@ -10,11 +10,11 @@ import pyarrow as pa
 import pytest
 from pyarrow import feather, parquet
 
+from minitune import UserError
 from minitune.data.files.in_memory import write_rows
 from minitune.data.files.readers import read_records
 from minitune.data.files.sources import DataFile
 from minitune.data.notes import Notes
-from minitune.errors import UserError
 from tests.data.helpers import chat
 from tests.data.test_files import ROWS, expected, jsonl, read
 

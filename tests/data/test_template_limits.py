@@ -7,9 +7,9 @@ from datetime import datetime
 
 import pytest
 
+from minitune import UserError
 from minitune.data.chats.templates.sandbox import budget
 from minitune.data.chats.templates.sandbox.program import Program
-from minitune.errors import UserError
 from tests.data.helpers import chat, reader_for
 from tests.data.templates import Writer, small
 from tests.support import ROOT

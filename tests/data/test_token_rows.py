@@ -2,7 +2,7 @@
 
 import pytest
 
-from minitune.errors import UserError
+from minitune import UserError
 from tests.data.helpers import chat
 
 IDS = [5, 6, 7, 8, 9]

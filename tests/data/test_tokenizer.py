@@ -9,8 +9,8 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from minitune import UserError
 from minitune.data.chats.tokens.tokenizer import Tokenizer
-from minitune.errors import UserError
 from minitune.io.hub import ModelFiles
 from tests.data.helpers import Reader, chat
 from tests.support import real

@@ -8,8 +8,8 @@ import sentencepiece
 import tokenizers
 from hypothesis import given, settings
 
+from minitune import UserError
 from minitune.data.chats.tokens.tokenizer import Tokenizer
-from minitune.errors import UserError
 from minitune.io.hub import ModelFiles
 from tests.data.test_tokenizer import DECLARED, copy_of, load, texts
 from tests.support import ROOT

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from minitune.layers.lora import LoRA
+from minitune import LoRA
 from minitune.models.families import FAMILIES
 from tests.support import ROOT
 

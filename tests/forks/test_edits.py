@@ -56,7 +56,7 @@ EDITS = {
         "attention",
         False,
     ),
-    "loss": (loss.token_losses, '"none"', '"none", label_smoothing=0.1', "cross_entropy", False),
+    "loss": (loss.reference_token_losses, '"none"', '"none", label_smoothing=0.1', "cross_entropy", False),
 }
 
 

@@ -60,7 +60,7 @@ def test_the_grpo_example_takes_the_built_in_runs_steps(tmp_path, run_example, c
     job = GrpoJob(with_stops(write_model(tmp_path / "model")), tmp_path)
     write_jsonl(job.data, [{"order": f"{i} lattes, please.", "total": str(i)} for i in range(10)])
     settings = "data.prompt={order}", "data.response={total}", "grpo.rewards=number"
-    settings += "grpo.samples=24", "grpo.max_tokens=20", "train.optimizer=sgd", "train.lr=1"
+    settings += "grpo.samples=16", "grpo.max_tokens=12", "train.optimizer=sgd", "train.lr=1"
     expected, losses = job.train(*settings), job.metrics("loss")
     assert sum(loss != 0 for loss in losses) >= 2
 

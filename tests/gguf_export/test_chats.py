@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import minitune
-from minitune.batch import Example
+from minitune import Example
 from minitune.export.gguf.llama_cpp import serving
 from tests.support import newer, real
 from tests.support.llama_cpp import MODELS, needs_llama_cpp, write_calm_model, write_sentencepiece

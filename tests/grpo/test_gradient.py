@@ -32,13 +32,13 @@ def first_token(completion_ids, level, **_):
 def drawn(monkeypatch):
     """Each step's prompts, and their groups of (tokens, log-probabilities)."""
     steps = []
-    generate = minitune.Trainer.generate
+    write = minitune.Trainer._write
 
     def recorded(trainer, prompts, *others):
-        steps.append((prompts, generate(trainer, prompts, *others)))
+        steps.append((prompts, write(trainer, prompts, *others)))
         return steps[-1][1]
 
-    monkeypatch.setattr(minitune.Trainer, "generate", recorded)
+    monkeypatch.setattr(minitune.Trainer, "_write", recorded)
     return steps
 
 

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from minitune import UserError
 from minitune.config import DataConfig
 from minitune.data.chats.encoder import Encoder
 from minitune.data.chats.messages import Chat
@@ -11,7 +12,6 @@ from minitune.data.chats.row_answers import written_answer
 from minitune.data.chats.written_calls import calls_in
 from minitune.data.dataset import load_dataset
 from minitune.data.questions import find_questions
-from minitune.errors import UserError
 from minitune.scorers.judge import Judge
 from minitune.scorers.scorer import find_scorers
 from tests.data.families import OWN

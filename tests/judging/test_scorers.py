@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from minitune.errors import UserError
+from minitune import UserError
 from minitune.scorers.builtin import BUILT_IN
 from minitune.scorers.judge import Mean
 from minitune.scorers.scorer import Scorer, ScorerError, as_settings, find_scorers

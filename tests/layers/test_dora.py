@@ -8,11 +8,11 @@ import torch
 from safetensors.torch import load_file
 
 import minitune
+from minitune import LoRA, Objective
 from minitune.cli import main
 from minitune.io.hub import ModelFiles
 from minitune.layers.dora import gains
-from minitune.layers.lora import LoRA
-from minitune.training.objective import Objective, next_token_loss
+from minitune.training.objective import next_token_loss
 from minitune.weights.checkpoint import Checkpoint
 from minitune.weights.load import load_weights
 from minitune.weights.save import save_adapter

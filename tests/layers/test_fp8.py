@@ -3,10 +3,9 @@
 import pytest
 import torch
 
+from minitune import Linear, UserError, project
 from minitune.checks.choose import check_device
 from minitune.config.reader import read_config
-from minitune.errors import UserError
-from minitune.layers.linear import Linear, project
 from minitune.ops import fp8
 from tests.support import A100, DTYPES, EACH_KERNEL, FUSED, H100, PLAIN, RTX4090, assert_all_close, distance
 from tests.support.families import VARIANTS

@@ -4,8 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from minitune.layers.linear import Linear, project
-from minitune.layers.lora import LoRA
+from minitune import Linear, LoRA, project
 from minitune.ops.nf4 import NF4Weight
 from tests.support import EACH_FUSED_PATH, FUSED, PLAIN, assert_all_close
 from tests.support.memory import Watch

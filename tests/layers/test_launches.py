@@ -8,12 +8,12 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from minitune import Backend, RoutedExperts
 from minitune.checks.fast_paths import choose_backend
 from minitune.config.reader import read_config
 from minitune.data.packing import Packing, pack
 from minitune.distributed.launch import on_every_rank
-from minitune.layers.experts import RoutedExperts
-from minitune.ops.backend import GROUPED, KERNELS, Backend
+from minitune.ops.backend import GROUPED, KERNELS
 from minitune.run.fork import Fork
 from minitune.run.loop import run_rank
 from minitune.training.objective import next_token_loss

@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from minitune.errors import UserError
-from minitune.layers.linear import project
+from minitune import UserError, project
 from tests.support import FUSED, PLAIN, assert_all_close
 from tests.support.memory import Watch
 from tests.support.tiny import all_logits, load_model, loss_and_gradients, random_examples, write_model

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
-from minitune.layers.linear import project
+from minitune import project
 from minitune.ops import nf4
 from minitune.ops.nf4 import NF4Weight
 from tests.support import DTYPES, EACH_FUSED_PATH, FUSED, distance, reference, skip_without

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from minitune.ops.rmsnorm import RMSNorm
+from minitune import RMSNorm
 from tests.support import FUSED, PLAIN, assert_all_close
 from tests.support.tiny import load_model, loss_and_gradients, random_examples
 

@@ -5,15 +5,14 @@ import json
 import pytest
 import torch
 
+from minitune import Backend, Objective, UserError
 from minitune.checks.fast_paths import choose_backend
 from minitune.data.packing import Packing, collate, pack
-from minitune.errors import UserError
 from minitune.hardware import detect
 from minitune.io.hub import ModelFiles
 from minitune.models.families import read_spec
 from minitune.models.families.experts import Experts
-from minitune.ops.backend import FLASH, Backend
-from minitune.training.objective import Objective
+from minitune.ops.backend import FLASH
 from minitune.weights.save import save_adapter
 from tests.support import FUSED, PLAIN, TRITON, assert_all_close, distance, families, float64, reference, slow_but
 from tests.support.families import IN_FLOAT64, ONE_OF_EACH, VARIANTS, without_choices

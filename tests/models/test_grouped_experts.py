@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from minitune import MLP, Backend, Linear, LoRA, Objective, RoutedExperts
 from minitune.checks import selftest
 from minitune.checks.choose import checked_backend
 from minitune.checks.fast_paths import choose_backend
@@ -18,20 +19,15 @@ from minitune.data.packing import Packing, collate, pack
 from minitune.distributed.launch import on_every_rank
 from minitune.hardware import Hardware
 from minitune.layers import grouped_linear
-from minitune.layers.experts import RoutedExperts
 from minitune.layers.flat_nf4 import FlatNF4
-from minitune.layers.linear import Linear
-from minitune.layers.lora import LoRA
 from minitune.layers.stacks import stack_windows
 from minitune.models.adapt import AdapterSize
-from minitune.models.block import MLP
 from minitune.models.families import read_spec
 from minitune.ops import nf4
-from minitune.ops.backend import GROUPED, KERNELS, Backend
+from minitune.ops.backend import GROUPED, KERNELS
 from minitune.ops.nf4 import NF4Weight
 from minitune.run.fork import Fork
 from minitune.run.loop import run_rank
-from minitune.training.objective import Objective
 from tests import support
 from tests.support import EACH_FUSED_PATH, FUSED, PLAIN, assert_all_close, distance, float64, reference, slow_but
 from tests.support.checkpoints import edit, edit_config

@@ -3,11 +3,11 @@ import json
 import pytest
 import torch
 
+from minitune import Backend, UserError
 from minitune.data.packing import Packing, Tree, collate, pack
-from minitune.errors import UserError
 from minitune.io.hub import ModelFiles
 from minitune.models.families import read_spec
-from minitune.ops.backend import FLASH, Backend
+from minitune.ops.backend import FLASH
 from minitune.training.objective import next_token_loss
 from minitune.weights.save import save_adapter
 from tests.support import EACH_FUSED_PATH, FUSED, PLAIN, TRITON, assert_all_close, distance, reference

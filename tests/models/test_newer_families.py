@@ -5,12 +5,12 @@ import json
 import pytest
 import torch
 
+from minitune import Backend, UserError
 from minitune.checks.fast_paths import choose_backend
 from minitune.data.packing import Packing, pack
-from minitune.errors import UserError
 from minitune.hardware import detect
 from minitune.models.families import read_spec
-from minitune.ops.backend import FLASH, GROUPED, SINKS, Backend
+from minitune.ops.backend import FLASH, GROUPED, SINKS
 from tests.support import FUSED, PLAIN, assert_all_close, distance, newer, slow_but
 from tests.support.flash import flash_on_cpu
 from tests.support.newer import BALANCED, ONE_OF_EACH, TEXT, VARIANTS

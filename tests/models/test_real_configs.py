@@ -6,10 +6,10 @@ import re
 import pytest
 import torch
 
+from minitune import Backend, Decoder
 from minitune.layers.experts import RouterLinear
-from minitune.models.decoder import Decoder
 from minitune.models.families import read_spec
-from minitune.ops.backend import FLASH, Backend
+from minitune.ops.backend import FLASH
 from minitune.weights.load import check_names
 from minitune.weights.storage import Storage
 from tests.support import FUSED

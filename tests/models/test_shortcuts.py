@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from minitune.batch import Example
+from minitune import Backend, Example
 from minitune.checks.fast_paths import choose_backend
 from minitune.data.packing import Packing, pack
 from minitune.hardware import detect
 from minitune.ops import offload
-from minitune.ops.backend import FLASH, Backend
+from minitune.ops.backend import FLASH
 from minitune.training.objective import next_token_loss
 from tests.support import PLAIN, assert_all_close, slow_but
 from tests.support.families import ONE_OF_EACH, VARIANTS, without_choices

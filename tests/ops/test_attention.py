@@ -3,9 +3,9 @@ from contextlib import nullcontext
 import pytest
 import torch
 
+from minitune import Backend, attention
 from minitune.batch import Segments
-from minitune.ops.attention import attention
-from minitune.ops.backend import BF16_SCORES, FLASH, Backend
+from minitune.ops.backend import BF16_SCORES, FLASH
 from tests.support import FUSED, PLAIN, distance, rounding
 from tests.support.flash import flash_on_cpu
 from tests.support.memory import Watch

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.support import ROOT, slow_but
+from tests.support import ROOT
 from tests.support.newer import QWEN3_5
 from tests.support.real_configs import cut_short
 from tests.support.tiny import LLAMA_8B, write_config
@@ -92,7 +92,8 @@ def test_the_other_families_compile_at_their_real_widths(name, card, tmp_path):
     assert not [kernel for kernel in kernels if kernel["shared"] > SHARED_MEMORY_KIB[card] * 1024]
 
 
-@pytest.mark.parametrize("card", slow_but(["T4"], SHARED_MEMORY_KIB))
+@pytest.mark.slow
+@pytest.mark.parametrize("card", SHARED_MEMORY_KIB)
 def test_the_delta_rules_kernels_fit_the_card_at_their_real_widths(card, tmp_path):
     sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_key_heads": 16}
     write_config(tmp_path, QWEN3_5 | sizes | {"linear_num_value_heads": 48})

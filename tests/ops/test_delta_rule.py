@@ -5,7 +5,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from minitune.batch import Example, Segments
+from minitune import Example
+from minitune.batch import Segments
 from minitune.data.packing import Packing, pack
 from minitune.ops import delta_rule
 from minitune.ops.convolution import causal_convolution

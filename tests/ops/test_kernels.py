@@ -3,12 +3,13 @@
 import pytest
 import torch
 
+from minitune import rope
 from minitune.layers.lora import join_adapters, side_by_side, store_gradients
 from minitune.ops import nf4
 from minitune.ops.loss import cross_entropy
 from minitune.ops.nf4 import dequantize_into
 from minitune.ops.rmsnorm import FusedAddRMSNorm, add_rmsnorm_forward, rmsnorm, rmsnorm_backward, rmsnorm_forward
-from minitune.ops.rope import rope, rotate
+from minitune.ops.rope import rotate
 from minitune.ops.swiglu import swiglu, swiglu_backward, swiglu_forward
 from tests.support import DTYPES, EACH_FUSED_PATH, EACH_KERNEL, EACH_PATH, FUSED, distance, rounding, skip_without
 from tests.support.memory import Watch

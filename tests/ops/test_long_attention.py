@@ -5,9 +5,9 @@ from functools import partial
 import pytest
 import torch
 
+from minitune import Backend, attention
 from minitune.batch import Segments
-from minitune.ops.attention import attention
-from minitune.ops.backend import BF16_SCORES, Backend
+from minitune.ops.backend import BF16_SCORES
 from tests.support import FUSED, PLAIN, distance, rounding, skip_without, slow_but
 from tests.support.held import bytes_held
 from tests.support.memory import Watch

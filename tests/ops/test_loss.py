@@ -11,7 +11,7 @@ from tests.support.memory import Watch
 
 def token_losses(h, head, targets, backend, chunk=256, cap=None):
     if backend.plain:
-        return loss.token_losses(loss.soft_cap(h @ head.to(h.dtype).T, cap), targets)
+        return loss.reference_token_losses(loss.soft_cap(h @ head.to(h.dtype).T, cap), targets)
     return loss.fused_token_losses(h, head, targets, backend, chunk, cap=cap)
 
 

@@ -5,18 +5,17 @@ import numpy as np
 import pytest
 import torch
 
-from minitune.batch import Example
+from minitune import Backend, Example, UserError
 from minitune.checks import selftest
 from minitune.checks.choose import checked_backend
 from minitune.checks.fast_paths import choose_backend
 from minitune.cli import main
 from minitune.config.reader import read_config
 from minitune.data.packing import Packing
-from minitune.errors import UserError
 from minitune.hardware import Hardware, detect
 from minitune.models.families import read_spec
 from minitune.ops import fp8
-from minitune.ops.backend import BF16_SCORES, CASCADE, FAST_PATHS, FLASH, GROUPED, KERNELS, ONEDNN, SINKS, Backend
+from minitune.ops.backend import BF16_SCORES, CASCADE, FAST_PATHS, FLASH, GROUPED, KERNELS, ONEDNN, SINKS
 from minitune.ops.flash_attention import flash_attention
 from tests.support import A100, FUSED, H100, ON_CPU, ROOT, T4
 from tests.support.flash import bottom_right, flash_on_cpu, top_left

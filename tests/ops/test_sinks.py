@@ -5,11 +5,11 @@ from functools import partial
 import pytest
 import torch
 
+from minitune import Backend, attention
 from minitune.batch import Segments
-from minitune.ops.attention import attention
-from minitune.ops.backend import BF16_SCORES, FLASH, SINKS, Backend
+from minitune.ops.backend import BF16_SCORES, FLASH, SINKS
 from tests.ops.test_long_attention import HEADS, KINDS, TILE, by_definition, case, output_and_gradients
-from tests.support import FUSED, PLAIN, distance, rounding, skip_without
+from tests.support import FUSED, PLAIN, distance, rounding, skip_without, slow_but
 from tests.support.flash import flash_on_cpu
 from tests.support.held import bytes_held
 from tests.support.memory import Watch
@@ -94,7 +94,7 @@ def test_traced_memory_is_linear_in_the_length(kind, backend):
     assert peaks[1] < 11 * peaks[0]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+@pytest.mark.parametrize("dtype", slow_but([torch.float32], [torch.float32, torch.bfloat16]), ids=["fp32", "bf16"])
 @pytest.mark.parametrize("kind", ["sinks", "sinks and a window", "wide"])
 def test_what_a_cpu_holds_is_linear_in_the_length(kind, dtype, monkeypatch):
     monkeypatch.setattr(TILE, 20)

@@ -5,10 +5,10 @@ import json
 
 import pytest
 
+from minitune import UserError
 from minitune.cli import main
 from minitune.config import DataConfig, Source
 from minitune.data.dataset import load_dataset
-from minitune.errors import UserError
 from minitune.training.objectives.kto import KTO
 from tests.data.helpers import Reader, reader_for
 from tests.data.templates import TOOLS, answer, call, source_of, user

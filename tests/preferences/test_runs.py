@@ -39,8 +39,9 @@ def test_the_update_is_the_same_in_any_layout(job, case):
 FAMILIES = [*ONE_OF_EACH, "v3, balanced", *newer.ONE_OF_EACH]
 
 
+@pytest.mark.slow
 @pytest.mark.unhurried
-@pytest.mark.parametrize("family", slow_but(["v3, balanced"], FAMILIES))
+@pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_gives_the_plain_codes_update(job, family, tmp_path):
     is_older = family in VARIANTS
     base = (write_model if is_older else newer.write)(

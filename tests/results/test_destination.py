@@ -11,7 +11,7 @@ import pytest
 from filelock import FileLock
 
 import minitune
-from minitune.errors import RunError, UserError
+from minitune import RunError, UserError
 from minitune.export.merge import Merger
 from minitune.io.atomic import PARTIAL, atomic_folder, discard, write_text
 from minitune.weights import write

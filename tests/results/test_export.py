@@ -10,7 +10,7 @@ import yaml
 from safetensors.torch import load_file, save_file
 
 import minitune
-from minitune.errors import RunError
+from minitune import RunError
 from minitune.sampling.draw import Sampling
 from minitune.weights import write
 from tests.data.test_tokenizer_files import write_llama_2, write_vocab_and_merges

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import minitune
-from minitune.errors import UserError
+from minitune import UserError
 from tests.support.jobs import ROWS, Job, write_jsonl
 
 SETTINGS = ["data.system=Count on.", "data.prompt=Q: {question}", "data.max_length=90"]

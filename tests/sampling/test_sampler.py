@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from minitune import Backend
 from minitune.layers.dora import DoRA
-from minitune.ops.backend import CACHED, CASCADE, GROUPED, ONEDNN, Backend
+from minitune.ops.backend import CACHED, CASCADE, GROUPED, ONEDNN
 from minitune.sampling import sampler as sampler_file
 from minitune.sampling.prefixes import longest_shared, path_to
 from tests.support import FUSED, PLAIN, TRITON, families, newer, reference, slow_but

@@ -7,10 +7,10 @@ from functools import partial
 import pytest
 import torch
 
-from minitune.config import TrainConfig
+from minitune import Parameters, TrainConfig
 from minitune.ops import adamw8bit
 from minitune.training.adamw8bit import AdamW8bit
-from minitune.training.optimizer import Parameters, make_optimizer
+from minitune.training.optimizer import make_optimizer
 from tests.support import EACH_KERNEL, ROOT, TRITON, distance
 from tests.support.memory import Watch
 from tests.support.tiny import load_model

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from minitune.batch import Example
+from minitune import Example, Objective
 from minitune.cli import main
 from minitune.config.reader import read_config
 from minitune.data.packing import Packing
@@ -17,7 +17,6 @@ from minitune.hardware import Hardware
 from minitune.planner.gpus import named_gpu
 from minitune.planner.plan import GIB, Planner
 from minitune.planner.workload import DataSample
-from minitune.training.objective import Objective
 from minitune.weights.source import ModelSource
 from tests.support import assert_all_close, slow_but
 from tests.support.allocator import run_peaks

@@ -3,14 +3,12 @@ import math
 import pytest
 import torch
 
-from minitune.config import TrainConfig
+from minitune import Objective, RunError, Schedule, TrainConfig
 from minitune.config.reader import read_config
-from minitune.errors import RunError
 from minitune.io.hub import ModelFiles
 from minitune.run.fork import Fork
 from minitune.run.loop import run
-from minitune.training.objective import Objective, next_token_loss
-from minitune.training.schedule import Schedule
+from minitune.training.objective import next_token_loss
 from minitune.weights.save import save_adapter
 from tests.support import FUSED, TRITON, assert_all_close, reference
 from tests.support.memory import Watch

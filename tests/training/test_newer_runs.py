@@ -5,9 +5,9 @@ import json
 import pytest
 import torch
 
+from minitune import UserError
 from minitune.checks.choose import choose_dtype
 from minitune.cli import main
-from minitune.errors import UserError
 from tests.support import A100, T4, assert_all_close, newer, slow_but
 from tests.support.newer import BALANCED, ONE_OF_EACH, VARIANTS
 from tests.support.real_configs import config_of

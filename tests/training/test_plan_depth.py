@@ -5,10 +5,11 @@ from dataclasses import astuple, replace
 import pytest
 from torch._subclasses import FakeTensorMode
 
+from minitune import Objective
 from minitune.hardware import Hardware
 from minitune.planner import few_experts, trace
 from minitune.planner.depth import stand_ins
-from minitune.training.objective import Objective, next_token_loss
+from minitune.training.objective import next_token_loss
 from tests.support import H100, RTX4090, T4, newer, slow_but
 from tests.support.families import MOE, ONE_OF_EACH, QWEN2, VARIANTS
 from tests.support.plans import planner_for
@@ -72,7 +73,8 @@ def test_a_few_blocks_give_what_the_whole_depth_does(case, tmp_path, monkeypatch
     assert astuple(found.work) == pytest.approx(astuple(expected.work), rel=0.01)
 
 
-@pytest.mark.parametrize("way", slow_but(["kept"], WAYS))
+@pytest.mark.slow
+@pytest.mark.parametrize("way", WAYS)
 def test_blocks_that_borrow_keys_are_traced_with_those_that_lend_them(way, tmp_path, monkeypatch):
     types = ([newer.SLIDING] * 3 + [newer.FULL]) * 4
     shape = deep(newer.GEMMA4_E, len(types)) | {"layer_types": types, "num_kv_shared_layers": 8}

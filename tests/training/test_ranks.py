@@ -15,13 +15,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from minitune import Objective, RunError, UserError
 from minitune.config.reader import read_config
 from minitune.data.packing import Packing, pack
 from minitune.distributed.launch import on_every_rank
-from minitune.errors import RunError, UserError
 from minitune.run.fork import Fork
 from minitune.run.loop import run, run_rank
-from minitune.training.objective import Objective, next_token_loss
+from minitune.training.objective import next_token_loss
 from tests.support import ROOT, assert_all_close
 from tests.support.allocator import run_peaks
 from tests.support.checkpoints import save_in_4_bits

@@ -10,11 +10,12 @@ import pytest
 import torch
 
 import minitune
+from minitune import UserError
 from minitune.checks.choose import choose_dtype
 from minitune.cli import main
 from minitune.config.reader import read_config
 from minitune.data.chats.tokens.tokenizer import Tokenizer
-from minitune.errors import UserError, printable
+from minitune.errors import printable
 from minitune.hardware import Hardware
 from minitune.io.hub import ModelFiles
 from tests.support import A100, ROOT, T4, assert_all_close, reference

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from minitune.errors import UserError
+from minitune import UserError
 from minitune.io.hub import ModelFiles
 from minitune.ops.nf4 import NF4Weight
 from minitune.weights.checkpoint import Checkpoint

@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from minitune.errors import UserError
+from minitune import UserError
 from minitune.io.hub import ModelFiles
 from minitune.weights.checkpoint import Checkpoint
 from minitune.weights.load import load_weights
