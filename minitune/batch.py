@@ -42,6 +42,18 @@ class Example:
     columns: Mapping[str, Any] = field(default_factory=dict)  # for the objective: see `with_columns`
     cuts: tuple[int, ...] = ()  # where each branch but the first begins
 
+    def __post_init__(self) -> None:
+        """Lists and tensors will do too."""
+        tokens = np.asarray(self.tokens, dtype=np.int32)
+        supervised = np.array(self.supervised, dtype=bool)
+        if tokens.ndim != 1 or supervised.shape != tokens.shape:
+            raise UserError(
+                f"Example: tokens has the shape {list(tokens.shape)}, and supervised {list(supervised.shape)}. "
+                "Give one flat sequence of token ids, and for each of them whether it is a target."
+            )
+        supervised[:1] = False  # nothing comes before it to predict it
+        vars(self).update(tokens=tokens, supervised=supervised)  # the class is frozen
+
     def __len__(self) -> int:
         return len(self.tokens)
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import yaml
 
-from minitune.config.reader import config_as_yaml, read_config
+from minitune.config.reader import config_as_yaml
 from minitune.errors import UserError, first_line, logger, printable
 from minitune.io.files import read_json
 from minitune.io.progress import aligned
@@ -40,7 +40,7 @@ class Run:
             raise UserError(f"{name} is not the folder of a run that has begun. Name each run's `output`.")
         manifest = Manifest.read(files.manifest)
         summary = _read_summary(files.summary)
-        sections = yaml.safe_load(config_as_yaml(read_config(files.settings)))
+        sections = yaml.safe_load(config_as_yaml(files.read_settings()))
         del sections["output"]
         settings = {f"{section}.{key}": value for section, keys in sections.items() for key, value in keys.items()}
         settings |= summary.get("auto", {}) | manifest.replaced

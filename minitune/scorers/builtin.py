@@ -41,12 +41,15 @@ def valid_json(completions: list[Completion], expected: Expected) -> Scores:
     return [float(got is not NOT_JSON) for got, _ in _json_values(completions, expected)]
 
 
-def json_match(completions: list[Completion], expected: Expected, log_extra: Callable[[str, Scores], None]) -> Scores:
+def json_match(
+    completions: list[Completion], expected: Expected, log_extra: Callable[[str, Scores], None] | None = None
+) -> Scores:
     """The same JSON by value. Each field of the expected objects gets a score of its own too."""
     pairs = _json_values(completions, expected)
-    fields = dict.fromkeys(field for _, wanted in pairs if isinstance(wanted, dict) for field in wanted)
-    for field in list(fields)[:MOST_FIELDS]:
-        log_extra(field, [_field_score(got, wanted, field) for got, wanted in pairs])
+    if log_extra:
+        fields = dict.fromkeys(field for _, wanted in pairs if isinstance(wanted, dict) for field in wanted)
+        for field in list(fields)[:MOST_FIELDS]:
+            log_extra(field, [_field_score(got, wanted, field) for got, wanted in pairs])
     return [None if wanted is NOT_JSON else float(_are_equal(got, wanted)) for got, wanted in pairs]
 
 

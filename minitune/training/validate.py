@@ -74,30 +74,47 @@ def checked_lr(lr: Any) -> float:
 
 
 def check_columns(examples: Sequence[Example]) -> None:
+    first = examples[0]
     for example in examples:
-        if example.columns.keys() != examples[0].columns.keys():
-            raise UserError(f"{example.source}: it has other columns than {examples[0].source}. Give all the same.")
+        if example.columns.keys() != first.columns.keys():
+            raise UserError(f"{example.source}: it has other columns than {first.source}. Give all the same.")
         for name, value in example.columns.items():
-            _check_column(example, name, value)
+            where = f"{example.source}: the column {name}"
+            _check_column(example, value, where)
+            if _kind(value) != _kind(first.columns[name]):
+                raise UserError(
+                    f"{where} has {_kind(value)}, and in {first.source} {_kind(first.columns[name])}. Make them alike."
+                )
 
 
-def _check_column(example: Example, name: str, value: Any) -> None:
-    where = f"{example.source}: the column {name}"
-    if isinstance(value, list) and len(value) != example.n_branches:
+def _kind(value: Any) -> str:
+    if not isinstance(value, list):
+        return "one number"
+    return "a tensor for each branch" if any(map(is_token_column, value)) else "a number for each branch"
+
+
+def _check_column(example: Example, value: Any, where: str) -> None:
+    if not isinstance(value, list):
+        if not _is_number(value):
+            raise UserError(f"{where} is {describe(value)}. Give a list, with a number or a tensor for each branch.")
+        return
+    if len(value) != example.n_branches:
         raise UserError(
             f"{where} has {len(value)} values, and the example has {example.n_branches} branches. "
             "Give it one number, or a number or a tensor for each branch."
         )
-    if not isinstance(value, list) and np.ndim(value):
-        raise UserError(f"{where} is {describe(value)}. Give a list, with a number or a tensor for each branch.")
-    for branch in example.supervised_branches:
-        own = branch.columns[name]
-        is_whole = len(own) == branch.n_supervised if is_token_column(own) else not np.ndim(own)
-        if not is_whole:
+    has_tensors = any(map(is_token_column, value))
+    for branch, own in zip(example.branches, value, strict=True):
+        is_whole = is_token_column(own) and len(own) == branch.n_supervised if has_tensors else _is_number(own)
+        if branch.n_supervised and not is_whole:
             raise UserError(
                 f"{where} has {describe(own)} for a branch with {counted(branch.n_supervised, 'supervised token')}. "
                 "Give each branch a number, or a tensor with a row for each of those tokens."
             )
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real | np.bool_) or (isinstance(value, Tensor | np.ndarray) and value.ndim == 0)
 
 
 def checked_loss(returned: Any) -> tuple[Tensor, dict[str, Tensor]]:
@@ -148,9 +165,10 @@ def checked_denominator(value: Any, examples: Sequence[Example]) -> float:
     if isinstance(value, Tensor) and value.numel() == 1:
         value = value.item()
     if not isinstance(value, Real) or value == 0 or not math.isfinite(value):
+        has_targets = any(example.n_supervised for example in examples)
         raise UserError(
             f"the objective's denominator is {value!r} for the examples that begin with {examples[0].source}. "
-            "Make it a finite number other than 0."
+            + ("Make it a finite number other than 0." if has_targets else "They have no answers to learn from.")
         )
     return float(value)
 

@@ -100,6 +100,20 @@ def test_each_call_adds_its_own_means_gradient_however_it_is_cut_up(job, tiny):
     assert_all_close(gradients(trainer), {name: parts[0][name] + parts[1][name] for name in parts[0]}, 1e-4)
 
 
+@pytest.mark.parametrize("make", [list, torch.tensor])
+def test_an_example_made_by_hand_has_transformers_loss_for_its_labels(job, tiny, make):
+    ids = [5, 9, 2, 7]
+    expected = reference.load(tiny)(torch.tensor([ids]), labels=torch.tensor([ids])).loss.item()
+    example = minitune.Example(make(ids), make([True] * 4))
+    assert minitune.Trainer(job.config).evaluate([example])["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_built_in_scorers_can_be_called():
+    answers = {"completions": ['{"a": 1}', '{"a":2}', "2"], "expected": ['{"a": 2}'] * 3}
+    expected = {"exact_match": [0, 0, 0], "number": [0, 1, 1], "valid_json": [1, 1, 1], "json_match": [0, 1, 0]}
+    assert {name: minitune.scorer(name)(**answers) for name in expected} == expected
+
+
 def test_optim_step_clips_updates_and_clears(job):
     trainer = minitune.Trainer(job.config, "train.method=full", "train.optimizer=sgd", "train.max_grad_norm=0.5")
     trainer.forward_backward(trainer.encode(ROWS))
@@ -210,6 +224,7 @@ def test_every_command_opens_what_save_wrote(job, tiny, capsys):
     assert main(["export", str(job.output), "--to", str(job.folder / "merged")]) == 0
     merged = reference.load(job.folder / "merged")
     assert reference.mean_loss(merged, examples).item() == pytest.approx(expected, rel=1e-4)
+    assert main(["compare", str(job.output), "--plot", str(job.folder / "compare.png")]) == 0
     assert "Change output" in job.refusal(capsys)
 
 
@@ -252,6 +267,13 @@ MISTAKES = {
     "forward_backward": lambda trainer, examples: trainer.optim_step(),
     "a row for each of those tokens": lambda trainer, examples: with_column(trainer, examples, [torch.ones(99)]),
     "Give a list": lambda trainer, examples: with_column(trainer, examples, torch.ones(3)),
+    "of type str": lambda trainer, examples: with_column(trainer, examples, "high"),
+    "Make them alike": lambda trainer, examples: trainer.evaluate(
+        [examples[0].with_columns(w=1.0), examples[1].with_columns(w=[1.0])]
+    ),
+    "no answers": lambda trainer, examples: trainer.forward_backward(trainer.encode(ROWS, prompts=True)),
+    r"shape \[3\], and supervised \[2\]": lambda trainer, examples: minitune.Example([1, 2, 3], [False, True]),
+    "is a file": lambda trainer, examples: trainer.save(trainer.config.data.train),
     "2 values": lambda trainer, examples: with_column(trainer, examples, [1.0, 2.0]),
     "answer": lambda trainer, examples: trainer.encode([{"question": "Why?"}]),
     "holds no checkpoint": lambda trainer, examples: trainer.load("nowhere"),
