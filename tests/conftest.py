@@ -9,7 +9,7 @@ import torch
 if "PYTEST_XDIST_WORKER" in os.environ:  # PyTorch's threads spin while they wait, so too many slow every worker
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
-# Triton reads this when it is imported, so one process has either the interpreter or a real card.
+# Triton reads this when it is imported, so one process has either the interpreter or a real GPU.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -32,7 +32,7 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (INTERPRETED or not torch.cuda.is_available()):
-        pytest.skip("needs a CUDA card")
+        pytest.skip("needs a CUDA GPU")
     if item.get_closest_marker("interpreter") and not INTERPRETED:
         pytest.skip("needs Triton's interpreter: install Triton and set TRITON_INTERPRET=1")
 

@@ -1,4 +1,4 @@
-"""benchmarks/gpu_report.py, whole and in miniature, and the parts of it that only a card or a fault would reach."""
+"""benchmarks/gpu_report.py, whole and in miniature, and the parts of it that only a GPU or a fault would reach."""
 
 import os
 import re
@@ -62,7 +62,7 @@ def install(monkeypatch, *present):
 
 @pytest.fixture
 def training(tmp_path):
-    """As it stands after minitune has run on a large card, at 5,000 tokens/s."""
+    """As it stands after minitune has run on a large GPU, at 5,000 tokens/s."""
     training = speed.Training(tmp_path, {}, list(speed.PEERS), LLAMA_8B)
     training.machine = card(79)
     training.job = {"dtype": "bf16", "longest": 1100}
@@ -158,7 +158,7 @@ def test_overlapping_kernels_count_once_as_busy():
 
 
 @pytest.mark.parametrize(("peak", "status"), [(1.04, "passed"), (1.06, "FAILED"), (0.94, "FAILED")])
-def test_the_plan_is_held_to_the_cards_peak(training, peak, status):
+def test_the_plan_is_held_to_the_gpus_peak(training, peak, status):
     training.ours = trial(planned=GIB, peak=int(peak * GIB))
     assert training.plan(0).status == status
 
@@ -167,7 +167,7 @@ def test_the_plan_is_held_to_the_cards_peak(training, peak, status):
     ("gib", "bitsandbytes", "first"),
     [(79, False, (4, False, False)), (23, False, (2, True, False)), (15, True, (2, True, True)), (15, False, None)],
 )
-def test_the_plain_loops_first_way_suits_the_card(monkeypatch, gib, bitsandbytes, first):
+def test_the_plain_loops_first_way_suits_the_gpu(monkeypatch, gib, bitsandbytes, first):
     install(monkeypatch, *["bitsandbytes"] * bitsandbytes)
     ways = peer_search.ways_to_try(PLAIN_LOOP, LLAMA_8B, 1100, card(gib))
     assert next(((way["micro_batch"], way["recompute"], way["nf4"]) for way in ways), None) == first

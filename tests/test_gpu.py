@@ -1,4 +1,4 @@
-"""Whole runs on a real card. The tests of single kernels carry the `gpu` mark too."""
+"""Whole runs on a real GPU. The tests of single kernels carry the `gpu` mark too."""
 
 import gc
 import json
@@ -54,7 +54,7 @@ def test_recomputation_repeats_dropout(tiny):
     assert_all_close(*results, 1e-5)
 
 
-def test_a_micro_batch_never_waits_for_the_card(tiny):
+def test_a_micro_batch_never_waits_for_the_gpu(tiny):
     model, (batch,) = on_the_card(tiny, torch.float16, "qlora"), pack(random_examples(), Packing(512))
     loss_and_gradients(model, random_examples())  # compiles the kernels
     torch.cuda.set_sync_debug_mode("error")
@@ -101,7 +101,7 @@ def test_layouts_agree_over_nccl_and_resume(job, method, layout):
 @pytest.mark.parametrize("layout", ["train.shard=none", "train.shard=all", "train.compile=true"])
 def test_fp8_learns_as_bf16_does(job, layout):
     if torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("this card has no FP8")
+        pytest.skip("this GPU has no FP8")
     settings = "train.method=full", "train.steps=5", "train.lr=0.002", "train.device=cuda", "model.dtype=bf16"
     job.train(*settings)
     expected = job.metrics("eval_loss")
@@ -110,7 +110,7 @@ def test_fp8_learns_as_bf16_does(job, layout):
 
 
 @pytest.mark.parametrize("layout", ["train.recompute=none", "train.recompute=all", "train.offload=activations"])
-def test_the_plan_is_the_cards_peak(job, layout, tmp_path, capsys):
+def test_the_plan_is_the_gpus_peak(job, layout, tmp_path, capsys):
     shape = {"hidden_size": 2048, "intermediate_size": 7168, "num_attention_heads": 16, "num_key_value_heads": 4}
     model = write_model(tmp_path / "model", dtype=torch.float16, num_hidden_layers=8, vocab_size=64000, **shape)
     write_jsonl(job.data, [{"question": f"{i}", "answer": f"{i}" * 6000} for i in range(4)])

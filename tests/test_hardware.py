@@ -1,4 +1,4 @@
-"""What is read from a card's driver, and what is asked of it. The driver's answers are made up here."""
+"""What is read from a GPU's driver, and what is asked of it. The driver's answers are made up here."""
 
 import gc
 from collections import Counter
@@ -32,7 +32,7 @@ def settings(*overrides):
 
 @pytest.fixture
 def card(monkeypatch):
-    """`detect()`, on a 24 GiB card of which other programs hold `taken`, and this one `live` and `cached`."""
+    """`detect()`, on a 24 GiB GPU of which other programs hold `taken`, and this one `live` and `cached`."""
 
     def detect_card(capability=(8, 9), arch=None, taken=0, live=0, cached=0, is_integrated=False):
         major, minor = capability
@@ -70,7 +70,7 @@ def card(monkeypatch):
         ("gfx1201", (12, 0), torch.bfloat16, True),
     ],
 )
-def test_an_amd_card_does_not_pass_for_the_nvidia_card_with_its_number(card, arch, numbered_as, dtype, has_fp8):
+def test_an_amd_gpu_does_not_pass_for_the_nvidia_gpu_with_its_number(card, arch, numbered_as, dtype, has_fp8):
     assert {FLASH, "fp8"} <= choose_backend("auto", card(numbered_as), torch.bfloat16, 128).fast
     amd = card(numbered_as, arch)
     assert choose_dtype("auto", amd, "auto") == dtype
@@ -92,7 +92,7 @@ def test_a_run_counts_on_what_is_free_and_on_its_own_cache(card):
     assert card(taken=5 * GIB, is_integrated=True).memory == 24 * GIB
 
 
-def test_a_busy_card_is_mentioned_unless_the_memory_is_set(card, capsys):
+def test_a_busy_gpu_is_mentioned_unless_the_memory_is_set(card, capsys):
     check_device(settings(), card())
     check_device(settings("train.memory=10GiB"), card(taken=5 * GIB))
     assert capsys.readouterr().err == ""
@@ -100,7 +100,7 @@ def test_a_busy_card_is_mentioned_unless_the_memory_is_set(card, capsys):
     assert "5.0 GiB of the card is in use already" in capsys.readouterr().err
 
 
-def test_ranks_plan_for_the_oldest_card_and_the_busiest(card):
+def test_ranks_plan_for_the_oldest_gpu_and_the_busiest(card):
     found = weakest([card((9, 0), taken=5 * GIB), card((7, 5)), card((8, 9), taken=GIB)])
     assert (found.capability, found.bf16, found.memory, found.in_use) == ((7, 5), False, 19 * GIB, 5 * GIB)
 
@@ -115,7 +115,7 @@ def test_this_process_gives_up_its_cache_before_it_starts_ranks(monkeypatch):
 
 @pytest.fixture
 def allocator(monkeypatch):
-    """The options that are given to PyTorch's allocator, on Linux with an NVIDIA card."""
+    """The options that are given to PyTorch's allocator, on Linux with an NVIDIA GPU."""
     assert hasattr(torch._C, "_accelerator_setAllocatorSettings")
     options = []
     monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", options.append)
@@ -142,13 +142,13 @@ def test_the_users_options_for_the_allocator_are_left_alone(allocator, variable,
     assert allocator == []
 
 
-def test_a_card_that_cannot_map_memory_goes_without_expandable_segments(allocator):
+def test_a_gpu_that_cannot_map_memory_goes_without_expandable_segments(allocator):
     torch.empty.side_effect = RuntimeError("CUDA driver error: operation not supported")
     tune_for_cuda()
     assert allocator[-1] == "expandable_segments:False"
 
 
-def test_nccl_is_told_its_card_and_outwaits_a_long_save(monkeypatch):
+def test_nccl_is_told_its_gpu_and_outwaits_a_long_save(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.setattr(torch.cuda, "set_device", Mock())
     monkeypatch.setattr(dist, "init_process_group", create_autospec(dist.init_process_group))

@@ -185,6 +185,6 @@ def test_a_run_saves_a_model_that_has_its_last_loss_in_transformers(job, tiny, s
 
 
 @pytest.mark.parametrize("device", ["cuda", "mps"])
-def test_a_device_trains_or_is_said_to_be_missing(job, device, capsys):
+def test_a_device_trains_or_is_reported_to_be_missing(job, device, capsys):
     code = job.exit_code(f"train.device={device}")
     assert (code, job.output.exists()) == (0, True) or (code == 2 and "sees no such device" in capsys.readouterr().err)

@@ -22,7 +22,7 @@ TOOLS = ("nvidia-smi", "rocminfo", "rocm-smi", "amd-smi")
 
 
 def set_up(folder, working=None, **variables):
-    """Returns pip's installs. `working` is the one GPU tool that finds a card."""
+    """Returns pip's installs. `working` is the one GPU tool that finds a GPU."""
     tools, log = folder / "bin", folder / "log"
     tools.mkdir(exist_ok=True)
     log.write_text("")
@@ -38,7 +38,7 @@ def set_up(folder, working=None, **variables):
 @pytest.mark.parametrize(
     ("tool", "build"), [(None, "+cpu"), ("nvidia-smi", ""), ("rocm-smi", "+rocm7.2"), ("amd-smi", "+rocm7.2")]
 )
-def test_the_build_suits_the_card(tmp_path, tool, build):
+def test_the_build_suits_the_gpu(tmp_path, tool, build):
     if tool is None and Path("/dev/kfd").exists():
         pytest.skip("this machine has an AMD card")
     assert set_up(tmp_path, tool, TORCH="2.12.0") == [f"torch==2.12.0{build}", "--editable .[plot]"]

@@ -154,7 +154,7 @@ def test_a_plain_answer_closes_the_thought_that_its_prompt_opens(tmp_path):
     assert "trained to close it at once" in writer.said
 
 
-def test_a_switch_that_is_off_is_said_and_is_set_only_if_reasoning_would_be_lost(tmp_path):
+def test_a_switch_that_is_off_is_reported_and_is_set_only_if_reasoning_would_be_lost(tmp_path):
     template = THOUGHTS.replace("if not enable_thinking", "if false")
     thought = "«<|channel>thought\nHm\n<channel|>Yes<turn|>»"
     writer = Writer(tmp_path, template)

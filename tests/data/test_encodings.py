@@ -25,7 +25,7 @@ def read(tmp_path, contents, name="a.txt"):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le", "utf-16-be", "cp1252"])
-def test_text_is_read_back_and_a_guess_is_said(encoding, tmp_path):
+def test_text_is_read_back_and_a_guess_is_reported(encoding, tmp_path):
     for text in WESTERN:
         for whole in alone_and_among_english(text):
             records, said = read(tmp_path, whole.encode(encoding))

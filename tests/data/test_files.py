@@ -40,7 +40,7 @@ def parquet(rows=ROWS):
     return out.getvalue()
 
 
-# name: (the file's ending, its text, words of the notice about what was guessed)
+# name: (the file's ending, its text, words of the warning about what was guessed)
 LAYOUTS = {
     "jsonl": (".jsonl", jsonl(), None),
     "blank lines": (".jsonl", "\n" + jsonl().replace("}\n", "}\n \n"), None),

@@ -100,7 +100,7 @@ def test_a_part_of_a_data_set_and_a_stale_card(tmp_path, capsys):
     assert texts(write(tmp_path / "stale", GSM8K, "a b")) == ["a", "b"] and "passed over" in capsys.readouterr().err
 
 
-def test_a_listed_file_that_is_missing_is_said(tmp_path, capsys):
+def test_a_listed_file_that_is_missing_is_reported(tmp_path, capsys):
     assert texts(write(tmp_path, "[{data_files: [a.jsonl, b.jsonl]}]", "a")) == ["a"]
     assert "not there, such as b.jsonl" in capsys.readouterr().err
 
@@ -113,7 +113,7 @@ def test_the_usual_split_may_have_a_like_name(tmp_path):
         texts(write(folder, None, "data/train_gen-00000-of-00001"))
 
 
-def test_a_card_is_text_and_what_is_not_followed_is_said(tmp_path, capsys):
+def test_a_card_is_text_and_what_is_not_followed_is_reported(tmp_path, capsys):
     write(tmp_path, "[{config_name: no, data_dir: no, field: x}, {config_name: 1.10, data_dir: 1.10}]", "no/a 1.10/a")
     assert texts(tmp_path, "no") == ["no/a"] and "its card sets field" in capsys.readouterr().err
     assert texts(tmp_path, "1.10") == ["1.10/a"]

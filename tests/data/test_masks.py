@@ -109,7 +109,7 @@ def test_reasoning_that_the_template_deletes_is_supervised(opens, tmp_path):
     assert reader.spans(reader.one(chat("2+2?", "<b>4</b>"))) == [f"{closing}<b>4</b><｜end▁of▁sentence｜>"]
 
 
-def test_reasoning_that_is_dropped_from_earlier_turns_is_said(tmp_path, capsys):
+def test_reasoning_that_is_dropped_from_earlier_turns_is_reported(tmp_path, capsys):
     reader = with_stock("qwen3", tmp_path)
     example = reader.one(chat("a", "<think>one</think>1", "b", "<think>two</think>2"), earlier_reasoning="drop")
     assert reader.spans(example) == ["1<|im_end|>", "<think>\ntwo\n</think>\n\n2<|im_end|>"]

@@ -144,7 +144,7 @@ def test_reasoning_never_follows_a_prompt_that_has_closed_it(has_switch, legacy,
     assert writer.shown(user("Hi"), call(1, "Hm")).startswith(f"{HI}<think>«Hm\n</think>\n\n<call>")
 
 
-def test_a_prompt_that_no_answer_is_known_to_follow_is_said(tmp_path):
+def test_a_prompt_that_no_answer_is_known_to_follow_is_reported(tmp_path):
     writer = Writer(tmp_path, small(prompt="Well,"))
     assert writer.shown(user("Hi"), answer("What?")) == f"{HI}«What?<|end|>»"
     assert "ends its generation prompt with" in writer.said
@@ -339,7 +339,7 @@ def test_earlier_reasoning_stays_if_the_prompt_for_thinking_has_room_for_it(tmp_
     assert "enable_thinking=true" in writer.said and "drops" not in writer.said
 
 
-def test_reasoning_that_is_learned_though_the_prompt_asks_for_none_is_said(tmp_path):
+def test_reasoning_that_is_learned_though_the_prompt_asks_for_none_is_reported(tmp_path):
     writer = Writer(tmp_path, small(prompt="<think>\n\n</think>"))
     assert "«Hm\n</think>" in writer.shown(user("Hi"), call(1, "Hm"), reply(1), answer("Yes"))
     assert "keeps that of an earlier turn, which is learned" in writer.said

@@ -204,7 +204,7 @@ def test_a_leading_space_is_not_doubled_without_legacy_but_for_old_runs(tmp_path
 
 
 @pytest.mark.parametrize("options", [{"model_type": "unigram"}, {"normalization_rule_name": "nmt_nfkc"}], ids=str)
-def test_a_sentencepiece_model_of_another_kind_gets_a_notice_and_no_wrong_file(options, tmp_path, capsys):
+def test_a_sentencepiece_model_of_another_kind_gets_a_warning_and_no_wrong_file(options, tmp_path, capsys):
     ours = load(write_sentencepiece(tmp_path / "base", **options), "<new>")
     copy = saved(ours, tmp_path / "saved")
     assert "No tokenizer.json can be made" in capsys.readouterr().err and not (copy / "tokenizer.json").exists()

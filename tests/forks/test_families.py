@@ -47,7 +47,7 @@ SLIPS = {
 
 
 @pytest.mark.parametrize("slip", SLIPS)
-def test_a_slip_gets_a_message(job, slip):
+def test_a_mistake_gets_a_message(job, slip):
     spec, words = SLIPS[slip]
     minitune.register_family("llama", spec)
     with pytest.raises(minitune.UserError, match=re.escape(words)):
@@ -60,7 +60,7 @@ def test_generating_needs_the_cache(tiny):
         minitune.load(tiny).generate("Hi")
 
 
-def test_slips_in_registering():
+def test_mistakes_in_registering():
     class Half(minitune.Spec):
         def make_block(self, index, backend): ...
 

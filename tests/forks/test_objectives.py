@@ -90,7 +90,7 @@ def losses_of(model, batch):
 
 
 def with_start(model, batch):
-    """The reference comes between a forward and its backward, which must not notice."""
+    """The reference comes between a forward and its backward, which must not warning."""
     tuned = losses_of(model, batch).sum()
     with model.as_started():
         start = losses_of(model, batch).sum()
@@ -181,7 +181,7 @@ def test_the_trace_leaves_an_objectives_state_alone_and_keeps_a_start_only_if_as
 
 
 @pytest.mark.unhurried
-def test_an_objective_that_cannot_be_traced_is_said_and_trains(job, capsys):
+def test_an_objective_that_cannot_be_traced_is_reported_and_trains(job, capsys):
     def through_numpy(model, batch):
         losses = losses_of(model, batch)
         return losses.sum(), {"again": losses.detach().numpy().sum()}

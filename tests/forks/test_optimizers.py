@@ -84,7 +84,7 @@ def test_a_wrapped_optimizer_resumes_and_is_told_the_rate(job):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["hoarder", "wrapper", "ASGD", "NAdam", "Adagrad"])
-def test_it_resumes_on_a_card(job, name):
+def test_it_resumes_on_a_gpu(job, name):
     assert_resumes(job, OPTIMIZERS[name], "train.device=cuda")
 
 

@@ -89,7 +89,7 @@ def test_a_run_predicts_in_llama_cpp_what_it_learned_and_the_check_says_so(setti
 
 
 @needs_llama_cpp
-def test_a_k_quant_is_made_by_llama_quantize_and_its_cost_is_said(tmp_path, file, command):
+def test_a_k_quant_is_made_by_llama_quantize_and_its_cost_is_reported(tmp_path, file, command):
     folder = write_model(tmp_path / "model", hidden_size=256, intermediate_size=256, num_attention_heads=4)
     found = divergences(command("export", folder, "--to", file, "--type", "q4_k_m").err)
     assert found["f16"] < 1e-4 < 1e-3 < found["q4_k_m"] < 1
@@ -138,7 +138,7 @@ def test_a_template_that_the_check_cannot_use_leaves_the_rest_of_it(tmp_path, fi
     assert "template takes no chat as plain" in said and divergences(said) == {"f32": 0}
 
 
-def test_a_llama_cpp_that_cannot_run_the_file_is_said_and_costs_nothing(tiny, file, command, programs):
+def test_a_llama_cpp_that_cannot_run_the_file_is_reported_and_costs_nothing(tiny, file, command, programs):
     programs("llama-server", "echo loading; echo 'error: unknown model architecture'; echo bye; exit 1")
     said = command("export", tiny, "--to", file).err
     assert "NOT checked" in said and "(error: unknown model architecture)" in said and file.exists()
@@ -166,7 +166,9 @@ def test_the_checks_own_side_is_the_model(name, tmp_path):
         (["--to", "model/config.json/a.gguf"], "config.json is not a folder"),
     ],
 )
-def test_a_slip_is_refused_before_any_weight_is_read(arguments, said, tiny, tmp_path, command, programs, monkeypatch):
+def test_a_mistake_is_refused_before_any_weight_is_read(
+    arguments, said, tiny, tmp_path, command, programs, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(tiny, "model", ignore=shutil.ignore_patterns("*.safetensors"))
     assert said in command("export", "model", "--to", "model.gguf", *arguments, code=2).err

@@ -244,7 +244,7 @@ def test_the_planned_cache_is_the_samplers(job, family, tmp_path, capsys, monkey
 
 @pytest.mark.slow
 @pytest.mark.unhurried
-def test_the_gsm8k_recipe_fits_a_24_gb_card(tmp_path, capsys):
+def test_the_gsm8k_recipe_fits_a_24_gb_gpu(tmp_path, capsys):
     """At the shapes of Qwen2.5-1.5B."""
     sizes = {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12, "num_key_value_heads": 2}
     config = json.loads(config_of("Qwen2.5-7B-Instruct").read_text()) | sizes | {"tie_word_embeddings": True}

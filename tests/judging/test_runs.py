@@ -150,7 +150,7 @@ def test_opening_a_run_runs_none_of_its_code(job, command):
         (["train.keep=0"], "train.keep cannot be"),
     ],
 )
-def test_a_slip_is_refused_before_any_weight_is_read(job, capsys, monkeypatch, settings, words):
+def test_a_mistake_is_refused_before_any_weight_is_read(job, capsys, monkeypatch, settings, words):
     monkeypatch.chdir(job.folder)
     (job.folder / "mine.py").write_text("def f(completions, anwser, **others): ...")
     assert words in job.refusal(capsys, *settings) and not job.output.exists()
@@ -171,7 +171,7 @@ def test_the_result_is_the_best_evaluations_weights(job, method, best, capsys):
     assert checkpoints_of(job) == ["best-2", "step-4"] and summary_of(job)["result_step"] == 2
 
 
-def test_step_0_may_win_and_that_is_said(job, capsys):
+def test_step_0_may_win_and_that_is_reported(job, capsys):
     saved = job.train(*scripted(job, [3, 1, 3]), "eval.best=scripted")
     assert "this run did not improve its scripted" in capsys.readouterr().out
     assert not any(tensor.any() for name, tensor in saved.items() if "lora_B" in name)

@@ -166,6 +166,6 @@ def test_a_rates_interval_is_wilsons(right, count, interval):
     assert (mean.low, mean.high) == pytest.approx(interval, abs=5e-5)
 
 
-def test_how_a_mean_is_said():
+def test_how_a_mean_is_reported():
     assert str(Mean.of([1.0] * 16 + [0.0] * 4)) == "16 of 20, 80% (58% to 92%)"
     assert str(Mean.of([1.0, 3.0] * 50)) == "2 (1.803 to 2.197)" and str(Mean.of([2.5])) == "2.5"

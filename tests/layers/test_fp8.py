@@ -16,7 +16,7 @@ WIDTHS = [(32, 48), (17, 5), (1, 33)]
 
 def skip_without_fp8(device):
     if device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("this card has no FP8")
+        pytest.skip("this GPU has no FP8")
 
 
 def layer(inputs, outputs, device, backend=FUSED):
@@ -47,7 +47,7 @@ def test_any_token_count_and_any_width(inputs, outputs, device):
         x, dy = torch.randn(tokens, inputs, device=device), 1e-5 * torch.randn(tokens, outputs, device=device)
         x8, w8, dy8 = rounded(x, fp8.VALUES), rounded(linear.weight, fp8.VALUES), rounded(dy, fp8.GRADIENTS)
         expected = {"y": x8 @ w8.T + linear.bias.cpu(), "dx": dy8 @ w8, "dW": dy8.T @ x8}
-        # A card's FP8 units keep fewer bits of a sum than fp32 has.
+        # A GPU's FP8 units keep fewer bits of a sum than fp32 has.
         assert_all_close(both_ways(linear, x, dy), expected, 1e-5 if device == "cpu" else 2e-3)
 
 
@@ -74,7 +74,7 @@ def test_zeros_give_finite_results():
 @EACH_KERNEL
 @DTYPES
 @pytest.mark.parametrize("codes", [fp8.VALUES, fp8.GRADIENTS], ids=["e4m3", "e5m2"])
-def test_the_kernel_equals_its_twin(backend, device, dtype, codes):
+def test_the_kernel_equals_its_fallback(backend, device, dtype, codes):
     skip_without_fp8(device)
     x, scale = torch.randn(70, 131, device=device).to(dtype), torch.tensor(2 / torch.finfo(codes).max, device=device)
     scale = scale.log2().round().exp2()  # some values are past the largest code
@@ -121,7 +121,7 @@ def test_a_model_stays_near_its_loss_and_recomputes_exactly(variant, method, tmp
     assert_all_close(loss_and_gradients(model, random_examples()), found, 1e-6)
 
 
-def test_a_card_without_fp8_is_refused(job, capsys):
+def test_a_gpu_without_fp8_is_refused(job, capsys):
     config = read_config(job.config, ["model.fp8=true"])
     with pytest.raises(UserError, match=r"A100 has no FP8 units for it. Set model.fp8=false"):
         check_device(config, A100)

@@ -1,4 +1,4 @@
-"""Joined adapters, and gradients that are added in place, against the plain code and autograd."""
+"""Joined adapters, and gradients that are added in place, against the reference code and autograd."""
 
 import pytest
 import torch
@@ -62,7 +62,7 @@ CASES = {
 
 @EACH_FUSED_PATH
 @pytest.mark.parametrize("case", CASES)
-def test_two_passes_equal_the_plain_code(backend, device, case):
+def test_two_passes_equal_the_reference_code(backend, device, case):
     assert_all_close(*(two_passes(layers(way, device, **CASES[case])) for way in (backend, PLAIN)), 1e-5)
 
 
@@ -155,7 +155,7 @@ def test_an_output_may_be_left_unused():
     assert_all_close(*results, 1e-5)
 
 
-def test_the_twins_multiply_by_no_zeros_and_copy_no_activations():
+def test_the_fallbacks_multiply_by_no_zeros_and_copy_no_activations():
     linears = layers(FUSED, nf4=False)
     x, loss = loss_of(linears, 1, rows=1000)
     with Watch() as watch:

@@ -1,4 +1,4 @@
-"""Whole models with every fast path on: the plain code's results, in few launches."""
+"""Whole models with every fast path on: the reference code's results, in few launches."""
 
 from collections import Counter
 from functools import partial
@@ -121,7 +121,7 @@ def test_the_launches_do_not_grow_with_the_experts(tmp_path, monkeypatch):
 
 @pytest.mark.interpreter
 @pytest.mark.parametrize("variant", slow_but(["qwen3"], FAMILIES))
-def test_every_family_over_two_passes_equals_the_plain_code(variant, tmp_path):
+def test_every_family_over_two_passes_equals_the_reference_code(variant, tmp_path):
     folder, results = write_model(tmp_path, FAMILIES[variant]), []
     for backend in (EVERY_PATH, PLAIN):
         model = load_model(folder, backend, method="qlora", rslora=True)
@@ -141,7 +141,7 @@ def run_with_every_path(config, ranks):
 @pytest.mark.interpreter
 @pytest.mark.usefixtures("quick_ranks")
 @pytest.mark.parametrize("variant", FAMILIES)
-def test_every_family_on_two_ranks_equals_the_plain_code_on_one(job, variant, tmp_path):
+def test_every_family_on_two_ranks_equals_the_reference_code_on_one(job, variant, tmp_path):
     """Each rank makes several passes. A step of SGD with no clipping is its gradient."""
     settings = f"model.name={write_model(tmp_path / 'base', FAMILIES[variant])}", "model.quantize=nf4", "data.eval=null"
     settings += "train.optimizer=sgd", "train.lr=0.1", "train.max_grad_norm=null", "train.steps=2"

@@ -54,7 +54,7 @@ def test_every_variant_on_every_path(variant, method, backend, tmp_path):
 
 # Rounding can tip a router's choice, so in 16 bits every token gets every expert.
 @pytest.mark.parametrize("variant", ["mistral", "falcon-7b", "v3"])
-def test_flash_attention_gives_what_its_twin_does(variant, tmp_path):
+def test_flash_attention_gives_what_its_fallback_does(variant, tmp_path):
     write_model(tmp_path, without_choices(VARIANTS[variant]))
     with flash_on_cpu(), Watch() as watch:
         model = load_model(tmp_path, Backend(frozenset([FLASH])), dtype=torch.float16)
@@ -66,7 +66,7 @@ def test_flash_attention_gives_what_its_twin_does(variant, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["fp32", "fp16"])
 @pytest.mark.parametrize("variant", [*ONE_OF_EACH, "v2, balanced"])
-def test_each_family_on_a_card(variant, dtype, tmp_path):
+def test_each_family_on_a_gpu(variant, dtype, tmp_path):
     write_model(tmp_path, VARIANTS[variant] if dtype == torch.float32 else without_choices(VARIANTS[variant]))
     backend = choose_backend("triton", detect("cuda"), dtype, read_spec(tmp_path / "config.json").head_dim)
     found = loss_and_gradients(load_model(tmp_path, backend, "cuda", dtype, "qlora"), random_examples(), scale=1024)

@@ -111,7 +111,7 @@ def test_bf16_with_a_rank_that_needs_padding(device, tmp_path):
     assert_all_close(found, expected, 0.05)
 
 
-def test_what_a_card_leaves_for_an_empty_group_is_not_used(base, monkeypatch):
+def test_what_a_gpu_leaves_for_an_empty_group_is_not_used(base, monkeypatch):
     grouped_mm = F.grouped_mm
 
     def leaves_garbage(a, b, offs):

@@ -49,7 +49,7 @@ def test_qlora(variant, tmp_path):
 
 
 @pytest.mark.parametrize("variant", slow_but(["qwen3.5", "gemma-4", "gpt-oss"], TEXT))
-def test_the_plain_code(variant, tmp_path):
+def test_the_reference_code(variant, tmp_path):
     assert_matches(newer.write(tmp_path, VARIANTS[variant]), PLAIN, "full")
 
 
@@ -77,7 +77,7 @@ def test_a_config_that_transformers_has_saved_again_means_the_same(variant, tmp_
 
 
 @pytest.mark.parametrize("variant", ["qwen3.5", "gemma-4-e", "gpt-oss", "phi-4-mini"])
-def test_flash_attention_gives_what_its_twin_does(variant, tmp_path):
+def test_flash_attention_gives_what_its_fallback_does(variant, tmp_path):
     newer.write_for_16_bits(tmp_path, VARIANTS[variant])
     examples = sharing_examples()
     with flash_on_cpu():
@@ -95,7 +95,7 @@ def test_flash_attention_gives_what_its_twin_does(variant, tmp_path):
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["fp32", "fp16"])
 @pytest.mark.parametrize("variant", ONE_OF_EACH)
-def test_each_family_through_the_kernels_gives_what_the_plain_code_does(variant, dtype, device, tmp_path):
+def test_each_family_through_the_kernels_gives_what_the_reference_code_does(variant, dtype, device, tmp_path):
     newer.write_for_16_bits(tmp_path, VARIANTS[variant])
     backend = choose_backend("triton", detect(device), dtype, read_spec(tmp_path / "config.json").head_dim)
     model, examples = load_model(tmp_path, backend, device, dtype, "qlora"), sharing_examples()[:3]

@@ -46,7 +46,7 @@ def exact(q, k, v, queries, keys, index):
 @pytest.mark.parametrize("kv_heads", [1, 2, 4])
 def test_attention(backend, device, dtype, shape, kv_heads):
     if device == "cuda" and backend.fast and torch.cuda.get_device_capability() < (8, 0):
-        pytest.skip("this card has no flash attention")
+        pytest.skip("this GPU has no flash attention")
     queries, keys, index = SHAPES[shape]
     n_keys = max(index) + 1 if index else sum(keys)
     sizes = [(sum(queries), 4, 16), (n_keys, kv_heads, 16), (n_keys, kv_heads, 16)]

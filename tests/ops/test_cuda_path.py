@@ -1,4 +1,4 @@
-"""The CUDA path without a card: an 8B step on the meta device, with every launch compiled."""
+"""The CUDA path without a GPU: an 8B step on the meta device, with every launch compiled."""
 
 import json
 import os
@@ -51,7 +51,7 @@ def qlora_weight_bytes(layers):
     "card",
     ["T4", pytest.param("A100", marks=pytest.mark.slow), pytest.param("RTX4090", marks=pytest.mark.slow), "H100"],
 )
-def test_a_step_compiles_within_the_card_needs_no_host_sync_and_stays_4_bit(card, tmp_path):
+def test_a_step_compiles_within_the_gpu_needs_no_host_sync_and_stays_4_bit(card, tmp_path):
     write_config(tmp_path, LLAMA_8B | {"num_hidden_layers": 2})
     report = trace(card, tmp_path)
     assert {kernel["name"] for kernel in report["kernels"]} == LAUNCHES | (
@@ -94,7 +94,7 @@ def test_the_other_families_compile_at_their_real_widths(name, card, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("card", SHARED_MEMORY_KIB)
-def test_the_delta_rules_kernels_fit_the_card_at_their_real_widths(card, tmp_path):
+def test_the_delta_rules_kernels_fit_the_gpu_at_their_real_widths(card, tmp_path):
     sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_key_heads": 16}
     write_config(tmp_path, QWEN3_5 | sizes | {"linear_num_value_heads": 48})
     kernels = [kernel for kernel in trace(card, tmp_path)["kernels"] if kernel["name"].startswith("delta_rule.")]

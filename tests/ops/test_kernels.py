@@ -115,7 +115,7 @@ def test_a_gradient_that_is_still_in_use_is_not_overwritten(backend, device):
     compare(ours, exact, [torch.randn(6, 8).to(device) for _ in range(2)], torch.float32)
 
 
-def test_the_twins_keep_only_their_inputs_for_backward():
+def test_the_fallbacks_keep_only_their_inputs_for_backward():
     x, weight, angles = torch.randn(64, 512).half().requires_grad_(), torch.ones(512), torch.zeros(64, 256)
     with Watch() as watch:
         outputs = [rmsnorm(x, weight, 1e-5, FUSED), swiglu(x, x, FUSED), rope(x[:, None], angles, angles, FUSED)]

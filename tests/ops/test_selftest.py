@@ -69,7 +69,7 @@ FAULTS = {
 
 @pytest.mark.interpreter
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_kernel_that_fails_at_start_up_gives_way_to_its_twin(fault, tiny, monkeypatch, capsys):
+def test_a_kernel_that_fails_at_start_up_falls_back_to_pytorch(fault, tiny, monkeypatch, capsys):
     broken, words = FAULTS[fault]
     monkeypatch.setattr("minitune.kernels.swiglu.swiglu_backward", broken)
     where = A100, ON_CPU, torch.float16, read_spec(tiny / "config.json")
@@ -83,7 +83,7 @@ def test_a_kernel_that_fails_at_start_up_gives_way_to_its_twin(fault, tiny, monk
 
 
 @pytest.mark.interpreter
-def test_when_nothing_launches_the_twins_are_left_and_not_the_plain_path(tiny, monkeypatch, capsys):
+def test_when_nothing_launches_the_fallbacks_are_left_and_not_the_plain_path(tiny, monkeypatch, capsys):
     monkeypatch.setattr("triton.runtime.interpreter.GridExecutor.__call__", lambda *a, **k: raises())
     spec = read_spec(tiny / "config.json")
     assert checked_backend(settings("auto"), A100, ON_CPU, torch.float16, spec) == FUSED
@@ -117,7 +117,7 @@ def test_flash_with_a_wrong_mask_fails_its_check(fault, dtype):
         assert "differs from its PyTorch fallback" in selftest.check(FLASH, SMALL, ON_CPU.device, dtype).problem
 
 
-def test_a_run_on_a_card_whose_flash_is_top_left_trains_without_it(tiny, capsys):
+def test_a_run_on_a_gpu_whose_flash_is_top_left_trains_without_it(tiny, capsys):
     where = replace(A100, triton_problem="no Triton"), ON_CPU, torch.bfloat16, read_spec(tiny / "config.json")
     with flash_on_cpu():
         assert checked_backend(settings("auto"), *where).fast == {FLASH}
@@ -181,7 +181,7 @@ def test_the_table_names_a_kernel_that_raises(monkeypatch, capsys):
 
 @pytest.fixture
 def casts_as_on_sm89(monkeypatch):
-    """For that card, Triton 3.6 goes from fp32 to FP8 by way of fp16, and truncates on the first leg."""
+    """For that GPU, Triton 3.6 goes from fp32 to FP8 by way of fp16, and truncates on the first leg."""
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
     to_fp8 = InterpreterBuilder.create_fp_to_fp
@@ -195,7 +195,7 @@ def casts_as_on_sm89(monkeypatch):
 
 
 @pytest.mark.interpreter
-def test_fp8_passes_on_a_card_that_rounds_twice(casts_as_on_sm89, monkeypatch):
+def test_fp8_passes_on_a_gpu_that_rounds_twice(casts_as_on_sm89, monkeypatch):
     where = replace(SMALL, hidden=256), ON_CPU.device, torch.float32
     assert selftest.check("fp8", *where) == selftest.Result(0.0, None)
     monkeypatch.setattr("minitune.kernels.fp8._round_to_odd", lambda x: x)
@@ -204,7 +204,7 @@ def test_fp8_passes_on_a_card_that_rounds_twice(casts_as_on_sm89, monkeypatch):
 
 @pytest.mark.interpreter
 @pytest.mark.parametrize("dtype", [fp8.VALUES, fp8.GRADIENTS], ids=["e4m3", "e5m2"])
-def test_such_a_card_rounds_every_tie_and_its_neighbours_as_pytorch_does(dtype, casts_as_on_sm89):
+def test_such_a_gpu_rounds_every_tie_and_its_neighbours_as_pytorch_does(dtype, casts_as_on_sm89):
     codes = torch.arange(128, dtype=torch.uint8).view(dtype).float()
     codes = codes[codes.isfinite()]
     ties = (codes[1:] + codes[:-1]) / 2

@@ -42,7 +42,7 @@ FAMILIES = [*ONE_OF_EACH, "v3, balanced", *newer.ONE_OF_EACH]
 @pytest.mark.slow
 @pytest.mark.unhurried
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_gives_the_plain_codes_update(job, family, tmp_path):
+def test_every_family_gives_the_references_update(job, family, tmp_path):
     is_older = family in VARIANTS
     base = (write_model if is_older else newer.write)(
         tmp_path / "base", (VARIANTS if is_older else newer.VARIANTS)[family]
@@ -214,6 +214,6 @@ def test_a_fork_gets_branches_and_a_prepare_stage(job, tiny, capsys):
         (lambda policy, examples: [one.with_columns(wins=[1.0]) for one in examples], "has 2 branches"),
     ],
 )
-def test_a_slip_in_prepare_is_named(job, prepare, message):
+def test_a_mistake_in_prepare_is_named(job, prepare, message):
     with pytest.raises(minitune.UserError, match=message):
         minitune.train(job.config, job.given("dpo"), objective=minitune.Objective(winners_loss, len, prepare=prepare))

@@ -69,7 +69,7 @@ def test_the_command_takes_columns_and_shows_the_prompt(run, command, how, tmp_p
     assert EXPECTED in (json.loads(printed.out)["full_prompt"] if "--file" in arguments else printed.err)
 
 
-def test_a_chat_says_how_to_set_a_column_and_outlives_a_slip(run, command, monkeypatch):
+def test_a_chat_says_how_to_set_a_column_and_outlives_a_mistake(run, command, monkeypatch):
     lines = "/column chanel=web\n/column channel=web\n/column Ticket Text=a\nHi\n"
     monkeypatch.setattr("sys.stdin", io.StringIO(lines))
     said = command("generate", run.output, *BRIEFLY).err

@@ -199,7 +199,7 @@ def test_a_base_that_has_changed_is_refused(job, tmp_path, command):
         ("qwen3", "lora.rank=2", False),
     ],
 )
-def test_what_vllm_cannot_serve_is_said(job, variant, setting, warned, tmp_path, capsys):
+def test_what_vllm_cannot_serve_is_reported(job, variant, setting, warned, tmp_path, capsys):
     job.train(f"model.name={write_tokenizer(write_model(tmp_path / 'base', VARIANTS[variant]))}", setting)
     assert ("vLLM" in capsys.readouterr().err) == warned
 

@@ -100,7 +100,7 @@ KERNEL_CASES = ["mistral", "falcon-rw", "v2-lite", "qwen3.5", "gemma-4-e", "gpt-
     "device", [pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("cpu", marks=pytest.mark.interpreter)]
 )
 @pytest.mark.parametrize("name", slow_but(["falcon-rw"], KERNEL_CASES))
-def test_the_kernels_and_on_a_card_the_graph_give_what_the_plain_code_does(name, device, tmp_path, capsys):
+def test_the_kernels_and_on_a_gpu_the_graph_give_what_the_reference_code_does(name, device, tmp_path, capsys):
     folder, _ = written_to(tmp_path, name)
     backend = TRITON if device == "cuda" else Backend(frozenset([CACHED, "delta_rule"]))
     sampler = sampler_of(load_model(folder, backend, device), most_slots=2)
@@ -137,7 +137,7 @@ FORKS = {
 
 @pytest.mark.interpreter
 @pytest.mark.parametrize("fork", FORKS)
-def test_a_graph_that_fails_its_check_gives_way(fork, tiny, capsys):
+def test_a_graph_that_fails_its_check_falls_back(fork, tiny, capsys):
     change, words = FORKS[fork]
     model = load_model(tiny, Backend(frozenset([CACHED])))
     model.blocks[1].register_forward_pre_hook(lambda _, arguments: (change(*arguments), arguments[1]))
@@ -208,7 +208,7 @@ def test_the_cache_stays_within_its_memory_and_the_answers_stay_the_same(tiny, m
     assert max(sum(cache.values()) for cache in passes.caches) <= memory
 
 
-def test_one_answer_is_written_even_with_no_memory_to_spare_and_that_is_said(tiny, capsys):
+def test_one_answer_is_written_even_with_no_memory_to_spare_and_that_is_reported(tiny, capsys):
     model = load_model(tiny, ON_A_CPU, method="qlora")
     assert_alike(write(sampler_of(model, spare=0), PROMPTS[:2]), write(sampler_of(model), PROMPTS[:2]))
     assert capsys.readouterr().err.count("train.memory") == 1
@@ -282,7 +282,7 @@ def test_while_memory_is_free_qlora_dequantises_once_and_its_adapters_add_no_lau
     assert write(sampler, PROMPTS)[0] == expected[0]
 
 
-def test_an_edited_dora_is_not_folded_away(tiny, monkeypatch):
+def test_an_edited_dora_is_not_merged_away(tiny, monkeypatch):
     forward = DoRA.forward
     monkeypatch.setattr(DoRA, "forward", lambda *arguments: 1.1 * forward(*arguments))
     found, expected = (

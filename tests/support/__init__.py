@@ -65,4 +65,4 @@ def assert_all_close(found, expected, limit):
 
 def skip_without(dtype, device):
     if device == "cuda" and dtype == torch.bfloat16 and torch.cuda.get_device_capability() < (8, 0):
-        pytest.skip("this card has no bf16")
+        pytest.skip("this GPU has no bf16")

@@ -1,4 +1,4 @@
-"""Runs whole steps on the meta device, down the CUDA path, compiling every launch for a named card.
+"""Runs whole steps on the meta device, down the CUDA path, compiling every launch for a named GPU.
 
     python -m tests.support.cuda_trace T4 FOLDER      # FOLDER holds a config.json; prints JSON
 

@@ -62,7 +62,7 @@ def install():
 
 
 def launching_kernels():
-    """In here Triton's interpreter takes this device's tensors, and like a card, none of the host's."""
+    """In here Triton's interpreter takes this device's tensors, and like a GPU, none of the host's."""
     from triton.runtime.interpreter import GridExecutor
 
     interpret = GridExecutor.__call__

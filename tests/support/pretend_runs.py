@@ -127,7 +127,7 @@ def compare(case, folder):
 
 
 def refusals():
-    """What the device says to each slip, or None if it lets it pass."""
+    """What the device says to each mistake, or None if it lets it pass."""
     x = torch.ones(3, 3, device=pretend_device.NAME)
     slips = {
         "add": lambda: x + torch.ones(3),

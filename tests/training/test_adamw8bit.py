@@ -50,7 +50,7 @@ def test_zero_and_tiny_gradients_take_no_wild_step_and_the_state_is_2_bytes_a_we
 
 @EACH_KERNEL
 @pytest.mark.parametrize("shape", [(7, 600), (3, 256), (40, 3), (1100,)])
-def test_the_kernel_keeps_the_twins_state_and_follows_adamw(backend, device, shape):
+def test_the_kernel_keeps_the_fallbacks_state_and_follows_adamw(backend, device, shape):
     sizes = torch.randn(shape).exp()
     sizes[0] = 0
     gradients = [(sizes * torch.randn(shape)).to(device) for _ in range(6)]

@@ -23,7 +23,7 @@ GIB = 2**30
 @pytest.mark.unhurried
 @pytest.mark.parametrize("method", ["qlora", pytest.param("full", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("variant", slow_but(["gemma-4-e"], [*ONE_OF_EACH, "qwen3.5-moe with a tower"]))
-def test_two_sharded_ranks_with_every_shortcut_agree_with_the_plain_code_on_one(job, variant, method, tmp_path):
+def test_two_sharded_ranks_with_every_shortcut_agree_with_the_reference_code_on_one(job, variant, method, tmp_path):
     # Three full steps of the usual tiny Qwen3.5 turn a change of one bit in its embedding into 3e-5 of the loss.
     write = newer.write_for_16_bits if (variant, method) == ("qwen3.5-moe", "full") else newer.write
     base = write(tmp_path / "base", VARIANTS[variant])

@@ -67,7 +67,7 @@ def test_131072_tokens_fit_in_22_gib(plan, eight_b):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("setting", "offload"), [("train.memory=23GiB", "activations"), ("train.offload=all", "all")])
-def test_70b_fits_on_two_24_gb_cards(plan, setting, offload):
+def test_70b_fits_on_two_24_gb_gpus(plan, setting, offload):
     model = f"model.name={real('configs/Llama-3.1-70B-Instruct')}"
     found = plan(model, QLORA, "train.devices=2", setting, "--gpu", "3090")
     assert found["fits"] and (found["shard"], found["offload"]) == ("all", offload)

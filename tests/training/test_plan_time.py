@@ -83,7 +83,7 @@ def test_what_is_set_stays_and_an_earlier_releases_run_keeps_its_micro_batch(tmp
     assert earlier.micro_tokens == 8192 and earlier.recomputed == fixed.recomputed
 
 
-def test_a_card_with_nothing_free_has_a_budget_of_zero(tmp_path):
+def test_a_gpu_with_nothing_free_has_a_budget_of_zero(tmp_path):
     settings = "data.max_length=17", "train.shard=none"
     plan = planner_for(tmp_path, LLAMA, replace(H100, memory=2**20), *settings).plan()
     assert plan.budget == 0 and "train.memory is 0.00 GiB" in plan.problem
@@ -98,11 +98,11 @@ def test_a_card_with_nothing_free_has_a_budget_of_zero(tmp_path):
         ("Tesla T4", "t4"),
     ],
 )
-def test_a_card_is_known_by_its_drivers_name(name, key):
+def test_a_gpu_is_known_by_its_drivers_name(name, key):
     assert rates_of(replace(H100, name=name), torch.float16) == rates_of(named_gpu(key), torch.float16)
 
 
-def test_an_unknown_card_gets_a_stated_assumption():
+def test_an_unknown_gpu_gets_a_stated_assumption():
     assumption = rates_of(replace(H100, name="NVIDIA Z9"), torch.float16).assumption
     assert "A6000's published rates" in assumption and "NVIDIA Z9 are not known" in assumption
 

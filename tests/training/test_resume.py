@@ -157,7 +157,7 @@ def test_a_template_that_writes_the_date_resumes_on_another_day(job, stop_after,
     assert job.exit_code(f"data.chat_template={tmp_path / 't.jinja'}") == 0 and job.metrics("step")[-1] == 3
 
 
-def test_a_damaged_or_unfinished_checkpoint_is_passed_over_and_that_is_said(job, stop_after, capsys):
+def test_a_damaged_or_unfinished_checkpoint_is_passed_over_and_that_is_reported(job, stop_after, capsys):
     expected, lines = job.train(*JOB), history(job)
     stop_after(4)
     job.exit_code(*JOB, "train.save_every=1", "--restart")

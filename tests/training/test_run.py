@@ -170,7 +170,7 @@ def test_the_grpo_quickstart_learns_to_add(smol, tmp_path):
 
 
 @pytest.mark.slow
-def test_compiling_gives_the_twins_result_and_new_batches_never_compile_again(job, monkeypatch, capsys):
+def test_compiling_gives_the_fallbacks_result_and_new_batches_never_compile_again(job, monkeypatch, capsys):
     write_jsonl(job.data, [{"question": f"{i} " * (5 + 7 * i), "answer": f"{i}. " * (2 + 3 * i)} for i in range(12)])
     settings = "train.steps=6", "train.batch_size=2", "train.optimizer=sgd"
     expected = job.train(*settings)

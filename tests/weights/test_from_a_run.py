@@ -93,7 +93,7 @@ def test_a_plain_adapter_names_its_base(job, tiny, tmp_path):
     assert_all_close(job.train(f"model.adapter={tmp_path / 'start'}"), expected, 0)
 
 
-def test_another_base_is_said_or_refused(job, tiny, tmp_path, capsys):
+def test_another_base_is_reported_or_refused(job, tiny, tmp_path, capsys):
     assert job.exit_code(STOP) == 0
     start = f"model.adapter={job.output.rename(tmp_path / 'earlier')}"
     narrow = write_model(tmp_path / "narrow", intermediate_size=64)

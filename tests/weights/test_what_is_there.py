@@ -114,7 +114,7 @@ def test_an_adapter_beside_the_weights_goes_on_top_as_in_transformers(both, job,
     assert run.evaluate().loss == pytest.approx(job.metrics("eval_loss")[-1], rel=1e-6)
 
 
-def test_where_that_adapter_is_not_used_it_is_said(both, job, tiny, tmp_path, hub, capsys):
+def test_where_that_adapter_is_not_used_it_is_reported(both, job, tiny, tmp_path, hub, capsys):
     peft_adapter(tiny, tmp_path / "other")
     other = ModelSource(read_config(job.config, [f"model.name={both}", f"model.adapter={tmp_path / 'other'}"]))
     assert other.adapter.files.folder.name == "other" and "takes its place" in capsys.readouterr().err

@@ -1,4 +1,4 @@
-"""Runs on a card of which other programs hold more or less. The card is described, and the CPU computes."""
+"""Runs on a GPU of which other programs hold more or less. The GPU is described, and the CPU computes."""
 
 import json
 from dataclasses import replace
