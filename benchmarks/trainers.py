@@ -79,16 +79,16 @@ def train_minitune(job: Job, recorder: Recorder) -> None:
     from minitune.io.process import paused_gc
 
     with paused_gc():  # as the command line does
-        from minitune.run.loop import run
+        from minitune.run import loop
     from harness.step_profile import StepProfile
 
-    prepare = run.prepare
+    prepare = loop.prepare
     profile = None
 
     def prepare_and_note_the_plan(*arguments: Any) -> Any:
         prepared = prepare(*arguments)
-        layout = prepared.plan.layout.describe(prepared.model.spec.layers)
-        recorder.note(planned=prepared.plan.peak_bytes, settings=f"{layout}; {prepared.model.backend}")
+        plan, model = prepared.planned.plan, prepared.planned.model
+        recorder.note(planned=plan.peak_bytes, settings=f"{plan.layout.describe(model.spec.layers)}; {model.backend}")
         return prepared
 
     def on_step(line: dict[str, Any]) -> None:
@@ -96,14 +96,14 @@ def train_minitune(job: Job, recorder: Recorder) -> None:
         recorder.step(line["loss"])
         try:
             if line["step"] + 1 == job.get("profile"):
-                profile = StepProfile(on_card=job["device"] == "cuda")
+                profile = StepProfile(on_gpu=job["device"] == "cuda")
             elif line["step"] == job.get("profile") and profile:
                 recorder.note(profile=profile.finish())
         except Exception:  # a profiler that does not work must not cost the run
             recorder.note(profile_error=traceback.format_exc())
 
-    run.prepare = prepare_and_note_the_plan
-    run(read_config(None, [*settings_of(job), *job.get("settings", [])]), on_step=on_step)
+    loop.prepare = prepare_and_note_the_plan
+    loop.run(read_config(None, [*settings_of(job), *job.get("settings", [])]), on_step=on_step)
 
 
 def train_peer(job: Job, recorder: Recorder) -> None:

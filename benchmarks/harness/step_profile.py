@@ -23,10 +23,10 @@ class Span(NamedTuple):
 class StepProfile:
     """Records from when it is made until `finish`. On a CPU, PyTorch's operators stand in for kernels."""
 
-    def __init__(self, on_card: bool) -> None:
-        self.on_card = on_card
+    def __init__(self, on_gpu: bool) -> None:
+        self.on_gpu = on_gpu
         # Recording the host's operators as well would slow the launches, and make the GPU look idler than it is.
-        self.profiler = profile(activities=[ProfilerActivity.CUDA if on_card else ProfilerActivity.CPU])
+        self.profiler = profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU])
         self._wait()
         self.profiler.start()
         self.started = time.perf_counter()
@@ -42,13 +42,13 @@ class StepProfile:
         return summarise(spans) | {"seconds": seconds}
 
     def _is_kernel(self, event: Any) -> bool:
-        if self.on_card:
+        if self.on_gpu:
             return event.device_type == DeviceType.CUDA and not event.is_user_annotation
         is_nested = event.cpu_parent is not None and event.cpu_parent.name.startswith("aten::")
         return event.name.startswith("aten::") and not is_nested
 
     def _wait(self) -> None:
-        if self.on_card:
+        if self.on_gpu:
             torch.cuda.synchronize()
 
 

@@ -30,11 +30,11 @@ from minitune.weights.source import ModelSource
 def machine(request: Job) -> dict[str, Any]:
     """A description of it, with a large matmul's best rate."""
     hardware = detect(request["device"])
-    on_card = hardware.kind == "cuda"
-    dtype = request.get("dtype") or ("bf16" if hardware.bf16 else "fp16" if on_card else "fp32")
-    free, total = torch.cuda.mem_get_info() if on_card else (hardware.memory, hardware.memory)
+    on_gpu = hardware.kind == "cuda"
+    dtype = request.get("dtype") or ("bf16" if hardware.bf16 else "fp16" if on_gpu else "fp32")
+    free, total = torch.cuda.mem_get_info() if on_gpu else (hardware.memory, hardware.memory)
 
-    width = request.get("width") or (8192 if on_card else 2048)
+    width = request.get("width") or (8192 if on_gpu else 2048)
     return {
         "device": hardware.kind,
         "name": hardware.name,

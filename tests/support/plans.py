@@ -11,9 +11,9 @@ from minitune.weights.source import ModelSource
 from tests.support.tiny import write_config
 
 
-def planner_for(folder, shape, hardware, *settings, objective=None, change=lambda config: config):
+def planner_for(folder, shape, hardware, *settings, objective=None):
     write_config(folder, shape)
-    config = change(read_config(None, [f"model.name={folder}", *settings], needs_data=False))
+    config = read_config(None, [f"model.name={folder}", *settings], needs_data=False)
     model = ModelSource(config).set_up(hardware, None)
     ranks = Ranks(torch.device("cpu"), world_size=config.train.devices)
     sample = DataSample.assumed(config)

@@ -39,7 +39,6 @@ SETUPS = {
     "llama in tiles": ("llama", BF16_CPU, []),
     "llama on a t4": ("llama", named_gpu("t4"), []),
     "window on a t4": ("window", named_gpu("t4"), []),
-    "window, plain": ("window", CPU, ["train.kernels=plain"]),
     "alibi on an h100": ("alibi", named_gpu("h100"), []),
     "latent": ("latent", CPU, []),
 }

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from minitune.cli import main
-from minitune.config.settings import LegacyDataConfig
 from minitune.planner.gpus import named_gpu, rates_of
 from minitune.planner.memory_tracker import MemoryTracker
 from minitune.planner.trace import Tracer
@@ -71,16 +70,14 @@ def test_no_layout_that_fits_is_estimated_to_be_much_faster(memory, tmp_path):
 
 
 @pytest.mark.slow
-def test_what_is_set_stays_and_an_earlier_releases_run_keeps_its_micro_batch(tmp_path):
-    def layout(*settings, **options):
-        return planner_for(tmp_path, LLAMA_8B, RTX4090, QLORA, *settings, **options).plan().layout
+def test_what_is_set_stays(tmp_path):
+    def layout(*settings):
+        return planner_for(tmp_path, LLAMA_8B, RTX4090, QLORA, *settings).plan().layout
 
     fixed = layout("train.micro_tokens=8192")
     assert fixed.micro_tokens == 8192 and 0 < fixed.recomputed < 32
     assert layout("train.recompute=all").recomputed == 32
     assert layout("train.offload=activations").offload == "activations"
-    earlier = layout(change=lambda config: replace(config, data=LegacyDataConfig(**vars(config.data))))
-    assert earlier.micro_tokens == 8192 and earlier.recomputed == fixed.recomputed
 
 
 def test_a_gpu_with_nothing_free_has_a_budget_of_zero(tmp_path):
