@@ -302,7 +302,8 @@ def under_torchrun(script, *arguments):
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
 
 
-@pytest.mark.parametrize("shard", ["all", pytest.param("none", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("shard", ["all", "none"])
 def test_the_sft_example_under_torchrun(job, shard):
     settings = "model.quantize=nf4", "train.optimizer=sgd"
     expected, losses = job.train(*settings), job.metrics("loss")

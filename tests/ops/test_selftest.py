@@ -159,6 +159,7 @@ def test_every_fast_path_has_a_case_and_a_row_in_the_docs():
 
 
 @pytest.mark.interpreter
+@pytest.mark.slow
 def test_the_table(monkeypatch, capsys):
     monkeypatch.setattr(selftest, "Widths", lambda: SMALL)
     assert main(["selftest"]) == 0

@@ -81,8 +81,9 @@ def test_a_killed_run_resumes_bit_for_bit(job, case, monkeypatch):
     assert [job.metrics(key) for key in ("loss", "reward_margin", "eval_loss")] == history
 
 
+@pytest.mark.slow
 @pytest.mark.unhurried
-@pytest.mark.parametrize("objective", slow_but(["kto"], ["dpo", "kto"]))
+@pytest.mark.parametrize("objective", ["dpo", "kto"])
 def test_full_fine_tuning_keeps_the_references_scores_and_no_second_model(job, objective, monkeypatch, capsys):
     monkeypatch.delattr(StartingWeights, "keep")
     settings = [job.given(objective), "train.method=full", "train.schedule=constant", "train.warmup_steps=0"]
