@@ -254,13 +254,13 @@ class Trainer:
         for start in range(0, len(examples), PACKED_AT_ONCE):
             group = [replace(example, columns={}) for example in examples[start : start + PACKED_AT_ONCE]]
             for batch in self._pack(group):
-                values = iter(
-                    [value.to("cpu", copy=True) for value in self.root(function, batch.to(self.ranks.device))]
-                )
+                on_device = self.root(function, batch.to(self.ranks.device))
+                values = (value.to("cpu", copy=True) for value in on_device)  # in the order of the batch's branches
                 for owner in batch.owners.unique_consecutive().tolist():
                     branches = group[owner].branches
                     mine[start + owner] = [next(values) if one.n_supervised else torch.empty(0) for one in branches]
-        scores = {place: own for share in self.ranks.all_gather(mine) for place, own in share.items()}
+                del on_device, values  # or they would stay in memory during the next pass
+        scores = self.ranks.merge(mine)
         return [scores.get(i) or [torch.empty(0)] * example.n_branches for i, example in enumerate(examples)]
 
     def keep_start(self) -> None:
@@ -311,7 +311,7 @@ class Trainer:
         while self.planned.plan.layout.shard and any(self.ranks.all_gather(False)):  # another rank is still writing
             with torch.no_grad():
                 self.root(Decoder.next_logits, *idle_pass(self.ranks.device))
-        answers = {place: own for share in self.ranks.all_gather(mine) for place, own in share.items()}
+        answers = self.ranks.merge(mine)
         return [answers[place] for place in range(len(prompts))]
 
     def sampler(self, memory: int, around: Callable[[], AbstractContextManager[Any]] = nullcontext) -> Sampler:

@@ -38,8 +38,7 @@ def on_every_rank(
     kind = device_kind(config.device)
     if _is_under_torchrun():
         return _under_torchrun(kind, work, on_message)
-    present = torch.cuda.device_count() if kind == "cuda" else 1
-    size = present if config.devices == "all" else config.devices
+    present, size = _count_devices(config, kind)
     if size > present and kind != "cpu":
         raise UserError(f"train.devices is {size}, and PyTorch sees {present} of kind {kind}. Lower train.devices.")
     if size > 1:
@@ -55,14 +54,19 @@ def join_ranks(config: TrainConfig) -> Ranks:
     kind = device_kind(config.device)
     if _is_under_torchrun():
         return _join_torchrun(kind)
-    present = torch.cuda.device_count() if kind == "cuda" else 1
-    size = present if config.devices == "all" else config.devices
+    _, size = _count_devices(config, kind)
     if size > 1:
         raise UserError(
             f"train.devices is {config.devices}, and a Trainer cannot start your loop in other processes. "
             f"Run the script with `torchrun --nproc-per-node {size}`, or set train.devices=1."
         )
     return Ranks(torch.device(kind))
+
+
+def _count_devices(config: TrainConfig, kind: str) -> tuple[int, int]:
+    """How many there are, and how many train.devices asks for."""
+    present = torch.cuda.device_count() if kind == "cuda" else 1
+    return present, present if config.devices == "all" else config.devices
 
 
 def _is_under_torchrun() -> bool:

@@ -44,6 +44,10 @@ class Ranks:
             dist.all_gather_object(values, value, self.hosts)
         return values
 
+    def merge(self, mine: dict[int, T]) -> dict[int, T]:
+        """Every rank's share of some results, as one dict on every rank."""
+        return {place: result for share in self.all_gather(mine) for place, result in share.items()}
+
     def barrier(self) -> None:
         self.all_gather(None)
 

@@ -58,9 +58,8 @@ class Estimator:
         steps = self.workloads.batches(layout.micro_tokens)
         seconds = 0.0
         for batch in (batch for step in steps for batch in step):
-            seconds += self._seconds(self.work_of_pass(batch, layout)) + self._copying_seconds(
-                layout, len(batch.tokens)
-            )
+            seconds += self._seconds(self.work_of_pass(batch, layout))
+            seconds += self._copying_seconds(layout, len(batch.tokens))
         return seconds / len(steps) + self._update_seconds(layout)
 
     def work_of_pass(self, batch: Batch, layout: Layout) -> Work:
@@ -68,9 +67,8 @@ class Estimator:
         work = self._extended(n_tokens).in_blocks
         if layout.recomputed:
             again = self._recomputing(work)
-            in_chunks = (
-                layout.offload != "none" and n_tokens > MLP_TOKENS
-            )  # then the MLP, which is most of it, runs thrice
+            # In chunks, the MLP runs thrice, and it is most of the work.
+            in_chunks = layout.offload != "none" and n_tokens > MLP_TOKENS
             work += again * ((2 if in_chunks else 1) * layout.recomputed / self.layers)
         work += self._extended(len(batch.logits_indices)).outside  # only supervised tokens reach the head
         return work + Work(flops=attention_flops(self.model, batch, layout.recomputed))
@@ -161,9 +159,8 @@ class Estimator:
         example = self.workloads.sample.longest[0]
         if example.n_branches > MOST_BRANCHES:  # the objective may need a pair, but hardly so many
             example = example.branches[0]
-        length = (
-            n_tokens // example.n_branches + packing.skip
-        )  # when skipping, a branch's last token never enters the model
+        # When skipping, a branch's last token never enters the model.
+        length = n_tokens // example.n_branches + packing.skip
         (batch,) = pack([shaped_like(example, length)], packing)
         return self.trace(Workload(batch, accumulates=True, held_out=None), recompute)
 

@@ -105,8 +105,9 @@ def _check_column(example: Example, value: Any, where: str) -> None:
         )
     has_tensors = any(map(is_token_column, value))
     for branch, own in zip(example.branches, value, strict=True):
-        is_whole = is_token_column(own) and len(own) == branch.n_supervised if has_tensors else _is_number(own)
-        if branch.n_supervised and not is_whole:
+        has_a_row_each = is_token_column(own) and len(own) == branch.n_supervised
+        is_right = has_a_row_each if has_tensors else _is_number(own)
+        if branch.n_supervised and not is_right:
             raise UserError(
                 f"{where} has {describe(own)} for a branch with {counted(branch.n_supervised, 'supervised token')}. "
                 "Give each branch a number, or a tensor with a row for each of those tokens."
