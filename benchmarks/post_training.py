@@ -37,7 +37,7 @@ Row = dict[str, Any]
 
 
 def pairs(problems: list[Row], model: minitune.Model) -> Iterator[Row]:
-    solutions = [row for row in problems if len(model.tokenizer.encode(row["answer"])[0]) in ANSWER_TOKENS]
+    solutions = [row for row in problems if len(model.tokenizer.encode(row["answer"])) in ANSWER_TOKENS]
     for number, (own, other) in enumerate(pairwise(solutions)):
         prompt = own["question"]
         for solved in problems[number : number + 30]:

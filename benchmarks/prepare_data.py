@@ -55,12 +55,14 @@ def as_prompts_and_completions(chats: Path) -> Path:
 
 def ready_minitune(path: Path) -> Callable[[], int]:
     from minitune.config import DataConfig
-    from minitune.data.chats.tokens.tokenizer import Tokenizer
     from minitune.data.dataset import load_dataset
+    from minitune.data.encoder import Encoder
+    from minitune.data.tokenizer.tokenizer import Tokenizer
     from minitune.io.hub import ModelFiles
 
     tokenizer = Tokenizer(ModelFiles(MODEL))
-    return lambda: len(load_dataset(DataConfig(str(path)), tokenizer, 49152, seed=0).train)
+    config = DataConfig(str(path))
+    return lambda: len(load_dataset(config, Encoder(config, tokenizer), seed=0).train)
 
 
 def ready_trl(path: Path) -> Callable[[], int]:

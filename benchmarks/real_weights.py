@@ -68,7 +68,7 @@ def main() -> int:
         before, *_, after = (line["eval_loss"] for line in lines if "eval_loss" in line)
 
         tuned = minitune.load(run)
-        examples = list(load_dataset(tuned.config.data, tuned.tokenizer, 2**31, 0).train)
+        examples = list(load_dataset(tuned.config.data, tuned.encoder, 0).train)
         prompt = tuned.prompts.encode(QUESTION)
         our_answer = [drawn.token for drawn in tuned.write([prompt], Sampling(MOST_TOKENS), "tuned")]
         text = tuned.tokenizer.decode(our_answer)

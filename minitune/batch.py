@@ -41,6 +41,7 @@ class Example:
     source: str = ""  # file:line
     columns: Mapping[str, Any] = field(default_factory=dict)  # for the objective: see `with_columns`
     cuts: tuple[int, ...] = ()  # where each branch but the first begins
+    row: Any = None  # what it was made from, if scorers will need that
 
     def __post_init__(self) -> None:
         """Lists and tensors will do too."""
@@ -71,7 +72,8 @@ class Example:
         branches = []
         for i, (start, end) in enumerate(pairwise([0, *self.cuts, len(self)])):
             columns = {name: value[i] if isinstance(value, list) else value for name, value in self.columns.items()}
-            branches.append(Example(self.tokens[start:end], self.supervised[start:end], self.source, columns))
+            own = slice(start, end)
+            branches.append(Example(self.tokens[own], self.supervised[own], self.source, columns, row=self.row))
         return branches
 
     @property

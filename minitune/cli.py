@@ -169,23 +169,13 @@ def _preview(args: argparse.Namespace) -> int:
     config = read_config(args.config, args.overrides)
     if args.eval and config.data.eval is None:
         raise UserError("--eval needs held-out data. Set data.eval.")
-    from minitune.data.chats.encoder import Encoder
     from minitune.data.dataset import load_dataset
-    from minitune.data.preview import SHOWN, preview, preview_prompts
-    from minitune.data.questions import PromptRows
+    from minitune.data.preview import preview
     from minitune.store.earlier import open_source, with_base
 
     source = open_source(with_base(config))
-    vocab = source.vocab
-    data = load_dataset(config.data, source.tokenizer, vocab, config.train.seed, objective=config.train.objective)
-    examples = data.eval if args.eval else data.train
-    if data.form != "prompts":
-        preview(examples, source.tokenizer, args.limit, args.json, data.form)
-        return 0
-    key = "data.eval" if args.eval and not isinstance(config.data.eval, float) else "data.train"
-    rows = PromptRows(key, config.data, Encoder(source.tokenizer, data.template, config.data))
-    shown = examples[: args.limit or (None if args.json else SHOWN)]
-    preview_prompts([rows.question(example) for example in shown], source.tokenizer, args.json)
+    data = load_dataset(config.data, source.encoder(), config.train.seed, config.train.objective)
+    preview(data.eval if args.eval else data.train, source.tokenizer, args.limit, args.json, data.form)
     return 0
 
 

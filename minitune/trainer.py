@@ -27,8 +27,8 @@ from torch import Tensor
 
 from minitune.batch import Batch, Example
 from minitune.config.row_forms import ROW_FORMS, check_mappings
+from minitune.data.dataset import RowEncoder
 from minitune.data.packing import pack
-from minitune.data.row_encoder import RowEncoder
 from minitune.distributed.group import mesh_of
 from minitune.errors import RunError, UserError
 from minitune.hardware import seeded
@@ -111,8 +111,10 @@ class Trainer:
         form = "prompts" if prompts else ROW_FORMS[self.config.train.objective]
         if form != "prompts":
             check_mappings(self._rows.config, self.config.train.objective)
-        rewards = self.planned.rewards
-        return self._rows.encode(rows, form, columns, rewards.add_rows if rewards else None)
+        examples = self._rows.encode(rows, form, columns)
+        if form == "prompts" and self.planned.rewards:
+            self.planned.rewards.check(examples)
+        return examples
 
     def forward_backward(self, examples: Sequence[Example], objective: Objective | None = None) -> dict[str, float]:
         """Adds the gradient of these examples' loss to each parameter's `.grad`. Returns it, and other figures.
@@ -367,7 +369,7 @@ class Trainer:
     @cached_property
     def _rows(self) -> RowEncoder:
         data = self.config.data
-        return RowEncoder(data.shared_mapping() or data, self.planned.encoder, self.planned.source.vocab)
+        return RowEncoder(data.shared_mapping() or data, self.planned.encoder)
 
     @cached_property
     def _folder(self) -> TrainerFolder:

@@ -38,7 +38,7 @@ def test_defaults(tmp_path):
         | dict.fromkeys(["chosen", "rejected", "label"])
         | {"ignore_keys": (), "template_vars": {}, "earlier_reasoning": "train"}
         | {"train": "t.jsonl", "chat_template": "auto", "supervise": "answers"}
-        | {"max_length": 2048, "too_long": "truncate", "bad_rows": "error"},
+        | {"max_length": "auto", "too_long": "drop", "bad_rows": "error", "encoding": "auto"},
         "train": dict.fromkeys(
             ["lr", "device", "shard", "offload", "micro_tokens", "recompute", "memory", "kernels"], "auto"
         )

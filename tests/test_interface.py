@@ -27,6 +27,7 @@ DATA += [
     "max_length=60",
 ]
 DATA += [f"supervise={x}" for x in ("answers", "last_answer", "all")] + ["bad_rows=error", "bad_rows=skip"]
+DATA += ["encoding=cp1252", "max_length=auto"]
 DATA += ["messages=null", "ignore_keys=[rating]", "template_vars={}", "train={path: DATA, repeat: 1.5}"]
 DATA += [f"too_long={x}" for x in ("truncate", "drop", "error")]
 DATA += ["earlier_reasoning=drop", "chosen=null", "rejected=null", "label=null"]

@@ -377,7 +377,7 @@ def test_a_recipe_fits_its_models_real_config(recipe, tmp_path):
     is_full = recipe in ("llama-3.1-8b-full", "fp8-shape")
     assert source.nf4 == (recipe != "added-token" and not is_full)
     assert any(linear.lora for linear in model.linears().values()) != is_full
-    assert len(load_dataset(config.data, source.tokenizer, len(model.head), 0).train) >= 3
+    assert len(load_dataset(config.data, source.encoder(), 0).train) >= 3
 
 
 @pytest.mark.parametrize(

@@ -2,22 +2,15 @@
 
 import re
 import unicodedata
-from datetime import datetime
 
 import pytest
 
 from minitune import UserError
 from minitune.cli import main
 from minitune.config.reader import KEYS, read_config
-from minitune.data.chats.messages import Chat
-from minitune.data.chats.templates.template import ChatTemplate
-from minitune.data.chats.tokens.tokenizer import Tokenizer
 from minitune.errors import counted, printable
 from minitune.io import progress
-from minitune.io.hub import ModelFiles
-from minitune.run.samples import last_message
 from minitune.run.summary import loss_text
-from tests.support import real
 from tests.support.jobs import write_jsonl
 
 TITLE = "\x1b]0;TITLE\x07"
@@ -58,36 +51,6 @@ def test_samples_show_messages_and_no_text_acts_on_the_terminal(job, capsys):
 def test_one_loss_is_not_said_to_have_gone_anywhere(job, capsys):
     job.train("train.steps=1", "data.eval=null")
     assert f"Training loss was {job.metrics('loss')[0]:.4f} at step 1.\n" in capsys.readouterr().out
-
-
-def assert_finds_the_last_message(source, tiny):
-    markers = re.findall(r"<[|｜][^<>]+[|｜]>|</?s>|\[/?[A-Z_]{4,}\]", source)
-    template = ChatTemplate(source, "t.jinja", Tokenizer(ModelFiles(str(tiny)), markers), datetime(2025, 1, 1))
-    question = {"role": "user", "content": "Which metal?\nOne word."}
-    for earlier in ([], [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]):
-        prompt = template.render(Chat([*earlier, question]), "a test", prompt=True)
-        assert last_message(prompt, template) == question["content"], prompt
-
-
-@pytest.mark.parametrize(
-    ("user", "assistant", "generation"),
-    [
-        ("<|im_start|>user\n@<|im_end|>\n", "<|im_start|>assistant\n@<|im_end|>\n", "<|im_start|>assistant\n<think>"),
-        ("[INST] @ [/INST]", " @</s>", ""),
-        ("### Instruction:\n@\n\n", "### Response:\n@</s>\n\n", "### Response:\n"),
-    ],
-    ids=["markers and roles", "brackets", "headings"],
-)
-def test_the_last_message_is_found_in_each_style_of_template(tiny, user, assistant, generation):
-    user, assistant = (turn.replace("@", "{{ m.content }}") for turn in (user, assistant))
-    turn = "{% if m.role == 'user' %}" + user + "{% else %}" + assistant + "{% endif %}"
-    ending = "{% if add_generation_prompt %}" + generation + "{% endif %}"
-    assert_finds_the_last_message("<s>Be kind. {% for m in messages %}" + turn + "{% endfor %}" + ending, tiny)
-
-
-def test_the_last_message_is_found_under_real_templates(tiny):
-    for path in sorted(real("templates").glob("*.jinja")):
-        assert_finds_the_last_message(path.read_text(encoding="utf-8"), tiny)
 
 
 def test_a_log_gets_an_occasional_line_and_a_terminal_a_bar(monkeypatch, capsys):

@@ -78,7 +78,7 @@ def prepare(job: Job) -> dict[str, Any]:
 
     config = read_config(None, settings_of(job | {"nf4": False}))
     source = ModelSource(config)
-    examples = list(load_dataset(config.data, source.tokenizer, source.spec.vocab, 0).train)
+    examples = list(load_dataset(config.data, source.encoder(), 0).train)
     steps = [examples[start : start + BATCH] for start in range(0, len(examples), BATCH)]
     # Sorting a step's examples does not change its update, and the peers then pad less.
     by_length = [example for step in steps for example in sorted(step, key=len)]

@@ -6,6 +6,8 @@ from typing import Literal
 from minitune.config.kinds import Auto, Count, Length, NonNegative, Number, Positive, Smoothing
 from minitune.errors import UserError
 
+MOST_SAMPLES = 1024
+MOST_GROUP_TOKENS = 2**21  # more than any GPU holds
 AUTO_LR = {
     "sft": {"lora": 2e-4, "full": 2e-5},
     "dpo": {"lora": 1e-5, "full": 1e-6},
@@ -60,6 +62,13 @@ class GrpoConfig:
     mask_truncated: bool = False
 
     def __post_init__(self) -> None:
+        if self.samples > MOST_SAMPLES:
+            raise UserError(f"grpo.samples is {self.samples:,}, and the most is {MOST_SAMPLES:,}. Lower it.")
+        if self.samples * self.max_tokens > MOST_GROUP_TOKENS:
+            raise UserError(
+                f"grpo.samples times grpo.max_tokens is {self.samples * self.max_tokens:,}, and a group's answers, "
+                f"which are trained in one pass, may have {MOST_GROUP_TOKENS:,} tokens. Lower one."
+            )
         if self.reward_weights and len(self.reward_weights) != len(self.rewards):
             raise UserError(
                 f"grpo.reward_weights has {len(self.reward_weights)} numbers, and grpo.rewards has "

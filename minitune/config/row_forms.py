@@ -32,6 +32,8 @@ def _what_does_not_suit(data: DataConfig, objective: str) -> str | None:
         return f"data.text is set, and train.objective is {objective}, which needs a prompt. Set data.prompt."
     if form != "answers" and data.supervise == "all":
         return f"data.supervise is all, and train.objective is {objective}, which scores answers alone. Remove it."
+    if form == "labels" and data.prompt is not None and data.response is None and data.label is not None:
+        return "data.prompt is set, and nothing says where the answer is. Set data.response."
     if form == "answers" and data.prompt is not None and data.response is None:
         return "data.prompt is set and data.response is not. Set both, or neither."
     return None

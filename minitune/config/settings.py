@@ -8,7 +8,7 @@ import os
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self
 
 from minitune.config.kinds import (
     Auto,
@@ -32,6 +32,7 @@ from minitune.errors import UserError, logger, suggest
 SECONDS_PER_UNIT = {"s": 1, "min": 60, "m": 60, "h": 3600, "d": 86400}
 POWER_OF_PREFIX = {"k": 1, "m": 2, "g": 3, "t": 4}
 TRACKER_NAMES = ("tensorboard", "wandb")
+USUAL_LENGTH = 2048  # what `data.max_length: auto` is for plain text's windows, and for a plan with no data
 SHAPE_KEYS = ("prompt", "response", "reasoning", "text", "messages", "chosen", "rejected")
 
 
@@ -138,8 +139,8 @@ class DataConfig:
     weight: str | None = None
     chat_template: Literal["auto", "none"] | str = "auto"
     supervise: Literal["answers", "last_answer", "all"] = "answers"
-    max_length: Length = 2048
-    too_long: Literal["truncate", "drop", "error"] = "truncate"
+    max_length: Auto | Length = "auto"
+    too_long: Literal["truncate", "drop", "error"] = "drop"
     bad_rows: Literal["error", "skip"] = "error"
     messages: str | None = None
     ignore_keys: tuple[str, ...] = ()
@@ -148,8 +149,7 @@ class DataConfig:
     chosen: str | None = None
     rejected: str | None = None
     label: str | None = None
-
-    legacy: ClassVar[bool] = False  # see `LegacyDataConfig`
+    encoding: Literal["auto"] | str = "auto"
 
     def __post_init__(self) -> None:
         if (self.chosen is None) != (self.rejected is None):
@@ -157,17 +157,27 @@ class DataConfig:
         for key in ("response", "text", "label") if self.chosen is not None else ():
             if getattr(self, key) is not None:
                 raise UserError(f"data.chosen and data.rejected are a row's answers, and data.{key} is set. Remove it.")
-        if self.response is not None and self.prompt is None:
-            raise UserError("data.response is set and data.prompt is not. Set both, or neither.")
         if self.reasoning is not None and self.response is None:
-            raise UserError("data.reasoning goes before an answer. Set data.prompt and data.response too.")
-        if self.text is not None and self.prompt is not None:
-            raise UserError("data.text and data.prompt are both set, and a row is one or the other. Remove one.")
+            raise UserError("data.reasoning goes before an answer. Set data.response too.")
+        for key in ("prompt", "response") if self.text is not None else ():
+            if getattr(self, key) is not None:
+                raise UserError(f"data.text and data.{key} are both set, and a row is one or the other. Remove one.")
         if self.messages is not None and (self.prompt is not None or self.text is not None):
             raise UserError("data.messages names a whole chat, and data.prompt or data.text is set too. Remove one.")
+        try:
+            "".encode("utf-8" if self.encoding == "auto" else self.encoding)
+        except (LookupError, ValueError):
+            raise UserError(
+                f"data.encoding is {self.encoding}, which Python does not know. Try utf-8 or cp1252."
+            ) from None
         for sources in (self.train, self.eval):
             for source in sources if isinstance(sources, tuple) else ():
                 self.of_source(source)  # which checks its mapping likewise
+
+    @property
+    def planned_length(self) -> int:
+        """Of the longest example, where there is no data to tell."""
+        return USUAL_LENGTH if self.max_length == "auto" else self.max_length
 
     def of_source(self, source: Source) -> Self:
         """How one source's rows become examples: these settings with its mapping, and with no list of sources."""
@@ -184,16 +194,6 @@ class DataConfig:
             return None
         changes: dict[str, Any] = sources[0].mapping if sources else {}
         return replace(self, **changes)
-
-
-class LegacyDataConfig(DataConfig):
-    """The `data:` of a run that was stored before format 3, which must go on as it began.
-
-    Where the rules have changed and the old reading was a fair one, such a run keeps it. Rows that it misread are
-    read rightly and listed (`Notes.misread`), and the run is then not resumed.
-    """
-
-    legacy = True
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,15 @@
-"""From files to packed batches. A training step needs only the first of these.
+"""From files to packed batches. A training step needs only chat.py and packing.py.
 
-packing.py           examples -> flat batches. minitune/batch.py says what both are.
-
-row_encoder.py       rows in memory -> examples, for `trainer.encode`
-dataset.py           the config -> the train and the eval examples, through the token cache (cache.py)
-prepare.py           files -> examples, as a stream. It calls these, in this order:
-  files/             a setting -> files -> rows
-  chats/             a row -> a chat or a text -> tokens
-  numeric_columns.py a row -> its weight, and the numbers that the objective asks for
-
-notes.py             counts whatever is cut, dropped or guessed
-report.py            says it, with the data's size, before training
-preview.py           `minitune preview`
+dataset.py      the config -> the train and the eval examples, through the token cache (cache.py, held_out.py)
+prepare.py      files -> examples, as a stream. It calls these, in this order:
+  files/        a setting -> files -> records
+  rows/         a record -> a conversation (messages.py)
+  chat.py       a chat -> its text, and the answers in it, by the model's template (templates/)
+  encoder.py    that text -> tokens (pieces.py, tokenizer/), and which are supervised
+  lengths.py    what becomes of an example that is too long
+packing.py      examples -> flat batches. minitune/batch.py says what both are.
+questions.py    a row -> the prompts that GRPO samples from and evaluation asks
+prompts.py      what a user types (typed_columns.py), or a file of rows -> the prompts of `generate`
+notes.py        counts whatever is cut, dropped or guessed, and report.py says it before training
+preview.py      `minitune preview`
 """

@@ -4,8 +4,10 @@
                   that it begins a further branch.
     index.bin     a row of INDEX for each example
     numbers.bin   float64, [examples, numeric columns]
-    about.json    the format, the files' and the numeric columns' names, the notes, and which token ids occur
-    checksum      of those four. A folder that the disk has damaged is made again.
+    prompts.bin   uint64, each example's prompts as hashes, by which a fraction is held out
+    rows.bin      JSON, each example's row, if scorers will need it
+    about.json    the files' and the numeric columns' names, the notes, and which token ids occur
+    checksum      of those. A folder that the disk has damaged is made again.
 
 It is written under another name and then renamed, so a folder that exists is whole. Its name is a hash of
 everything that decides the examples, so it is never out of date, and deleting it loses nothing but time.
@@ -13,6 +15,7 @@ Of several processes that want the same folder, one writes it, and the others wa
 """
 
 import atexit
+import copy
 import functools
 import hashlib
 import os
@@ -20,32 +23,37 @@ import shutil
 import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, Self, overload
 
 import numpy as np
 from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
 from minitune.batch import Example
+from minitune.data.held_out import prompt_groups
+from minitune.data.messages import Row
 from minitune.data.packing import Packing, Tree
 from minitune.errors import logger
 from minitune.io.atomic import atomic_write, discard, write_json
 from minitune.io.files import cache_folder, read_json
 
-FORMAT = 4
 ENTRIES = "tokens"  # two folders, side by side in the cache
 LOCKS = "locks"
+PARTS = ("tokens.bin", "index.bin", "numbers.bin", "prompts.bin", "rows.bin")
 CHECKSUM = "checksum"
 TOKEN = np.dtype("<u4")
+HASH = np.dtype("<u8")
 NUMBER = np.dtype("<f8")
 SUPERVISED = np.uint32(2**31)
 NEW_BRANCH = np.uint32(2**30)
 INDEX = np.dtype(
     [
         ("end", "<i8"),  # where its tokens end in tokens.bin
+        ("prompts_end", "<i8"),  # the same, in prompts.bin
+        ("row_end", "<i8"),  # and in rows.bin
         ("hash", "<u8"),  # of its tokens and their supervision
         ("length", "<i4"),
         ("longest", "<i4"),  # of its branches
@@ -56,26 +64,32 @@ INDEX = np.dtype(
     ]
 )
 BLOCK = 256  # examples that are written at once
+MOST_KINDS = 1000
+
+Prepared = tuple[Example, list[int]]  # with its `prompt_hashes`
 
 
 class Examples(Sequence[Example]):
     """The examples of a cache folder, or those of them that `order` lists."""
 
-    def __init__(self, folder: Path, order: NDArray[np.int64] | None = None, with_numbers: bool = True) -> None:
+    def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.order = order
+        self.order: NDArray[np.int64] | None = None
         self.about = read_json(folder / "about.json")
-        count = self.about["examples"]
-        self.rows = np.memmap(folder / "index.bin", INDEX, "r", shape=count)
-        self.tokens = np.memmap(folder / "tokens.bin", TOKEN, "r", shape=int(self.rows["end"][-1]))
+        self.entries = _mapped(folder / "index.bin", INDEX)
+        self.tokens = _mapped(folder / "tokens.bin", TOKEN)
+        self.number_names: list[str] = self.about["numbers"]
+        self._numbers = _mapped(folder / "numbers.bin", NUMBER).reshape(len(self.entries), len(self.number_names))
+        self._rows = _mapped(folder / "rows.bin", np.dtype(np.uint8))
 
-        self.number_names: list[str] = self.about["numbers"] if with_numbers else []
-        self._numbers = np.zeros((count, 0), NUMBER)
-        if self.number_names:  # an empty file cannot be mapped
-            self._numbers = np.memmap(folder / "numbers.bin", NUMBER, "r", shape=(count, len(self.number_names)))
+    def at(self, places: NDArray[np.int64]) -> Self:
+        """The examples at these places in the folder."""
+        chosen = copy.copy(self)
+        chosen.order = places
+        return chosen
 
     def __len__(self) -> int:
-        return len(self.rows if self.order is None else self.order)
+        return len(self.entries if self.order is None else self.order)
 
     @overload
     def __getitem__(self, at: int) -> Example: ...
@@ -84,15 +98,17 @@ class Examples(Sequence[Example]):
     def __getitem__(self, at: int | slice) -> Example | list[Example]:
         if isinstance(at, slice):
             return [self[i] for i in range(len(self))[at]]
-        row = at if self.order is None else self.order[at]
-        end, _, length, longest, _, _, file, line = self.rows[row].item()
+        place = range(len(self.entries))[at] if self.order is None else self.order[at]
+        end, _, row_end, _, length, longest, _, _, file, line = self.entries[place].item()
+        row = self._rows[self.entries["row_end"][place - 1] if place else 0 : row_end].tobytes()
         stored = np.asarray(self.tokens[end - length : end])
         return Example(
             tokens=(stored & ~(SUPERVISED | NEW_BRANCH)).astype(np.int32),
             supervised=stored >= SUPERVISED,
             source=f"{self.about['files'][file]}:{line}",
-            columns=dict(zip(self.number_names, self._numbers[row].tolist(), strict=True)),
+            columns=dict(zip(self.number_names, self._numbers[place].tolist(), strict=True)),
             cuts=tuple(np.flatnonzero(stored & NEW_BRANCH).tolist()) if longest < length else (),
+            row=Row.from_json(row) if row else None,
         )
 
     @property
@@ -102,7 +118,7 @@ class Examples(Sequence[Example]):
 
     def column(self, name: str) -> NDArray[Any]:
         """One field of INDEX, for every example."""
-        return self._chosen(self.rows[name])
+        return self._chosen(self.entries[name])
 
     def numbers(self, name: str) -> NDArray[np.float64]:
         """`example.columns[name]`, for every example."""
@@ -110,10 +126,27 @@ class Examples(Sequence[Example]):
 
     def places(self) -> NDArray[np.int64]:
         """Where in the folder each example is."""
-        return np.arange(len(self.rows)) if self.order is None else self.order
+        return np.arange(len(self.entries)) if self.order is None else self.order
+
+    def prompt_groups(self) -> NDArray[np.uint64]:
+        """For each example of the folder. Those that have the same number are held out together."""
+        return prompt_groups(_mapped(self.folder / "prompts.bin", HASH), self.entries["prompts_end"])
+
+    def source_numbers(self) -> NDArray[np.int64]:
+        """For each example, its source's place in the config's list."""
+        ends = np.cumsum(self.about["source_sizes"])  # a folder has one source after another
+        return np.searchsorted(ends, self.places(), side="right")
+
+    def one_of_each_kind(self) -> list[Example]:
+        """Between them, their rows have every column, and an expected answer if any row has one."""
+        return self.at(np.array(self.about["kinds"], dtype=np.int64))[:]
 
     def _chosen(self, values: NDArray[Any]) -> NDArray[Any]:
         return np.asarray(values if self.order is None else values[self.order])
+
+
+def _mapped(path: Path, dtype: np.dtype[Any]) -> NDArray[Any]:
+    return np.memmap(path, dtype, "r") if path.stat().st_size else np.zeros(0, dtype)  # an empty file cannot be mapped
 
 
 def entry_folder(key: str) -> Path:
@@ -148,7 +181,7 @@ def open_cache(folder: Path) -> Examples | None:
 
 def _checksum(folder: Path) -> bytes:
     crc = 0
-    for name in ("tokens.bin", "index.bin", "numbers.bin", "about.json"):
+    for name in (*PARTS, "about.json"):
         with (folder / name).open("rb") as file:
             for chunk in iter(functools.partial(file.read, 2**20), b""):
                 crc = zlib.crc32(chunk, crc)
@@ -156,7 +189,7 @@ def _checksum(folder: Path) -> bytes:
 
 
 def write_cache(
-    folder: Path, examples: Iterable[Example], number_names: list[str], finish: Callable[[int], dict[str, Any]]
+    folder: Path, examples: Iterable[Prepared], number_names: list[str], finish: Callable[[int], dict[str, Any]]
 ) -> Examples:
     """`finish` gets the number of examples, and returns more to keep in about.json. If it raises, nothing is kept."""
     _remove_abandoned(folder.parent)
@@ -202,39 +235,45 @@ def _remove_abandoned(parent: Path) -> None:
             discard(partial)
 
 
-def _write_examples(folder: Path, examples: Iterator[Example], number_names: list[str]) -> dict[str, Any]:
-    """Writes the three .bin files, and returns what about.json must say of them."""
+def _write_examples(folder: Path, examples: Iterator[Prepared], number_names: list[str]) -> dict[str, Any]:
+    """Writes the .bin files, and returns what about.json must say of them."""
     files: dict[str, int] = {}  # a file's name -> its place in the list
+    kinds: dict[object, int] = {}  # the first example of each
     usage = TokenUsage()
     count = 0
-    end = 0
-    with (
-        (folder / "tokens.bin").open("wb") as tokens_file,
-        (folder / "index.bin").open("wb") as index_file,
-        (folder / "numbers.bin").open("wb") as numbers_file,
-    ):
-        for block in _blocks(examples):
+    ends = [0, 0, 0]  # of the tokens, the prompts and the rows
+    with ExitStack() as stack:
+        tokens_file, index_file, numbers_file, prompts_file, rows_file = (
+            stack.enter_context((folder / name).open("wb")) for name in PARTS
+        )
+        while block := list(islice(examples, BLOCK)):
             index = []
             numbers = []
-            for example in block:
+            for example, prompts in block:
                 stored = _as_bytes(example)
-                tokens_file.write(stored)
-                end += len(example)
-
                 digest = int.from_bytes(hashlib.blake2b(stored, digest_size=8).digest())
+                ends[0] += tokens_file.write(stored) // TOKEN.itemsize
+                ends[1] += prompts_file.write(np.array(prompts or [digest], HASH).tobytes()) // HASH.itemsize
+                if example.row is not None:
+                    ends[2] += rows_file.write(example.row.as_json().encode())
+                    if len(kinds) < MOST_KINDS:
+                        kinds.setdefault((*example.row.columns, example.row.expected is None), count)
                 file_name, _, line = example.source.rpartition(":")
                 file = files.setdefault(file_name, len(files))
-                index.append((end, digest, len(example), *_tree_sizes(example), example.n_supervised, file, int(line)))
+                index.append(
+                    (*ends, digest, len(example), *_tree_sizes(example), example.n_supervised, file, int(line))
+                )
                 numbers.append([example.columns[name] for name in number_names])
+                count += 1
             index_file.write(np.array(index, INDEX).tobytes())
             numbers_file.write(np.array(numbers, NUMBER).tobytes())
-            usage.add([branch for example in block for branch in (example.branches if example.cuts else [example])])
-            count += len(block)
+            usage.add([branch for example, _ in block for branch in (example.branches if example.cuts else [example])])
+
     return {
-        "format": FORMAT,
         "examples": count,
         "files": list(files),
         "numbers": number_names,
+        "kinds": list(kinds.values()),
         "read": sorted(usage.read),
         "written": sorted(usage.written),
         "largest": (usage.largest, usage.largest_source),
@@ -253,14 +292,6 @@ def _tree_sizes(example: Example) -> tuple[int, int]:
     if not example.cuts:
         return len(example), len(example)
     return max(map(len, example.branches)), Tree(example, Packing(share=True)).n_tokens
-
-
-def _blocks(examples: Iterator[Example]) -> Iterator[list[Example]]:
-    while True:
-        block = list(islice(examples, BLOCK))
-        if not block:
-            return
-        yield block
 
 
 class TokenUsage:

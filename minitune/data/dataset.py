@@ -1,9 +1,9 @@
 """The `data` section of a config -> training and evaluation examples, from the token cache or into it."""
 
 import hashlib
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -14,23 +14,21 @@ from minitune.batch import Example
 from minitune.config import DataConfig, as_sources
 from minitune.config.row_forms import ROW_FORMS, check_mappings
 from minitune.config.settings import SHAPE_KEYS
-from minitune.data.cache import Examples, entry_folder, open_cache, write_cache
-from minitune.data.chats.encoder import Encoder
-from minitune.data.chats.prompt_reader import ROW_HASH
-from minitune.data.chats.rows.labels import LABEL
-from minitune.data.chats.templates.template import ChatTemplate, choose_template
-from minitune.data.chats.tokens.tokenizer import Tokenizer
+from minitune.data.cache import Examples, Prepared, entry_folder, open_cache, write_cache
+from minitune.data.encoder import Encoder
+from minitune.data.files.in_memory import records_of
 from minitune.data.files.sources import find_files
-from minitune.data.mixing import repeated, split
-from minitune.data.numeric_columns import NumericColumns
+from minitune.data.held_out import split
+from minitune.data.notes import Notes
 from minitune.data.preferences import check_labels
-from minitune.data.prepare import Preparer
+from minitune.data.prepare import Preparer, SourceFiles
+from minitune.data.questions import ROW_HASH, PromptFormat
 from minitune.data.report import report
-from minitune.data.source_rows import SourceFiles
+from minitune.data.rows.numbers import LABEL, NumericColumns
 from minitune.errors import RunError, UserError, first_line, logger
 from minitune.io.progress import progress
 
-OWN_NUMBERS = {"labels": LABEL, "prompts": ROW_HASH}  # what a form of row adds to `Example.columns`
+OWN_NUMBERS = {"labels": [LABEL], "prompts": [ROW_HASH]}  # what a form of row adds to `Example.columns`
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,6 @@ class Dataset:
 
     train: Examples
     eval: Sequence[Example]
-    template: ChatTemplate | None
     longest: int  # branch, in tokens
     hashes: dict[str, str]  # of the train and the eval examples, in order. A run resumes only on the same ones.
     report: str = ""
@@ -54,143 +51,161 @@ class Dataset:
         return [self.train, self.eval] if isinstance(self.eval, Examples) else [self.train]
 
 
+@dataclass(frozen=True)
+class Wanted:
+    """What the examples must have."""
+
+    form: str  # one of `ROW_FORMS`
+    numbers: NumericColumns
+    with_rows: bool  # for scorers. They take as much room as the tokens.
+
+
 def load_dataset(
     config: DataConfig,
-    tokenizer: Tokenizer,
-    vocab: int,
+    encoder: Encoder,
     seed: int,
-    now: datetime | None = None,
-    columns: Sequence[str] = (),
     objective: str = "sft",
+    columns: Sequence[str] = (),
+    with_rows: bool = False,
 ) -> Dataset:
-    """`vocab` is the number of rows in the model's embedding, and `now` the date that a template may write.
+    """`columns`, and `config.weight` if it is set, are read from each row as numbers, into `Example.columns`.
 
-    `columns`, and `config.weight` if it is set, are read from each row as numbers, into `Example.columns`.
+    The held-out examples have their rows if they are wanted `with_rows`, and GRPO's prompts always have them.
     """
     check_mappings(config, objective)
-    template = choose_template(config, tokenizer, now or datetime.now())
-    encoder = Encoder(tokenizer, template, config)
-    numbers = NumericColumns(tuple(columns), config.weight)
     form = ROW_FORMS[objective]
+    numbers = NumericColumns(tuple(columns), config.weight)
+    is_split = isinstance(config.eval, float)
 
-    train = _load("data.train", config, encoder, vocab, numbers, form)
+    train = _load("data.train", config, encoder, Wanted(form, numbers, with_rows and is_split))
     held_out = None
-    if isinstance(config.eval, float):
-        train_order, held_out_order = split(len(train), config.eval, seed)
-        held_out = Examples(train.folder, held_out_order)
-        train = Examples(train.folder, train_order)
+    if isinstance(config.eval, float):  # before any is repeated, so that no copy of a held-out example is trained on
+        train, held_out = map(train.at, split(train.prompt_groups(), config.eval, seed))
     elif config.eval:
-        held_out = _load("data.eval", config, encoder, vocab, replace(numbers, weight_is_optional=True), form)
-    train = repeated(train, [source.repeat for source in as_sources(config.train)], seed)
+        wanted = Wanted(form, replace(numbers, weight_is_optional=True), with_rows)
+        held_out = _load("data.eval", config, encoder, wanted)
+    train = _repeated(train, [source.repeat for source in as_sources(config.train)], seed)
     if config.weight is not None:
         _check_weights(config.weight, train, held_out)
     if form == "labels":
         check_labels(train.numbers(LABEL))
+
     said = "\n".join(report(config, train, held_out))
     logger.info(said)
-
-    longest = int(train.column("longest").max())
-    hashes = {"train": _hash(train), "eval": ""}
-    if held_out is not None:
-        longest = max(longest, int(held_out.column("longest").max()))
-        hashes["eval"] = _hash(held_out)
-    return Dataset(train, held_out or [], template, longest, hashes, said)
+    longest = max(int(part.column("longest").max()) for part in (train, held_out) if part)
+    hashes = {"train": _hash(train), "eval": _hash(held_out) if held_out else ""}
+    return Dataset(train, held_out or [], longest, hashes, said)
 
 
 def load_held_out(
-    config: DataConfig, encoder: Encoder, vocab: int, seed: int, columns: Sequence[str] = (), objective: str = "sft"
+    config: DataConfig,
+    encoder: Encoder,
+    seed: int,
+    objective: str = "sft",
+    columns: Sequence[str] = (),
+    with_rows: bool = False,
+    split_by_rows: bool = False,
 ) -> Examples:
-    """The evaluation examples alone, or if there are none, the training ones. They have no `columns`.
+    """The evaluation examples alone, or if there are none, the training ones.
 
-    `columns` are those that training read. They serve only to find again the fraction that it held out.
+    A fraction is found again by the `columns` that training read. Before format 6, a run `split_by_rows`.
     """
     if not config.eval and not config.train:
         raise UserError("there is no data to score. Name a file with --data.")
     check_mappings(config, objective)
-    form = ROW_FORMS[objective]
-    if isinstance(config.eval, str | tuple):
-        examples = _load("data.eval", config, encoder, vocab, NumericColumns(), form)
-    elif config.eval is None:
-        examples = _load("data.train", config, encoder, vocab, NumericColumns(), form)
-    else:
-        whole = _load_as_in_training(config, encoder, vocab, columns, form)
-        _, held_out_order = split(len(whole), config.eval, seed)
-        examples = Examples(whole.folder, held_out_order, with_numbers=form in OWN_NUMBERS)
-    return examples
+    wanted = Wanted(ROW_FORMS[objective], NumericColumns(), with_rows)
+    if not isinstance(config.eval, float):
+        return _load("data.eval" if config.eval else "data.train", config, encoder, wanted)
+
+    try:  # a row that training skipped for a bad number must be skipped again, or the split would be another
+        numbers = NumericColumns(tuple(columns), config.weight)
+        whole = _load("data.train", config, encoder, replace(wanted, numbers=numbers))
+    except UserError:  # training would have stopped here too, so this is other data
+        whole = _load("data.train", config, encoder, wanted)
+    groups = np.arange(len(whole), dtype=np.uint64) if split_by_rows else whole.prompt_groups()
+    return whole.at(split(groups, config.eval, seed)[1])
 
 
-def _load_as_in_training(
-    config: DataConfig, encoder: Encoder, vocab: int, columns: Sequence[str], form: str
-) -> Examples:
-    """A row that training skipped for a bad number must be skipped again, or the split would be another."""
-    try:
-        return _load("data.train", config, encoder, vocab, NumericColumns(tuple(columns), config.weight), form)
-    except UserError:
-        if not columns and config.weight is None:
-            raise
-    # Training would have stopped here too, so this is other data, and there is no split to keep to.
-    return _load("data.train", config, encoder, vocab, NumericColumns(), form)
+class RowEncoder:
+    """`trainer.encode`: rows in memory -> examples, by the way that all data takes, but with no cache."""
+
+    def __init__(self, config: DataConfig, encoder: Encoder) -> None:
+        self.config = config
+        self.encoder = encoder
+        self.prompt_format: PromptFormat | None = None  # it is saved with the model
+        self.reported: set[str] = set()
+
+    def encode(self, rows: Iterable[Mapping[str, Any]], form: str, columns: Sequence[str]) -> list[Example]:
+        notes = Notes()
+        preparer = Preparer(self.encoder, form, NumericColumns(tuple(columns), self.config.weight), notes)
+        prepared = preparer.of_records("data", records_of(rows, "data"), SourceFiles([], None, self.config))
+        examples = [example for example, _ in prepared]
+        if not examples:
+            raise UserError(f"{notes.first_left_out} No example is left.")
+        for example in examples:
+            self.encoder.check_in_vocabulary(int(example.tokens.max()), example.source)
+        self.prompt_format = self.prompt_format or preparer.prompt_format
+
+        # Each note once, unless a row is left out: the examples are then out of step with the rows.
+        for message, line in zip(notes.counts, notes.lines(), strict=True):
+            if notes.first_left_out or message not in self.reported:
+                logger.warning(line)
+            self.reported.add(message)
+        return examples
 
 
-def find_sources(key: str, config: DataConfig, form: str = "answers") -> list[SourceFiles]:
+def find_sources(key: str, config: DataConfig) -> list[SourceFiles]:
     """`key` is data.train or data.eval. A held-out file with no mapping may have that of a training source."""
     setting = config.train if key == "data.train" else config.eval
     if not isinstance(setting, str | tuple):
         return []
     mapped = []
-    if all(getattr(config, name) is None for name in SHAPE_KEYS):
+    if key == "data.eval" and all(getattr(config, name) is None for name in SHAPE_KEYS):
         mapped = [(one.path, config.of_source(one)) for one in as_sources(config.train) if one.mapping]
     is_mixed = key == "data.eval" or len(as_sources(setting)) > 1
     found = []
     for source in as_sources(setting):
-        borrowed = mapped if key == "data.eval" and not source.mapping else []
-        files = find_files(key, source, config.legacy)
-        shares_mapping = is_mixed and not source.mapping
-        found.append(SourceFiles(files, source.limit, config.of_source(source), borrowed, shares_mapping, form))
+        own = SourceFiles(find_files(key, source), source.limit, config.of_source(source))
+        found.append(own if source.mapping else own._replace(borrowed=mapped, shares_mapping=is_mixed))
     return found
 
 
-def _load(key: str, config: DataConfig, encoder: Encoder, vocab: int, numbers: NumericColumns, form: str) -> Examples:
+def _load(key: str, config: DataConfig, encoder: Encoder, wanted: Wanted) -> Examples:
     """All the examples of `key`, which is data.train or data.eval."""
-    sources = find_sources(key, config, form)
-    folder = entry_folder(_fingerprint(sources, encoder, numbers))
-    examples = open_cache(folder)
-    if examples is None:
-        examples = _prepare(key, sources, Preparer(config, encoder, numbers), folder, form)
-
-    token, source = examples.about["largest"]
-    check_in_vocabulary(token, source, encoder.tokenizer, vocab)
+    wanted = replace(wanted, with_rows=wanted.with_rows or wanted.form == "prompts")
+    sources = find_sources(key, config)
+    folder = entry_folder(_fingerprint(sources, encoder, wanted))
+    examples = open_cache(folder) or _prepare(key, sources, encoder, wanted, folder)
+    encoder.check_in_vocabulary(*examples.about["largest"])
     return examples
 
 
-def check_in_vocabulary(token: int, source: str, tokenizer: Tokenizer, vocab: int) -> None:
-    if token >= vocab:  # on a GPU, this would be a device-side assert
-        raise UserError(
-            f"{source}: the token {tokenizer.decode([token])!r} has id {token:,}, but the model's "
-            f"embedding has {vocab:,} rows. List it in model.add_tokens to give it one."
-        )
+def _prepare(key: str, sources: list[SourceFiles], encoder: Encoder, wanted: Wanted, folder: Path) -> Examples:
+    notes = Notes()
+    preparer = Preparer(encoder, wanted.form, wanted.numbers, notes)
+    sizes = [0] * len(sources)
 
+    def examples() -> Iterator[Prepared]:
+        for number, source in enumerate(sources):
+            for example, prompts in preparer.of_source(source):
+                sizes[number] += 1
+                yield example if wanted.with_rows else replace(example, row=None), prompts
 
-def _prepare(key: str, sources: list[SourceFiles], preparer: Preparer, folder: Path, form: str) -> Examples:
     def finish(count: int) -> dict[str, Any]:
         if count == 0:
-            raise UserError(f"{preparer.rows.first_reason} No example of {key} is left.")
+            raise UserError(f"{notes.first_left_out} No example of {key} is left.")
         return {
-            "form": form,
-            "skipped": preparer.rows.rows_skipped,
-            "rows": preparer.rows.rows_read,
-            "source_sizes": preparer.source_sizes,
-            "notes": preparer.notes.lines(),
-            "misread": [preparer.notes.misread_count, preparer.notes.misread_places],
-            "columns": sorted(preparer.rows.used_columns),
+            "form": wanted.form,
+            "skipped": preparer.n_skipped,
+            "rows": preparer.n_rows,
+            "source_sizes": sizes,
+            "notes": notes.lines(),
+            "prompts": preparer.prompt_format,
         }
 
-    stream = progress(preparer.examples(sources), f"tokenising {key}", unit=" examples", delay=2)
-    number_names = preparer.rows.numbers.wanted.names
-    if form in OWN_NUMBERS:
-        number_names = sorted({*number_names, OWN_NUMBERS[form]})
+    stream = progress(examples(), f"tokenising {key}", unit=" examples", delay=2)
     try:
-        return write_cache(folder, stream, number_names, finish)
+        return write_cache(folder, stream, sorted({*wanted.numbers.names, *OWN_NUMBERS.get(wanted.form, ())}), finish)
     except OSError as error:
         raise RunError(
             f"{key} could not be prepared in {folder.parent} ({first_line(error)}). "
@@ -198,34 +213,40 @@ def _prepare(key: str, sources: list[SourceFiles], preparer: Preparer, folder: P
         ) from None
 
 
-def _fingerprint(sources: list[SourceFiles], encoder: Encoder, numbers: NumericColumns) -> str:
+def _fingerprint(sources: list[SourceFiles], encoder: Encoder, wanted: Wanted) -> str:
     """Of all that decides the examples. That includes this folder's code, so a fork never meets a stale cache."""
     tokenizer = encoder.tokenizer
     template = encoder.template
-    facts: list[object] = []
+    facts: list[object] = [wanted.form, wanted.with_rows, wanted.numbers.names and wanted.numbers, encoder.max_length]
     for source in sources:
         facts.append([(file.name, file.version) for file in source.files])
-        facts.append(source.limit)
-        facts.append(source.form)
-        facts.append(replace(source.config, weight=None))
-        facts.append(source.borrowed)
-    if numbers.names:
-        facts.append(numbers)
-    facts.append(sorted(tokenizer.files))
-    facts.append(tokenizer.requested)
+        facts += [source.limit, replace(source.config, weight=None), source.borrowed]
+    facts += [sorted(tokenizer.files), tokenizer.requested, metadata.version("tokenizers")]
     if template is not None:
-        facts.append(template.source)
-        facts.append(template.sample)  # it has the date, if the template writes it
+        facts += [template.source, template.sample, metadata.version("minijinja")]  # the sample has any date
         if template.tool_use is not None and "strftime_now" in template.tool_use[0]:
             facts.append(template.now.date())
-    facts.append(metadata.version("tokenizers"))
-    facts.append(metadata.version("jinja2"))
 
     digest = hashlib.sha256(ascii(facts).encode())
     code = sorted(Path(__file__).parent.rglob("*.py"))
     for path in [*tokenizer.files.values(), *code]:
         digest.update(hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()[:32]
+
+
+def _repeated(examples: Examples, repeats: Sequence[float], seed: int) -> Examples:
+    """A `repeat` of 2.3 takes all of a source twice, and then 30% of it, chosen by the seed."""
+    if all(repeat == 1 for repeat in repeats):
+        return examples
+    parts = []
+    for number, repeat in enumerate(repeats):
+        own = examples.places()[examples.source_numbers() == number]
+        copies = math.floor(repeat)
+        wanted = max(1, round(repeat * len(own)))  # a small source never vanishes
+        shuffled = np.random.RandomState([seed, number, 1]).permutation(own)
+        parts.append(np.tile(own, copies))
+        parts.append(np.sort(shuffled[: wanted - copies * len(own)]))
+    return examples.at(np.concatenate(parts))
 
 
 def _check_weights(weight: str, train: Examples, held_out: Examples | None) -> None:

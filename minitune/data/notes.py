@@ -4,7 +4,6 @@ from collections import Counter
 
 MOST_VARIATIONS = 10  # of notes that open with the same word
 MOST_PLACES = 3
-MOST_MISREAD = 10
 
 
 class Notes:
@@ -13,8 +12,7 @@ class Notes:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
         self.places: dict[str, list[str]] = {}
-        self.misread_count = 0
-        self.misread_places: list[str] = []
+        self.first_left_out: str | None = None  # why, as an error would say it, in case no example is left
 
     def add(self, source: str, message: str) -> None:
         if message not in self.counts:  # many variations on one note must not crowd out the others
@@ -27,12 +25,9 @@ class Notes:
         if len(places) < MOST_PLACES and source not in places:
             places.append(source)
 
-    def misread(self, source: str) -> None:
-        """A run from before format 3 took other text from this row. It is reported only if such a run is resumed."""
-        if source in self.misread_places[-1:]:
-            return
-        self.misread_count += 1
-        self.misread_places = [*self.misread_places[:MOST_MISREAD], source]  # the first few, and the latest
+    def left_out(self, source: str, message: str, as_error: str) -> None:
+        self.add(source, message)
+        self.first_left_out = self.first_left_out or as_error
 
     def lines(self) -> list[str]:
         lines = []

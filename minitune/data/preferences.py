@@ -1,4 +1,4 @@
-"""Preference data as tokens: where a pair's answers start, and which answers are the wanted ones."""
+"""Preference data: what a label is about, where a pair's answers start, and which answers are the wanted ones."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -7,8 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minitune.batch import Example
-from minitune.data.chats.rows.labels import LABEL
+from minitune.data.messages import Chat, Text
 from minitune.data.packing import common_length
+from minitune.data.rows.cells import Cells
+from minitune.data.rows.joining import with_context
+from minitune.data.rows.numbers import LABEL
+from minitune.data.rows.reader import pair_columns
+from minitune.data.rows.spellings import LABEL_COLUMNS
 from minitune.errors import UserError
 
 BALANCED = (0.75, 2.0)  # good over bad. KTO's paper asks for 1 to 1.33, which few real files meet exactly.
@@ -18,23 +23,36 @@ def answer_start(branch: Example) -> int:
     return int(branch.supervised.argmax())
 
 
-def with_one_start(chosen: Example, rejected: Example, is_plain: bool) -> list[Example]:
-    """Both answers are scored from the same token on, or their likelihoods would not compare.
+def with_one_start(pair: list[Example], has_prompt: bool) -> list[Example]:
+    """Two texts with no template are scored from the same token on, or their likelihoods would not compare."""
+    start = common_length(pair[0].tokens, pair[1].tokens)
+    if has_prompt:  # its last space may be a part of one answer's first token, and not of the other's
+        start = min(start, *map(answer_start, pair))
+    return [replace(answer, supervised=np.arange(len(answer)) >= start) for answer in pair]
 
-    A token may take in the prompt's end and one answer's start, as ` car` does in `The ca` + `r`. The other branch
-    then has a token there too, which is all prompt. Two chats whose prompts really differ are left as they are.
-    """
-    start = min(answer_start(chosen), answer_start(rejected))
-    n_common = common_length(chosen.tokens, rejected.tokens)
-    if n_common < start and not is_plain:
-        return [chosen, rejected]
-    start = max(1, min(start, n_common))
-    branches = []
-    for branch in (chosen, rejected):
-        supervised = branch.supervised.copy()
-        supervised[start : answer_start(branch)] = True
-        branches.append(replace(branch, supervised=supervised))
-    return branches
+
+def as_labelled(conversation: Chat | Text, cells: Cells) -> Chat | Text:
+    """A chat's label is about the reply to its last question."""
+    if isinstance(conversation, Chat):
+        turns = conversation.messages[: conversation.answers[-1]]
+        return with_context(conversation, max((i for i, turn in enumerate(turns) if turn["role"] == "user"), default=0))
+    if not conversation.prompt:
+        raise cells.error("KTO needs a prompt and an answer, not plain text. Add `prompt` and `completion`.")
+    return conversation
+
+
+def objective_hint(cells: Cells) -> str | None:
+    """For a row that SFT reads with no mapping, and that seems meant for another objective."""
+    columns = pair_columns(cells)
+    if columns is not None:
+        return (
+            f"`{columns[0]}` and `{columns[1]}` are a preference pair, which train.objective=sft does not compare. "
+            "To learn from them, set train.objective to dpo, orpo or simpo."
+        )
+    for column in LABEL_COLUMNS:
+        if cells.record.columns.get(column) is False:
+            return f"`{column}` is false, and train.objective=sft learns every answer. For such labels, set it to kto."
+    return None
 
 
 def judged_answers(examples: Sequence[Example], form: str) -> Iterator[tuple[Example, bool]]:
@@ -46,10 +64,6 @@ def judged_answers(examples: Sequence[Example], form: str) -> Iterator[tuple[Exa
             yield example, bool(example.columns[LABEL])
         else:
             yield example, True
-
-
-def wanted_answers(examples: Sequence[Example], form: str) -> Iterator[Example]:
-    return (answer for answer, is_wanted in judged_answers(examples, form) if is_wanted)
 
 
 def check_labels(labels: NDArray[np.float64]) -> None:

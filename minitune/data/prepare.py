@@ -1,176 +1,272 @@
-"""Files -> examples that fit `data.max_length`, as a stream: memory does not grow with the data.
+"""Files -> examples, as a stream: memory does not grow with the data.
 
-source_rows.py reads each row and renders it as text. Here the texts are tokenised in batches, and each example is then
-fitted to the length limit.
+Each record is read as a row and rendered as text. The texts are tokenised in batches, and then fitted to the limit.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import chain, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from minitune.batch import Example
 from minitune.config import DataConfig
-from minitune.data.chats.encoder import Branched, Encoder, Rendered
+from minitune.config.settings import SHAPE_KEYS
+from minitune.data.chat import Branch
+from minitune.data.encoder import Encoder, Rendered
+from minitune.data.files.readers import read_records
+from minitune.data.files.record import Record, peek_records
+from minitune.data.files.sources import DataFile
+from minitune.data.held_out import prompt_hashes, token_prompt_hashes
+from minitune.data.lengths import Lengths
+from minitune.data.messages import Row, Text
 from minitune.data.notes import Notes
-from minitune.data.numeric_columns import NumericColumns
-from minitune.data.preferences import with_one_start
-from minitune.data.source_rows import Row, SourceFiles, SourceRows
+from minitune.data.preferences import as_labelled, objective_hint, with_one_start
+from minitune.data.questions import ROW_HASH, PromptFormat, Question, prompts_of
+from minitune.data.rows import token_rows
+from minitune.data.rows.cells import Cells
+from minitune.data.rows.numbers import LABEL, LabelReader, NumberReader, NumericColumns
+from minitune.data.rows.reader import RowReader
+from minitune.data.templates.template import TemplateLimitError
 from minitune.errors import UserError
 
 BATCH_CHARACTERS = 2**18  # tokenised at once
 ROW_OVERHEAD = 100  # in characters: a row costs more than its text
+OWN_MAPPINGS = (
+    "A mapping under `data` applies to every source. If it is meant for some only, move it into those: "
+    '{path: a.csv, prompt: "{question}", response: "{answer}"}.'
+)
+
+
+class SourceFiles(NamedTuple):
+    """The files of one source, the most rows to take from them, and how to read those."""
+
+    files: list[DataFile]
+    limit: int | None
+    config: DataConfig  # with the source's own mapping
+    borrowed: Sequence[tuple[str, DataConfig]] = ()  # other sources' paths and mappings, for a file that one fits
+    shares_mapping: bool = False  # whether its mapping is the section's, in a run that has other sources
+
+
+@dataclass
+class Draft:
+    """An example before it is tokenised."""
+
+    row: Row
+    texts: list[Rendered]  # one, or a pair's two
+    numbers: dict[str, float]
+    tokens: Example | None = None  # in place of any text, if the file has them
 
 
 class Preparer:
-    """Makes the examples of `data.train` or of `data.eval`, and counts what it cuts and leaves out."""
+    """Makes the examples of `data.train` or of `data.eval`. `form` is one of `ROW_FORMS`."""
 
-    def __init__(self, config: DataConfig, encoder: Encoder, numeric_columns: NumericColumns) -> None:
-        self.config = config
+    def __init__(self, encoder: Encoder, form: str, numbers: NumericColumns, notes: Notes) -> None:
         self.encoder = encoder
-        self.notes = Notes()
-        self.rows = SourceRows(encoder, numeric_columns, self.notes)
-        self.source_sizes: list[int] = []  # in examples
-        self._last_token = np.zeros(0, dtype=np.int32)  # of the previous part of a text file
+        self.form = form
+        self.notes = notes
+        self.numbers = NumberReader(numbers, notes)
+        self.labels = LabelReader(None)
+        self.lengths = Lengths(encoder, notes)
+        self.readers: list[RowReader] = []
+        self.n_rows = 0
+        self.n_skipped = 0
+        self.n_more_with_space = 0  # of the prompts with no template: those that end in a space, less the others
 
-    def examples(self, sources: Sequence[SourceFiles]) -> Iterator[Example]:
-        for source in sources:
-            self.source_sizes.append(0)
-            for example in self._examples_of(source):
-                self.source_sizes[-1] += 1
-                yield example
+    @property
+    def prompt_format(self) -> PromptFormat:
+        columns = sorted({column for reader in self.readers for column in reader.used_columns})
+        return {"columns": columns, "keeps_space": self.n_more_with_space > 0}
 
-    def _examples_of(self, source: SourceFiles) -> Iterator[Example]:
-        for batch, encoded in self._tokenise(_batches(self.rows.read(source))):
-            for row in batch:
-                if isinstance(row, Example):
-                    yield from self._fit(row, None)
-                elif isinstance(row, Branched):
-                    yield from self._fit_tree([next(encoded) for _ in row.branches], row)
-                else:
-                    yield from self._fit(next(encoded), row)
+    def of_source(self, source: SourceFiles) -> Iterator[tuple[Example, list[int]]]:
+        """Each example, and its `prompt_hashes`."""
+        end = self.n_rows + (source.limit or np.inf)
+        for file in source.files:
+            if self.n_rows < end:  # or else it is not even downloaded
+                configs = [source.config, *(config for _, config in source.borrowed)]
+                usable = set(token_rows.COLUMNS).union(*(self._reader(config).usable_columns for config in configs))
+                records = read_records(file, usable, self.notes, source.config.encoding)
+                yield from self.of_records(file.name, _at_most(records, end - self.n_rows), source)
 
-    def _tokenise(self, batches: Iterator[list[Row]]) -> Iterator[tuple[list[Row], Iterator[Example]]]:
+    def of_records(
+        self, name: str, records: Iterator[Record], source: SourceFiles
+    ) -> Iterator[tuple[Example, list[int]]]:
+        first, records = peek_records(records)
+        if not first:
+            as_error = f"{name}:1: the file is empty, or has only a header. Add rows."
+            self.notes.left_out(name, "the file has no rows.", as_error)
+            return
+        reader = self._begin_file(name, first, source)
+        drafts = (draft for record in records for draft in self._read_or_skip(reader, record, name))
+        for draft in self._tokenised_ahead(_batches(drafts)):
+            hashes = token_prompt_hashes(draft.tokens) if draft.tokens else prompt_hashes(draft.row, self.form)
+            for example in self._examples(draft):
+                yield example, hashes
+
+    def _tokenised_ahead(self, batches: Iterator[list[Draft]]) -> Iterator[Draft]:
         """The tokenizer lets go of Python's lock, so it works on one batch while the next is read and rendered."""
-
-        def encode(batch: list[Row]) -> Iterator[Example]:
-            return self.encoder.encode([text for row in batch for text in _texts_of(row)])
-
         with ThreadPoolExecutor(max_workers=1) as worker:
-            batch = next(batches)
-            job = worker.submit(encode, batch)
-            for next_batch in batches:
-                next_job = worker.submit(encode, next_batch)
-                yield batch, job.result()
-                batch = next_batch
-                job = next_job
-            yield batch, job.result()
+            started = (
+                (batch, self.encoder.pieces.encode_ahead(_first_branches(batch), worker))
+                for batch in chain(batches, [[]])
+            )
+            for (batch, wait), _ in pairwise(started):
+                wait()
+                yield from batch
 
-    def _fit(self, example: Example, row: Rendered | None) -> Iterator[Example]:
-        """The example as it is, or what `data.too_long` makes of it."""
-        limit = self.config.max_length
-        action = self.config.too_long
-        is_cut = row is not None and row.is_cut
-        text = row.plain if row else None
-        is_part_of_file = text is not None and not (text.starts and text.ends)
-        if len(example) <= limit and not is_part_of_file:
-            yield example
-        elif action == "error":
-            raise UserError(_too_long(example, limit, is_cut))
-        elif action == "truncate" and text is not None and not text.prompt:
-            yield from self._windows(example, text.starts)
-        elif action == "truncate" and example.supervised[:limit].any():
-            # No EOS is put at the cut: it would teach the model to stop in mid-answer.
-            self.notes.add(example.source, f"cut to data.max_length ({limit:,}). The rest is not learned.")
-            yield replace(example, tokens=example.tokens[:limit], supervised=example.supervised[:limit])
-        else:
-            self._drop_as_too_long(example, is_cut)
+    # A file.
 
-    def _fit_tree(self, branches: list[Example], row: Branched) -> Iterator[Example]:
-        """`data.max_length` bounds each branch. They lose their ends, and the prompt is never cut."""
-        limit = self.config.max_length
-        if row.is_pair:
-            branches = with_one_start(branches[0], branches[1], is_plain=row.branches[0].plain is not None)
-        too_long = [(one, text.is_cut) for one, text in zip(branches, row.branches, strict=True) if len(one) > limit]
-        if too_long and self.config.too_long == "error":
-            raise UserError(_too_long(too_long[0][0], limit, too_long[0][1]))
+    def _reader(self, config: DataConfig) -> RowReader:
+        """Sources that have one mapping share a reader, which checks that it means the same in all their files."""
+        for reader in self.readers:
+            if reader.config == config:
+                return reader
+        self.readers.append(RowReader(config, self.encoder.template, self.form))
+        return self.readers[-1]
 
-        cut = [replace(one, tokens=one.tokens[:limit], supervised=one.supervised[:limit]) for one in branches]
-        kept = [one for one in cut if one.n_supervised]
-        source = branches[0].source
-        lacks_answer = len(kept) < (2 if row.is_pair else 1)
-        if too_long and (lacks_answer or self.config.too_long == "drop"):
-            self._drop_as_too_long(*too_long[0])
-        elif lacks_answer or (row.is_pair and np.array_equal(cut[0].tokens, cut[1].tokens)):
-            why = f"do not differ within data.max_length ({limit:,})" if too_long else "give the same tokens"
-            self.rows.left_out(f"{source}: the two answers {why}. Raise data.max_length, or make them differ sooner.")
-            self.notes.add(source, f"dropped, because the two answers {why}.")
-        else:
-            if too_long:
-                self.notes.add(source, f"cut to data.max_length ({limit:,}). The rest is not learned.")
-            yield replace(kept[0], columns=row.columns).with_branches(kept)
+    def _begin_file(self, name: str, first: list[Record], source: SourceFiles) -> RowReader:
+        """Its first records show which columns it has, and so which reader suits it."""
+        reader = self._reader(source.config)
+        for path, config in source.borrowed:
+            if self._reader(config).fits(first):
+                self.notes.add(name, f"it has no mapping of its own, and is read with that of {path}.")
+                reader = self._reader(config)
+                break
+        place = f"{name}:{first[0].line}"
+        try:
+            reader.begin_file(place, first)
+        except UserError as error:
+            raise UserError(f"{error} {OWN_MAPPINGS}" if source.shares_mapping else str(error)) from None
+        self.numbers.begin_file(name, first)
+        self.labels = LabelReader(reader.config.label)
+        self.labels.begin_file(place, first)
+        return reader
 
-    def _drop_as_too_long(self, example: Example, is_cut: bool) -> None:
-        limit = self.config.max_length
-        self.rows.left_out(_too_long(example, limit, is_cut))
-        why = "it is longer than" if self.config.too_long == "drop" else "the answer starts past"
-        self.notes.add(example.source, f"dropped, because {why} data.max_length ({limit:,}).")
+    # A row.
 
-    def _windows(self, example: Example, starts_text: bool) -> Iterator[Example]:
-        """Each window starts with the last token of the one before, so every token is a target exactly once."""
-        tokenizer = self.encoder.tokenizer
-        limit = self.config.max_length
-        if starts_text:
-            self.notes.add(example.source, f"split into windows of data.max_length ({limit:,}). None of it is lost.")
-            tokens = example.tokens
-        else:
-            tokens = np.concatenate([self._last_token, example.tokens])
-        self._last_token = tokens[-1:]
+    def _read_or_skip(self, reader: RowReader, record: Record, name: str) -> list[Draft]:
+        source = f"{name}:{record.line}"
+        self.n_rows += record.ends  # the parts of a text file count as one row
+        try:
+            return self._drafts(reader, Cells(record, source, self.notes))
+        except TemplateLimitError:
+            raise
+        except UserError as error:
+            if reader.config.bad_rows == "error":
+                raise UserError(f"{error} (data.bad_rows=skip leaves such rows out, and counts them.)") from None
+            self.notes.left_out(source, f"skipped: {str(error).removeprefix(f'{source}: ')}", str(error))
+            self.n_skipped += 1
+            return []
 
-        adds_bos = tokenizer.adds_bos and limit > 2  # a window of two has no room for BOS
-        start = 0
-        while start < len(tokens) - 1:
-            has_bos_already = starts_text and start == 0
-            bos = [tokenizer.bos] if adds_bos and not has_bos_already else []
-            body = tokens[start : start + limit - len(bos)]
-            window = np.concatenate([np.array(bos, dtype=np.int32), body])
-            supervised = np.arange(len(window)) > len(bos)  # all but the body's first token
-            yield replace(example, tokens=window, supervised=supervised)
-            start += len(body) - 1
+    def _drafts(self, reader: RowReader, cells: Cells) -> list[Draft]:
+        """There is one, except that KTO takes a pair as two, and GRPO each answer of a chat as a prompt."""
+        source = cells.source
+        if self.form == "answers" and token_rows.has_only_tokens(cells, reader):
+            tokens = token_rows.read_tokens(cells, len(self.encoder.tokenizer.vocabulary), reader.config.supervise)
+            return [Draft(Row([], cells.record.columns), [], self._read_numbers(cells), tokens)]
+        if self.form == "answers":
+            row = self._read_for_sft(reader, cells)
+            numbers = self._read_numbers(cells)
+            return [Draft(row, [self.encoder.render(row.conversations[0], source, self.notes)], numbers)]
+
+        row = reader.read(cells)
+        if self.form == "prompts":
+            numbers = self.numbers.read(cells)  # the rewards may use any other column
+            drafts = []
+            for prompt in prompts_of(row, self.encoder, source):
+                text = self.encoder.render_prompt(prompt.conversations[0], source, self.notes)
+                drafts.append(Draft(prompt, [text], numbers | {ROW_HASH: Question.of(prompt, source, []).hash}))
+                if self.encoder.is_too_long(text.branches[0].text):  # and so are those after it
+                    break
+            return drafts
+
+        labels = [1.0, 0.0]
+        if len(row.conversations) == 1:
+            labels = [float(self.labels.read(cells))]
+            row.conversations = [as_labelled(row.conversations[0], cells)]
+        numbers = self._read_numbers(cells)
+        texts = self.encoder.render_judged(row.conversations, source, self.notes)
+        if len(texts) == 2 and texts[0].branches[0].text == texts[1].branches[0].text:
+            why = "the chosen and the rejected answer are the same"
+            self.notes.left_out(source, f"dropped, because {why}.", f"{source}: {why}. Make them differ.")
+            return []
+        if self.form == "pairs":
+            return [Draft(row, texts, numbers)]
+        return [
+            Draft(replace(row, conversations=[conversation]), [text], numbers | {LABEL: label})
+            for conversation, text, label in zip(row.conversations, texts, labels, strict=True)
+        ]
+
+    def _read_for_sft(self, reader: RowReader, cells: Cells) -> Row:
+        """It names the objective that a row of preference data is meant for."""
+        is_mapped = any(getattr(reader.config, key) is not None for key in SHAPE_KEYS)
+        hint = None if is_mapped else objective_hint(cells)
+        if hint is None:
+            return reader.read(cells)
+        cells.note(hint)
+        try:
+            return reader.read(cells)
+        except UserError as error:
+            raise UserError(f"{error} {hint}") from None
+
+    def _read_numbers(self, cells: Cells) -> dict[str, float]:
+        """They are read last, so any columns that are left are named."""
+        numbers = self.numbers.read(cells)
+        unused = cells.unused()
+        if unused:
+            cells.note(f"columns not used: {', '.join(unused)}.")
+        return numbers
+
+    # Its examples.
+
+    def _examples(self, draft: Draft) -> Iterator[Example]:
+        branches = (
+            [draft.tokens] if draft.tokens else [one for text in draft.texts for one in self.encoder.encode(text)]
+        )
+        text = next((one for one in draft.row.conversations if isinstance(one, Text)), None)
+        if text and not text.prompt and self.form == "answers":
+            yield from self.lengths.windows(replace(branches[0], columns=draft.numbers), text)
+            return
+        if text:
+            written, answers = draft.texts[0].branches[0]
+            self.n_more_with_space += 1 if written[: answers[0][0] if answers else None].endswith(" ") else -1
+
+        if self.form == "pairs" and text:
+            branches = with_one_start(branches, has_prompt=bool(text.prompt))
+        branches = self.lengths.fit(branches, is_judged=self.form != "answers")
+        if self.form == "pairs" and branches and np.array_equal(branches[0].tokens, branches[1].tokens):
+            source = branches[0].source
+            why = f"the two answers give the same tokens within data.max_length ({self.lengths.limit:,})"
+            as_error = f"{source}: {why}. Raise data.max_length, or make them differ sooner."
+            self.notes.left_out(source, f"dropped, because {why}.", as_error)
+        elif branches:
+            example = replace(branches[0], columns=draft.numbers, row=draft.row)
+            yield example.with_branches(branches) if len(branches) > 1 else example
 
 
-def _texts_of(row: Row) -> list[Rendered]:
-    if isinstance(row, Branched):
-        return row.branches
-    return [row] if isinstance(row, Rendered) else []
+def _at_most(records: Iterator[Record], n_rows: float) -> Iterator[Record]:
+    for record in records:
+        yield record
+        n_rows -= record.ends
+        if n_rows == 0:
+            return
 
 
-def _batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
-    """There is always at least one. The last may be empty."""
+def _first_branches(batch: list[Draft]) -> Iterator[Branch]:
+    return (text.branches[0] for draft in batch for text in draft.texts)
+
+
+def _batches(drafts: Iterable[Draft]) -> Iterator[list[Draft]]:
     batch = []
     characters = 0
-    for row in rows:
-        batch.append(row)
-        size = len(row) if isinstance(row, Example) else sum(len(one.text) for one in _texts_of(row))
-        characters += ROW_OVERHEAD + size
+    for draft in drafts:
+        batch.append(draft)
+        characters += ROW_OVERHEAD + len(draft.tokens or ())
+        characters += sum(len(branch.text) for text in draft.texts for branch in text.branches)
         if characters >= BATCH_CHARACTERS:
             yield batch
             batch = []
             characters = 0
     yield batch
-
-
-def _too_long(example: Example, limit: int, is_cut: bool) -> str:
-    """Of a row that `is_cut`, the true length is not known."""
-    if not example.supervised[:limit].any():
-        at = "" if is_cut or not example.n_supervised else f"at token {int(example.supervised.argmax()) + 1:,}, "
-        return (
-            f"{example.source}: the answer starts {at}past data.max_length ({limit:,}), so "
-            "nothing would be learned from it. Raise data.max_length, or shorten the prompt."
-        )
-    length = "more tokens" if is_cut else f"{len(example):,} tokens, more"
-    return (
-        f"{example.source}: this example has {length} than data.max_length ({limit:,}). "
-        "Raise data.max_length, or set data.too_long=truncate."
-    )

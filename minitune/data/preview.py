@@ -3,16 +3,15 @@
 import json
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, islice, pairwise
 from typing import Any
 
 from minitune.batch import Example
-from minitune.data.chats.rows.labels import LABEL
-from minitune.data.chats.tokens.tokenizer import Tokenizer
 from minitune.data.packing import common_length
 from minitune.data.preferences import answer_start
-from minitune.data.questions import Question
+from minitune.data.rows.numbers import LABEL
+from minitune.data.tokenizer.tokenizer import Tokenizer
 from minitune.errors import logger, printable
 
 GREEN = ("\x1b[1;32m", "\x1b[0m")
@@ -24,6 +23,9 @@ SHOWN = 3  # without --limit or --json
 def preview(
     examples: Sequence[Example], tokenizer: Tokenizer, limit: int | None, as_json: bool, form: str = "answers"
 ) -> None:
+    if form == "prompts":
+        _preview_prompts(islice(examples, limit or (None if as_json else SHOWN)), tokenizer, as_json)
+        return
     if as_json:
         for example in islice(examples, limit):
             print(json.dumps(_as_json(example, tokenizer, form)))
@@ -53,19 +55,18 @@ def preview(
             print(shown)
 
 
-def preview_prompts(questions: Sequence[Question], tokenizer: Tokenizer, as_json: bool) -> None:
+def _preview_prompts(prompts: Iterable[Example], tokenizer: Tokenizer, as_json: bool) -> None:
     """For GRPO, whose examples have nothing supervised until their answers are sampled."""
     if not as_json:
         logger.info("The model writes its own answers to these prompts, and learns from their rewards.")
-    for question in questions:
-        text = tokenizer.decode(question.tokens)
+    for prompt in prompts:
+        line = {"source": prompt.source} | _branch_as_json(prompt, tokenizer) | {"expected": prompt.row.expected}
         if as_json:
-            line = {"source": question.source, "text": text, "tokens": question.tokens, "supervised": []}
-            print(json.dumps(line | {"expected": question.expected}))
+            print(json.dumps(line))
             continue
-        print(printable(f"\n--- {question.source}: {len(question.tokens):,} tokens\n{text}"))
-        if question.expected is not None:
-            print(printable(f"--- expected\n{question.expected}"))
+        print(printable(f"\n--- {prompt.source}: {len(prompt):,} tokens\n{line['text']}"))
+        if prompt.row.expected is not None:
+            print(printable(f"--- expected\n{prompt.row.expected}"))
 
 
 def _parts(example: Example, form: str) -> Iterator[tuple[str, Example, int, int]]:

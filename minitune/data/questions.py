@@ -1,86 +1,128 @@
-"""Held-out examples as questions: what the model is asked, and what it should answer.
+"""A row -> what the model is asked, and what it should answer. GRPO samples from these, and evaluation asks them."""
 
-The token cache has neither a row's columns nor the text of its turns. So the rows behind the examples are read again.
-"""
-
-from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, Self, TypedDict
 
 import numpy as np
 
 from minitune.batch import Example
-from minitune.config import DataConfig
-from minitune.data.chats.encoder import Branched, Encoder
-from minitune.data.chats.messages import THINK, Chat, Message, with_reasoning
-from minitune.data.chats.prompt_reader import ROW_HASH, PromptRow, PromptRowReader
-from minitune.data.chats.row_answers import written_answer
-from minitune.data.chats.rows.cells import Cells
-from minitune.data.chats.rows.preferences import PreferenceReader
-from minitune.data.chats.rows.reader import RowReader
-from minitune.data.chats.rows.shapes import Text
-from minitune.data.chats.templates.channel import REASONING
-from minitune.data.chats.templates.reasoning import opens_reasoning
-from minitune.data.chats.written_calls import calls_in
-from minitune.data.dataset import find_sources
-from minitune.data.files.record import Record
+from minitune.data.encoder import Encoder
+from minitune.data.messages import Chat, Message, Row, Text
 from minitune.data.notes import Notes
-from minitune.data.numeric_columns import NumericColumns
-from minitune.data.preferences import wanted_answers
-from minitune.data.source_rows import Row, SourceRows
+from minitune.data.rows.numbers import LABEL
 from minitune.errors import UserError, counted, logger
+
+ROW_HASH = "row_hash"  # its name in a prompt's `columns`. By it, a run does not resume after a cell is edited.
+
+
+class PromptFormat(TypedDict):
+    """What only the training data can tell about its prompts. A run keeps it, so that it needs no data later."""
+
+    columns: list[str]  # they tell `{question}` from the braces in `\frac{a}{b}`
+    keeps_space: bool  # `Answer: ` + `4` keeps its space as a token. In `Answer: ` + `Paris`, it joins the answer's.
 
 
 @dataclass(frozen=True)
 class Question:
-    """One supervised turn of one row."""
+    """One prompt of one row, as scorers are told of it."""
 
     source: str  # file:line, and which answer it is if the row has several
     tokens: list[int]  # the prompt, as a server would send it
     prompt: str | list[Message]  # a text, or the chat so far
-    expected: str | None  # the row's own answer. A turn of tool calls is as the template writes it.
+    expected: str | None  # a turn of tool calls is as the template writes it
     columns: dict[str, Any]
     n_calls: int = 0  # of tools, in the expected answer
+
+    @classmethod
+    def of(cls, row: Row, source: str, tokens: list[int]) -> Self:
+        """`row` is one of `prompts_of`."""
+        (conversation,) = row.conversations
+        prompt: str | list[Message]
+        if isinstance(conversation, Text):
+            prompt = conversation.prompt or conversation.answer
+        elif row.prompt_is_text:
+            prompt = conversation.messages[-1]["content"]
+        else:
+            prompt = [{key: value for key, value in turn.items() if key != "weight"} for turn in conversation.messages]
+        return cls(source, tokens, prompt, row.expected, row.columns, row.n_calls)
 
     @property
     def prompt_text(self) -> str:
         """What is shown as the prompt."""
         return self.prompt if isinstance(self.prompt, str) else self.prompt[-1]["content"]
 
+    @property
+    def hash(self) -> float:
+        """48 bits, which a float holds exactly."""
+        told = json.dumps([self.prompt, self.expected, self.columns], default=str)
+        return float(int.from_bytes(hashlib.blake2b(told.encode(), digest_size=6).digest()))
 
-class ReadRow(NamedTuple):
-    """A row of a file, and what was made of it."""
 
-    columns: dict[str, Any]
-    shape: Chat | Text | None  # None if the file has only its tokens
+def prompts_of(row: Row, encoder: Encoder, source: str, last_only: bool = False) -> Iterator[Row]:
+    """For each answer that the row has, the turns before it. A row that has none is one prompt."""
+    conversation = row.conversations[0]
+    if isinstance(conversation, Text):
+        own = conversation.answer.removesuffix(encoder.tokenizer.named.get("eos_token", ""))
+        expected = row.expected or (own if conversation.prompt and own else None)
+        yield replace(row, conversations=[conversation], expected=expected)
+        return
+
+    turns = conversation.messages
+    answers = [i for i in conversation.answers if i > 0]
+    if not answers:
+        end = max((i + 1 for i, turn in enumerate(turns) if turn["role"] != "assistant"), default=0)
+        yield from [replace(row, conversations=[conversation.before(end)])] if end else []
+    for i in answers[-1:] if last_only or encoder.config.supervise == "last_answer" else answers:
+        prompt = replace(row, conversations=[conversation.before(i)])
+        if row.expected is None:
+            prompt.expected = _written_answer(conversation, i, encoder, source)
+            prompt.n_calls = len(turns[i].get("tool_calls", ()))
+        yield prompt
 
 
-def find_questions(
-    config: DataConfig, encoder: Encoder, examples: Sequence[Example], form: str = "answers"
-) -> list[Question]:
-    """`examples` are those of data.eval, or else some of data.train. Of preference data, the wanted answers count."""
-    key = "data.eval" if isinstance(config.eval, str | tuple) else "data.train"
+def _written_answer(chat: Chat, i: int, encoder: Encoder, source: str) -> str:
+    """The turn's text, or if it calls tools, what the model must write for that."""
+    if "tool_calls" not in chat.messages[i]:
+        return str(chat.messages[i]["content"])
+    writer = encoder.writer(chat.before(i + 1), source, Notes())
+    written = writer.pair(i).completion.strip()
+    for stop in writer.template.stop_tokens:
+        written = written.removesuffix(stop)
+    return written
+
+
+def questions_of(example: Example, encoder: Encoder, form: str) -> Iterator[Question]:
+    """Those of an example that has its row. Plain text has none, and nor has an answer that is labelled bad."""
+    if example.row is None or (form == "labels" and not example.columns[LABEL]):
+        return
     if form == "prompts":
-        return list(map(PromptRows(key, config, encoder).question, examples))
-    examples = list(wanted_answers(examples, form))
-    rows = _RowsAt({example.source for example in examples}, encoder)
-    for source in find_sources(key, config, form):
-        deque(rows.read(source), maxlen=0)
+        yield Question.of(example.row, example.source, example.tokens.tolist())
+    elif not example.row.conversations:
+        yield from _of_tokens(example, encoder)
+    elif isinstance(example.row.conversations[0], Chat) or example.row.conversations[0].prompt:
+        for prompt in prompts_of(example.row, encoder, example.source):
+            tokens = encoder.prompt(prompt.conversations[0], example.source)
+            if len(tokens) >= encoder.max_length:  # its answer was left out, and so were those after it
+                return
+            yield Question.of(prompt, example.source, tokens)
 
+
+def find_questions(examples: Sequence[Example], encoder: Encoder, form: str) -> list[Question]:
     questions = []
     n_without = 0
     for example in examples:
-        alike = rows.found[example.source, _opening(example.branches[0], config.max_length)]
-        own = list(_questions_of(alike[0], example, encoder)) if alike else []
-        alike.rotate(-1)  # rows may share a line, and even their text
+        own = list(questions_of(example, encoder, form))
         if len(own) > 1:
             own = [replace(one, source=f"{one.source} (answer {i})") for i, one in enumerate(own, start=1)]
         questions += own
-        n_without += not own
+        n_without += not own and example.columns.get(LABEL, 1) == 1
+
     if not questions:
         raise UserError(
-            f"eval.metrics: no held-out row of {key} has a prompt and an answer, so there is nothing to ask the model. "
+            "eval.metrics: no held-out row has a prompt and an answer, so there is nothing to ask the model. "
             "Set data.prompt and data.response, or remove eval.metrics."
         )
     if n_without:
@@ -88,101 +130,8 @@ def find_questions(
     return questions
 
 
-def answer_text(question_tokens: list[int], ids: list[int], stops: Sequence[int], encoder: Encoder) -> str:
-    """What the model wrote, as a row would have it: with any reasoning between <think> tags."""
-    text = encoder.tokenizer.decode_after(question_tokens, [token for token in ids if token not in stops])
-    channel = encoder.template.channel if encoder.template else None
-    if channel is not None:
-        (message,) = channel.taken_apart(Chat([{"role": "assistant", "content": text}])).messages
-        if message["content"] == text and text.lstrip().startswith(channel.opening.strip()) and not calls_in(text):
-            return f"{THINK}\n{text.lstrip().removeprefix(channel.opening.strip())}"  # it never stopped thinking
-        return with_reasoning(message.get(REASONING, ""), message["content"])
-    is_thinking_already = opens_reasoning(encoder.tokenizer.decode(question_tokens[-16:]))
-    return f"{THINK}\n{text}" if is_thinking_already else text
-
-
-class PromptRows(SourceRows):
-    """The rows behind GRPO's prompts, of data.train or data.eval. They are all kept in memory."""
-
-    def __init__(self, key: str, config: DataConfig, encoder: Encoder) -> None:
-        super().__init__(encoder, NumericColumns(), Notes())
-        self.by_hash: dict[float, PromptRow] = {}
-        for source in find_sources(key, config, "prompts"):
-            deque(self.read(source), maxlen=0)
-
-    def render(self, reader: RowReader, record: Record, place: str) -> list[Row]:
-        assert isinstance(reader, PromptRowReader)
-        if record.problem:
-            return super().render(reader, record, place)
-        _, row = reader.read_prompt(Cells(record, place, self.notes))
-        self.by_hash[row.hash] = row
-        return []
-
-    def question(self, prompt: Example) -> Question:
-        row = self.by_hash[prompt.columns[ROW_HASH]]
-        return Question(prompt.source, prompt.tokens.tolist(), *row)
-
-
-class _RowsAt(SourceRows):
-    """Reads sources as training did, but renders only the rows at some places, and keeps those."""
-
-    def __init__(self, places: set[str], encoder: Encoder) -> None:
-        super().__init__(encoder, NumericColumns(), Notes())
-        self.places = places
-        self.found: dict[tuple[str, bytes], deque[ReadRow]] = defaultdict(deque)
-
-    def render(self, reader: RowReader, record: Record, place: str) -> list[Row]:
-        if place not in self.places or not record.is_whole:
-            return []
-        rows = super().render(reader, record, place)
-        for row in rows[:1]:  # of a pair, the chosen answer
-            if isinstance(row, Example):
-                self._keep([row], ReadRow(record.columns, None))
-                continue
-            cells = Cells(record, place, self.notes)
-            shape = reader.read_judged(cells)[0].row if isinstance(reader, PreferenceReader) else reader.read(cells)
-            branches = self.encoder.encode(row.branches if isinstance(row, Branched) else [row])
-            self._keep(branches, ReadRow(record.columns, shape))
-        return rows
-
-    def _keep(self, branches: Iterable[Example], row: ReadRow) -> None:
-        """Under each branch, since data.max_length may have dropped any."""
-        for branch in branches:
-            self.found[branch.source, _opening(branch, self.encoder.max_length)].append(row)
-
-
-def _opening(example: Example, max_length: int) -> bytes:
-    return example.tokens[:max_length].tobytes()
-
-
-def _questions_of(row: ReadRow, example: Example, encoder: Encoder) -> Iterator[Question]:
-    if isinstance(row.shape, Chat):
-        yield from _of_chat(row.shape, row.columns, example.source, encoder)
-    elif row.shape is None:
-        yield from _of_tokens(example, row.columns, encoder)
-    elif row.shape.prompt:
-        tokens = encoder.prompt(row.shape, example.source)
-        if example.tokens[: len(tokens)].tolist() != tokens:  # its last space is a part of the answer's first token
-            tokens = encoder.prompt(replace(row.shape, prompt=row.shape.prompt.removesuffix(" ")), example.source)
-        expected = row.shape.answer.removesuffix(encoder.tokenizer.named["eos_token"])
-        yield Question(example.source, tokens, row.shape.prompt, expected, row.columns)
-
-
-def _of_chat(chat: Chat, columns: dict[str, Any], source: str, encoder: Encoder) -> Iterator[Question]:
-    for turn in chat.answers[-1:] if encoder.supervise == "last_answer" else chat.answers:
-        if turn == 0:
-            continue
-        tokens = encoder.prompt(replace(chat, messages=chat.messages[:turn]), source)
-        if len(tokens) >= encoder.max_length:  # it was cut off, and so are those after it
-            return
-        message = chat.messages[turn]
-        n_calls = len(message.get("tool_calls", ()))
-        expected = written_answer(replace(chat, messages=chat.messages[: turn + 1]), source, encoder)
-        yield Question(source, tokens, chat.messages[:turn], expected, columns, n_calls)
-
-
-def _of_tokens(example: Example, columns: dict[str, Any], encoder: Encoder) -> Iterator[Question]:
-    """Each run of supervised tokens is an answer, unless the example begins with it."""
+def _of_tokens(example: Example, encoder: Encoder) -> Iterator[Question]:
+    """For a row that is only tokens. Each run of supervised ones is an answer, unless the example begins with it."""
     tokenizer = encoder.tokenizer
     stops = [*(encoder.template.stop_tokens if encoder.template else ()), tokenizer.named.get("eos_token", "")]
     edges = np.flatnonzero(np.diff(example.supervised, append=False)) + 1
@@ -193,4 +142,4 @@ def _of_tokens(example: Example, columns: dict[str, Any], encoder: Encoder) -> I
         expected = tokenizer.decode_after(tokens, example.tokens[start:end].tolist()).rstrip()
         for stop in stops:
             expected = expected.removesuffix(stop)
-        yield Question(example.source, tokens, tokenizer.decode(tokens), expected, columns)
+        yield Question(example.source, tokens, tokenizer.decode(tokens), expected, example.row.columns)

@@ -7,8 +7,7 @@ import numpy as np
 
 from minitune.config import DataConfig, Source, as_sources
 from minitune.data.cache import Examples
-from minitune.data.chats.rows.labels import LABEL
-from minitune.data.mixing import source_numbers
+from minitune.data.rows.numbers import LABEL
 from minitune.errors import counted
 
 
@@ -33,7 +32,7 @@ def describe(name: str, examples: Examples, with_notes: bool, sources: Sequence[
     shortest, p50, p90, p99, longest = percentiles.astype(int).tolist()
     yield f"  lengths: shortest {shortest:,}, p50 {p50:,}, p90 {p90:,}, p99 {p99:,}, longest {longest:,}"
     yield from _report_branches(examples)
-    unrepeated = Examples(examples.folder, np.unique(examples.places()))  # without those that `repeat` made
+    unrepeated = examples.at(np.unique(examples.places()))  # without those that `repeat` made
     yield from _report_duplicates(unrepeated)
 
     if not with_notes:
@@ -71,9 +70,9 @@ def _report_branches(examples: Examples) -> Iterator[str]:
 
 
 def _report_sources(examples: Examples, sources: Sequence[Source]) -> Iterator[str]:
-    numbers = source_numbers(examples)
+    numbers = examples.source_numbers()
     for number, source in enumerate(sources):
-        own = Examples(examples.folder, examples.places()[numbers == number])
+        own = examples.at(examples.places()[numbers == number])
         name = "/".join(part for part in (source.path, source.subset, source.split) if part)
         line = f"  {name}: {_size(own)}"
         if source.repeat != 1:

@@ -14,15 +14,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from minitune.data.chats.tokens.tokenizer_files import (
-    JSON,
-    MERGES,
-    NAMED_TEMPLATES,
-    OPTIONAL_FILES,
-    SENTENCEPIECE,
-    VOCAB,
-    hash_of,
-)
+from minitune.data.tokenizer.files import JSON, MERGES, NAMED_TEMPLATES, OPTIONAL_FILES, SENTENCEPIECE, VOCAB, hash_of
 from minitune.errors import RunError, UserError, first_line, logger
 from minitune.io.atomic import PARTIAL, discard, flush, remedy
 from minitune.io.files import read_json

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from minitune.data.chats.templates.template import ChatTemplate, save_tokenizer
-from minitune.data.chats.tokens.tokenizer_files import hash_of
+from minitune.data.templates.template import ChatTemplate, save_tokenizer
+from minitune.data.tokenizer.files import hash_of
 from minitune.errors import UserError
 from minitune.export.destination import CARD, Destination
 from minitune.export.merge import Merger

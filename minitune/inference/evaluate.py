@@ -113,8 +113,8 @@ def _figure(value: float, width: int, decimals: int) -> str:
 
 def _score_each_stage(model: Model, data: str | None) -> dict[str, Scores]:
     scorers = model.scorers()
-    examples = model.held_out(data)
-    judge = model.judge(data, examples, scorers)
+    examples = model.held_out(data, with_rows=bool(scorers))
+    judge = model.judge(examples, scorers)
     if model.origin.base is None:
         return {"model": model.score(examples, "tuned", judge)}
     start = {}

@@ -9,9 +9,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from minitune.data.chats.prompts import Tools
-from minitune.data.chats.typed_columns import Columns
 from minitune.data.files.record import folded
+from minitune.data.prompts import Tools
+from minitune.data.typed_columns import Columns
 from minitune.errors import UserError, counted, first_line, logger, printable
 from minitune.inference.model import Model, Stage
 from minitune.io.files import read_text
@@ -149,7 +149,7 @@ def answer_file(model: Model, path: str, columns: Columns, options: Options) -> 
 
     for i, ids in enumerate(whole_answers(model.write(prompts, options.sampling, "tuned"), len(rows))):
         row = rows[i]
-        line: dict[str, Any] = {"source": row.source, "prompt": row.text}
+        line: dict[str, Any] = {"source": row.source, "prompt": row.prompt_text}
         if options.show_prompt:
             line["full_prompt"] = model.tokenizer.decode(row.tokens)
         if options.compare:
@@ -159,7 +159,7 @@ def answer_file(model: Model, path: str, columns: Columns, options: Options) -> 
         line["stopped"] = ids[-1] in model.stops
         if row.expected is not None:
             line["expected"] = row.expected
-        for name, cell in row.other_columns.items():
+        for name, cell in row.columns.items():
             line[f"column_{name}" if name in line else name] = cell
         with tqdm.external_write_mode():  # so that a terminal's progress bar is not written over
             print(json.dumps(line, default=str), flush=True)

@@ -14,15 +14,12 @@ import torch
 from minitune.batch import Example
 from minitune.config import DataConfig, Source
 from minitune.data.cache import Examples
-from minitune.data.chats.encoder import Encoder
-from minitune.data.chats.prompts import Prompt, Prompts, Tools
-from minitune.data.chats.rows.mapping import ScoredAsTrained
-from minitune.data.chats.templates.template import choose_template
-from minitune.data.chats.typed_columns import Columns
 from minitune.data.dataset import load_held_out
 from minitune.data.files.in_memory import write_rows
+from minitune.data.prompts import Prompt, Prompts, Tools
 from minitune.data.questions import find_questions
 from minitune.data.report import describe
+from minitune.data.typed_columns import Columns
 from minitune.distributed.ranks import local_bytes
 from minitune.errors import RunError, UserError, logger
 from minitune.export.folder import export
@@ -34,6 +31,7 @@ from minitune.sampling.draw import Sampling
 from minitune.sampling.sampler import Drawn, Sampler, whole_answers
 from minitune.scorers.judge import Judge, means_of
 from minitune.scorers.scorer import Function, Scorer, as_settings, find_scorers
+from minitune.store.migrate import had_other_rules
 from minitune.store.origin import find_origin
 from minitune.trainer import Trainer
 from minitune.weights.source import ModelSource
@@ -52,10 +50,9 @@ class Model:
         source = self.origin.source
         self.config = source.config
         self.tokenizer = source.tokenizer
-        template = choose_template(self.config.data, self.tokenizer, self.origin.now)
-        self.encoder = Encoder(self.tokenizer, template, self.config.data)
+        self.encoder = source.encoder(self.origin.now)
         self.prompts = Prompts(self.config.data, self.encoder, self.origin.prompts)
-        self.stops = source.stop_tokens(template)
+        self.stops = source.stop_tokens(self.encoder.template)
         self._samplers: dict[Stage, Sampler] = {}
 
     def generate(self, prompt: Prompt, **options: Any) -> str:
@@ -129,8 +126,8 @@ class Model:
         scorers = self.scorers(metrics)
         with tempfile.TemporaryDirectory(prefix="minitune-") as folder:
             file = data if data is None or isinstance(data, str | Path) else write_rows(data, "data", Path(folder))
-            examples = self.held_out(file)
-            judge = self.judge(file, examples, scorers)
+            examples = self.held_out(file, with_rows=bool(scorers))
+            judge = self.judge(examples, scorers)
             reference = None
             if stage == "tuned" and self.origin.base and self.config.train.objective in ("dpo", "kto"):
                 reference = self.score(examples, "start" if self.origin.start else "base")
@@ -165,23 +162,21 @@ class Model:
 
     # What the commands call.
 
-    def held_out(self, file: str | Path | None) -> Examples:
-        examples = self._examples(file)
+    def held_out(self, file: str | Path | None, with_rows: bool = False) -> Examples:
+        examples = self._examples(file, with_rows)
         if not file and self.config.data.eval is None:
             logger.warning("No data was held out, so these scores are on the training data. Name a file with --data.")
         logger.info("\n".join(describe("eval", examples, with_notes=True)))
         return examples
 
-    def judge(self, file: str | Path | None, examples: Examples, scorers: list[Scorer]) -> Judge | None:
-        """For the `held_out` examples of that file."""
+    def judge(self, examples: Examples, scorers: list[Scorer]) -> Judge | None:
         if not scorers and examples.form == "prompts":
             raise UserError(
                 "prompts have no loss, so they need a scorer. Name one in eval.metrics=..., such as a reward."
             )
         if not scorers:
             return None
-        questions = find_questions(self._settings_to_score(file), self.encoder, examples, examples.form)
-        return Judge(questions, scorers, self.encoder, self.stops)
+        return Judge(find_questions(examples, self.encoder, examples.form), scorers, self.encoder, self.stops)
 
     def score(self, examples: Examples, stage: Stage, judge: Judge | None = None) -> Scores:
         trainer = self._trainer(stage)
@@ -248,8 +243,10 @@ class Model:
             )
         return find_scorers("eval.metrics", self.config.eval.metrics, {})
 
-    def _examples(self, file: str | Path | None) -> Examples:
-        columns = self.origin.manifest.columns if self.origin.manifest else []
+    def _examples(self, file: str | Path | None, with_rows: bool = False) -> Examples:
+        manifest = self.origin.manifest
+        columns = manifest.columns if manifest else []
+        split_by_rows = manifest is not None and had_other_rules(manifest)
         settings = self._settings_to_score(file)
         objective = self.config.train.objective
         if objective == "sft" and settings.chosen is not None:  # a model that has left its run knows only its mapping
@@ -257,7 +254,7 @@ class Model:
         elif objective == "sft" and self.origin.settings and self.origin.settings.has_only_prompts(settings):
             objective = "grpo"
         seed = self.config.train.seed
-        return load_held_out(settings, self.encoder, self.origin.source.vocab, seed, columns, objective)
+        return load_held_out(settings, self.encoder, seed, objective, columns, with_rows, split_by_rows)
 
     def _examples_to_check(self) -> Iterable[Example]:
         """An export does not need the run's data, so it does without if that is gone."""
@@ -274,8 +271,6 @@ class Model:
         settings = self.config.data
         if file:
             settings = replace(settings, eval=(Source(str(file)),))
-        elif settings.legacy:
-            settings = ScoredAsTrained(**vars(settings))
         return self.origin.settings.for_scoring(settings) if self.origin.settings else settings
 
     def _not_finite(self, what_is: str, stage: Stage) -> RunError:

@@ -5,7 +5,6 @@ All that can be refused is refused here, before any weight is fetched. A `Traine
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,8 +14,7 @@ import torch
 from minitune.checks.choose import check_device
 from minitune.config.reader import read_config
 from minitune.config.settings import Config
-from minitune.data.chats.encoder import Encoder
-from minitune.data.chats.templates.template import choose_template
+from minitune.data.encoder import Encoder
 from minitune.distributed.group import only_main_prints
 from minitune.distributed.launch import join_ranks
 from minitune.distributed.ranks import Ranks
@@ -104,18 +102,17 @@ def plan_without_data(origin: str | Path | Mapping[str, Any], overrides: Sequenc
         scorers = find_rewards(config, functions)
         with ranks.main_first():
             source = open_source(config)
-            template = choose_template(config.data, source.tokenizer, datetime.now())
-        encoder = Encoder(source.tokenizer, template, config.data)
-        stops = source.stop_tokens(template)
+            encoder = source.encoder()
+        stops = source.stop_tokens(encoder.template)
         rewards = Rewards(scorers, config.grpo.reward_weights, encoder, stops, ranks) if scorers else None
 
         model = source.set_up(hardware, ranks, generates=True)
-        planner = Planner(config, model, DataSample.assumed(config), hardware, ranks, objective)
-        plan = agreed_plan(planner.plan(), source, ranks)
+        sample = DataSample.assumed(config)
+        plan = agreed_plan(Planner(config, model, sample, hardware, ranks, objective).plan(), source, ranks, sample)
         if config.train.micro_tokens == "auto":  # the longest example fits, so shorter ones may fill as much
-            plan = plan.with_micro_tokens(max(plan.layout.micro_tokens, config.data.max_length))
+            plan = plan.with_micro_tokens(max(plan.layout.micro_tokens, config.data.planned_length))
         plan = replace(plan, keeps_start=plan.keeps_start or model.trains_only_adapters)
-        used_tokens = UsedTokens.of_template(template, source.tokenizer)
+        used_tokens = UsedTokens.of_template(encoder.template, source.tokenizer)
         planned = PlannedModel(source, encoder, model, plan, hardware, ranks, objective, used_tokens, rewards)
         planned.announce()
     return planned
@@ -146,11 +143,11 @@ def check_machine(config: Config, ranks: Ranks) -> Hardware:
     return hardware
 
 
-def agreed_plan(own: Plan, source: ModelSource, ranks: Ranks) -> Plan:
+def agreed_plan(own: Plan, source: ModelSource, ranks: Ranks, sample: DataSample) -> Plan:
     """Rank 0's, if it fits."""
     plan = ranks.all_gather(own)[0]
     if plan.problem:
-        advice = what_to_lower(source.config, source.nf4, plan.at_peak)
+        advice = what_to_lower(source.config, source.nf4, plan.at_peak, sample)
         raise UserError(f"this job does not fit: {plan.problem}. {advice}")
     return plan
 
@@ -159,7 +156,7 @@ LAYOUT_KEYS = ("shard", "offload", "micro_tokens", "recompute", "kernels")
 LEANEST = {"shard": "all", "offload": "all", "recompute": "all", "kernels": "triton"}  # auto is no leaner than these
 
 
-def what_to_lower(config: Config, nf4: bool, at_peak: dict[str, int]) -> str:
+def what_to_lower(config: Config, nf4: bool, at_peak: dict[str, int], sample: DataSample) -> str:
     """The settings that would shrink the largest part of the peak."""
     train = config.train
     total = sum(at_peak.values())
@@ -182,4 +179,5 @@ def what_to_lower(config: Config, nf4: bool, at_peak: dict[str, int]) -> str:
         if for_trained_weights > total / 10:
             fixes.append("lower lora.rank")
     fixes.append("use more or larger devices")
-    return f"To fit, {', '.join(fixes)}, or choose a smaller model."
+    advice = f"To fit, {', '.join(fixes)}, or choose a smaller model."
+    return advice if sample.is_assumed else f"{advice} {sample.about_the_longest}"

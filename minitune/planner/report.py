@@ -52,7 +52,7 @@ def show_plan(config: Config, gpu: str | None, as_json: bool) -> None:
         seconds += plan.sampling.seconds(planner.estimator.rates)
     assumption = planner.estimator.rates.assumption
     dtype = DTYPE_NAMES[model.dtype]
-    advice = what_to_lower(config, source.nf4, plan.at_peak) if plan.problem else None
+    advice = what_to_lower(config, source.nf4, plan.at_peak, sample) if plan.problem else None
     if as_json:
         about: dict[str, object] = {"device": hardware.name, "devices": devices, "dtype": dtype, "advice": advice}
         blocks = planner.estimator.probe(LONG, False).work_of_blocks()
@@ -67,7 +67,7 @@ def show_plan(config: Config, gpu: str | None, as_json: bool) -> None:
         return
     print(f"{source.method} of {config.model.name} on {devices} x {hardware.name}, in {dtype}")
     if not config.data.train:
-        print(f"With no data, this is the worst case for examples of up to {config.data.max_length:,} tokens.")
+        print(f"With no data, this is the worst case for examples of up to {config.data.planned_length:,} tokens.")
     print(f"{'The leanest layout' if plan.problem else 'Fits'}: {plan.layout.describe(source.spec.layers)}\n")
     print(_table(plan), end="\n\n")
     if plan.problem:
@@ -112,8 +112,7 @@ def _duration(seconds: float) -> str:
 def _sample(source: ModelSource) -> DataSample:
     config = source.config
     if config.data.train:
-        objective = config.train.objective
-        data = load_dataset(config.data, source.tokenizer, source.vocab, config.train.seed, objective=objective)
+        data = load_dataset(config.data, source.encoder(), config.train.seed, config.train.objective)
         return DataSample.of(Schedule(config.train, data.train), data)
     return DataSample.assumed(config)
 

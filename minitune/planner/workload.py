@@ -13,9 +13,9 @@ from minitune.batch import Batch, Example
 from minitune.config.row_forms import ROW_FORMS
 from minitune.config.settings import Config
 from minitune.data.cache import Examples
-from minitune.data.chats.rows.labels import LABEL
 from minitune.data.dataset import Dataset
 from minitune.data.packing import ALIGN, Packing, is_token_column, pack
+from minitune.data.rows.numbers import LABEL
 from minitune.ops.attention import TILE
 from minitune.ops.backend import FLASH, Backend
 from minitune.training.schedule import Schedule
@@ -46,6 +46,16 @@ class DataSample:
         held_out = [*_longest(data.eval), *data.eval[:SAMPLED]] if isinstance(data.eval, Examples) else []
         return cls(steps, _longest(data.train), held_out, total_steps=schedule.total)
 
+    @property
+    def about_the_longest(self) -> str:
+        """For a job that does not fit."""
+        examples = [*self.longest, *self.held_out[:2]]
+        longest = max((branch for example in examples for branch in example.branches), key=len)
+        return (
+            f"The longest example is {longest.source}, with {len(longest):,} tokens: "
+            "a data.max_length below that leaves it out."
+        )
+
     @classmethod
     def assumed(cls, config: Config) -> Self:
         """One step of examples that are as long as any may be."""
@@ -54,12 +64,12 @@ class DataSample:
         if form == "labels":
             columns[LABEL] = 1.0
         if form == "prompts":
-            prompts = [stand_in(config.data.max_length, i, columns) for i in range(config.train.batch_size)]
+            prompts = [stand_in(config.data.planned_length, i, columns) for i in range(config.train.batch_size)]
             prompts = [replace(prompt, supervised=np.zeros_like(prompt.supervised)) for prompt in prompts]
             return cls([prompts], prompts[:1], is_assumed=True, total_steps=config.train.steps)
         n_branches = 2 if form == "pairs" else 1
         like = stand_in(2, 0, columns).with_branches([stand_in(2, 0, columns)] * n_branches)
-        examples = [shaped_like(like, config.data.max_length, i) for i in range(config.train.batch_size)]
+        examples = [shaped_like(like, config.data.planned_length, i) for i in range(config.train.batch_size)]
         return cls([examples], examples[:1], is_assumed=True, total_steps=config.train.steps)
 
 

@@ -14,7 +14,6 @@ from filelock import FileLock, Timeout
 from minitune.checks.edits import edits_in_model
 from minitune.config import Config
 from minitune.config.reader import config_as_yaml
-from minitune.data.chats.prompts import prompt_format_of
 from minitune.data.dataset import Dataset
 from minitune.data.files.in_memory import is_written_rows
 from minitune.distributed.ranks import Ranks
@@ -22,7 +21,7 @@ from minitune.errors import UserError, logger, printable
 from minitune.io.atomic import atomic_write, discard, flush, write_text
 from minitune.run.fork import Fork
 from minitune.store import migrate
-from minitune.store.changes import LENGTH_KEYS, OR_RESTART, changed_keys, record_examples
+from minitune.store.changes import LENGTH_KEYS, OR_RESTART, changed_keys, check_same_data, record_examples
 from minitune.store.checkpoint import Checkpoints, Progress
 from minitune.store.files import Manifest, RunFiles
 from minitune.store.result import damage_to
@@ -54,9 +53,11 @@ class RunFolder:
                 self._take_lock()
                 if self.files.manifest.exists() and not restart:
                     self._look_at_earlier_run()
-            found = ranks.all_gather((self.config.model, self.finished, self.progress, self.manifest))
-            model, self.finished, self.progress, self.manifest = found[0]
-            self.config = migrate.with_its_rules(dataclasses.replace(config, model=model), self.manifest)
+            found = ranks.all_gather((self.config, self.finished, self.progress, self.manifest))
+            agreed, self.finished, self.progress, self.manifest = found[0]
+            data = dataclasses.replace(config.data, max_length=agreed.data.max_length, too_long=agreed.data.too_long)
+            config = dataclasses.replace(config, model=agreed.model, data=data)
+            self.config = migrate.with_its_rules(config, self.manifest)
         except BaseException:
             self.close()
             raise
@@ -76,6 +77,7 @@ class RunFolder:
             return
 
         stored = self.files.read_settings()
+        self.config = migrate.with_its_defaults(self.config, stored, manifest)
         changed = changed_keys(migrate.with_its_rules(stored, manifest), migrate.with_its_rules(self.config, manifest))
         if manifest.revision == self.config.model.revision:  # a branch's name, where `stored` has its commit
             changed = [key for key in changed if key != "model.revision"]
@@ -101,7 +103,7 @@ class RunFolder:
         """What the settings cannot show: an edited row or layer, or a run that is already past its new end."""
         if self.progress is None:
             return
-        migrate.check_resumable_data(data, self.progress.data, self.files, self.config)
+        check_same_data(data, self.progress.data, self.files, self.config, migrate.had_other_rules(self.manifest))
         if total_steps < self.progress.step:
             raise UserError(
                 f"train.steps or train.epochs ends this run at step {total_steps:,}, and the one in {self.path} "
@@ -131,9 +133,8 @@ class RunFolder:
         base = source.checkpoint.fingerprint()
         adapter = source.adapter.fingerprint() if source.adapter else None
         if self.progress is None:
-            prompts = prompt_format_of(data.train, data.train.about["columns"], source.tokenizer)
             self.manifest = dataclasses.replace(
-                self.manifest, base=base, adapter=adapter, prompts=prompts, data=data.hashes
+                self.manifest, base=base, adapter=adapter, prompts=data.train.about["prompts"], data=data.hashes
             )
         elif self.manifest.base != base:
             raise UserError(

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 from minitune.batch import Example
 from minitune.config.settings import Config
-from minitune.data.chats.encoder import Encoder
-from minitune.data.chats.rows.labels import LABEL
 from minitune.data.dataset import Dataset, find_sources, load_dataset
+from minitune.data.encoder import Encoder
 from minitune.data.preferences import advice_on_balance
-from minitune.data.questions import PromptRows, find_questions
+from minitune.data.questions import find_questions
+from minitune.data.rows.numbers import LABEL
 from minitune.errors import RunError, UserError, counted, first_line, logger
 from minitune.hardware import Hardware, is_out_of_memory
 from minitune.io.progress import progress
@@ -34,7 +34,6 @@ from minitune.training.reference_scores import ReferenceScores
 from minitune.training.rewards import Rewards, find_rewards
 from minitune.training.schedule import Schedule
 from minitune.weights.new_tokens import UsedTokens
-from minitune.weights.source import ModelSource
 
 
 @dataclass(frozen=True)
@@ -60,14 +59,14 @@ def prepare(folder: RunFolder, fork: Fork) -> Job:
     # The small files: config.json, the tokenizer and the data.
     with ranks.main_first():
         source = open_source(config)
-        data = _load_data(folder, source, fork)
+        encoder = source.encoder(folder.started)
+        data = _load_data(folder, encoder, fork)
     ranks.check_same(data.hashes, "data", SAME_FILES)
     schedule = Schedule(config.train, data.train)
     folder.check_resumable(data, schedule.total)
 
     # Whatever the scorers cannot do with this data is refused now.
-    encoder = Encoder(source.tokenizer, data.template, config.data)
-    stops = source.stop_tokens(data.template)
+    stops = source.stop_tokens(encoder.template)
     judge = _held_out_judge(config, data, metrics, reward_scorers, encoder, stops)
     if judge:
         judge.max_steps = schedule.total
@@ -75,7 +74,7 @@ def prepare(folder: RunFolder, fork: Fork) -> Job:
     if reward_scorers:
         rewards = Rewards(reward_scorers, config.grpo.reward_weights, encoder, stops, ranks)
         rewards.max_steps = schedule.total
-        rewards.add_rows(PromptRows("data.train", config.data, encoder), data.train[0].source)
+        rewards.check(data.train.one_of_each_kind())
 
     # The model, with no weights in it yet, and how it will fit in memory.
     model = source.set_up(hardware, ranks)
@@ -88,7 +87,7 @@ def prepare(folder: RunFolder, fork: Fork) -> Job:
 
     if folder.progress is None:
         folder.manifest = replace(folder.manifest, in_use=hardware.in_use)
-    plan = agreed_plan(plan_as_before(planner, config, hardware, folder.manifest.in_use), source, ranks)
+    plan = agreed_plan(plan_as_before(planner, config, hardware, folder.manifest.in_use), source, ranks, sample)
     used_tokens = UsedTokens.of_examples(data.train)
     planned = PlannedModel(source, encoder, model, plan, hardware, ranks, objective, used_tokens, rewards)
 
@@ -110,18 +109,13 @@ def check_finished(folder: RunFolder, fork: Fork) -> None:
         for key in ("data.train", "data.eval"):
             find_sources(key, config.data)
         files_are_there = True
-        data = _load_data(folder, source, fork)
+        data = _load_data(folder, source.encoder(folder.started), fork)
     except UserError as error:
-        if files_are_there and not config.data.legacy:  # an earlier minitune took rows that are refused today
+        if files_are_there and not migrate.had_other_rules(folder.manifest):
             raise
         logger.warning(f"The data cannot be compared with what this run was trained on: {error}")
         return
-
-    misread = migrate.misread_rows(data) if config.data.legacy and data.hashes != hashes else None
-    if misread:
-        logger.warning(f"An earlier minitune trained this run, and misread {misread}.")
-    else:
-        check_same_data(data, hashes, folder.files, config)
+    check_same_data(data, hashes, folder.files, config, migrate.had_other_rules(folder.manifest))
 
 
 def score_reference_in_advance(trainer: Trainer, job: Job, folder: RunFolder) -> None:
@@ -163,20 +157,15 @@ def explaining_out_of_memory(plan: Plan) -> Iterator[None]:
         ) from None
 
 
-def _load_data(folder: RunFolder, source: ModelSource, fork: Fork) -> Dataset:
+def _load_data(folder: RunFolder, encoder: Encoder, fork: Fork) -> Dataset:
     config = folder.config
+    asks_questions = bool(config.eval.metrics or config.train.samples)
     try:
         return load_dataset(
-            config.data,
-            source.tokenizer,
-            source.vocab,
-            config.train.seed,
-            folder.started,
-            fork.columns,
-            config.train.objective,
+            config.data, encoder, config.train.seed, config.train.objective, fork.columns, asks_questions
         )
     except UserError as error:
-        if config.data.legacy and folder.progress:
+        if folder.progress and migrate.had_other_rules(folder.manifest):
             raise UserError(f"{error} {how_to_start_anew(folder.files, config)}") from None
         raise
 
@@ -213,7 +202,7 @@ def _held_out_judge(
 ) -> Judge | None:
     if not data.eval or not (metrics or rewards):
         return None
-    questions = find_questions(config.data, encoder, data.eval, data.form)
+    questions = find_questions(data.eval, encoder, data.form)
     if rewards:
         return RewardJudge(questions, rewards, config.grpo.reward_weights, metrics, encoder, stops)
     return Judge(questions, metrics, encoder, stops)

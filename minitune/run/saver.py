@@ -235,7 +235,7 @@ class Saver:
 
     def _write_result(self, result: Path | None) -> None:
         planned = self.job.planned
-        write_result(planned.model, planned.source, self.job.data.template, self.folder.manifest.prompts, result)
+        write_result(planned.model, planned.source, planned.encoder.template, self.folder.manifest.prompts, result)
 
 
 def diverged(trainer: Trainer, problem: str) -> RunError:

@@ -250,7 +250,7 @@ def _what_auto_became(job: Job) -> dict[str, Any]:
     settled = {
         "model.dtype": DTYPE_NAMES[job.planned.model.dtype],
         "model.quantize": "nf4" if source.nf4 else "mxfp4" if source.mxfp4 else "none",
-        "data.chat_template": job.data.template.name if job.data.template else "none",
+        "data.chat_template": job.planned.encoder.template.name if job.planned.encoder.template else "none",
         "train.lr": job.schedule.peak_lr,
         "train.device": job.planned.hardware.kind,
         "train.shard": "all" if layout.shard else "none",

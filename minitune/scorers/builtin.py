@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any, NoReturn
 
-from minitune.data.chats.messages import END_THINK, THINK, Message, as_text
-from minitune.data.chats.written_calls import calls_in
+from minitune.data.messages import END_THINK, THINK, Message, as_text
+from minitune.scorers.written_calls import calls_in
 
 Completion = str | list[Message]  # a text, or for a chat a list that holds the assistant's message
 Scores = list[float | None]

@@ -7,13 +7,14 @@ from itertools import groupby
 from statistics import fmean, stdev
 from typing import Any, Self
 
-from minitune.data.chats.encoder import Encoder
-from minitune.data.chats.messages import as_text
-from minitune.data.chats.written_calls import calls_in
-from minitune.data.questions import Question, answer_text
+from minitune.data.encoder import Encoder
+from minitune.data.messages import THINK, as_text, with_reasoning
+from minitune.data.questions import Question
+from minitune.data.templates.reasoning import Reasoning
 from minitune.errors import UserError, counted, logger
 from minitune.scorers.builtin import BUILT_IN, Completion, Scores, tool_call, valid_json
 from minitune.scorers.scorer import ALWAYS_GIVEN, REWARD, Scorer, ScorerError
+from minitune.scorers.written_calls import calls_in
 
 Z = 1.959964  # 95% of a normal distribution lies within so many standard deviations
 
@@ -130,6 +131,20 @@ class Judge:
 def means_of(answers: Sequence[Answer]) -> dict[str, Mean]:
     names = dict.fromkeys(name for answer in answers for name in answer.scores)
     return {name: Mean.of([one.scores[name] for one in answers if name in one.scores]) for name in names}
+
+
+def answer_text(question_tokens: list[int], ids: list[int], stops: Sequence[int], encoder: Encoder) -> str:
+    """What the model wrote, as a row would have it: with any reasoning between <think> tags."""
+    text = encoder.tokenizer.decode_after(question_tokens, [token for token in ids if token not in stops])
+    tags = encoder.template.reasoning if encoder.template else Reasoning()
+    if tags.is_opened_by(encoder.tokenizer.decode(question_tokens[-16:])):
+        text = f"{tags.opening.strip()}\n{text}"
+    if tags.key is None:
+        return text
+    reasoning, answer = tags.split(text)
+    if answer == text and text.lstrip().startswith(tags.opening.strip()) and not calls_in(text):
+        return f"{THINK}\n{text.lstrip().removeprefix(tags.opening.strip())}"  # it never stopped thinking
+    return with_reasoning(reasoning, answer)
 
 
 def _completion(question: Question, text: str) -> Completion:

@@ -49,11 +49,19 @@ def record_examples(data: Dataset, files: RunFiles) -> None:
         np.save(file, hashes)
 
 
-def check_same_data(data: Dataset, hashes: dict[str, str], files: RunFiles, config: Config) -> None:
+def check_same_data(
+    data: Dataset, hashes: dict[str, str], files: RunFiles, config: Config, had_other_rules: bool = False
+) -> None:
     """`hashes` are `Dataset.hashes` as the run had them."""
     changed = [f"data.{part}" for part in ("train", "eval") if data.hashes[part] != hashes[part]]
     if not changed:
         return
+    if had_other_rules:
+        raise UserError(
+            f"{changed[0]} gives other examples than it did for the run in {files.path}, which an earlier minitune "
+            f"began: a rule for reading rows has been corrected since, or a row has changed."
+            f"{_what_changed(data, files)} {how_to_start_anew(files, config)}"
+        )
     raise UserError(
         f"{changed[0]} gives other tokens than it did for the run in {files.path}: a row, the template or the "
         f"tokenizer has changed.{_what_changed(data, files)} Put it back. {OR_RESTART} "

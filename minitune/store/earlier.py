@@ -15,7 +15,7 @@ import torch
 
 from minitune.checks.edits import require_edits
 from minitune.config import Config
-from minitune.data.chats.templates.template import choose_template, save_tokenizer
+from minitune.data.templates.template import save_tokenizer
 from minitune.errors import UserError
 from minitune.io.files import read_json
 from minitune.io.hub import ModelFiles
@@ -149,7 +149,7 @@ class EarlierRun:
         model.load_state_dict(tensors, strict=False, assign=True)
         write_adapter(model, source.files, folder)
 
-        template = choose_template(self.config.data, source.tokenizer, datetime.fromisoformat(self.manifest.started))
+        template = source.encoder(datetime.fromisoformat(self.manifest.started)).template
         save_tokenizer(folder, source.tokenizer, template)
         data = self.config.data
         write_prompt_settings(folder, data.shared_mapping() or data, self.manifest.prompts)

@@ -9,12 +9,12 @@ from typing import Self
 from minitune import __version__
 from minitune.config.reader import read_config
 from minitune.config.settings import Config, ModelConfig
-from minitune.data.chats.prompts import PromptFormat
+from minitune.data.questions import PromptFormat
 from minitune.errors import UserError
 from minitune.io.atomic import write_json
 from minitune.io.files import read_json
 
-FORMAT = 5  # migrate.py brings an earlier one forward
+FORMAT = 6  # migrate.py brings an earlier one forward
 
 
 @dataclass(frozen=True)

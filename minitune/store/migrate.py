@@ -1,15 +1,18 @@
 """All that an earlier format needs, so that it opens and goes on as it began. Its files are never rewritten.
 
-Two formats were released, 1 and 5. Format 1 has no checksums, and lacks the fields of `Manifest` from `columns` on.
+Formats 1 and 5 were released. Format 1 has no checksums, and lacks the fields of `Manifest` from `columns` on.
+Rows are read by today's rules alone. A stopped run goes on if those give it the same examples, which its hashes tell.
 """
 
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
-from minitune.config.settings import Config, LegacyDataConfig
-from minitune.data.chats.rows.legacy_rows import REFUSED_TODAY
-from minitune.data.dataset import Dataset
-from minitune.errors import UserError, counted, logger
-from minitune.store.changes import check_same_data, how_to_start_anew, listed
+from minitune.config.settings import Config, ModelConfig
+from minitune.data.questions import PromptFormat
+from minitune.data.rows.braces import find_braces
+from minitune.data.rows.mapping import KEYS, as_literal
+from minitune.errors import UserError
 from minitune.store.checkpoint import Checkpoints, Progress
 from minitune.store.files import Manifest, RunFiles
 from minitune.store.metrics_file import read_lines
@@ -18,19 +21,51 @@ from minitune.training.optimizer import Optimizer
 from minitune.weights.source import ModelSource
 
 
+def had_other_rules(manifest: Manifest) -> bool:
+    """For reading rows, some of which have been corrected since."""
+    return manifest.format < 6
+
+
+def with_its_defaults(asked: Config, stored: Config, manifest: Manifest) -> Config:
+    """A config that says nothing of long examples meant 2,048 and `truncate` when the run began."""
+    data = asked.data
+    if had_other_rules(manifest) and (data.max_length, stored.data.max_length) == ("auto", 2048):
+        data = replace(data, max_length=2048)
+    if had_other_rules(manifest) and (data.too_long, stored.data.too_long) == ("drop", "truncate"):
+        data = replace(data, too_long="truncate")
+    return replace(asked, data=data)
+
+
 def with_its_rules(config: Config, manifest: Manifest) -> Config:
-    """The config, with the rules for reading data that the run began under."""
-    data = config.data
+    """The config, with the settings that mean today what the run's own meant when it began."""
     if manifest.format < 5:  # each chat was one sequence
-        data = replace(data, earlier_reasoning="drop")
+        config = replace(config, data=replace(config.data, earlier_reasoning="drop"))
     if manifest.format < 3:
-        data = LegacyDataConfig(**vars(data))
-    return replace(config, data=data)
+        data = replace(config.data, **format_1_braces(vars(config.data), manifest.prompts))
+        config = replace(config, data=data, model=Format1Model(**vars(config.model)))
+    return config
+
+
+def format_1_braces(settings: Mapping[str, Any], prompts: PromptFormat | None) -> dict[str, Any]:
+    """Those that named no column stayed as they were written."""
+    changed = {}
+    for key in filter(settings.get, KEYS if prompts else ()):
+        text = settings[key]
+        for braces in reversed(find_braces(text)):
+            if prompts and braces.may_be_meant_as_column and braces.column not in prompts["columns"]:
+                text = text[: braces.start] + as_literal(braces) + text[braces.end :]
+        changed[key] = text
+    return changed
+
+
+@dataclass(frozen=True)
+class Format1Model(ModelConfig):
+    """It is opened by `Format1Source`."""
 
 
 def source_class(config: Config) -> type[ModelSource]:
     """For a config that has been through `with_its_rules`."""
-    return Format1Source if config.data.legacy else ModelSource
+    return Format1Source if isinstance(config.model, Format1Model) else ModelSource
 
 
 class Format1Source(ModelSource):
@@ -69,28 +104,3 @@ def keep_its_rates(optimizer: Optimizer, manifest: Manifest) -> None:
     """In format 1, every group of an optimizer got the same learning rate, whatever rates it was made with."""
     if manifest.format == 1 and isinstance(optimizer, CustomOptimizer):
         optimizer.lr_ratios = {}
-
-
-def check_resumable_data(data: Dataset, hashes: dict[str, str], files: RunFiles, config: Config) -> None:
-    """`check_same_data`, for a run that is to go on. One in format 1 may have misread some rows."""
-    misread = misread_rows(data) if config.data.legacy else None
-    has_refused_rows = any(REFUSED_TODAY in note for note in data.train.about["notes"])
-    if misread and (has_refused_rows or data.hashes["train"] != hashes["train"]):
-        raise UserError(
-            f"data.train: an earlier minitune began the run in {files.path}, and misread {misread}. Going on would "
-            f"build on the wrong text. {how_to_start_anew(files, config)}"
-        )
-    if misread and data.hashes["eval"] != hashes["eval"]:  # held-out rows were never learned
-        logger.warning(
-            f"An earlier minitune misread {misread}, so the eval losses from here on do not compare with its own."
-        )
-    else:
-        check_same_data(data, hashes, files, config)
-
-
-def misread_rows(data: Dataset) -> str | None:
-    """Those that gave other text in format 1, in words."""
-    by_folder = {part.folder: part.about["misread"] for part in data.parts}  # a held-out fraction shares its folder
-    count = sum(count for count, _ in by_folder.values())
-    places = [place for _, places in by_folder.values() for place in places]
-    return f"{counted(count, 'row')} ({listed(places, count)})" if count else None

@@ -16,8 +16,8 @@ from minitune.config.parsing import Setting, parse_override
 from minitune.config.reader import read_config
 from minitune.config.schema import KEYS, typed_value
 from minitune.config.settings import SHAPE_KEYS
-from minitune.data.chats.prompts import PromptFormat
 from minitune.data.files.in_memory import is_written_rows
+from minitune.data.questions import PromptFormat
 from minitune.errors import UserError, logger
 from minitune.scorers.builtin import BUILT_IN
 from minitune.store import migrate

@@ -6,7 +6,6 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,17 +13,18 @@ from minitune.config import DataConfig, as_sources
 from minitune.config.parsing import parse_override
 from minitune.config.reader import set_value
 from minitune.config.schema import VARIABLES_KEY, typed_value
-from minitune.config.settings import SHAPE_KEYS, LegacyDataConfig, Sources
-from minitune.data.chats.prompts import PromptFormat
-from minitune.data.chats.rows.reader import RowReader
+from minitune.config.settings import SHAPE_KEYS, Sources
 from minitune.data.files.readers import read_records
-from minitune.data.files.record import FIRST_RECORDS, column_spellings, folded
+from minitune.data.files.record import column_spellings, folded, peek_records
 from minitune.data.files.sources import find_files
 from minitune.data.notes import Notes
+from minitune.data.questions import PromptFormat
+from minitune.data.rows.reader import RowReader
 from minitune.errors import UserError, logger
 from minitune.io.atomic import write_json
 from minitune.io.files import read_json
 from minitune.io.hub import ModelFiles
+from minitune.store import migrate
 
 FILE = "minitune.json"
 FORMAT = 1
@@ -59,7 +59,7 @@ def write_prompt_settings(
     values = {key: getattr(data, key) for key in KEYS if getattr(data, key) != getattr(defaults, key)}
     if data.chat_template != "none":  # a template's file is saved with the tokenizer
         values.pop("chat_template", None)
-    about = {"format": FORMAT, "data": values, "prompts": prompts, "legacy": data.legacy, "card": card}
+    about = {"format": FORMAT, "data": values, "prompts": prompts, "card": card}
     write_json(folder / FILE, about | {"weights": weights})
 
 
@@ -75,7 +75,7 @@ class PromptSettings:
     def of(cls, model: ModelFiles, overrides: Sequence[str]) -> Self:
         """`overrides` are the user's `data.key=value`."""
         path = model.find(FILE)
-        stored, prompts, legacy = _read(path) if path else ({}, None, False)
+        stored, prompts = _read(path) if path else ({}, None)
         typed = {VARIABLES_KEY: stored["template_vars"]} if "template_vars" in stored else {}  # one may be set alone
         for setting in map(parse_override, overrides):
             set_value(typed, setting.key, setting.raw)
@@ -91,7 +91,7 @@ class PromptSettings:
         if any(given[key] != stored.get(key) for key in given.keys() & SHAPE_KEYS):
             prompts = None  # those were another mapping's columns
         values: dict[str, Any] = {"train": ()} | kept | given
-        return cls((LegacyDataConfig if legacy else DataConfig)(**values), prompts, tuple(kept))
+        return cls(DataConfig(**values), prompts, tuple(kept))
 
     def has_only_prompts(self, data: DataConfig) -> bool:
         """Whether it remembers a mapping with no answer in it, as GRPO's may be."""
@@ -135,13 +135,13 @@ def _unwanted(given: dict[str, Any]) -> set[str]:
 def _columns_of(sources: Sources, wanted: set[str]) -> set[str]:
     """The folded names of the first file's columns."""
     file = find_files("data.eval", as_sources(sources)[0])[0]
-    usable = RowReader(DataConfig(train=()), template=None).usable_columns
+    usable = RowReader(DataConfig(train=()), None, "answers").usable_columns
     records = read_records(file, wanted | usable, Notes())
-    return set(column_spellings(islice(records, FIRST_RECORDS)))
+    return set(column_spellings(peek_records(records)[0]))
 
 
-def _read(path: Path) -> tuple[dict[str, Any], PromptFormat | None, bool]:
-    """The settings, the prompts' format, and whether the run was stored before format 3."""
+def _read(path: Path) -> tuple[dict[str, Any], PromptFormat | None]:
+    """The settings, and the prompts' format."""
     if path.stat().st_size > MOST_BYTES:
         raise UserError(f"{path}: it is larger than {MOST_BYTES // 2**20} MiB. Delete the file.")
     try:
@@ -161,7 +161,9 @@ def _read(path: Path) -> tuple[dict[str, Any], PromptFormat | None, bool]:
         DataConfig(train=(), **values)
     except UserError as error:
         raise UserError(f"{path}: {error} Mend the file, or delete it.") from None
-    return values, prompts, about.get("legacy") is True
+    if about.get("legacy") is True:
+        values |= migrate.format_1_braces(values, prompts)
+    return values, prompts
 
 
 def _checked(key: str, value: Any) -> Any:

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from minitune.data.chats.prompts import PromptFormat
-from minitune.data.chats.templates.template import ChatTemplate, save_tokenizer
+from minitune.data.questions import PromptFormat
+from minitune.data.templates.template import ChatTemplate, save_tokenizer
 from minitune.io.files import read_json
 from minitune.models.decoder import Decoder
 from minitune.store.checkpoint import file_checksum

@@ -8,8 +8,8 @@ from typing import cast
 from minitune.checks.edits import edits_in_model
 from minitune.config.reader import config_as_yaml
 from minitune.config.settings import Config
-from minitune.data.chats.prompts import PromptFormat
-from minitune.data.chats.templates.template import ChatTemplate
+from minitune.data.questions import PromptFormat
+from minitune.data.templates.template import ChatTemplate
 from minitune.distributed.ranks import Ranks
 from minitune.errors import RunError, UserError
 from minitune.io.atomic import atomic_folder, discard, write_text

@@ -8,10 +8,9 @@ from statistics import fmean, stdev
 
 from minitune.batch import Example
 from minitune.config.settings import Config
-from minitune.data.chats.encoder import Encoder
-from minitune.data.chats.prompt_reader import ROW_HASH, PromptRow
+from minitune.data.encoder import Encoder
 from minitune.data.preferences import answer_start
-from minitune.data.questions import PromptRows, Question
+from minitune.data.questions import Question
 from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError
 from minitune.scorers.judge import Answer, Judge, RewardJudge, means_of
@@ -28,22 +27,20 @@ class Rewards:
             RewardJudge, rewards=scorers, weights=weights, metrics=[], encoder=encoder, stops=stops
         )
         self.ranks = ranks
-        self.rows: dict[float, PromptRow] = {}  # by their hashes, which the prompts carry
         self.judge: Judge | None = None
         self.max_steps = 0  # of the run, which a scorer may ask for
         self.on_group: Callable[[list[Answer], int], None] | None = None  # is shown one group of each step
 
-    def add_rows(self, rows: PromptRows, source: str) -> None:
-        """Whatever the scorers cannot do with the first rows is refused now."""
-        self.rows |= rows.by_hash
+    def check(self, prompts: Sequence[Example]) -> None:
+        """Whatever the scorers cannot do with the first prompts' rows is refused now."""
         if self.judge is None:
-            self.judge = self.make_judge([Question(source, [], *row) for row in rows.by_hash.values()])
+            self.judge = self.make_judge(list(map(_question, prompts)))
             self.judge.max_steps = self.max_steps
 
     def score(self, groups: Sequence[Example], step: int) -> tuple[list[list[float | None]], dict[str, float]]:
         """Each answer's reward, and the figures to log."""
         branches = [branch for group in groups for branch in group.branches]
-        asked = list(map(self._question, branches))
+        asked = list(map(_question, branches))
         written = [branch.tokens[answer_start(branch) :].tolist() for branch in branches]
         assert self.judge is not None
         answers = judged_on_rank_0(partial(self.judge.judge, written, step - 1, asked), self.ranks)
@@ -60,11 +57,11 @@ class Rewards:
         figures |= {"reward_std": fmean(spreads), "no_signal_share": fmean(spread == 0 for spread in spreads)}
         return [[answer.scores.get(REWARD) for answer in group] for group in by_group], figures
 
-    def _question(self, branch: Example) -> Question:
-        row = self.rows.get(branch.columns.get(ROW_HASH, math.nan))
-        if row is None:
-            raise UserError(f"{branch.source}: grpo.rewards need this prompt's row. Make it with trainer.encode.")
-        return Question(branch.source, branch.tokens[: answer_start(branch)].tolist(), *row)
+
+def _question(branch: Example) -> Question:
+    if branch.row is None:
+        raise UserError(f"{branch.source}: grpo.rewards need this prompt's row. Make it with trainer.encode.")
+    return Question.of(branch.row, branch.source, branch.tokens[: answer_start(branch)].tolist())
 
 
 def find_rewards(config: Config, functions: Mapping[str, Function]) -> list[Scorer]:

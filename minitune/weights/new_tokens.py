@@ -16,8 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from minitune.data.cache import Examples
-from minitune.data.chats.templates.template import ChatTemplate
-from minitune.data.chats.tokens.tokenizer import Tokenizer
+from minitune.data.templates.template import ChatTemplate
+from minitune.data.tokenizer.tokenizer import Tokenizer
 from minitune.errors import logger
 from minitune.layers.head import TokenRows
 from minitune.models.decoder import Decoder
@@ -45,7 +45,7 @@ class UsedTokens(NamedTuple):
             ends = [] if tokenizer.eos is None else [tokenizer.eos]
             starts = [tokenizer.bos] if tokenizer.adds_bos and tokenizer.bos is not None else []
             return cls(starts + ends, ends)
-        read = [tokenizer.id_of(token) for token in template.find_markers(template.sample)]
+        read = [tokenizer.id_of(token) for token in template.any_marker.findall(template.sample)]
         return cls(read, [tokenizer.id_of(token) for token in template.stop_tokens])
 
 
@@ -120,9 +120,8 @@ def start_rows(matrix: Tensor, ids: set[int], tokenizer: Tokenizer, stored_rows:
     if not ids:
         return
     texts = {i: text for text, i in tokenizer.added.items()}
-    spell = tokenizer.vocabulary.guarded(tokenizer.added)  # as ordinary text
-    for i in sorted(ids):
-        spelling, _ = spell(texts.get(i, ""))
+    spellings = tokenizer.vocabulary.spell([texts.get(i, "") for i in sorted(ids)])
+    for i, spelling in zip(sorted(ids), spellings, strict=True):
         pieces = [piece for piece in spelling if piece < stored_rows and piece not in ids]
         rows = matrix[pieces] if pieces else matrix[:stored_rows]
         matrix[i] = rows.mean(dim=0, dtype=torch.float32)

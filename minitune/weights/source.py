@@ -5,6 +5,7 @@ Whatever can go wrong without the weights goes wrong before they are downloaded.
 
 from collections.abc import Callable
 from dataclasses import replace
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 
@@ -12,9 +13,10 @@ import torch
 
 from minitune.checks.choose import checked_backend, choose_dtype
 from minitune.config import Config, LoraConfig
-from minitune.data.chats.templates.template import ChatTemplate
-from minitune.data.chats.tokens.tokenizer import Tokenizer, stop_ids
-from minitune.data.chats.tokens.tokenizer_files import find_vocabulary
+from minitune.data.encoder import Encoder
+from minitune.data.templates.template import ChatTemplate
+from minitune.data.tokenizer.files import find_vocabulary
+from minitune.data.tokenizer.tokenizer import Tokenizer, stop_ids
 from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, logger
 from minitune.hardware import Hardware, seeded
@@ -131,7 +133,11 @@ class ModelSource:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.tokenizer_files, self.config.model.add_tokens, self.config.data.legacy)
+        return Tokenizer(self.tokenizer_files, self.config.model.add_tokens)
+
+    def encoder(self, now: datetime | None = None) -> Encoder:
+        """`now` is the date that a chat template may write."""
+        return Encoder(self.config.data, self.tokenizer, now, self.vocab, self.spec.max_positions)
 
     @cached_property
     def new_tokens(self) -> list[str]:

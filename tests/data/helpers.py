@@ -1,9 +1,9 @@
 from itertools import groupby
 
 from minitune.config import DataConfig
-from minitune.config.settings import LegacyDataConfig
-from minitune.data.chats.tokens.tokenizer import Tokenizer
 from minitune.data.dataset import load_dataset
+from minitune.data.encoder import Encoder
+from minitune.data.tokenizer.tokenizer import Tokenizer
 from minitune.io.hub import ModelFiles
 from tests.support import real
 from tests.support.jobs import write_jsonl
@@ -21,12 +21,14 @@ class Reader:
     def __init__(self, model, folder):
         self.tokenizer, self.path = Tokenizer(ModelFiles(str(model))), folder / "rows.jsonl"
 
-    def read(self, rows=None, legacy=False, **settings):
+    def read(self, rows=None, **settings):
         if rows is not None:
             write_jsonl(self.path, rows)
         sources = self.path if isinstance(self.path, tuple) else str(self.path)
-        config = (LegacyDataConfig if legacy else DataConfig)(sources, **settings)
-        return load_dataset(config, self.tokenizer, 10**6, seed=0).train
+        return self.load(DataConfig(sources, **settings)).train
+
+    def load(self, config, seed=0, **options):
+        return load_dataset(config, Encoder(config, self.tokenizer), seed, **options)
 
     def one(self, row, **settings):
         (example,) = self.read([row], **settings)

@@ -1,13 +1,10 @@
 """Chats, and small templates with the habits of well-known ones."""
 
 import re
-from datetime import datetime
 
 from minitune.config import DataConfig
-from minitune.config.settings import LegacyDataConfig
-from minitune.data.chats.encoder import Encoder
-from minitune.data.chats.messages import Chat
-from minitune.data.chats.templates.template import choose_template
+from minitune.data.encoder import Encoder, Rendered
+from minitune.data.messages import Chat
 from minitune.data.notes import Notes
 from tests.data.helpers import ANSWERS, reader_for
 from tests.support import real
@@ -92,17 +89,27 @@ def reply(number, content="3"):
 class Writer:
     """Renders chats under a template, or several named ones, and keeps the notes."""
 
-    def __init__(self, folder, template, legacy=False, **settings):
+    def __init__(self, folder, template, **settings):
         markers = {"<|user|>", "<|assistant|>", "<|tool|>", "<|end|>", *re.findall(MARKER, str(template))}
         self.tokenizer = reader_for(folder, special=sorted(markers), chat_template=template).tokenizer
-        config = (LegacyDataConfig if legacy else DataConfig)("", **settings)
-        self.encoder = Encoder(self.tokenizer, choose_template(config, self.tokenizer, datetime.now()), config)
+        self.encoder = Encoder(DataConfig("", **settings), self.tokenizer)
 
     def render(self, *messages, tools=None, **variables):
-        self.notes = Notes()
-        rendered = self.encoder.render(Chat(list(messages), tools, variables), "rows.jsonl:1", self.notes)
-        self.said = " ".join(self.notes.lines())
-        return rendered
+        """As one sequence."""
+        return self._noting(lambda writer: writer.sequence(), messages, tools, variables)
+
+    def branches(self, *messages, tools=None, **variables):
+        return self._noting(lambda writer: writer.branches(lambda prompt: False), messages, tools, variables)
+
+    def _noting(self, write, messages, tools, variables):
+        notes = Notes()
+        written = write(self.encoder.writer(Chat(list(messages), tools, variables), "rows.jsonl:1", notes))
+        self.said = " ".join(notes.lines())
+        return written
+
+    def encode(self, branch):
+        (example,) = self.encoder.encode(Rendered([branch], "rows.jsonl:1"))
+        return example
 
     def shown(self, *messages, **options):
         """The text, with each answer in «»."""

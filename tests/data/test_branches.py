@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 import minitune
 from minitune import Backend, Example, UserError
 from minitune.cli import main
-from minitune.data.chats.messages import Chat
-from minitune.data.notes import Notes
+from minitune.data.chat import ChatWriter
+from minitune.data.messages import Chat
 from minitune.data.packing import Packing, pack
 from minitune.ops import flash_attention
 from minitune.ops.backend import FLASH
@@ -47,7 +47,7 @@ NO_PLACE_BESIDE_CALLS = ["llama-3.1", "hermes-3-tool-use", "mistral-nemo"]
 
 def turns_of(writer, messages, tools):
     """Each supervised answer's prompt and text, in order."""
-    branches = writer.encoder.render_branches(Chat(list(messages), tools), "rows.jsonl:1", Notes())
+    branches = writer.branches(*messages, tools=tools)
     return [(one.text[:start], one.text[start:end]) for one in branches for start, end in one.answers]
 
 
@@ -97,6 +97,7 @@ def test_a_chat_is_one_example_with_the_update_of_its_turns_as_rows_and_under_ha
     (job.folder / "forgetful.jinja").write_text(FORGETFUL)
     messages = reasoning_chat(10)
     settings = ["data.prompt=null", "data.response=null", "data.eval=null", "train.steps=1", "train.batch_size=10"]
+    settings += ["data.max_length=2048"]
     settings += [f"data.chat_template={job.folder / 'forgetful.jinja'}", "train.optimizer=sgd", "train.micro_tokens=64"]
     write_jsonl(job.data, [{"messages": messages[:end]} for end in range(2, 22, 2)])
     separate = job.train(*settings, "data.supervise=last_answer")
@@ -111,21 +112,19 @@ def test_a_chat_is_one_example_with_the_update_of_its_turns_as_rows_and_under_ha
 def test_max_length_bounds_a_branch_and_no_turn_far_past_it_is_rendered(tmp_path, capsys, monkeypatch):
     reader = reader_for(tmp_path, chat_template=FORGETFUL)
     whole = reader.one({"messages": reasoning_chat(4)}).branches
-    cut = reader.one({"messages": reasoning_chat(4)}, max_length=len(whole[2]) - 5).branches
+    cut = reader.one({"messages": reasoning_chat(4)}, max_length=len(whole[2]) - 5, too_long="truncate").branches
     assert [len(one) for one in cut] == [len(whole[0]), len(whole[1]), len(whole[2]) - 5]
     assert "cut to data.max_length" in capsys.readouterr().err
 
-    from minitune.data.chats.templates.answers import AnswerFinder
-
     calls = []
-    locate = AnswerFinder.locate
-    monkeypatch.setattr(AnswerFinder, "locate", lambda *arguments: calls.append(1) or locate(*arguments))
+    pair = ChatWriter.pair
+    monkeypatch.setattr(ChatWriter, "pair", lambda *arguments: calls.append(1) or pair(*arguments))
     assert len(reader.one({"messages": reasoning_chat(300)}, max_length=len(whole[2])).branches) == 3
     assert len(calls) < 20
 
 
 @pytest.mark.parametrize(
-    "settings", [{"earlier_reasoning": "drop"}, {"legacy": True}, {"supervise": "all"}, {"supervise": "last_answer"}]
+    "settings", [{"earlier_reasoning": "drop"}, {"supervise": "all"}, {"supervise": "last_answer"}]
 )
 def test_a_chat_stays_one_sequence_if_asked(tmp_path, settings):
     reader = reader_for(tmp_path, chat_template=FORGETFUL)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from minitune import UserError
-from minitune.data.chats.tokens.tokenizer import stop_ids
+from minitune.data.tokenizer.tokenizer import stop_ids
 from minitune.io.hub import ModelFiles
 from tests.data.families import CHANNELS, PARTS, THOUGHTS, template_of
 from tests.data.templates import SMALL, TOOLS, Writer, answer, call, reply, small, user
@@ -39,8 +39,8 @@ def two_calls(turn):
 )
 def test_what_a_model_wrote_is_read_back_as_the_same_tokens(template, written, end, tmp_path):
     writer = Writer(tmp_path, template, template_vars={"enable_thinking": True})
-    (example,) = writer.encoder.encode([writer.render(user("Hi"), answer(written))])
-    assert example.tokens[example.supervised].tolist() == writer.tokenizer.encode(written + end)[0]
+    example = writer.encode(writer.render(user("Hi"), answer(written)))
+    assert example.tokens[example.supervised].tolist() == writer.tokenizer.encode(written + end)
     assert not writer.said
     history = [user("Hi"), answer("Yes", "Hm" if "Hm" in written else None), user("So?")]
     assert writer.prompt(user("Hi"), answer(written), user("So?")) == writer.prompt(*history)
@@ -76,8 +76,8 @@ def test_a_turn_that_opens_its_chat_starts_after_the_system_turn_and_the_tools(t
 def test_an_opening_answer_whose_reasoning_is_dropped_is_found_by_its_header(tmp_path):
     chat = [answer("Hello", "Hm"), user("Hi"), answer("Yes", "Hm")]
     assert spans(Writer(tmp_path, SMALL["keeps"]), *chat, tools=TOOLS)[0] == "Hello<|end|>"
-    with pytest.raises(UserError, match="an answer that opens the chat"):
-        Writer(tmp_path, PARTS).render(call(1), reply(1), answer("Yes"), tools=TOOLS)
+    found = spans(Writer(tmp_path, PARTS), call(1), reply(1), answer("Yes"), tools=TOOLS)
+    assert found == ['[TOOL_CALLS]stock[ARGS]{"part": "bolt 1"}</s>', "Yes</s>"]
 
 
 def test_reasoning_with_no_answer_is_an_error(tmp_path):
@@ -88,7 +88,7 @@ def test_reasoning_with_no_answer_is_an_error(tmp_path):
 def test_a_system_turn_may_name_the_tags_and_reasoning_cannot_end_its_turn(tmp_path):
     writer = Writer(tmp_path, PARTS)
     system = {"role": "system", "content": "Use [THINK] and [/THINK]."}
-    (example,) = writer.encoder.encode([writer.render(system, user("Hi"), answer("Yes", "Is </s> the end?"))])
+    example = writer.encode(writer.render(system, user("Hi"), answer("Yes", "Is </s> the end?")))
     assert [(example.tokens == writer.tokenizer.id_of(token)).sum() for token in ("[THINK]", "</s>")] == [2, 1]
 
 
@@ -171,14 +171,6 @@ def test_a_turn_that_is_only_context_is_not_learned(tmp_path):
     context = call(1, "Hm") | {"weight": 0}
     assert spans(writer, user("Hi"), context, reply(1), answer("Yes")) == ["Yes<turn|>"]
     assert not writer.said
-
-
-def test_a_legacy_run_keeps_its_plain_rows_and_misread_those_with_reasoning(tmp_path):
-    writer = Writer(tmp_path, CHANNELS, legacy=True)
-    found = spans(writer, user("Hi"), answer("No"), user("So?"), answer("Yes"))
-    assert found == [f"{FINAL}No<|end|>", f"{FINAL}Yes<|return|>"] and not writer.notes.misread_count
-    assert spans(writer, user("Hi"), answer("Yes", "Hm")) == [f"{ANALYSIS}Hm{NEXT}{FINAL}Yes<|return|>"]
-    assert writer.notes.misread_places == ["rows.jsonl:1"]
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,7 @@ from minitune import RunError, UserError
 from minitune.cli import main
 from minitune.config import DataConfig, Source
 from minitune.data import cache, prepare
-from minitune.data.chats.tokens.tokenizer import Tokenizer
-from minitune.data.dataset import load_dataset
+from minitune.data.tokenizer.tokenizer import Tokenizer
 from minitune.io.hub import ModelFiles
 from tests.data.helpers import chat
 from tests.support.checkpoints import edit_config
@@ -26,7 +25,7 @@ from tests.support.jobs import write_jsonl
 
 def texts(reader, sources, key="train"):
     config = DataConfig(**{"train": str(reader.path)} | {key: sources})
-    return [reader.text(e).removesuffix("</s>") for e in getattr(load_dataset(config, reader.tokenizer, 999, 0), key)]
+    return [reader.text(e).removesuffix("</s>") for e in getattr(reader.load(config), key)]
 
 
 def write(folder, files):
@@ -95,9 +94,9 @@ def cached():
 def test_a_second_start_reads_the_cache_and_says_the_same(reader, capsys, monkeypatch):
     first = reader.read([chat("a", "b") | {"id": 1}, chat("c", "d" * 50)], max_length=30)
     said = capsys.readouterr().err
-    monkeypatch.setattr(prepare.Preparer, "examples", None)
+    monkeypatch.setattr(prepare.Preparer, "of_source", None)
     second = reader.read(max_length=30)
-    assert capsys.readouterr().err == said and "cut to" in said and isinstance(second.tokens, np.memmap)
+    assert capsys.readouterr().err == said and "dropped" in said and isinstance(second.tokens, np.memmap)
     assert [(reader.spans(e), e.source) for e in second] == [(reader.spans(e), e.source) for e in first]
 
 
@@ -111,7 +110,7 @@ def test_whatever_changes_the_tokens_changes_the_key(reader, tiny, tmp_path):
     for ending in ("</s>", "<|end|>"):
         template.write_text("{% for m in messages %}{{ m.content }}" + ending + "{% endfor %}")
         assert reader.spans(reader.read(chat_template=str(template))[0]) == ["c" + ending]
-    for settings in ({"system": "s"}, {"supervise": "all"}, {"max_length": 99}, {"too_long": "drop"}):
+    for settings in ({"system": "s"}, {"supervise": "all"}, {"max_length": 99}, {"too_long": "error"}):
         reader.read(**settings)
     reader.tokenizer = Tokenizer(ModelFiles(str(tiny)), ["new"])
     reader.read()
@@ -141,12 +140,12 @@ def test_a_second_writer_waits_and_reuses_the_firsts_work(reader, monkeypatch):
     def slowly():
         writing.set()
         assert waiting.wait(60)
-        yield example
+        yield example, []
 
     with ThreadPoolExecutor(1) as pool:
         first = pool.submit(cache.write_cache, folder, slowly(), [], lambda _: {"by": "first"})
         assert writing.wait(60)
-        second = cache.write_cache(folder, [example] * 2, [], lambda _: {"by": "second"})
+        second = cache.write_cache(folder, [(example, [])] * 2, [], lambda _: {"by": "second"})
     assert first.result().about["by"] == second.about["by"] == "first" and len(second) == 1
 
 
@@ -181,7 +180,7 @@ def test_memory_does_not_grow_with_the_data(reader):
 def test_the_report(reader, tmp_path, capsys):
     write_jsonl(reader.path, [{"text": "#" * n} for n in (*range(1, 99), 4, 4)])
     held_out = write_jsonl(tmp_path / "eval.jsonl", [{"text": "%%%"}, {"text": "##"}])
-    load_dataset(DataConfig(str(reader.path), str(held_out)), reader.tokenizer, 999, 0)
+    reader.load(DataConfig(str(reader.path), str(held_out)))
     assert capsys.readouterr().err.replace(f"{tmp_path}/", "").splitlines() == [
         "train: 100 examples, 4,959 tokens, 4,859 supervised (98%)",
         "  lengths: shortest 2, p50 49, p90 89, p99 98, longest 99",
@@ -202,7 +201,7 @@ def test_preview_needs_no_weights(job, tiny, capsys, monkeypatch):
 
     lines = [json.loads(line) for line in preview("--json").splitlines()]
     text = "<s><|turn|>user\nWhat follows 0? <|end|>\n<|turn|>assistant\nnumber 1. <|end|>\n"
-    tokens = Tokenizer(ModelFiles(str(tiny))).encode(text)[0]
+    tokens = Tokenizer(ModelFiles(str(tiny))).encode(text)
     assert lines[0] == {"source": f"{job.data}:1", "text": text, "tokens": tokens, "supervised": ["number 1. <|end|>"]}
     assert [line["source"] for line in lines] == [f"{job.data}:{n}" for n in range(1, 11)]
     assert (

@@ -2,19 +2,17 @@
 
 import random
 import re
-from datetime import datetime
 from pathlib import Path
 
 import pytest
 
 from minitune.config import DataConfig
-from minitune.data.chats.encoder import Encoder
-from minitune.data.chats.rows.cells import Cells
-from minitune.data.chats.rows.reader import RowReader
-from minitune.data.chats.templates.template import choose_template
-from minitune.data.chats.tokens.tokenizer import Tokenizer
+from minitune.data.encoder import Encoder
 from minitune.data.files.record import Record
 from minitune.data.notes import Notes
+from minitune.data.rows.cells import Cells
+from minitune.data.rows.reader import RowReader
+from minitune.data.tokenizer.tokenizer import Tokenizer
 from minitune.io.hub import ModelFiles
 from tests.data.families import FAMILIES, OWN, random_turns, spelled, template_of
 from tests.data.templates import Writer, small
@@ -80,8 +78,8 @@ def check(writer, theirs, family, generator):
     turns, tools = random_turns(generator, family)
     variables = generator.choice(family.variables)
     row = {"messages": [spelled(turn, generator.choice(SPELLINGS)) for turn in turns], "tools": tools}
-    reader = RowReader(DataConfig(""), writer.encoder.template)
-    chat = reader.read(Cells(Record(1, row), "rows.jsonl:1", Notes()))
+    reader = RowReader(DataConfig(""), writer.encoder.template, "answers")
+    (chat,) = reader.read(Cells(Record(1, row), "rows.jsonl:1", Notes())).conversations
     found = writer.render(*chat.messages, tools=chat.tools, **variables)
     expected = Expected(family, theirs, turns, tools, variables)
 
@@ -99,7 +97,7 @@ def check(writer, theirs, family, generator):
     assert ("drops the reasoning" in writer.said) == expected.is_dropped
     assert ("prompts for no reasoning" in writer.said) >= expected.is_switched
 
-    (example,) = writer.encoder.encode([found])
+    example = writer.encode(found)
     assert example.tokens.tolist() == theirs.encode(found.text, add_special_tokens=False)
     assert writer.tokenizer.decode(example.tokens[example.supervised].tolist()).strip() == "".join(spans).strip()
     assert writer.tokenizer.decode([example.tokens[example.supervised][-1]]) in family.stops
@@ -113,8 +111,7 @@ def test_smollm3_with_its_own_tokenizer(tmp_path):
     folder = Path(folder).parent
     writer = Writer(tmp_path, small())
     writer.tokenizer = Tokenizer(ModelFiles(str(folder)))
-    config = DataConfig("")
-    writer.encoder = Encoder(writer.tokenizer, choose_template(config, writer.tokenizer, datetime.now()), config)
+    writer.encoder = Encoder(DataConfig(""), writer.tokenizer)
     theirs = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(folder)
     for seed in range(200):
         check(writer, theirs, FAMILIES["smollm3"], random.Random(seed))

@@ -72,7 +72,7 @@ SAVINGS = {
     "utf-8": (lambda text: text.encode(), None),
     "byte-order mark, CRLF": (lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"), None),
     "utf-16": (lambda text: text.replace("\n", "\r\n").encode("utf-16"), None),
-    "utf-16, no mark": (lambda text: text.encode("utf-16-be"), "read as UTF-16"),
+    "utf-16, no mark": (lambda text: text.encode("utf-16-be"), "read as utf-16-be"),
     "windows-1252": (lambda text: text.replace("\ufeff", "").encode("cp1252"), "Windows-1252"),
     "gzip": (lambda text: gzip.compress(text.encode("utf-16")), None),
 }
@@ -117,7 +117,7 @@ def test_a_lone_row_with_a_list_is_not_taken_for_a_wrapper(reader):
 
 def test_many_kinds_of_bad_row_do_not_hide_a_cut(reader, capsys):
     rows = [*({f"odd {i}": 1} for i in range(99)), {"prompt": "a", "completion": "#" * 50}]
-    read(reader, "a.jsonl", jsonl(rows), bad_rows="skip", max_length=20)
+    read(reader, "a.jsonl", jsonl(rows), bad_rows="skip", max_length=20, too_long="truncate")
     said = capsys.readouterr().err
     assert "a.jsonl:100: cut to" in said and "(89 in all)" in said and len(said.splitlines()) < 20
 
@@ -150,11 +150,10 @@ def test_a_space_after_most_commas(reader, capsys):
     assert [text for text, _ in read(reader, "a.csv", text, chat_template="none")] == ["ab</s>", "cd</s>", "ef</s>"]
     assert "a space after most delimiters" in capsys.readouterr().err
 
-    # With no space in the header they may be meant, and a run from an earlier release keeps them.
-    for contents, legacy in [(text.replace(", ", ",", 1), False), (text, True)]:
-        examples = read(reader, "a.csv", contents, chat_template="none", legacy=legacy)
-        assert [text for text, _ in examples] == ["a b</s>", "cd</s>", "e f</s>"]
-        assert "a.csv:4 (2 in all): a cell starts with a space, which is kept" in capsys.readouterr().err
+    # With no space in the header they may be meant.
+    examples = read(reader, "a.csv", text.replace(", ", ",", 1), chat_template="none")
+    assert [text for text, _ in examples] == ["a b</s>", "cd</s>", "e f</s>"]
+    assert "a.csv:4 (2 in all): a cell starts with a space, which is kept" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("name", "write"), [("a.csv", table), ("a.json", json.dumps)])
@@ -201,13 +200,12 @@ def test_a_json_array_is_read_as_a_stream_with_true_line_numbers():
         ("a.json", "[]", "a.json:1: the file is empty"),
         ("a.txt", " \n", "a.txt:1: the file is empty"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "a.parquet:1: this is a Git LFS pointer"),
-        ("a.csv", b"PK\x03\x04\x14\x00", "a.csv:1: this is a zip archive, or an Excel workbook"),
-        ("a.txt", bytes(range(256)), "a.txt:1: this is a binary file"),
-        ("a.jsonl.gz", gzip.compress(jsonl().encode())[:-12], "gzip file is cut off"),
-        ("a.jsonl", jsonl().encode("utf-16")[:-1], "UTF-16 file is cut off"),
-        ("a.csv", "text\nfine\nПривет, мир\n".encode("cp1251"), "a.csv:3: this is neither UTF-8 nor Windows-1252"),
-        ("a.jsonl", jsonl().encode() + b'{"text": "caf\xe9"}', "a.jsonl:4: this is not UTF-8, though other parts"),
-        ("a.txt", "é\n".encode() + b"caf\xe9", "a.txt:2: this is not UTF-8"),
+        ("a.csv", b"PK\x03\x04\x14\x00", "a.csv:1: this is not text, but application/zip"),
+        ("a.txt", bytes(range(256)), "a.txt:1: this is not text"),
+        ("a.jsonl.gz", gzip.compress(jsonl().encode())[:-12], "this file is cut off"),
+        ("a.jsonl", jsonl().encode("utf-16")[:-1], "this file is cut off"),
+        ("a.jsonl", jsonl().encode() + b'{"text": "caf\xe9"}', "a.jsonl:4: this is not in the encoding of the rest"),
+        ("a.txt", "é\n".encode() + b"caf\xe9", "a.txt:2: this is not in the encoding"),
         ("a.json", '[\n{"text": "a"},\n{"text": "b', "a.json:3: not valid JSON (Unterminated string"),
         ("a.json", '[\n{"text": "a"}\n{"text": "b"}]', "a.json:3: expected , or ], and found '{'"),
         ("a.json", '[{"text": "a"},\n', "a.json:2: expected { or ], and the file ends"),
@@ -263,7 +261,17 @@ def test_long_plain_text_is_split_into_windows_and_none_is_lost(reader, part, bo
     reader.path = reader.path.with_name("book.txt")
     reader.path.write_text(text)
     windows, tokenizer = reader.read(max_length=max_length), reader.tokenizer
-    whole = [tokenizer.bos] * bos + tokenizer.encode(text)[0] + [tokenizer.eos]
+    whole = [tokenizer.bos] * bos + tokenizer.encode(text) + [tokenizer.eos]
     pairs = [(w.tokens[i - 1], w.tokens[i]) for w in windows for i in w.supervised.nonzero()[0]]
     assert pairs == list(pairwise(whole)) and max(map(len, windows)) == max_length
     assert all((window.tokens[0] == tokenizer.bos) == bos for window in windows[: 1 if max_length == 2 else None])
+
+
+@pytest.mark.parametrize(
+    "ending", ["Total,10", "TOTAL:,", 'Grand Total,"$1,200.50"', "Summe,=SUMME(B2:B3)", ",\nSum,10\nAverage,5.0\n,"]
+)
+def test_a_spreadsheets_totals_are_no_examples(reader, ending, capsys):
+    text = f"prompt,completion\nTotal,4\nCount,six\n3+3,6\n{ending}\n"
+    found = read(reader, "a.csv", text, chat_template="none")
+    assert [text for text, _ in found] == ["Total4</s>", "Countsix</s>", "3+36</s>"]
+    assert "taken for the spreadsheet's total" in capsys.readouterr().err

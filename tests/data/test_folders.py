@@ -64,8 +64,8 @@ def write(folder, configs, files):
     return folder
 
 
-def texts(path, subset=None, split=None, key="data.train", legacy=False, notes=None):
-    files = find_files(key, Source(str(path), subset, split), legacy)
+def texts(path, subset=None, split=None, key="data.train", notes=None):
+    files = find_files(key, Source(str(path), subset, split))
     return [record.columns["text"] for file in files for record in read_records(file, {"text"}, notes or Notes())]
 
 
@@ -153,23 +153,6 @@ def test_a_hostile_card_is_refused_quickly(tmp_path):
     assert len(said) == len(cards) and all("README.md: " in line and "past a limit" in line for line in said)
 
 
-def test_a_run_from_an_earlier_release_keeps_its_files_or_has_misread_them(tmp_path):
-    def as_it_began(folder, subset=None):
-        notes = Notes()
-        return texts(folder, subset, legacy=True, notes=notes), notes.misread_count > 0
-
-    mixed = write(tmp_path / "mixed", GSM8K, GSM8K_FILES)
-    assert as_it_began(mixed, "main") == (["main/train-0"], False)
-    assert as_it_began(mixed) == (["main/train-0", "socratic/train-0"], True)
-    assert as_it_began(write(mixed, GSM8K + "  default: true\n", "")) == (["socratic/train-0"], True)
-    assert as_it_began(write(tmp_path / "order", "[{data_files: [b.jsonl, a.jsonl]}]", "a b")) == (["a", "b"], False)
-    assert as_it_began(write(tmp_path / "more", "[{data_files: '*.jsonl'}]", "train b")) == (["b", "train"], True)
-
-    packed = write(tmp_path / "packed", None, "a")
-    (packed / "b.jsonl.xz").write_bytes(PACKERS["xz"](b'{"text": "b"}'))
-    assert texts(packed) == ["a", "b"] and as_it_began(packed) == (["a"], False)
-
-
 def test_copies_in_another_format_are_not_read_twice(tmp_path, capsys):
     write(tmp_path, None, "a")
     (tmp_path / "a.jsonl.zst").write_bytes(PACKERS["zst"]((tmp_path / "a.jsonl").read_bytes()))
@@ -197,3 +180,47 @@ def test_a_saved_dataset_dict(tmp_path):
     datasets.DatasetDict(splits).save_to_disk(tmp_path)
     assert texts(tmp_path) == texts(tmp_path / "train") == ["train"]
     assert texts(tmp_path, key="data.eval") == ["test"] and texts(tmp_path, split="train_extra") == ["train_extra"]
+
+
+def folder_of(folder, *names):
+    """Each file has one row, its own name."""
+    for name in names:
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if name.endswith(".parquet"):
+            datasets.Dataset.from_dict({"text": [name]}).to_parquet(path)
+        else:
+            forms = {".jsonl": json.dumps({"text": name}), ".json": json.dumps({"text": name}), ".csv": f"text\n{name}"}
+            path.write_text(forms.get(path.suffix, name))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ("faq.txt intro.txt train-timetable.txt", "faq.txt intro.txt train-timetable.txt"),
+        ("README.md a.txt dev-guide.md unit-testing.md", "a.txt dev-guide.md unit-testing.md"),
+        ("intro.txt test.txt train.txt", "train.txt"),
+        ("a_test.txt a_train.txt", "a_train.txt"),
+        ("test/a.md train/a.md", "train/a.md"),
+        ("data.jsonl requirements.txt NOTES.md TODO.md", "data.jsonl"),
+        ("data.jsonl training-notes.txt", "data.jsonl"),
+        ("train.jsonl __old__/train.jsonl .backup/train.jsonl", "train.jsonl"),
+        ("train.jsonl train.parquet", "train.parquet"),
+        ("train.csv train.json train.jsonl", "train.jsonl"),
+        ("train.jsonl train-00000-of-00001.parquet", "train-00000-of-00001.parquet"),
+        ("a.jsonl b.csv", "a.jsonl b.csv"),
+    ],
+)
+def test_a_folder_gives_every_document_and_no_copy_or_note(names, expected, tmp_path):
+    assert texts(folder_of(tmp_path, *names.split())) == expected.split()
+
+
+def test_documents_beside_a_table_are_refused(tmp_path):
+    with pytest.raises(UserError, match=r"both text files, such as a\.txt, and tables, such as index\.csv"):
+        texts(folder_of(tmp_path, "a.txt", "b.txt", "index.csv"))
+
+
+def test_a_data_set_with_more_files_than_the_hub_describes(tmp_path, hub):
+    hub.folder = write(tmp_path / "many", None, " ".join(f"part-{i}" for i in range(1200)))
+    assert len(find_files("data.train", Source("owner/tiny"))) == 1200

@@ -2,15 +2,16 @@
 
 import cProfile
 import json
-import math
 import tracemalloc
 
 import pytest
 
-from minitune.data.chats.messages import Chat
-from minitune.data.chats.templates import spans
-from minitune.data.chats.templates.sandbox import budget
-from minitune.data.chats.templates.template import ChatTemplate
+from minitune import UserError
+from minitune.config.objectives import GrpoConfig
+from minitune.data import pieces
+from minitune.data.messages import Chat
+from minitune.data.templates.template import ChatTemplate
+from tests.data.helpers import reader_for
 from tests.data.templates import SMALL, STOCK, SYSTEM, TOOLS, Writer, answer, call, reply, source_of, user
 from tests.support import slow_but
 
@@ -48,7 +49,7 @@ def rendered(monkeypatch):
 
 
 @pytest.mark.parametrize("name", slow_but([*SMALL, "qwen3", "mistral-nemo"], [*SMALL, *WITH_TOOLS]))
-def test_ten_times_the_turns_is_ten_times_the_rendering(name, rendered, monkeypatch, tmp_path):
+def test_ten_times_the_turns_is_ten_times_the_rendering(name, rendered, tmp_path):
     writer = Writer(tmp_path, source_of(name))
     for kind in ROUNDS:
         costs = []
@@ -58,18 +59,12 @@ def test_ten_times_the_turns_is_ten_times_the_rendering(name, rendered, monkeypa
             costs.append(sum(rendered))
         assert costs[2] < 11 * costs[1], kind
 
-        found = writer.render(*long_chat(kind, 40), tools=TOOLS)
-        with monkeypatch.context() as patch:
-            patch.setattr(spans, "SHORT_CHAT", 1000)
-            assert writer.render(*long_chat(kind, 40), tools=TOOLS) == found, kind
-
 
 @pytest.mark.parametrize(
     "case", slow_but([("quotes", 40)], [("quotes", 40), *((kind, 200) for kind in ROUNDS)]), ids=str
 )
-def test_ten_times_the_turns_is_ten_times_the_calls_and_the_memory(case, monkeypatch, tmp_path):
+def test_ten_times_the_turns_is_ten_times_the_calls_and_the_memory(case, tmp_path):
     kind, turns = case
-    monkeypatch.setattr(budget, "QUICK_SECONDS", math.inf)  # so that the count does not depend on the clock
     writer = Writer(tmp_path, SMALL["opens"])
     costs = []
     for messages in (long_chat(kind, turns), long_chat(kind, 10 * turns)):
@@ -83,7 +78,7 @@ def test_ten_times_the_turns_is_ten_times_the_calls_and_the_memory(case, monkeyp
     assert all(more < 12 * fewer for fewer, more in zip(*costs, strict=True)), costs
 
 
-def test_a_prompt_that_an_excerpt_cannot_give_is_found_from_the_whole_chat(tmp_path):
+def test_a_template_that_numbers_its_prompts(tmp_path):
     turn = "{% if m.role == 'assistant' %}{{ loop.index }}:{% endif %}{{ m.content }}<|end|>"
     prompt = "{{ (messages | length + 1) ~ ':' if add_generation_prompt }}"
     found = Writer(tmp_path, "{% for m in messages %}" + turn + "{% endfor %}" + prompt).render(*long_chat("plain", 40))
@@ -91,13 +86,12 @@ def test_a_prompt_that_an_excerpt_cannot_give_is_found_from_the_whole_chat(tmp_p
 
 
 @pytest.mark.parametrize("name", ["plain", "opens", "keeps", "replies", "qwen3", "llama-3.1"])
-def test_an_ordinary_chat_is_rendered_twice(name, rendered, tmp_path):
+def test_a_question_and_its_answer_are_rendered_twice(name, rendered, tmp_path):
     writer = Writer(tmp_path, source_of(name))
-    writer.render(*long_chat("plain", 4))
-    for messages in (long_chat("plain", 2), long_chat("plain", 8), long_chat("reasoning", 2)):
-        rendered.clear()
-        writer.render(*messages)
-        assert len(rendered) == 2
+    writer.branches(*long_chat("plain", 2))
+    rendered.clear()
+    writer.branches(*long_chat("plain", 2))
+    assert len(rendered) == 2
 
 
 @pytest.mark.parametrize("name", slow_but(["replies"], ["replies", *STOCK]))
@@ -109,3 +103,26 @@ def test_the_limits_leave_room_for_many_turns_and_for_long_ones(name, tmp_path):
     assert "A499" in writer.encoder.template.render(Chat(messages, tools), "rows.jsonl:1")
     found = writer.render(user("é " * 2_500_000), answer("word\n" * 1_000_000, "Hm"), tools=tools)
     assert len(found.text) > 10_000_000
+
+
+def test_branches_that_begin_alike_are_tokenised_once(tmp_path, monkeypatch):
+    reader = reader_for(tmp_path, chat_template=SMALL["keeps"])
+    encode_many = reader.tokenizer.vocabulary.encode_many
+    sizes = []
+    monkeypatch.setattr(pieces, "PIECE", 200)
+    monkeypatch.setattr(
+        reader.tokenizer.vocabulary, "encode_many", lambda texts: sizes.extend(map(len, texts)) or encode_many(texts)
+    )
+    costs = []
+    for turns in (20, 200):
+        sizes.clear()
+        messages = [turn for n in range(turns) for turn in (user(f"Question {n}"), answer(f"Answer {n}", "Hm"))]
+        assert reader.one({"messages": messages}).n_branches == turns
+        costs.append(sum(sizes))
+    assert costs[1] < 12 * costs[0]
+
+
+@pytest.mark.parametrize("setting", [{"samples": 10**6}, {"max_tokens": 10**8}, {"samples": 1000, "max_tokens": 10**5}])
+def test_a_group_that_no_gpu_holds_is_refused_at_once(setting):
+    with pytest.raises(UserError, match=r"grpo\.samples .* Lower"):
+        GrpoConfig(**setting)

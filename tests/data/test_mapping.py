@@ -8,19 +8,18 @@ import pytest
 
 from minitune import UserError
 from minitune.config import DataConfig
-from minitune.config.settings import LegacyDataConfig
-from minitune.data.chats.rows.cells import Cells
-from minitune.data.chats.rows.mapping import ColumnMapping
 from minitune.data.files.record import Record
 from minitune.data.notes import Notes
+from minitune.data.rows.cells import Cells
+from minitune.data.rows.mapping import ColumnMapping
 
 ROW = {"q": "Why?", "answer": 42}
 NAMES = ["Ticket Text", "user-query", "question.text", "0", "问题", "Price ($)", "Customer's name", "a[0]", " hint "]
 
 
-def fill(setting, *files, key="system", legacy=False, notes=None):
+def fill(setting, *files, key="system", notes=None):
     """The setting, filled from the last row of the last file. A file is a row, or a list of them."""
-    config = (LegacyDataConfig if legacy else DataConfig)("")
+    config = DataConfig("")
     object.__setattr__(config, key, setting)  # one key alone, which a config would refuse
     mapping = ColumnMapping(config)
     for number, rows in enumerate(files or [ROW]):
@@ -122,16 +121,6 @@ def test_skipping_bad_rows_does_not_let_a_placeholder_through(reader):
         reader.read(**settings)
 
 
-def test_an_old_run_keeps_the_names_that_stayed_as_text():
-    notes = Notes()
-    assert fill("{q} {hint} {{name}}", key="prompt", legacy=True, notes=notes) == "Why? {hint} {{name}}"
-    assert "{hint} in data.prompt is no column" in notes.lines()[0] and not notes.misread_count
-    assert fill("Be {a tone}.", legacy=True) == "Be {a tone}."
-    assert fill("{q} {hint}", ROW | {"hint": "h"}, ROW, key="prompt", legacy=True) == "Why? {hint}"
-    with pytest.raises(UserError, match=r"data\.prompt names no column"):
-        fill("{Ticket Text}", key="prompt", legacy=True)
-
-
 def strict(text):
     return json.loads(text, parse_constant=lambda name: pytest.fail(f"{name} is not JSON"))
 
@@ -148,7 +137,7 @@ def test_any_text_comes_back_out_of_json(before, after):
 
 
 @pytest.mark.parametrize(
-    ("setting", "cell", "value", "was_misread"),
+    ("setting", "cell", "value", "is_rewritten"),
     [
         ('"{x}"', '27" monitor, C:\\new', '27" monitor, C:\\new', True),
         ('"{x}"', "plain é", "plain é", False),
@@ -170,10 +159,10 @@ def test_any_text_comes_back_out_of_json(before, after):
         ("[0, {x}]", None, [0, None], True),
     ],
 )
-def test_a_cell_as_a_json_value(setting, cell, value, was_misread):
+def test_a_cell_as_a_json_value(setting, cell, value, is_rewritten):
     notes = Notes()
     assert strict(fill('{"n": ' + setting + "}", {"x": cell}, notes=notes)) == {"n": value}
-    assert notes.misread_count == was_misread
+    assert ("is inside JSON" in str(notes.lines()) or "read as null" in str(notes.lines())) == is_rewritten
 
 
 def test_brackets_and_quotes_alone_are_not_json():

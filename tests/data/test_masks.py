@@ -120,8 +120,8 @@ def test_a_template_that_drops_or_refuses_a_turn_is_named(reader, tmp_path):
     template = tmp_path / "mine.jinja"
     for source, words in [
         ("{% for m in messages if m.role != 'system' %}{{ m.content }}</s>{% endfor %}", r"drops message 1 \(system\)"),
-        ("{{ raise_exception('no system') if messages | length > 2 }}", "refuses this chat: no system"),
-        ("{{ messages.append(1) }}", "refuses this chat"),
+        ("{{ raise_exception('no system') if messages[0].role == 'system' }}", "refuses this chat: no system"),
+        ("{{ messages.clear() }}", "drops message 1"),
         ("\n{% for %}", "2: the chat template is not valid Jinja"),
     ]:
         template.write_text(source)

@@ -7,7 +7,6 @@ import pytest
 import minitune
 from minitune import UserError
 from minitune.config.reader import read_config
-from minitune.data.dataset import load_dataset
 from tests.data.helpers import chat
 from tests.support.jobs import write_jsonl
 
@@ -22,7 +21,7 @@ def load(reader, tmp_path, monkeypatch):
 
     def load(train, *overrides, seed=0):
         config = read_config(None, ["model.name=m", f"data.train={train}", *overrides])
-        return load_dataset(config.data, reader.tokenizer, 10**6, seed)
+        return reader.load(config.data, seed)
 
     return load
 
@@ -119,6 +118,6 @@ def test_after_different_mappings_a_row_gets_the_one_that_fits_and_a_typed_promp
     run = minitune.train({"output": "run"}, f"model.name={tiny}", f"data.train=[b.jsonl, {MAPPED}}}]", "train.steps=1")
     model = minitune.load(run)
     assert "user\nQ: Hi<|end|>" in model.full_prompt({"q": "Hi"})
-    assert "user\nQ: q0<|end|>" in model.tokenizer.decode(next(model.prompts.of_file("a.csv"))[2])
+    assert "user\nQ: q0<|end|>" in model.tokenizer.decode(next(model.prompts.of_file("a.csv")).tokens)
     assert "user\nHi<|end|>" in model.full_prompt("Hi") and "different mappings" in capsys.readouterr().err
     assert "user\nA: Hi<|end|>" in minitune.load(run, "data.prompt=A: {q}", "data.response={a}").full_prompt("Hi")

@@ -4,18 +4,16 @@ import hashlib
 import json
 import re
 import struct
-from datetime import datetime
 from decimal import Decimal
 
 import pytest
 
 from minitune import UserError
 from minitune.config import DataConfig
-from minitune.data.chats.encoder import Encoder
-from minitune.data.chats.prompts import Prompts, prompt_format_of
-from minitune.data.chats.templates.template import choose_template
-from minitune.data.dataset import load_dataset, load_held_out
+from minitune.data.dataset import load_held_out
+from minitune.data.encoder import Encoder
 from minitune.data.preview import preview
+from minitune.data.prompts import Prompts
 from tests.data.test_files import parquet
 from tests.support.jobs import write_jsonl
 
@@ -27,16 +25,12 @@ def weighted(*weights):
 def load(reader, rows=None, columns=(), **settings):
     if rows is not None:
         write_jsonl(reader.path, rows)
-    return load_dataset(DataConfig(str(reader.path), **settings), reader.tokenizer, 999, seed=0, columns=columns)
-
-
-def encoder_of(reader):
-    config = DataConfig("")
-    return Encoder(reader.tokenizer, choose_template(config, reader.tokenizer, datetime.now()), config)
+    return reader.load(DataConfig(str(reader.path), **settings), columns=columns)
 
 
 def held_out(reader, columns=(), **settings):
-    return load_held_out(DataConfig(str(reader.path), **settings), encoder_of(reader), 999, 0, columns)
+    config = DataConfig(str(reader.path), **settings)
+    return load_held_out(config, Encoder(config, reader.tokenizer), 0, columns=columns)
 
 
 def test_each_name_gives_its_rows_number_as_it_was_asked_for(reader, capsys):
@@ -114,7 +108,7 @@ def test_a_held_out_file_may_lack_the_weight_but_not_an_objectives_column(reader
     with pytest.raises(UserError, match=r"eval\.jsonl:1: .* needs the column `w`"):
         load(reader, columns=["w"], weight="w", eval=str(path))
     with pytest.raises(UserError, match=r"eval\.jsonl:1: data.weight needs the column `w`"):  # not from the cache
-        load_dataset(DataConfig(str(path), weight="w"), reader.tokenizer, 999, 0)
+        reader.load(DataConfig(str(path), weight="w"))
 
     write_jsonl(path, [{"text": "z"}] * 1000 + weighted(5))
     with pytest.raises(UserError, match=r"eval\.jsonl:1001: `w` \(data.weight\) is a column only from here on"):
@@ -124,7 +118,7 @@ def test_a_held_out_file_may_lack_the_weight_but_not_an_objectives_column(reader
 def test_numbers_stay_with_their_row_through_cuts_windows_and_the_split(reader):
     rows = [{"text": "#" * 30}, {"prompt": "#", "completion": "#" * 30}, {"prompt": "#" * 30, "completion": "#"}] * 100
     rows = [row | {"w": line, "minus": -line} for line, row in enumerate(rows, start=1)]
-    data = load(reader, rows, ["minus"], weight="w", eval=0.3, max_length=16, chat_template="none")
+    data = load(reader, rows, ["minus"], weight="w", eval=0.3, max_length=16, too_long="truncate", chat_template="none")
     examples = [*data.train, *data.eval]
     assert len(examples) == 300  # two windows, one cut example and none, a hundred times
     for example in examples:
@@ -153,7 +147,7 @@ def test_scoring_finds_trainings_split_though_rows_were_skipped_for_their_number
     settings = {"weight": "w", "eval": 0.25, "bad_rows": "skip"}
     in_training = [example.source for example in load(reader, rows, ["x"], **settings).eval]
     again = held_out(reader, ["x"], **settings)
-    assert [example.source for example in again] == in_training and all(example.columns == {} for example in again)
+    assert [example.source for example in again] == in_training
     assert [example.source for example in held_out(reader, eval=0.25)] != in_training
 
 
@@ -166,14 +160,15 @@ def test_scoring_needs_no_columns(reader, bad_rows):
 
 
 def test_numeric_columns_are_nothing_to_prompts(reader, tmp_path):
-    assert load(reader, weighted(2), weight="w").train.about["columns"] == ["text"]
+    assert load(reader, weighted(2), weight="w").train.about["prompts"]["columns"] == ["text"]
     settings = {"prompt": "{q}", "response": "{a}", "weight": "w"}
     examples = load(reader, [{"q": "Q", "a": "A", "w": 1}], **settings).train
-    prompt_format = prompt_format_of(examples, examples.about["columns"], reader.tokenizer)
+    prompt_format = examples.about["prompts"]
     assert prompt_format["columns"] == ["a", "q"]
-    prompts = Prompts(DataConfig("", **settings), encoder_of(reader), prompt_format)
+    prompts = Prompts(DataConfig("", **settings), Encoder(DataConfig(""), reader.tokenizer), prompt_format)
     path = write_jsonl(tmp_path / "prompts.jsonl", [{"q": "Why?"}])
-    assert [row[:3] for row in prompts.of_file(str(path))] == [(f"{path}:1", "Why?", prompts.encode("Why?"))]
+    (asked,) = prompts.of_file(str(path))
+    assert (asked.source, asked.prompt_text, asked.tokens) == (f"{path}:1", "Why?", prompts.encode("Why?"))
 
 
 def test_preview_shows_the_numbers(reader, capsys):

@@ -103,6 +103,9 @@ def test_every_file_under_every_template(file, name, limit, tmp_path):
             assert example.tokens.tolist() == theirs.encode(row["text"] + "</s>") and example.supervised[1:].all()
             continue
         messages, tools = for_transformers(row)
+        if name == "qwen3" and messages[-1]["content"].count("</think>") > 1:  # its template would lose some of that
+            assert reader.spans(example)[-1] == messages[-1]["content"] + "<|im_end|>"
+            continue
         text = theirs.apply_chat_template(messages, tools=tools, tokenize=False)
         assert reader.text(example) == text and example.tokens.tolist() == theirs.encode(text), example.source
         assert reader.spans(example) == expected_spans(name, messages, text), example.source

@@ -8,6 +8,7 @@ import pytest
 from minitune import UserError
 from minitune.config import DataConfig
 from minitune.data.dataset import load_dataset
+from minitune.data.encoder import Encoder
 from tests.data.helpers import chat
 
 
@@ -92,11 +93,11 @@ def test_settings_that_do_not_fit_the_file(reader, rows, settings, message):
 def test_long_examples_are_cut_dropped_or_refused_and_always_counted(reader, capsys):
     pairs = [("#" * 40, "#"), ("#" * 10, "#" * 20), ("#", "#")]
     rows, settings = [{"prompt": p, "response": r} for p, r in pairs], {"chat_template": "none", "max_length": 16}
-    assert [reader.spans(e) for e in reader.read(rows, **settings)] == [["#" * 6], ["#</s>"]]
+    assert [reader.spans(e) for e in reader.read(rows, too_long="truncate", **settings)] == [["#" * 6], ["#</s>"]]
     said = capsys.readouterr().err
     assert "rows.jsonl:1: dropped, because the answer starts past" in said and "rows.jsonl:2: cut to" in said
 
-    assert len(reader.read(rows, too_long="drop", **settings)) == 1
+    assert len(reader.read(rows, **settings)) == 1
     assert "rows.jsonl:2 (2 in all): dropped" in capsys.readouterr().err
     with pytest.raises(UserError, match=r"rows.jsonl:1: this example has 31 tokens"):
         reader.read(rows[1:], too_long="error", **settings)
@@ -108,12 +109,13 @@ def test_a_token_past_the_embedding_is_caught_on_the_host(reader):
     reader.read([{"text": "<think>"}])
     vocab = reader.tokenizer.id_of("<think>")
     with pytest.raises(UserError, match="the token '<think>' has id"):
-        load_dataset(DataConfig(str(reader.path)), reader.tokenizer, vocab, seed=0)
+        config = DataConfig(str(reader.path))
+        load_dataset(config, Encoder(config, reader.tokenizer, vocab=vocab), seed=0)
 
 
 def test_a_fraction_is_split_off_by_the_seed(reader):
     reader.read([{"text": str(i)} for i in range(20)])
-    splits = [load_dataset(DataConfig(str(reader.path), 0.25), reader.tokenizer, 999, seed) for seed in (0, 0, 1)]
+    splits = [reader.load(DataConfig(str(reader.path), 0.25), seed) for seed in (0, 0, 1)]
     held_out = [{example.source for example in split.eval} for split in splits]
     assert held_out[0] == held_out[1] != held_out[2] and len(held_out[0]) == 5
     assert len(held_out[0] | {example.source for example in splits[0].train}) == 20 and len(splits[0].train) == 15

@@ -8,7 +8,7 @@ import pytest
 import tokenizers
 
 from minitune import UserError
-from minitune.data.chats.messages import Chat
+from minitune.data.messages import Chat
 from minitune.data.notes import Notes
 from tests.data.families import FAMILIES, LAST_EOS, spelled
 from tests.data.helpers import chat, reader_for
@@ -130,24 +130,20 @@ def test_a_think_tag_in_the_prompt_is_not_supervised(content, tmp_path):
     assert Writer(tmp_path, SMALL["keeps"]).shown(user("Hi"), answer(content)) == f"{HI}<think>\n«Hm</think>Yes<|end|>»"
 
 
-@pytest.mark.parametrize("legacy", [False, True])
 @pytest.mark.parametrize("has_switch", [True, False])
-def test_reasoning_never_follows_a_prompt_that_has_closed_it(has_switch, legacy, tmp_path):
-    writer = Writer(tmp_path, SMALL["closes"].replace("thinking", "thinking" if has_switch else "false"), legacy)
+def test_reasoning_never_follows_a_prompt_that_has_closed_it(has_switch, tmp_path):
+    writer = Writer(tmp_path, SMALL["closes"].replace("thinking", "thinking" if has_switch else "false"))
     assert writer.shown(user("Hi"), answer("Yes")) == f"{HI}</think>«Yes<|end|>»"
-    assert not writer.said and not writer.notes.misread_count
+    assert not writer.said
     shown = writer.shown(user("Hi"), answer("No", "So"), user("Hi"), answer("Yes", "Hm"))
     assert shown == f"{HI}</think>«No<|end|>»{HI}<think>«Hm\n</think>\n\nYes<|end|>»"
     assert "prompts for no reasoning" in writer.said and "drops the reasoning of an earlier turn" in writer.said
     assert ("thinking=true" in writer.said) == has_switch
-    assert writer.notes.misread_places == ["rows.jsonl:1"] * legacy
     assert writer.shown(user("Hi"), call(1, "Hm")).startswith(f"{HI}<think>«Hm\n</think>\n\n<call>")
 
 
-def test_a_prompt_that_no_answer_is_known_to_follow_is_reported(tmp_path):
-    writer = Writer(tmp_path, small(prompt="Well,"))
-    assert writer.shown(user("Hi"), answer("What?")) == f"{HI}«What?<|end|>»"
-    assert "ends its generation prompt with" in writer.said
+def test_an_answer_follows_whatever_its_prompt_ends_in(tmp_path):
+    assert Writer(tmp_path, small(prompt="Well,")).shown(user("Hi"), answer("What?")) == f"{HI}Well,«What?<|end|>»"
 
 
 def test_a_prompt_that_depends_on_how_the_question_ends(tmp_path):
@@ -221,23 +217,23 @@ def test_a_template_that_ignores_tools_and_joins_arguments_as_text(mention, tmp_
 
 
 @pytest.mark.parametrize("value", [{"count": 3, "of": "it's"}, [1, None]])
-@pytest.mark.parametrize("legacy", [False, True])
 @pytest.mark.parametrize("name", ["quotes", "plain", "moves", "llama-3.1", "qwen2.5", "qwen3", "mistral-nemo"])
-def test_a_result_that_is_an_object_is_written_as_json_once(name, legacy, value, tmp_path):
-    writer = Writer(tmp_path, source_of(name), legacy)
+def test_a_result_that_is_an_object_is_written_as_json_once(name, value, tmp_path):
+    writer = Writer(tmp_path, source_of(name))
     history = [user("Hi"), call(1), reply(1, json.dumps(value)) | {"content_value": value}]
     rendered = writer.render(*history, answer("Yes"), tools=TOOLS)
     prompt = rendered.text[: rendered.answers[-1][0]]
     assert json.dumps(value) in prompt and json.dumps(json.dumps(value)) not in prompt
     assert prompt == writer.prompt(*history, tools=TOOLS)
-    assert writer.notes.misread_count == (name in ("quotes", "llama-3.1")) and not writer.said
+    assert not writer.said
 
 
 def test_a_template_with_its_own_way_to_write_an_object_gets_the_object(tmp_path):
-    writer = Writer(tmp_path, small("m.content | xmlattr if m.content is mapping else m.content"))
+    as_pairs = "m.content | items | map('join', '=') | join"
+    writer = Writer(tmp_path, small(f"{as_pairs} if m.content is mapping else m.content"))
     result = reply(1, '{"count": 3}') | {"content_value": {"count": 3}}
     shown = writer.shown(user("Hi"), call(1), result, answer("Yes"))
-    assert shown.endswith('<|end|>»<|tool|> count="3"<|end|><|assistant|>«Yes<|end|>»')
+    assert shown.endswith("<|end|>»<|tool|>count=3<|end|><|assistant|>«Yes<|end|>»")
 
 
 def test_variables_come_from_the_config_and_then_from_the_row(tmp_path, capsys):
@@ -250,7 +246,7 @@ def test_variables_come_from_the_config_and_then_from_the_row(tmp_path, capsys):
     assert "never reads `mottoo`, so it changes nothing. Did you mean motto?" in writer.said
     assert writer.prompt(user("Hi"), enable_thinking=True) == f"Go.{HI}"
 
-    (example,) = writer.encoder.encode([writer.render(user("Hi"), answer("Yes"), motto="<|end|>")])
+    example = writer.encode(writer.render(user("Hi"), answer("Yes"), motto="<|end|>"))
     assert (example.tokens == writer.tokenizer.id_of("<|end|>")).sum() == 2
 
 
@@ -274,24 +270,8 @@ def test_a_chat_with_tools_gets_the_template_named_tool_use(tmp_path):
         assert text == theirs.apply_chat_template(messages, tools, tokenize=False)
         assert ("<|tools|>" in text) == bool(tools) and text.startswith(writer.prompt(user("Hi"), tools=tools))
 
-    (example,) = writer.encoder.encode([writer.render(user("<|tools|>"), answer("Yes"), tools=TOOLS)])
+    example = writer.encode(writer.render(user("<|tools|>"), answer("Yes"), tools=TOOLS))
     assert (example.tokens == writer.tokenizer.id_of("<|tools|>")).sum() == 1
-    assert "<|tools|>" not in Writer(tmp_path, named, legacy=True).render(*messages, tools=TOOLS).text
-
-
-@pytest.mark.parametrize(
-    ("template", "last", "expected"),
-    [
-        (SMALL["opens"], answer("Yes"), "«Yes<|end|>»"),
-        (SMALL["opens"], answer("Yes", "Hm"), "<think>\n«Hm\n</think>\n\nYes<|end|>»"),
-        (SMALL["keeps"], answer("Yes", "Hm"), "«<think>\nHm\n</think>\n\nYes<|end|>»"),
-        (small(start="{{ motto }}"), answer("Yes"), "«Yes<|end|>»"),
-    ],
-    ids=["a plain answer", "deleted reasoning", "kept reasoning", "a row's variable"],
-)
-def test_a_legacy_run_keeps_its_prompt_and_its_mask(template, last, expected, tmp_path):
-    writer = Writer(tmp_path, template, legacy=True)
-    assert writer.shown(user("Hi"), last, motto="Go.") == HI + expected and not writer.notes.misread_count
 
 
 def test_calls_end_at_their_own_marker_when_a_later_turn_changes_how_they_are_written(tmp_path):
@@ -305,8 +285,7 @@ def test_calls_end_at_their_own_marker_when_a_later_turn_changes_how_they_are_wr
 
 @pytest.mark.parametrize("name", ["gemma-4-31b", "gemma-4-e"])
 def test_calls_do_not_run_on_through_an_empty_reply_that_is_written_inside_their_turn(name, tmp_path):
-    source = source_of(name).replace("message['content'] | trim", "message['content'].removesuffix('[end]')")
-    writer = Writer(tmp_path, source)  # a template that looks at a message's end leaves empty replies unmarked
+    writer = Writer(tmp_path, source_of(name))
     question = user("Q2 [end]")
     found = writer.render(user("Q1"), call(1), reply(1, ""), call(2), reply(2, ""), question, answer("A"), tools=TOOLS)
     calls = [f'<|tool_call>call:stock{{part:<|"|>bolt {n}<|"|>}}<tool_call|><|tool_response>' for n in (1, 2)]
@@ -328,8 +307,8 @@ def test_a_system_turn_may_be_nothing_but_a_switch(tmp_path):
     writer = Writer(tmp_path, MODES)
     assert writer.shown(NO_THINK, user("Hi"), answer("Yes")) == f"Help.{HI}<think></think>«Yes<|end|>»"
     assert not writer.said
-    assert writer.shown(NO_THINK, user("Hi"), answer("Yes", "Hm")).endswith("<think>«Hm\n</think>\n\nYes<|end|>»")
-    assert "follows <think> instead" in writer.said and "enable_thinking=true" not in writer.said
+    assert writer.shown(NO_THINK, user("Hi"), answer("Yes", "Hm")).endswith("<think>«\nHm\n</think>\n\nYes<|end|>»")
+    assert "follows an open thought instead" in writer.said and "enable_thinking=true" not in writer.said
 
 
 def test_earlier_reasoning_stays_if_the_prompt_for_thinking_has_room_for_it(tmp_path):
@@ -339,10 +318,10 @@ def test_earlier_reasoning_stays_if_the_prompt_for_thinking_has_room_for_it(tmp_
     assert "enable_thinking=true" in writer.said and "drops" not in writer.said
 
 
-def test_reasoning_that_is_learned_though_the_prompt_asks_for_none_is_reported(tmp_path):
+def test_earlier_reasoning_is_learned_after_a_prompt_that_has_room_for_it(tmp_path):
     writer = Writer(tmp_path, small(prompt="<think>\n\n</think>"))
-    assert "«Hm\n</think>" in writer.shown(user("Hi"), call(1, "Hm"), reply(1), answer("Yes"))
-    assert "keeps that of an earlier turn, which is learned" in writer.said
+    shown = writer.shown(user("Hi"), call(1, "Hm"), reply(1), answer("Yes"))
+    assert f"{HI}<think>«\nHm" in shown and shown.endswith("</think>«Yes<|end|>»")
 
 
 def test_a_header_that_swallows_an_answers_first_space_is_not_supervised(tmp_path):

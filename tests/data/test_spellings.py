@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from minitune import UserError
 from minitune.config import DataConfig
-from minitune.data.chats.rows.cells import Cells
-from minitune.data.chats.rows.reader import RowReader
 from minitune.data.files.record import Record
 from minitune.data.notes import Notes
+from minitune.data.rows.cells import Cells
+from minitune.data.rows.reader import RowReader
 from tests.data.helpers import reader_for
 from tests.data.spellings import FORMATS, SPELLINGS, TOOL, UNMARKED, Answer, Call, Talk, dumped, thought
 
@@ -84,7 +84,7 @@ def stored(reader, row, file_format):
 
 def check(reader, talk, formats_for):
     text, spans = expected(talk)
-    tokens, _ = reader.tokenizer.encode(text)
+    tokens = reader.tokenizer.encode(text)
     for number, (name, row, options) in enumerate(rows_of(talk)):
         for file_format in formats_for(number):
             with stored(reader, row, file_format):
@@ -140,7 +140,7 @@ def with_one_more_key(row, value):
 @example(WITHOUT_CALLS, ["Tin."])
 def test_an_unknown_key_that_holds_content_is_an_error(talk, value):
     for _, row, options in rows_of(talk):
-        rows = RowReader(DataConfig("", **options), UNMARKED)
+        rows = RowReader(DataConfig("", **options), UNMARKED, "answers")
         rows.begin_file("rows.jsonl:1", [Record(1, row)])
         for changed in with_one_more_key(row, value):
             with pytest.raises(UserError, match=r"rows.jsonl:1: .*the key `aside`.*data.ignore_keys"):

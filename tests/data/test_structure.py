@@ -9,13 +9,11 @@ import pytest
 
 from minitune import UserError
 from minitune.config import DataConfig
-from minitune.config.settings import LegacyDataConfig
-from minitune.data.chats.rows.cells import Cells
-from minitune.data.chats.rows.prompt_rows import PromptReader
-from minitune.data.chats.rows.reader import RowReader
-from minitune.data.chats.templates.template import choose_template
 from minitune.data.files.record import Record
 from minitune.data.notes import Notes
+from minitune.data.rows.cells import Cells
+from minitune.data.rows.reader import RowReader
+from minitune.data.templates.template import choose_template
 from tests.data.helpers import ANSWERS, Reader, chat, with_stock
 from tests.data.spellings import UNMARKED
 from tests.support import real
@@ -30,11 +28,12 @@ CALLING = {"role": "assistant", "content": "", "tool_calls": [STOCK]}
 MAPPED = {"prompt": "{q}", "response": "{chosen}"}
 
 
-def read(row, legacy=False, kind=RowReader, has_template=True, notes=None, **settings):
-    reader = kind((LegacyDataConfig if legacy else DataConfig)("", **settings), UNMARKED if has_template else None)
+def read(row, form="answers", has_template=True, notes=None, **settings):
+    reader = RowReader(DataConfig("", **settings), UNMARKED if has_template else None, form)
     record = Record(1, json.loads(json.dumps(row)))
     reader.begin_file("rows.jsonl:1", [record])
-    return reader.read(Cells(record, "rows.jsonl:1", notes or Notes()))
+    (conversation,) = reader.read(Cells(record, "rows.jsonl:1", notes or Notes())).conversations
+    return conversation
 
 
 def answering(**keys):
@@ -74,7 +73,7 @@ def test_an_answers_column_may_hold_turns_or_parts(cell):
 @pytest.mark.parametrize("cell", [U, [U], [{"text": "Metal?"}], {"type": "text", "text": "Metal?"}], ids=range(4))
 def test_so_may_a_prompts(cell):
     assert read({"prompt": cell, "completion": "Tin."}).messages == [U, A]
-    assert read({"prompt": cell}, kind=PromptReader).messages == [U]
+    assert read({"prompt": cell}, "prompts").messages == [U]
 
 
 LATER = {"role": "user", "content": "Another?"}
@@ -226,23 +225,18 @@ def test_refusals(row, settings, message):
         read(row, **settings)
 
 
-@pytest.mark.parametrize("kind", [RowReader, PromptReader])
+@pytest.mark.parametrize("form", ["answers", "prompts"])
 @pytest.mark.parametrize("cell", [{"enable_thinking": False}, '{"enable_thinking": false}'], ids=["object", "text"])
-def test_a_rows_template_variables(kind, cell):
+def test_a_rows_template_variables(form, cell):
     row = {"messages": [U, A], "q": "a", "chosen": "b", "chat_template_kwargs": cell}
-    assert read(row, kind=kind).variables == read(row, kind=kind, **MAPPED).variables == {"enable_thinking": False}
-    assert read(row, kind=kind, legacy=True).variables == {}
+    assert read(row, form).variables == read(row, form, **MAPPED).variables == {"enable_thinking": False}
 
 
 def test_prompts_are_read_from_the_same_shapes():
-    assert read({"chosen": [U, A]}, kind=PromptReader, messages="chosen").messages == [U]
-    assert read({"prompt": "Metal?"}, kind=PromptReader, messages="chosen").messages == [U]
-    assert read({"q": [S, U]}, kind=PromptReader, **MAPPED).messages == [S, U]
-    assert read({"instruction": "Another?", "history": [["Metal?", "Tin."]]}, kind=PromptReader).messages == [
-        U,
-        A,
-        LATER,
-    ]
+    assert read({"chosen": [U, A]}, "prompts", messages="chosen").messages == [U, A]
+    assert read({"prompt": "Metal?"}, "prompts").messages == [U]
+    assert read({"q": [S, U]}, "prompts", prompt="{q}").messages == [S, U]
+    assert read({"instruction": "Another?", "history": [["Metal?", "Tin."]]}, "prompts").messages == [U, CONTEXT, LATER]
 
 
 def test_a_row_that_has_been_through_the_template_is_refused(reader):
@@ -274,7 +268,7 @@ def test_a_quoted_marker_stays_text(reader, prompt):
 def test_each_stock_templates_own_prompt_is_refused(name, tmp_path):
     reader = with_stock(name, tmp_path)
     template = choose_template(DataConfig(""), reader.tokenizer, datetime.now())
-    prompt = template.render(read({"messages": [U]}, kind=PromptReader), "", prompt=True)
+    prompt = template.render(read({"messages": [U]}, "prompts"), "", prompt=True)
     with pytest.raises(UserError, match=r"Set data.chat_template=none"):
         reader.one({"prompt": prompt, "completion": "Tin."})
 
@@ -294,53 +288,6 @@ def test_the_chosen_answers_of_public_preference_data(file, tiny, tmp_path):
     rows = json.loads(stored) if file.endswith(".json") else map(json.loads, stored.splitlines())
     for example, row in zip(reader.read(max_length=10**6, **settings), rows, strict=True):
         assert reader.spans(example) == [chosen(row)["value"] + "<|end|>"]
-
-
-# What the first release made of each row.
-AS_RELEASED = {
-    "a switch that changes nothing": ({"messages": [U | {"loss": False}, A | {"loss": True}]}, [U, A]),
-    "a loss that is no switch": (answering(content="Tin.", loss=0.73), [U, A]),
-    "a history that is no list": ({"instruction": "Metal?", "output": "Tin.", "history": "none"}, [U, A]),
-    "an unknown key": (answering(content="Tin.", aside="x"), [U, A]),
-    "reasoning's details": (answering(content="Tin.", reasoning_details=[{"text": "Hm."}]), [U, A]),
-    "an object as the prompt": ({"prompt": {"n": 1}, "completion": "Tin."}, [U | {"content": '{"n": 1}'}, A]),
-    "an object as a turn": ({"messages": [U | {"content": {"n": 1}}, A]}, [U | {"content": '{"n": 1}'}, A]),
-    "a tool's object": (
-        {"messages": [U, CALLING, {"role": "tool", "content": {"n": 1}}, A]},
-        [U, CALLING, {"role": "tool", "content": '{"n": 1}'}, A],
-    ),
-}
-
-
-@pytest.mark.parametrize("case", AS_RELEASED)
-def test_a_legacy_run_keeps_a_fair_reading(case):
-    row, messages = AS_RELEASED[case]
-    notes = Notes()
-    assert read(row, legacy=True, notes=notes).messages == messages and notes.misread_count == 0
-
-
-def test_a_legacy_run_keeps_its_tools_and_names_unknown_keys():
-    tool = {"name": "stock", "input_schema": {"type": "object"}}
-    notes = Notes()
-    example = read(answering(content="Tin.", aside="x") | {"tools": [tool]}, legacy=True, notes=notes)
-    assert example.tools == [{"type": "function", "function": tool}]
-    assert notes.lines() == ["rows.jsonl:1: keys of messages not used: aside."]
-
-
-@pytest.mark.parametrize(
-    "case", ["the chat goes on", "data.system in parts", "and inline", "langchain's args", "history"]
-)
-def test_a_row_that_the_release_misread_is_read_rightly_and_listed(case):
-    row, settings, messages = READINGS[case]
-    notes = Notes()
-    assert read(row, legacy=True, notes=notes, **settings).messages == messages
-    assert notes.misread_places == ["rows.jsonl:1"]
-
-
-def test_a_row_that_a_legacy_run_skipped_stays_skipped(reader):
-    rows = [chat("a", "b"), {"conversation": [{"human": "c", "assistant": "d"}]}]
-    assert len(reader.read(rows, legacy=True, bad_rows="skip")) == 1
-    assert len(reader.read(rows, bad_rows="skip")) == len(reader.read(rows, legacy=True)) == 2
 
 
 def test_parts_that_pandas_printed_into_a_csv_are_refused_and_other_lists_are_answers(reader, tmp_path):

@@ -38,18 +38,16 @@ LAYOUTS = {
 
 
 def rows_of(path, contents=None, usable=USABLE):
-    """The rows, and the places that earlier releases misread."""
     if contents is not None:
         path.write_text(contents)
-    notes = Notes()
-    records = read_records(DataFile(path.name, "", lambda: path), usable, notes)
-    return [record.problem or record.columns for record in records], notes.misread_places
+    records = read_records(DataFile(path.name, "", lambda: path), usable, Notes())
+    return [record.problem or record.columns for record in records]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_table_in_json_is_its_rows(layout, tmp_path):
     for rows in (ROWS, ROWS[:1], CHATS, TOKENS, [{"prompt": "a", "completion": {"x": 1}, "id": 7}] * 2):
-        assert rows_of(tmp_path / "a.json", LAYOUTS[layout](rows), USABLE | {"input_ids"})[0] == rows
+        assert rows_of(tmp_path / "a.json", LAYOUTS[layout](rows), USABLE | {"input_ids"}) == rows
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -61,13 +59,13 @@ def test_a_table_in_json_with_a_mapping(reader, layout, capsys):
 
 def test_columns_with_named_labels_or_with_other_keys_beside_them(tmp_path):
     named = pd.DataFrame(ROWS).rename(index="id{}".format).to_json()
-    assert rows_of(tmp_path / "a.json", named) == (ROWS, ["a.json:1"])
+    assert rows_of(tmp_path / "a.json", named) == ROWS
     uneven = json.dumps({"prompt": {"0": "a", "total": "b"}, "completion": {"0": "c"}})
-    assert rows_of(tmp_path / "a.json", uneven)[0] == [{"prompt": "a", "completion": "c"}, {"prompt": "b"}]
+    assert rows_of(tmp_path / "a.json", uneven) == [{"prompt": "a", "completion": "c"}, {"prompt": "b"}]
     splits = json.dumps({"train": {"text": ["a"]}, "test": {"text": ["b"]}})
-    assert rows_of(tmp_path / "a.json", splits)[0] == [{"text": "a"}]
+    assert rows_of(tmp_path / "a.json", splits) == [{"text": "a"}]
     versioned = json.dumps({"version": 2} | datasets.Dataset.from_list(ROWS).to_dict())
-    assert rows_of(tmp_path / "a.json", versioned) == (ROWS, ["a.json:1"])
+    assert rows_of(tmp_path / "a.json", versioned) == ROWS
 
 
 @pytest.mark.parametrize(
@@ -84,13 +82,13 @@ def test_columns_with_named_labels_or_with_other_keys_beside_them(tmp_path):
     ],
 )
 def test_one_row_stays_one_row(row, tmp_path):
-    assert rows_of(tmp_path / "a.json", json.dumps(row)) == ([row], [])
+    assert rows_of(tmp_path / "a.json", json.dumps(row)) == [row]
 
 
 def test_lists_in_an_array_or_in_several_rows_are_no_columns(tmp_path):
     row = {"prompt": ["a", "b"], "completion": ["c", "d"]}
-    assert rows_of(tmp_path / "a.json", json.dumps([row]))[0] == [row]
-    assert rows_of(tmp_path / "a.json", jsonl([row, row]))[0] == [row, row]
+    assert rows_of(tmp_path / "a.json", json.dumps([row])) == [row]
+    assert rows_of(tmp_path / "a.json", jsonl([row, row])) == [row, row]
 
 
 @pytest.mark.parametrize(
@@ -121,30 +119,30 @@ def test_a_table_that_is_broken_or_unclear_is_refused(reader, whole, message):
 )
 def test_a_bare_list_of_turns_is_a_chat(write, tmp_path):
     for chats in (CHATS, CHATS[:1]):
-        assert rows_of(tmp_path / "a.jsonl", write([row["messages"] for row in chats])) == (chats, [])
+        assert rows_of(tmp_path / "a.jsonl", write([row["messages"] for row in chats])) == chats
 
 
 def test_bare_lists_among_other_lines(tmp_path):
-    assert rows_of(tmp_path / "a.jsonl", jsonl([CHATS[1], TURNS]))[0] == CHATS[::-1]
-    assert rows_of(tmp_path / "a.jsonl", jsonl([TURNS, CHATS[1]]))[0] == CHATS
-    first, broken, last = rows_of(tmp_path / "a.jsonl", jsonl([TURNS]) + '[{"role\n' + jsonl([TURNS]))[0]
+    assert rows_of(tmp_path / "a.jsonl", jsonl([CHATS[1], TURNS])) == CHATS[::-1]
+    assert rows_of(tmp_path / "a.jsonl", jsonl([TURNS, CHATS[1]])) == CHATS
+    first, broken, last = rows_of(tmp_path / "a.jsonl", jsonl([TURNS]) + '[{"role\n' + jsonl([TURNS]))
     assert first == last == CHATS[0] and "not valid JSON" in broken
 
 
 def test_rows_that_look_like_turns_stay_rows(tmp_path):
-    assert rows_of(tmp_path / "a.json", json.dumps(TURNS), {"content"})[0] == TURNS
+    assert rows_of(tmp_path / "a.json", json.dumps(TURNS), {"content"}) == TURNS
     mails = [{"from": "Ann", "text": "Hi"}, {"from": "Bo", "text": "Bye"}]
-    assert rows_of(tmp_path / "a.json", json.dumps(mails))[0] == mails
-    assert rows_of(tmp_path / "a.json", jsonl([mails, mails]))[0] == mails * 2
+    assert rows_of(tmp_path / "a.json", json.dumps(mails)) == mails
+    assert rows_of(tmp_path / "a.json", jsonl([mails, mails])) == mails * 2
 
 
 def test_nan_is_null(tmp_path):
     rows = [{"text": "NaN", "input": 1.5, "x": float("nan")}, {"text": "b", "input": float("nan"), "x": 2.0}]
     right = [rows[0] | {"x": None}, rows[1] | {"input": None}]
-    assert rows_of(tmp_path / "a.jsonl", jsonl(rows)) == (right, ["a.jsonl:2"])
-    assert rows_of(tmp_path / "a.json", json.dumps({"data": rows})) == (right, ["a.json:2"])
+    assert rows_of(tmp_path / "a.jsonl", jsonl(rows)) == right
+    assert rows_of(tmp_path / "a.json", json.dumps({"data": rows})) == right
     parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
-    assert rows_of(tmp_path / "a.parquet") == (right, ["a.parquet:2"])
+    assert rows_of(tmp_path / "a.parquet") == right
 
 
 def test_an_empty_input_adds_nothing_to_the_prompt(reader):
@@ -167,15 +165,15 @@ def test_json_columns_as_datasets_writes_them(tmp_path):
     dataset = datasets.Dataset.from_list(rows, datasets.Features(features))
     dataset.to_parquet(tmp_path / "a.parquet")
     dataset.save_to_disk(tmp_path / "saved")
-    assert rows_of(tmp_path / "a.parquet") == (rows, ["a.parquet:1", "a.parquet:2"])
-    assert rows_of(next(tmp_path.glob("saved/*.arrow")))[0] == rows
-    assert rows_of(write_rows(dataset, "data", tmp_path))[0] == rows
+    assert rows_of(tmp_path / "a.parquet") == rows
+    assert rows_of(next(tmp_path.glob("saved/*.arrow"))) == rows
+    assert rows_of(write_rows(dataset, "data", tmp_path)) == rows
 
 
 def test_a_cell_that_cannot_be_decoded_is_a_bad_row_only_if_it_is_used(tmp_path):
     table = pa.table({"text": pa.array(['"a"', "{", "[" * 200 + "]" * 200], pa.json_()), "image": [b"\x89PNG"] * 3})
     parquet.write_table(table, tmp_path / "a.parquet")
-    good, broken, deep = rows_of(tmp_path / "a.parquet")[0]
+    good, broken, deep = rows_of(tmp_path / "a.parquet")
     assert good["text"] == "a" and "`text` is neither text nor valid JSON" in broken and "nests over 100" in deep
 
 
@@ -193,15 +191,15 @@ def test_dates_and_decimals_are_plain_text_in_parquet_as_in_memory(cell, plain, 
     rows = [{"text": cell, "nested": {"list": [cell]}}]
     right = [{"text": plain, "nested": {"list": [plain]}}]
     parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
-    assert rows_of(tmp_path / "a.parquet") == (right, ["a.parquet:1"])
-    assert rows_of(write_rows(rows, "data", tmp_path))[0] == right
+    assert rows_of(tmp_path / "a.parquet") == right
+    assert rows_of(write_rows(rows, "data", tmp_path)) == right
 
 
 def test_maps_binary_text_and_categories(tmp_path):
     arguments = pa.array([[("part", "bolt")]], pa.map_(pa.string(), pa.string()))
     table = pa.table({"input": arguments, "text": ["é".encode()], "prompt": pa.array(["a"]).dictionary_encode()})
     parquet.write_table(table, tmp_path / "a.parquet")
-    assert rows_of(tmp_path / "a.parquet")[0] == [{"input": {"part": "bolt"}, "text": "é", "prompt": "a"}]
+    assert rows_of(tmp_path / "a.parquet") == [{"input": {"part": "bolt"}, "text": "é", "prompt": "a"}]
 
 
 @pytest.mark.parametrize("rows", [CHATS * 200, TOKENS])
@@ -213,7 +211,7 @@ def test_arrow_in_both_layouts_and_parquet(rows, tmp_path):
     feather.write_feather(table, tmp_path / "file.arrow")
     parquet.write_table(table, tmp_path / "a.parquet")
     for path in tmp_path.iterdir():
-        assert rows_of(path) == (rows, [])
+        assert rows_of(path) == rows
         path.write_bytes(path.read_bytes()[:-30])
         with pytest.raises(UserError, match="cut off or damaged"):
             rows_of(path)

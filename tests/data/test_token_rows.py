@@ -30,7 +30,8 @@ def test_they_mix_with_chats_and_obey_the_settings(reader):
     first, second, third = reader.read(rows, weight="w", supervise="last_answer")
     assert (reader.spans(first), reader.spans(third)) == (["b<|end|>"], ["d<|end|>"])
     assert second.supervised.tolist() == [0, 0, 0, 1, 1] and second.columns == {"w": 2}
-    assert reader.one(row, max_length=3).tokens.tolist() == [5, 6, 7]
+    assert reader.one(row, max_length=4).tokens.tolist() == [5, 6]
+    assert reader.one(row, max_length=4, too_long="truncate").tokens.tolist() == [5, 6, 7, 8]
 
 
 def test_from_parquet(reader):

@@ -6,15 +6,14 @@ import shutil
 import pytest
 import sentencepiece
 import tokenizers
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from minitune import UserError
-from minitune.data.chats.tokens.tokenizer import Tokenizer
+from minitune.data.tokenizer.tokenizer import Tokenizer
 from minitune.io.hub import ModelFiles
 from tests.data.helpers import Reader, chat
 from tests.support import real
-from tests.support.checkpoints import edit_config
 from tests.support.tiny import LLAMA, write_config, write_tokenizer
 
 BITS = [
@@ -72,34 +71,9 @@ def test_tokenizer_json(name, special, bos_and_eos, tmp_path):
 
     @given(texts(*special))
     def same_ids(text):
-        assert ours.encode(text)[0] == theirs.encode(text, add_special_tokens=False).ids
+        assert ours.encode(text) == theirs.encode(text, add_special_tokens=False).ids
 
     same_ids()
-
-
-@pytest.mark.parametrize("name", ["smol", "deepseek-coder", "falcon-7b", "normalised"])
-def test_a_batch_is_tokenised_as_its_texts_are_one_by_one(name, tmp_path, request):
-    if name == "normalised":
-        write_config(write_tokenizer(tmp_path), LLAMA)
-        edit_config(tmp_path, "tokenizer.json", normalizer={"type": "NFC"})
-    folder = (
-        request.getfixturevalue(name)
-        if name == "smol"
-        else tmp_path
-        if name == "normalised"
-        else copy_of(name, tmp_path)
-    )
-    added = ["<a>", "<a>b", "é<a>🙂"]  # one may be the start or the middle of another
-    vocabulary = load(folder, *added).vocabulary
-
-    @settings(max_examples=300)
-    @given(texts(*added), st.lists(texts(*added, "b"), min_size=1, max_size=3))
-    def same(start, rests):
-        batch = [start + rest for rest in rests]
-        found = [(ids, [tuple(pair) for pair in offsets]) for ids, offsets in vocabulary.encode_many(batch)]
-        assert found == [vocabulary.encode(text) for text in batch]
-
-    same()
 
 
 @pytest.mark.parametrize("config", [{}, {"bos_token": "", "eos_token": "", "unk_token": ""}], ids=["alone", "old"])
@@ -111,7 +85,7 @@ def test_sentencepiece(config, tmp_path):
     @given(texts(), texts())
     def same_ids(a, b):
         if "s>" not in a + b:
-            assert ours.encode(f"<s>{a}</s>{b}")[0] == [1, *theirs.encode(a), 2, *theirs.encode(b)]
+            assert ours.encode(f"<s>{a}</s>{b}") == [1, *theirs.encode(a), 2, *theirs.encode(b)]
 
     same_ids()
 
@@ -133,17 +107,17 @@ def test_sentencepiece_with_a_config_gives_transformers_ids_before_and_after_sav
     folder = copy_of("mistral-v1", tmp_path / "base", **DECLARED, legacy=legacy, add_bos_token=False)
     text, tokenizer = "<s>Hi <|user|>\n Paris🦩<|im_end|>x[PAD]y<new>z", load(folder)
     assert (tokenizer.adds_bos, tokenizer.eos) == (False, 32000)
-    assert tokenizer.encode(text)[0] == auto.from_pretrained(folder).encode(text, add_special_tokens=False)
+    assert tokenizer.encode(text) == auto.from_pretrained(folder).encode(text, add_special_tokens=False)
 
     grown, saved = load(folder, "<new>"), write_config(tmp_path / "saved", LLAMA).parent
     grown.save(saved, None)
     assert grown.id_of("<new>") == 32003 and load(saved).encode(text) == grown.encode(text)
-    assert grown.encode(text)[0] == auto.from_pretrained(saved).encode(text, add_special_tokens=False)
+    assert grown.encode(text) == auto.from_pretrained(saved).encode(text, add_special_tokens=False)
 
 
 def test_added_tokens_json(tmp_path):
     (copy_of("mistral-v1", tmp_path) / "added_tokens.json").write_text('{"<b>": 32001, "<a>": 32000}')
-    assert load(tmp_path).encode("<b><a>")[0] == [32001, 32000]
+    assert load(tmp_path).encode("<b><a>") == [32001, 32000]
     (tmp_path / "added_tokens.json").write_text('{"<a>": 40000}')
     with pytest.raises(UserError, match=r"added_tokens\.json: '<a>' is given the id 40,000"):
         load(tmp_path)

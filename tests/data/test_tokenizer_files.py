@@ -9,7 +9,7 @@ import tokenizers
 from hypothesis import given, settings
 
 from minitune import UserError
-from minitune.data.chats.tokens.tokenizer import Tokenizer
+from minitune.data.tokenizer.tokenizer import Tokenizer
 from minitune.io.hub import ModelFiles
 from tests.data.test_tokenizer import DECLARED, copy_of, load, texts
 from tests.support import ROOT
@@ -72,20 +72,7 @@ def test_special_tokens_are_transformers_before_and_after_saving(case, base, tmp
     copy = saved(ours, tmp_path / "saved")
     for reference in (theirs(base), theirs(copy)):
         assert ours.named == load(copy).named == reference.special_tokens_map
-        assert ours.encode(text)[0] == load(copy).encode(text)[0] == reference.encode(text)
-
-
-def test_an_old_run_keeps_its_tokens_and_its_result_has_them_for_everyone(base, tmp_path):
-    edit_config(base, CONFIG, sep_token="<sep>")
-    write(base, "special_tokens_map.json", {"eos_token": "<|end|>", "pad_token": "[PAD]"})
-    write(base, "additional_chat_templates/tool_use.jinja", TOOL_USE)
-    old = Tokenizer(ModelFiles(str(base)), ["<new>"], legacy=True)
-    assert old.named == {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "[PAD]"}
-    assert old.id_of("<new>") == old.id_of("</think>") + 2 and sources(old)["default"] == TEMPLATE
-
-    copy = saved(old, tmp_path / "saved")
-    assert theirs(copy).special_tokens_map == load(copy).named == old.named
-    assert theirs(copy).chat_template == sources(load(copy)) == sources(old)
+        assert ours.encode(text) == load(copy).encode(text) == reference.encode(text)
 
 
 # Templates.
@@ -174,7 +161,7 @@ def assert_transformers_gives_the_ids_of_training(ours, folder, *special):
     @settings(max_examples=100)
     @given(texts("<s>", "</s>", "[INST]", "the License", " " * 19, *special))
     def same_ids(text):
-        ids = ours.encode(text)[0]
+        ids = ours.encode(text)
         assert reference.encode(text) == [ours.bos] * ours.adds_bos + ids and again.encode(text) == ours.encode(text)
 
     same_ids()
@@ -196,11 +183,9 @@ def test_so_is_mistrals(legacy, tmp_path):
     assert_transformers_gives_the_ids_of_training(ours, saved(ours, tmp_path / "saved"), "<|im_end|>", "[PAD]")
 
 
-def test_a_leading_space_is_not_doubled_without_legacy_but_for_old_runs(tmp_path):
+def test_a_leading_space_is_not_doubled_without_legacy(tmp_path):
     write(write_sentencepiece(tmp_path), CONFIG, {"tokenizer_class": "LlamaTokenizer", "legacy": False})
-    model = sentencepiece.SentencePieceProcessor(model_file=str(tmp_path / "tokenizer.model"))
-    assert load(tmp_path).encode(" the")[0] == theirs(tmp_path).encode(" the", add_special_tokens=False)
-    assert Tokenizer(ModelFiles(str(tmp_path)), legacy=True).encode(" the")[0] == model.encode(" the")
+    assert load(tmp_path).encode(" the") == theirs(tmp_path).encode(" the", add_special_tokens=False)
 
 
 @pytest.mark.parametrize("options", [{"model_type": "unigram"}, {"normalization_rule_name": "nmt_nfkc"}], ids=str)
@@ -286,7 +271,6 @@ def test_a_template_that_only_the_processor_has_is_found_and_saved_for_the_token
 
     write_tokenizer(base, chat_template=None)
     assert load(base).chat_templates() == {"default": (TOOL_USE, base / name)}
-    assert sources(Tokenizer(ModelFiles(str(base)), legacy=True)) == {}
     copy = saved(load(base), tmp_path / "saved")
     assert sources(load(copy)) == {"default": TOOL_USE} and theirs(copy).chat_template == TOOL_USE
     assert sources(load(saved(load(base), tmp_path / "none", template=None))) == {}

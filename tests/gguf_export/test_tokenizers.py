@@ -79,7 +79,7 @@ def test_each_way_of_cutting_words(name, folder, capsys):
     model, file = exported(write_byte_level(folder, build(dict(SPLITTERS[::-1])[name])))
     assert setting(file, "pre") == name
     is_said_to_differ = "cuts words at combining marks" in capsys.readouterr().err
-    assert is_said_to_differ == (their_ids(file, " नमस्ते") != model.tokenizer.encode(" नमस्ते")[0])
+    assert is_said_to_differ == (their_ids(file, " नमस्ते") != model.tokenizer.encode(" नमस्ते"))
     assert_same_ids(model, file, [text.replace("नमस्ते", "") for text in AWKWARD] if is_said_to_differ else AWKWARD)
 
 
@@ -91,7 +91,7 @@ def test_a_word_that_no_merge_makes_is_whole_only_if_the_tokenizer_says_so(whole
     stored["model"] |= {"ignore_merges": whole_words, "merges": stored["model"]["merges"][:50]}
     path.write_text(json.dumps(stored))
     model, file = exported(folder)
-    assert (len(model.tokenizer.encode("Hello")[0]) == 1) == whole_words
+    assert (len(model.tokenizer.encode("Hello")) == 1) == whole_words
     assert_same_ids(model, file)
 
 
@@ -125,7 +125,7 @@ def test_gemma_4s_kind_is_for_a_vocabulary_in_which_newlines_stand_alone(by_line
 def test_a_space_before_only_the_first_word_is_right_for_what_was_trained(is_chat, folder, capsys):
     model, file = exported(write_sentencepiece(folder, legacy=False), *["data.chat_template=none"] * (not is_chat))
     text = "<s>" + AWKWARD[-1] if is_chat else AWKWARD[1]
-    assert their_ids(file, text) == model.tokenizer.encode(text)[0]
+    assert their_ids(file, text) == model.tokenizer.encode(text)
     assert ("Begin any plain text" if is_chat else "after any added token") in capsys.readouterr().err
 
 
@@ -204,4 +204,4 @@ def test_real_tokenizers_on_real_text(name, tmp_path, request):
     texts = [real(f"data/{data}").read_text()[:20000] for data in ("guanaco-text.jsonl", "sharegpt.json")]
     with serving(file, 256) as server:
         for text in [*AWKWARD, *texts, "".join("x" + " " * n for n in range(70))]:
-            assert server.tokenize(text) == model.tokenizer.encode(text)[0]
+            assert server.tokenize(text) == model.tokenizer.encode(text)

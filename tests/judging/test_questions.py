@@ -6,14 +6,13 @@ import pytest
 
 from minitune import UserError
 from minitune.config import DataConfig
-from minitune.data.chats.encoder import Encoder
-from minitune.data.chats.messages import Chat
-from minitune.data.chats.row_answers import written_answer
-from minitune.data.chats.written_calls import calls_in
 from minitune.data.dataset import load_dataset
-from minitune.data.questions import find_questions
+from minitune.data.encoder import Encoder
+from minitune.data.messages import Chat, Row
+from minitune.data.questions import find_questions, prompts_of
 from minitune.scorers.judge import Judge
 from minitune.scorers.scorer import find_scorers
+from minitune.scorers.written_calls import calls_in
 from tests.data.families import OWN
 from tests.data.helpers import Reader, chat
 from tests.data.templates import SMALL, TOOLS, Writer, answer, call, reply, source_of, user
@@ -25,9 +24,9 @@ WITH_TOOLS += ["mistral-nemo", "ministral-3-reasoning", "qwen3.5-think", "gemma-
 
 def questions_of(tokenizer, path, **settings):
     config = DataConfig(str(path), **{"eval": str(path)} | settings)
-    data = load_dataset(config, tokenizer, 10**6, seed=0)
-    encoder = Encoder(tokenizer, data.template, config)
-    return find_questions(config, encoder, data.eval), data.eval, encoder
+    encoder = Encoder(config, tokenizer)
+    data = load_dataset(config, encoder, seed=0, with_rows=True)
+    return find_questions(data.eval, encoder, data.form), data.eval, encoder
 
 
 @pytest.fixture
@@ -51,7 +50,7 @@ def test_every_supervised_turn_of_a_chat_is_a_question(ask):
 
     assert [one.expected for one in ask([row], supervise="last_answer")[0]] == ["A3"]
     assert [one.expected for one in ask([row], supervise="all")[0]] == ["A1", "A3"]
-    assert [one.expected for one in ask([row], max_length=len(first.tokens) + 1)[0]] == ["A1"]
+    assert [one.expected for one in ask([row], max_length=len(first.tokens) + 5)[0]] == ["A1"]
 
 
 @pytest.mark.parametrize("spelling", ["jsonl", "json on one line", "csv"])
@@ -127,7 +126,8 @@ def test_a_call_is_read_back_as_it_was_given(name, tmp_path):
     turn["tool_calls"][0]["function"]["arguments"] = arguments
     encoder = Writer(tmp_path, OWN.get(name) or source_of(name)).encoder
     tools = None if name == "deepseek-r1-distill" else TOOLS
-    assert calls_in(written_answer(Chat([user("Q"), turn], tools), "", encoder)) == [("stock", arguments)]
+    (prompt,) = prompts_of(Row([Chat([user("Q"), turn], tools)]), encoder, "")
+    assert calls_in(prompt.expected) == [("stock", arguments)]
 
 
 def test_calls_in_a_form_that_cannot_be_read_are_refused_and_not_scored_as_wrong(tmp_path, monkeypatch):

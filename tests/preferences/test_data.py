@@ -8,7 +8,6 @@ import pytest
 from minitune import UserError
 from minitune.cli import main
 from minitune.config import DataConfig, Source
-from minitune.data.dataset import load_dataset
 from minitune.training.objectives.kto import KTO
 from tests.data.helpers import Reader, reader_for
 from tests.data.templates import TOOLS, answer, call, source_of, user
@@ -24,7 +23,7 @@ class Preferences(Reader):
         if rows is not None:
             write_jsonl(self.path, rows)
         sources = self.path if isinstance(self.path, tuple) else str(self.path)
-        return load_dataset(DataConfig(sources, **settings), self.tokenizer, 10**6, 0, objective=objective).train
+        return self.load(DataConfig(sources, **settings), objective=objective).train
 
     def sides(self, example):
         """Each branch's prompt, and what is scored in it."""

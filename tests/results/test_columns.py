@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 
 import minitune
-from minitune.config.settings import LegacyDataConfig
-from minitune.data.chats.prompts import Prompts
+from minitune.data.prompts import Prompts
+from minitune.store import migrate
 from tests.support.jobs import Job, write_jsonl
 
 ROW = {"channel": "web", "Ticket Text": 'A 27" screen', "tone": "kind", "answer": "Yes."}
@@ -101,7 +101,8 @@ def test_refusals(run, command, tmp_path, arguments, message):
 
 def as_old_run(run, **settings):
     model = minitune.load(run.output)
-    data = LegacyDataConfig(**vars(replace(model.config.data, **settings)))
+    config = replace(model.config, data=replace(model.config.data, **settings))
+    data = migrate.with_its_rules(config, replace(model.origin.manifest, format=1)).data
     model.config = replace(model.config, data=data)
     model.prompts = Prompts(data, model.encoder, model.origin.manifest.prompts)
     return model

@@ -236,7 +236,7 @@ def test_control_characters_never_reach_the_terminal(tiny, tmp_path, command, mo
     text = "a\x1b]0;TITLE\x07\x9b2J\rb"
 
     def write(model, prompts, sampling, stage):
-        ids = model.tokenizer.encode(text)[0]
+        ids = model.tokenizer.encode(text)
         return (Drawn(0, token, 0.0, i == len(ids)) for i, token in enumerate(ids, start=1))
 
     monkeypatch.setattr(Model, "write", write)

@@ -76,7 +76,7 @@ FAULTS = {
     "a template's path": ({"data": {"chat_template": "a.jinja"}}, "can only be none"),
     "a type": ({"data": {"system": ["a"]}}, "data.system cannot be a list"),
     "a range": ({"data": {"max_length": -1}}, "data.max_length cannot be"),
-    "half a mapping": ({"data": {"response": "{a}"}}, "data.prompt is not"),
+    "half a mapping": ({"data": {"chosen": "{a}"}}, "only one of data.chosen"),
     "not text": ({"data": {"system": "\ud800"}}, "is not text"),
     "no data": ({"data": None}, "malformed"),
     "columns": ({"prompts": {"columns": [1], "keeps_space": False}}, "malformed"),

@@ -30,8 +30,12 @@ class Hub(BaseHTTPRequestHandler):
             if revision[0] in (tag, tagged):
                 commit, folder = tagged, folder.with_name(tag)
         path = folder / "/".join(parts[4:])
+        names = [file.relative_to(folder).as_posix() for file in folder.rglob("*.*")] if listing else []
+        if listing and parts[4:5] == ["tree"]:
+            files = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in names]
+            return self.reply(200, json.dumps(files).encode())
         if listing:
-            files = [{"rfilename": file.relative_to(folder).as_posix()} for file in folder.rglob("*.*")]
+            files = [{"rfilename": name} for name in names[:1000]]  # as the hub lists only some of very many
             return self.reply(
                 200,
                 json.dumps(

@@ -47,7 +47,7 @@ class Job:
 
     def examples(self, path=None, part="train"):
         source = ModelSource(config := read_config(path or self.config))
-        return getattr(load_dataset(config.data, source.tokenizer, 2**31, config.train.seed), part)
+        return getattr(load_dataset(config.data, source.encoder(), config.train.seed), part)
 
     def metrics(self, key):
         lines = map(json.loads, (self.output / "metrics.jsonl").read_text().splitlines())

@@ -139,7 +139,7 @@ def their_ids(gguf, text):
 def assert_same_ids(model, gguf, texts=AWKWARD):
     """They are joined by an added token, across which nothing merges, since each call takes a tenth of a second."""
     text = "</s>".join(texts)
-    theirs, ours = their_ids(gguf, text), model.tokenizer.encode(text)[0]
+    theirs, ours = their_ids(gguf, text), model.tokenizer.encode(text)
     assert [(i, model.tokenizer.decode([i])) for i in theirs] == [(i, model.tokenizer.decode([i])) for i in ours]
 
 

@@ -3,10 +3,11 @@
 import json
 from functools import partial
 
+import numpy as np
 import pytest
 
 import minitune
-from minitune.data.chats.rows import legacy_rows
+from minitune.data.cache import Examples
 from minitune.run import folder
 from tests.support import assert_all_close
 from tests.support.jobs import ROWS, write_jsonl
@@ -37,35 +38,39 @@ U = {"role": "user", "content": "Metal?"}
 A = {"role": "assistant", "content": "Tin."}
 CHATS = [{"messages": [U | {"content": f"Metal {i}?"}, A]} for i in range(6)]
 UNMAPPED = "data.prompt=null", "data.response=null"
-MISREAD = {
-    "a turn that is switched off": {"messages": [U, A | {"loss": False}, U, A]},
-    "the only answer is switched off": {"messages": [U, A | {"loss_weight": 0.0}]},
-    "wrapped twice": {"prompt": "<|turn|>user\nMetal?<|end|>\n<|turn|>assistant\n", "completion": "Tin.<|end|>"},
-    "parts as JSON": {"messages": [U, A | {"content": [{"text": "Tin."}]}]},
-}
+LONG = {"messages": [U, A | {"content": "Tin. " * 1500}]}
 
 
 @pytest.fixture
 def train_as_released(job, monkeypatch):
-    """In format 2, on the first release's reading of every row."""
+    """In format 5, with that release's defaults, and a fraction that is held out whatever the prompts."""
 
     def train(*settings):
         with monkeypatch.context() as patch:
-            patch.setenv("MINITUNE_CACHE", str(job.folder / "released"))
-            patch.setattr(folder, "Manifest", partial(folder.Manifest, format=2))
-            patch.setattr(legacy_rows, "_turns_of", lambda example: None)
-            assert job.exit_code("--restart", *UNMAPPED, *settings) == 0
+            patch.setattr(folder, "Manifest", partial(folder.Manifest, format=5))
+            patch.setattr(Examples, "prompt_groups", lambda examples: np.arange(len(examples)))
+            released = ["data.max_length=2048", "data.too_long=truncate"]
+            assert job.exit_code("--restart", *UNMAPPED, *released, *settings) == 0
 
     return train
 
 
-@pytest.mark.parametrize("case", MISREAD)
-def test_an_old_run_that_was_learning_misread_rows_is_refused_and_left_whole(case, job, train_as_released, capsys):
-    write_jsonl(job.data, [MISREAD[case], *CHATS, MISREAD[case]])
-    train_as_released(STOP)
+def test_an_old_run_resumes_with_the_defaults_that_it_began_with(job, train_as_released):
+    write_jsonl(job.data, [*CHATS, LONG])
+    train_as_released("data.eval=0.3")
+    expected = job.saved()
+    train_as_released("data.eval=0.3", STOP)
+    assert job.exit_code(*UNMAPPED, "data.eval=0.3") == 0
+    assert_all_close(job.saved(), expected, 0)
+
+
+def test_an_old_run_whose_examples_a_corrected_rule_changes_is_left_whole(job, train_as_released, capsys):
+    write_jsonl(job.data, [{"messages": [row["messages"][0], A | {"content": no}]} for no in "abc" for row in CHATS])
+    train_as_released("data.eval=0.3", "train.eval_every=1", STOP)
     before = contents(job.output)
-    said = job.refusal(capsys, *UNMAPPED)
-    assert f"misread 2 rows ({job.data}:1, {job.data}:8)" in said and f"model.adapter={job.output}" in said
+    said = job.refusal(capsys, *UNMAPPED, "data.eval=0.3")
+    assert "has been corrected since" in said and f"model.adapter={job.output}" in said
+    assert minitune.load(job.output).evaluate().loss == pytest.approx(job.metrics("eval_loss")[-1], rel=1e-5)
 
     expected = minitune.load(job.output).evaluate(CHATS).loss
     write_jsonl(job.data, CHATS)
@@ -73,16 +78,6 @@ def test_an_old_run_that_was_learning_misread_rows_is_refused_and_left_whole(cas
     job.train(*UNMAPPED, f"model.adapter={earlier}", f"output={job.output}")
     assert job.metrics("eval_loss")[0] == pytest.approx(expected, rel=1e-5)
     assert contents(earlier) == before
-
-
-def test_an_old_run_goes_on_if_it_misread_only_held_out_rows(job, train_as_released, capsys):
-    write_jsonl(job.data, CHATS)
-    held_out = f"data.eval={write_jsonl(job.folder / 'eval.jsonl', MISREAD.values())}"
-    train_as_released(held_out)
-    expected = job.saved()
-    train_as_released(held_out, STOP)
-    assert job.exit_code(*UNMAPPED, held_out) == 0 and "misread 4 rows" in capsys.readouterr().err
-    assert_all_close(job.saved(), expected, 0)
 
 
 def test_a_finished_run_stays_so_if_its_data_is_saved_again_or_is_gone(job, capsys):

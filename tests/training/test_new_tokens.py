@@ -3,8 +3,8 @@ import torch
 from safetensors.torch import load_file
 
 from minitune.config.reader import read_config
-from minitune.data.chats.tokens.tokenizer import Tokenizer
 from minitune.data.dataset import load_dataset
+from minitune.data.tokenizer.tokenizer import Tokenizer
 from minitune.io.hub import ModelFiles
 from minitune.layers.head import TokenRows
 from minitune.weights.new_tokens import UsedTokens
@@ -26,7 +26,7 @@ def loaded(job, *overrides):
     """The model as training finds it, and its examples."""
     config = read_config(job.config, overrides)
     source = ModelSource(config)
-    examples = load_dataset(config.data, source.tokenizer, 10**6, 0).train
+    examples = load_dataset(config.data, source.encoder(), 0).train
     model = source.build(torch.float32, FUSED)
     source.load(model, torch.device("cpu"), UsedTokens.of_examples(examples))
     return model, examples
@@ -56,7 +56,7 @@ def test_a_padded_embedding_only_grows_and_new_rows_start_from_their_pieces(coun
         old = stored[f"{name}.weight"]
         assert len(matrix) == size + max(28, count) and trained.ids.tolist() == list(range(size, size + count))
         assert torch.equal(matrix[:size], old[:size]) and torch.equal(matrix[size + count :], old[size + count :])
-        torch.testing.assert_close(trained.rows, torch.stack([old[words.encode(token)[0]].mean(0) for token in tokens]))
+        torch.testing.assert_close(trained.rows, torch.stack([old[words.encode(token)].mean(0) for token in tokens]))
 
 
 @pytest.mark.parametrize(

@@ -125,7 +125,7 @@ def test_the_plan_is_what_the_allocator_holds(plan, job, name, tmp_path):
 def test_on_a_cpu_the_micro_batch_is_small_unless_sharers_need_room(plan, job, monkeypatch):
     monkeypatch.setenv(SWITCH, "1")  # the size is chosen without a trace
     write_jsonl(job.data, [{"question": f"{i}" * 100, "answer": f"{i}" * 100} for i in range(10, 42)])
-    settings = "--config", job.config, "train.batch_size=16"
+    settings = "--config", job.config, "train.batch_size=16", "data.max_length=2048"
     assert plan(*settings)["micro_tokens"] <= 2048 < 4000 < plan(*settings, f"data.system={'7' * 1000}")["micro_tokens"]
 
 

@@ -14,7 +14,7 @@ from minitune import UserError
 from minitune.checks.choose import choose_dtype
 from minitune.cli import main
 from minitune.config.reader import read_config
-from minitune.data.chats.tokens.tokenizer import Tokenizer
+from minitune.data.tokenizer.tokenizer import Tokenizer
 from minitune.errors import printable
 from minitune.hardware import Hardware
 from minitune.io.hub import ModelFiles

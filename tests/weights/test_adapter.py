@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from minitune.data.chats.tokens.tokenizer import Tokenizer
+from minitune.data.tokenizer.tokenizer import Tokenizer
 from minitune.io.hub import ModelFiles
 from tests.support import assert_all_close, reference
 from tests.support.checkpoints import edit, edit_config

@@ -8,9 +8,9 @@ import torch
 
 import minitune
 from minitune.config.reader import read_config
-from minitune.config.settings import LegacyDataConfig
 from minitune.models.families import read_spec
 from minitune.store.earlier import open_source
+from minitune.store.migrate import Format1Model
 from minitune.weights.source import ModelSource
 from tests.support import assert_all_close, reference
 from tests.support.checkpoints import edit, edit_config
@@ -30,7 +30,7 @@ def loss_of(model, job):
 
 def old_source(job, *settings):
     config = read_config(job.config, settings)
-    return open_source(replace(config, data=LegacyDataConfig(**vars(config.data))))
+    return open_source(replace(config, model=Format1Model(**vars(config.model))))
 
 
 @pytest.fixture

@@ -5,11 +5,9 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from minitune.data.files.compression import open_bytes
 from minitune.data.files.json_files import problem_in
-from minitune.data.files.record import Record, folded
-from minitune.data.files.values import WRITTEN_AS_TEXT, as_plain_text, without_added_nulls
-from minitune.data.notes import Notes
+from minitune.data.files.record import WRITTEN_AS_TEXT, Record, as_plain_text, folded
+from minitune.data.files.text_files import open_bytes
 from minitune.errors import UserError, first_line
 
 # Arrow has a layout for streams, which `datasets` writes, and one for files, which is also called Feather.
@@ -31,7 +29,7 @@ def table_format(path: Path, extension: str) -> str | None:
     return EXTENSIONS.get(extension)
 
 
-def read_table(path: Path, name: str, kind: str, usable_columns: Collection[str], notes: Notes) -> Iterator[Record]:
+def read_table(path: Path, name: str, kind: str, usable_columns: Collection[str]) -> Iterator[Record]:
     import pyarrow
 
     number = 0
@@ -41,7 +39,7 @@ def read_table(path: Path, name: str, kind: str, usable_columns: Collection[str]
                 decoders = {field.name: _decoder(field) for field in batch.schema}
                 for row in batch.to_pylist():
                     number += 1
-                    yield _record(number, row, decoders, name, usable_columns, notes)
+                    yield _record(number, row, decoders, usable_columns)
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise UserError(
             f"{name}: cut off or damaged {kind} ({first_line(error)}). Export or download it again."
@@ -70,27 +68,13 @@ def _arrow_batches(file: IO[bytes]) -> Iterator[Any]:
             yield batch.slice(start, BATCH)
 
 
-def _record(
-    number: int,
-    row: dict[str, Any],
-    decoders: dict[str, Decoder | None],
-    name: str,
-    usable_columns: Collection[str],
-    notes: Notes,
-) -> Record:
+def _record(number: int, row: dict[str, Any], decoders: dict[str, Decoder | None], usable: Collection[str]) -> Record:
     for column, stored in row.items():
-        decode = decoders[column]
-        if decode is None or stored is None:
-            continue
-        is_usable = folded(column) in usable_columns
         try:
-            row[column] = decode(stored)
+            row[column] = _apply(decoders[column], stored)
         except (ValueError, RecursionError) as error:
-            if is_usable:  # an image, say, does no harm in a column that is not used
-                notes.misread(f"{name}:{number}")
+            if folded(column) in usable:  # an image, say, does no harm in a column that is not used
                 return Record(number, {}, f"`{column}` is neither text nor valid JSON ({first_line(error)}). Mend it.")
-        if is_usable and row[column] != without_added_nulls(stored):
-            notes.misread(f"{name}:{number}")
     return Record(number, row)
 
 
@@ -104,7 +88,7 @@ def _decoder(field: Any) -> Decoder | None:
         return _decode_json
     if types.is_struct(kind):
         decoders = {child.name: _decoder(child) for child in kind}
-        # As in `without_added_nulls`, a null here is only the schema's.
+        # One schema serves all rows, so a null here is only the schema's.
         return lambda value: {key: _apply(decoders[key], item) for key, item in value.items() if item is not None}
     if types.is_map(kind):
         decode = _decoder(kind.item_field)

@@ -8,6 +8,7 @@ configs:
   - {split: train, path: "train-*"}
 """
 
+import glob
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,13 +20,14 @@ import yaml
 
 from minitune.errors import UserError, first_line
 from minitune.io.bounded_yaml import LARGEST, LimitError, check_limits
-from minitune.io.files import encoding_of
+from minitune.io.files import encoding_of, read_json
 
 MAX_PATTERN = 1000  # characters
 OPENING = re.compile(r"\s*---[ \t]*\n")
 CLOSING = re.compile(r"^---[ \t]*$", re.MULTILINE)
 WILDCARD = re.compile(r"[*?\[]")
 KNOWN_KEYS = ("config_name", "default", "data_dir", "data_files", "description", "version", "features")
+SAVE_AGAIN = "Save or copy the data set again."
 OR_NAME_FILES = "Mend the card, or name the data files themselves."
 
 
@@ -161,3 +163,34 @@ def _parts_match(pattern: list[str], path: list[str]) -> bool:
         if not matched:
             return False
     return len(path) in matched
+
+
+# The folders that `save_to_disk` writes list their own files, and may hold stale ones too.
+
+
+def saved_splits(folder: Path) -> list[Subset]:
+    """A DatasetDict, as the one subset of a card. For any other folder, nothing."""
+    path = folder / "dataset_dict.json"
+    if not path.is_file() or not any(folder.glob("*/*.arrow")):
+        return []
+    splits = read_json(path).get("splits")
+    if not isinstance(splits, list):
+        raise UserError(f"{path}: it has no list of `splits`. {SAVE_AGAIN}")
+    return [Subset("default", {str(split): [f"{glob.escape(str(split))}/*.arrow"] for split in splits})]
+
+
+def saved_shards(folder: Path, names: list[str]) -> list[str]:
+    """`names` are the files in `folder`. Of those in a saved Dataset, only the shards that it lists are kept."""
+    for parent in {Path(name).parent for name in names if name.endswith(".arrow")}:
+        state = folder / parent / "state.json"
+        if not state.is_file():
+            continue
+        try:
+            shards = {(parent / entry["filename"]).as_posix() for entry in read_json(state)["_data_files"]}
+        except (KeyError, TypeError):
+            raise UserError(f"{state}: it does not list the data set's files. {SAVE_AGAIN}") from None
+        missing = shards.difference(names)
+        if missing:
+            raise UserError(f"{state}: it lists {min(missing)}, which is missing. {SAVE_AGAIN}")
+        names = [name for name in names if name in shards or Path(name).parent != parent]
+    return names

@@ -5,6 +5,7 @@ first lines, split in every way, the header is the one with the most column name
 """
 
 import csv
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -18,6 +19,11 @@ from minitune.errors import UserError, counted
 DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 HEADER_WITHIN = 30  # lines
 MAX_EMPTY_ROWS = 2**21  # twice the rows of a spreadsheet
+TOTALS = (
+    "totals?|totale|totaal|totaux|sum|summe|suma|somme|gesamt(summe|ergebnis)?|average|mean|count|итого|合计|总计|合計"
+)
+TOTAL = re.compile(rf"(grand |sub-?)?({TOTALS})( g[eé]n[eé]ral)? ?:?", re.IGNORECASE)
+FIGURE = re.compile(r"[^\w]*[0-9][0-9.,' \u00a0\u202f]*[^\w]*|=.*")  # 10, $1,200.50, 15 % or =SUM(B2:B9)
 
 
 @dataclass(frozen=True)
@@ -39,17 +45,17 @@ class Row(NamedTuple):
 
 
 def read_csv(
-    file: TextIO, name: str, usual_delimiter: str, usable_columns: Collection[str], notes: Notes, legacy: bool = False
+    file: TextIO, name: str, usual_delimiter: str, usable_columns: Collection[str], notes: Notes
 ) -> Iterator[Record]:
     """`usual_delimiter` is the one that the file's name implies."""
     csv.field_size_limit(MAX_RECORD)
-    dialect = _find_dialect(file, name, usual_delimiter, usable_columns, notes, legacy)
+    dialect = _find_dialect(file, name, usual_delimiter, usable_columns, notes)
     rows = _rows(file, name, dialect)
     header_line, header, _ = next(rows, Row(1, [], []))
     columns = _column_names(header, f"{name}:{header_line}")
     usable = [i for i, column in enumerate(columns) if folded(column) in usable_columns]
 
-    for row in rows:
+    for row in _without_totals(rows, name, notes):
         line, cells, _ = row
         if len(cells) < len(columns) or not _is_blank(cells[len(columns) :]):
             delimiters = DELIMITERS.get(dialect.delimiter, dialect.delimiter)
@@ -65,6 +71,21 @@ def read_csv(
         else:
             _note_doubts(row, usable, len(header), dialect.delimiter, name, notes)
             yield Record(line, dict(zip(columns, cells, strict=False)))
+
+
+def _without_totals(rows: Iterator[Row], name: str, notes: Notes) -> Iterator[Row]:
+    """A spreadsheet may end in rows such as `Total,10`. The same row among the others is data."""
+    totals: list[Row] = []
+    for row in rows:
+        label, *figures = filter(None, map(str.strip, row.cells))
+        if TOTAL.fullmatch(label) and all(map(FIGURE.fullmatch, figures)) and len(row.cells) > 1 and len(totals) < 5:
+            totals.append(row)
+            continue
+        yield from totals
+        yield row
+        totals = []
+    for row in totals:
+        notes.add(f"{name}:{row.line}", "this row is taken for the spreadsheet's total, and is left out.")
 
 
 def _note_doubts(row: Row, usable: list[int], width: int, delimiter: str, name: str, notes: Notes) -> None:
@@ -143,7 +164,7 @@ def _is_blank(cells: list[str]) -> bool:
 
 
 def _find_dialect(
-    file: TextIO, name: str, usual_delimiter: str, usable_columns: Collection[str], notes: Notes, legacy: bool
+    file: TextIO, name: str, usual_delimiter: str, usable_columns: Collection[str], notes: Notes
 ) -> Dialect:
     first_lines = list(islice(lines_of(file, name), HEADER_WITHIN))
     dialect = _find_header(first_lines, name, usual_delimiter, usable_columns, notes)
@@ -151,8 +172,7 @@ def _find_dialect(
     table_lines = first_lines[dialect.lines_above_header :]
     in_header = _share_spaced(table_lines[:1], dialect.delimiter)
     in_all = _share_spaced(table_lines, dialect.delimiter)
-    is_mostly_spaced = in_header > 0 and in_all > 0.5 and not legacy
-    if is_mostly_spaced or (in_header > 0 and in_all == 1):
+    if in_header > 0 and in_all > 0.5:
         dialect = replace(dialect, space_after_delimiter=True)
         which = "each delimiter" if in_all == 1 else "most delimiters"
         notes.add(name, f"it has a space after {which}, which is taken for no part of the cell, a guess.")

@@ -1,7 +1,7 @@
-"""Rows in memory -> a JSONL file, which is then read as any other data is.
+"""Rows in memory -> lines of JSON, which are then read as any other data is.
 
-So there is one way from rows to examples. A generator is consumed once, other processes can read what it gave, and
-the file's name holds a hash of its contents, so the same rows meet the token cache again.
+A run writes them to a file. A generator is then consumed once, other processes can read what it gave, and the file's
+name holds a hash of its contents, so the same rows meet the token cache again.
 """
 
 import hashlib
@@ -9,14 +9,14 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from minitune.data.files.record import is_turn
-from minitune.data.files.values import WRITTEN_AS_TEXT, as_plain_text, without_added_nulls
+from minitune.data.files.json_files import read_json_line
+from minitune.data.files.record import WRITTEN_AS_TEXT, Record, as_plain_text, is_turn
 from minitune.errors import UserError, first_line
 from minitune.io.atomic import atomic_write
 
@@ -24,24 +24,21 @@ WRITTEN_ROWS = re.compile(r"(data|eval_data)-[0-9a-f]{16}\.rows\.jsonl")
 ROW_EXAMPLE = '{"prompt": "2+2=", "completion": "4"}'
 
 
+def records_of(rows: Iterable[Mapping[str, Any]], label: str) -> Iterator[Record]:
+    for number, line in enumerate(_as_lines(rows, label), start=1):
+        yield read_json_line(number, line.decode())
+
+
 def write_rows(rows: Iterable[Mapping[str, Any]], label: str, folder: Path) -> Path:
     """`label` is the argument that the rows were given as, `data` or `eval_data`. Messages call row 3 `data:3`."""
-    _check_is_rows(rows, label)
-    features = getattr(rows, "features", None)  # as a datasets.Dataset has
-
     # The name is known only after the last row. Until then the file has one that no other process can choose.
     folder.mkdir(parents=True, exist_ok=True)
     unnamed = folder / f"{label}-{uuid.uuid4().hex}"
     digest = hashlib.sha256()
     with atomic_write(unnamed) as partial, partial.open("wb") as file:
-        for number, row in enumerate(rows, start=1):
-            if isinstance(features, Mapping) and isinstance(row, Mapping):
-                row = {column: without_added_nulls(cell, features.get(column)) for column, cell in row.items()}
-            line = _as_line(row, f"{label}:{number}")
+        for line in _as_lines(rows, label):
             digest.update(line)
             file.write(line)
-        if file.tell() == 0:
-            raise UserError(f"{label}:1: there are no rows. Give at least one. A generator can be read only once.")
     return unnamed.replace(folder / f"{label}-{digest.hexdigest()[:16]}.rows.jsonl")
 
 
@@ -54,6 +51,18 @@ def label_of(path: str) -> str | None:
     """The label that `write_rows` was given for this file, or None for any other file."""
     match = WRITTEN_ROWS.fullmatch(Path(path).name)
     return match[1] if match else None
+
+
+def _as_lines(rows: Iterable[Mapping[str, Any]], label: str) -> Iterator[bytes]:
+    _check_is_rows(rows, label)
+    features = getattr(rows, "features", None)  # as a datasets.Dataset has
+    number = 0
+    for number, row in enumerate(rows, start=1):
+        if isinstance(features, Mapping) and isinstance(row, Mapping):
+            row = {column: _without_added_nulls(cell, features.get(column)) for column, cell in row.items()}
+        yield _as_line(row, f"{label}:{number}")
+    if number == 0:
+        raise UserError(f"{label}:1: there are no rows. Give at least one. A generator can be read only once.")
 
 
 def _check_is_rows(rows: object, label: str) -> None:
@@ -121,3 +130,18 @@ def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):  # NumPy's scalars and arrays, and tensors
         return _plain(value.tolist())
     raise TypeError(f"a value of type {type(value).__name__}")
+
+
+def _without_added_nulls(value: Any, feature: Any) -> Any:
+    """In Arrow, one schema serves all rows, so each tool call comes back with every other tool's arguments, null.
+
+    `feature` is the value's type in `datasets`, if that is known. Its `Json` has no schema: those nulls are the user's.
+    """
+    if type(feature).__name__ == "Json":
+        return value
+    if isinstance(value, dict):
+        fields = feature if isinstance(feature, dict) else {}
+        return {key: _without_added_nulls(item, fields.get(key)) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_without_added_nulls(item, getattr(feature, "feature", None)) for item in value]
+    return value

@@ -32,7 +32,7 @@ def read_json_records(file: TextIO, name: str, usable_columns: Collection[str], 
     start = file.read(BLOCK).lstrip()
     file.seek(0)
     if start.startswith("["):
-        records = _read_lists(file, name, usable_columns, notes)
+        records = _read_lists(file, name, usable_columns)
     elif _has_a_row_on_each_line(start):
         records = read_json_lines(file, name)
     else:
@@ -48,8 +48,6 @@ def read_json_records(file: TextIO, name: str, usable_columns: Collection[str], 
     if table is None:
         return iter(head)
     notes.add(name, f"the rows are taken from {table.layout}. Places are given by their number.")
-    if could_be_row:
-        notes.misread(source)
     return (_as_row(number, row) for number, row in enumerate(table.rows, start=1))
 
 
@@ -57,7 +55,7 @@ def _has_usable_column(row: dict[str, Any], usable_columns: Collection[str]) -> 
     return any(folded(column) in usable_columns for column in row)
 
 
-def _read_lists(file: TextIO, name: str, usable_columns: Collection[str], notes: Notes) -> Iterator[Record]:
+def _read_lists(file: TextIO, name: str, usable_columns: Collection[str]) -> Iterator[Record]:
     """A file that starts with `[` has arrays of rows, or else lists of turns. Its first item tells which."""
     scanner = Scanner(file, name)
     scanner.peek()
@@ -70,11 +68,10 @@ def _read_lists(file: TextIO, name: str, usable_columns: Collection[str], notes:
     first_lines = list(islice(filter(str.strip, iter(lambda: file.readline(MAX_RECORD), "")), 2))
     file.seek(0)
     has_list_on_each_line = len(first_lines) == 2 and first_lines[1].lstrip("\ufeff ").startswith("[")
-    if _has_usable_column(first, usable_columns):
-        # Such as {"role": "user", "text": "Hi"}: a row in one long array, or where a mapping names its keys.
-        if not has_list_on_each_line or "messages" not in usable_columns or "role" not in first:
-            return _read_stream(file, name)
-        notes.misread(f"{name}:1")
+    # {"role": "user", "text": "Hi"} is a row in one long array, or where a mapping names its keys.
+    may_be_turns = has_list_on_each_line and "messages" in usable_columns and "role" in first
+    if _has_usable_column(first, usable_columns) and not may_be_turns:
+        return _read_stream(file, name)
     if has_list_on_each_line:
         return read_json_lines(file, name)
     return _read_stream(file, name, lists_are_rows=True)
@@ -92,17 +89,20 @@ def _has_a_row_on_each_line(start: str) -> bool:
 def read_json_lines(file: TextIO, name: str) -> Iterator[Record]:
     for number, line in enumerate(lines_of(file, name), start=1):
         text = line.strip().lstrip("\ufeff")
-        if not text:
-            continue
-        try:
-            yield _record(number, json.loads(text), text)
-        except json.JSONDecodeError as error:
-            cause = f"{error.msg.removesuffix(' at')}, column {error.colno}"
-            yield Record(number, {}, f"not valid JSON ({cause}). Mend the line: it must be one whole JSON object.")
-        except RecursionError:
-            yield Record(number, {}, TOO_DEEP)
-        except ValueError:  # Python's limit on an integer's digits
-            yield Record(number, {}, "a number is endless. Quote it.")
+        if text:
+            yield read_json_line(number, text)
+
+
+def read_json_line(number: int, text: str) -> Record:
+    try:
+        return _record(number, json.loads(text), text)
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg.removesuffix(' at')}, column {error.colno}"
+        return Record(number, {}, f"not valid JSON ({cause}). Mend the line: it must be one whole JSON object.")
+    except RecursionError:
+        return Record(number, {}, TOO_DEEP)
+    except ValueError:  # Python's limit on an integer's digits
+        return Record(number, {}, "a number is endless. Quote it.")
 
 
 def _read_stream(file: TextIO, name: str, lists_are_rows: bool = False) -> Iterator[Record]:
@@ -227,3 +227,19 @@ def too_deep(value: dict[str, Any] | list[Any]) -> bool:
             return False
         level = next_level
     return True
+
+
+def parse_if_text(value: Any, where: str) -> Any:
+    """A CSV's cells, and many data sets' tools and arguments, hold JSON as a string."""
+    if not isinstance(value, str):
+        return value
+    if not value.strip():
+        return None
+    try:
+        parsed = json.loads(value)
+    except (ValueError, RecursionError):
+        raise UserError(f"{where} is text, and not valid JSON: {value[:40]!r}. Write it as JSON.") from None
+    problem = problem_in([parsed], value)
+    if problem:
+        raise UserError(f"{where}: {problem}")
+    return parsed

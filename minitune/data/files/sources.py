@@ -4,21 +4,21 @@ import glob
 import hashlib
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from minitune.config import Source
-from minitune.data.files.cards import read_card, subsets_of
+from minitune.data.files.cards import read_card, saved_shards, saved_splits, subsets_of
 from minitune.data.files.in_memory import label_of
-from minitune.data.files.saved_datasets import saved_shards, saved_splits
-from minitune.data.files.splits import DATA_FILE, NEWER_FORMAT, choose_files, choose_files_by_words, natural_order
+from minitune.data.files.splits import DATA_FILE, choose_files, natural_order
 from minitune.errors import UserError, first_line, logger
 from minitune.io.files import read_json, read_start
 from minitune.io.hub import explain, listing_path, remember, retried, why_cached
 
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")  # owner/name
+MOST_LISTED = 1000  # files. The hub describes a larger data set with only some of them.
 BESIDE_SHARDS = re.compile(r"state\.json|dataset_info\.json|cache-.*\.arrow")  # what `datasets` keeps for itself
 
 
@@ -29,22 +29,16 @@ class DataFile:
     name: str  # as messages show it
     version: str  # changes whenever the contents do
     fetch: Callable[[], Path]  # a file on the hub is downloaded only if it is reached
-    legacy: bool = False  # it is read for a run from before format 3
-    misread: bool = False  # that run took other files from this folder than its card or its layout names
 
 
-def find_files(key: str, source: Source, legacy: bool = False) -> list[DataFile]:
-    """`key` is the setting that names the source, and `legacy` is `DataConfig.legacy`."""
-    return [replace(file, legacy=legacy) for file in _find_files(key, source, legacy)]
-
-
-def _find_files(key: str, source: Source, legacy: bool) -> list[DataFile]:
+def find_files(key: str, source: Source) -> list[DataFile]:
+    """`key` is the setting that names the source."""
     path = Path(source.path).expanduser()
     files = _matching_files(path)
     if files and source.revision is not None:
         raise UserError(f"{key}: revision is for a data set on the hub, and {source.path} is local. Remove it.")
     if path.is_dir():
-        return _folder_files(key, source, path, legacy)
+        return _folder_files(key, source, path)
     if files:
         if source.subset or source.split:
             raise UserError(
@@ -53,7 +47,7 @@ def _find_files(key: str, source: Source, legacy: bool) -> list[DataFile]:
         return [_local_file(file) for file in files]
 
     if HUB_NAME.fullmatch(source.path) and not DATA_FILE.search(source.path):
-        return _hub_files(key, source, legacy)
+        return _hub_files(key, source)
     raise UserError(
         f"{key}: there is no file {source.path}. Name a file, a folder, a glob, or a hub data set as owner/name. "
         f"Relative paths start at {Path.cwd()}."
@@ -74,31 +68,10 @@ def _is_bookkeeping(path: Path) -> bool:
     return BESIDE_SHARDS.fullmatch(path.name) is not None and path.with_name("dataset_info.json").exists()
 
 
-def _folder_files(key: str, source: Source, folder: Path, legacy: bool) -> list[DataFile]:
+def _folder_files(key: str, source: Source, folder: Path) -> list[DataFile]:
     names = [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
-
-    def choose() -> list[str]:
-        return choose_files(key, source, saved_shards(folder, names), saved_splits(folder) or read_card(folder))
-
-    chosen, misread = _as_it_began(key, source, names, choose) if legacy else (choose(), False)
-    return [replace(_local_file(folder / name), misread=misread) for name in chosen]
-
-
-def _as_it_began(key: str, source: Source, names: list[str], choose: Callable[[], list[str]]) -> tuple[list[str], bool]:
-    """The files of a run from before format 3, which went by the words in their paths, and whether it misread them."""
-    try:
-        earlier = choose_files_by_words(key, source, names)
-    except UserError:  # so it is other data than the run began with
-        return choose(), False
-    try:
-        chosen = choose()
-    except UserError:  # it mixed several subsets, say. Its held-out rows must still be found.
-        return earlier, True
-    added = set(chosen).difference(earlier)
-    is_the_same = set(earlier) <= set(chosen) and all(NEWER_FORMAT.search(name) for name in added)
-    if is_the_same or all(NEWER_FORMAT.search(name) for name in chosen):
-        return earlier, False
-    return chosen, True
+    chosen = choose_files(key, source, saved_shards(folder, names), saved_splits(folder) or read_card(folder))
+    return [_local_file(folder / name) for name in chosen]
 
 
 def _local_file(path: Path) -> DataFile:
@@ -111,19 +84,12 @@ def _local_file(path: Path) -> DataFile:
     return DataFile(name, version, lambda: path)
 
 
-def _hub_files(key: str, source: Source, legacy: bool) -> list[DataFile]:
+def _hub_files(key: str, source: Source) -> list[DataFile]:
     listing = _hub_listing(key, source)
     commit = listing["commit"]
     subsets = subsets_of(listing["configs"], f"{key}: {source.path}/README.md")
-    choose = partial(choose_files, key, source, listing["files"], subsets)
-    chosen, misread = (
-        _as_it_began(key, source, listing["files"], choose) if legacy and not subsets else (choose(), False)
-    )
-    files = []
-    for name in chosen:
-        fetch = partial(_download, key, source, name, commit)
-        files.append(DataFile(f"{source.path}/{name}", commit, fetch, misread=misread))
-    return files
+    chosen = choose_files(key, source, listing["files"], subsets)
+    return [DataFile(f"{source.path}/{name}", commit, partial(_download, key, source, name, commit)) for name in chosen]
 
 
 def _hub_listing(key: str, source: Source) -> dict[str, Any]:
@@ -134,6 +100,9 @@ def _hub_listing(key: str, source: Source) -> dict[str, Any]:
     remembered = listing_path("datasets", source.path, source.revision)
     try:
         info = retried(lambda: HfApi().dataset_info(source.path, revision=source.revision, timeout=20))
+        files = [file.rfilename for file in info.siblings or []]
+        if len(files) >= MOST_LISTED:
+            files = retried(lambda: HfApi().list_repo_files(source.path, repo_type="dataset", revision=info.sha))
     except errors.RevisionNotFoundError:
         raise UserError(
             f"{key}: {source.path} has no revision {source.revision}. Name a branch, tag or commit."
@@ -145,7 +114,7 @@ def _hub_listing(key: str, source: Source) -> dict[str, Any]:
         return read_json(remembered)
 
     configs = info.card_data.get("configs") if info.card_data else None
-    listing = {"commit": info.sha, "files": [file.rfilename for file in info.siblings or []], "configs": configs or []}
+    listing = {"commit": info.sha, "files": files, "configs": configs or []}
     remember(remembered, listing)
     return listing
 

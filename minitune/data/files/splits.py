@@ -9,15 +9,16 @@ from itertools import islice
 
 from minitune.config import Source
 from minitune.data.files.cards import Subset
-from minitune.data.files.compression import ENDINGS, without_compression
+from minitune.data.files.text_files import PACKED_ENDING
 from minitune.errors import UserError, counted, logger, suggest
 
-DATA_FILE = re.compile(rf"\.(jsonl|ndjson|json|csv|tsv|txt|parquet|arrow)(\.({ENDINGS}))?$", re.IGNORECASE)
+TABLES = ("parquet", "jsonl", "ndjson", "json", "csv", "tsv", "arrow")  # of two copies, the earlier kind is read
+DATA_FILE = re.compile(rf"\.({'|'.join(TABLES)}|txt|md)({PACKED_ENDING})?$", re.IGNORECASE)
+DOCUMENT = re.compile(rf"\.(txt|md)({PACKED_ENDING})?$", re.IGNORECASE)
 NOT_DATA = re.compile(
-    r"(^|/)(\.|__MACOSX|(readme|license|dataset_infos?|dataset_dict|state)\.[a-z]+$|config\.json$|cache-[^/]*\.arrow$)",
+    r"(^|/)(\.|__[^/]*/|(readme|license|dataset_infos?|dataset_dict|state)\.[a-z]+$|config\.json$|cache-[^/]*\.arrow$)",
     re.IGNORECASE,
 )
-NEWER_FORMAT = re.compile(r"\.(arrow|zstd?|bz2|xz)$", re.IGNORECASE)  # runs from before format 3 left these out
 SHARD = re.compile(r"data/([^/]+)-[0-9]{5}-of-[0-9]{5}[^/]*")  # as `push_to_hub` names a split's files
 SPLIT_WORDS = {
     "train": "train|training",
@@ -56,16 +57,6 @@ def choose_files(key: str, source: Source, names: list[str], subsets: list[Subse
     return chosen
 
 
-def choose_files_by_words(key: str, source: Source, names: list[str]) -> list[str]:
-    """What runs from before format 3 took: they read no card in a folder."""
-    files = [name for name in natural_order(names) if DATA_FILE.search(name) and not NOT_DATA.search(name)]
-    files = [name for name in files if not NEWER_FORMAT.search(name)]
-    if source.subset is not None:
-        files = _subset_by_name(key, source.subset, files)
-    splits = _splits_by_words(files, source.split)
-    return splits[_choose_split(key, source, splits)]
-
-
 def natural_order(names: list[str]) -> list[str]:
     """part-2 before part-10, and the same on every file system."""
 
@@ -89,16 +80,33 @@ def _data_files(where: str, names: list[str], subset: Subset | None) -> list[str
     if subset is not None and subset.patterns:
         return files
 
-    # zstd keeps the file that it packs, and Arrow files beside others are what `datasets` made of them.
-    unpacked = {name for name in files if name == without_compression(name)}
-    has_only_arrow = all(name.endswith(".arrow") for name in files)
-    copies = {name for name in files if name not in unpacked and without_compression(name) in unpacked}
-    copies |= {name for name in files if name.endswith(".arrow") and not has_only_arrow}
-    if copies:
-        logger.warning(
-            f"{where}: leaving out {counted(len(copies), 'likely copy', 'likely copies')}, such as {min(copies)}."
+    # Beside tables, a text file is a note, such as requirements.txt.
+    tables = [name for name in files if not DOCUMENT.search(name)]
+    notes = [name for name in files if tables and DOCUMENT.search(name) and not _is_named_as_split(name)]
+    texts = [name for name in notes if ".txt" in name.lower()]
+    if len(texts) > len(tables):
+        raise UserError(
+            f"{where} has both text files, such as {texts[0]}, and tables, such as {tables[0]}. "
+            "Name those that you mean with a glob, such as FOLDER/*.txt."
         )
-    return [name for name in files if name not in copies]
+    kept = _without_copies(natural_order(list(set(files) - set(notes))))
+    if len(kept) < len(files):
+        n_left_out = counted(len(files) - len(kept), "likely copy or note", "likely copies or notes")
+        logger.warning(f"{where}: leaving out {n_left_out}, such as {min(set(files) - set(kept))}.")
+    return kept
+
+
+def _without_copies(files: list[str]) -> list[str]:
+    """`train.parquet`, `train.jsonl` and `train.jsonl.zst` are copies. `datasets` makes Arrow files of others."""
+
+    def rank(name: str) -> tuple[int, bool]:
+        kind, packed = DATA_FILE.findall(name.lower())[0][:2]
+        return (*TABLES, "txt", "md").index(kind), bool(packed)
+
+    files = [name for name in files if not name.endswith(".arrow")] or files
+    stems = {name: re.sub("-[0-9]{5}-of-[0-9]{5}$", "", DATA_FILE.sub("", name)) for name in files}
+    best = {stems[name]: rank(name) for name in sorted(files, key=rank, reverse=True)}
+    return [name for name in files if rank(name) == best[stems[name]]]
 
 
 def _choose_subset(where: str, wanted: str | None, subsets: list[Subset], names: list[str]) -> Subset | None:
@@ -145,8 +153,8 @@ def _choose_split(key: str, source: Source, splits: Splits) -> str:
     names = [split for split, members in splits.items() if members]
     if source.split:
         wanted = [source.split]
-    elif names == ["train"] and _in_no_split(splits["train"]) == splits["train"]:
-        wanted = ["train"]  # the files are not divided into splits, so they serve data.eval too
+    elif names == [""] or (names == ["train"] and _in_no_split(splits["train"]) == splits["train"]):
+        wanted = names  # the files are not divided into splits, so they serve data.eval too
     elif key == "data.eval":
         wanted = ["validation", "test"]
     else:
@@ -180,6 +188,10 @@ def _subset_by_name(where: str, subset: str, files: list[str]) -> list[str]:
 
 def _splits_by_layout(files: list[str], asked_for: str | None) -> Splits:
     """As in `datasets`, the names of shards come first, then those of folders, and then those of files."""
+    is_named_by_topic = all(map(DOCUMENT.search, files)) and _in_no_split(files) and not asked_for
+    if is_named_by_topic and not any(map(_is_named_as_split, files)):  # such as train-timetable.txt
+        return {"": files}
+
     shards: Splits = {}
     for name in files:
         match = SHARD.fullmatch(name)
@@ -210,6 +222,12 @@ def _splits_by_words(files: list[str], asked_for: str | None) -> Splits:
     if asked_for and asked_for not in SPLIT_WORDS:
         splits[asked_for] = [name for name in files if _has_word(name, re.escape(asked_for))]
     return {split: members for split, members in splits.items() if members}
+
+
+def _is_named_as_split(name: str) -> bool:
+    """As are train/a.txt, train_01.txt and wiki.train.txt."""
+    any_split = "|".join(SPLIT_WORDS.values())
+    return re.search(rf"(^|[/.])({any_split})[-_0-9]*[/.]", name, re.IGNORECASE) is not None
 
 
 def _in_no_split(files: list[str]) -> list[str]:

@@ -8,9 +8,9 @@ import json
 from datetime import datetime
 from typing import Any
 
-from minitune.data.chats.messages import Chat, Message
-from minitune.data.chats.prompts import Prompts
-from minitune.data.chats.templates.template import SETTING, ChatTemplate
+from minitune.data.messages import Chat, Message
+from minitune.data.prompts import Prompts
+from minitune.data.templates.template import SETTING, ChatTemplate
 from minitune.errors import logger
 from minitune.export.gguf.architectures.base import Settings
 

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from minitune.batch import Example
-from minitune.data.chats.messages import Message
-from minitune.data.chats.templates.template import Refusal
+from minitune.data.messages import Message
+from minitune.data.templates.template import Refusal
 from minitune.errors import RunError, counted, logger
 from minitune.export.gguf.chat import ServedChat
 from minitune.export.gguf.llama_cpp import Server, ServerError, serving
@@ -58,7 +58,7 @@ class Check:
         self.what = f"{len(self.examples)} of the run's examples" if self.examples else "a made-up text"
         if not self.examples:
             bos = [self.tokenizer.bos] if self.tokenizer.adds_bos else []
-            tokens = np.array(bos + self.tokenizer.encode(AWKWARD_TEXT)[0], dtype=np.int32)
+            tokens = np.array(bos + self.tokenizer.encode(AWKWARD_TEXT), dtype=np.int32)
             self.examples = [Example(tokens, np.zeros(len(tokens), dtype=bool), "a made-up text")]
         self.probes = [_probe(example, self.context - 2) for example in self.examples]  # the server keeps some room
 
@@ -102,7 +102,7 @@ class Check:
             text = self.tokenizer.decode(example.tokens.tolist())
             if self.chat is None:  # BOS, and a SentencePiece model's first space, were not part of the text
                 text = text.removeprefix(self.tokenizer.named.get("bos_token", "")).lstrip(" ")
-            pairs[example.source] = (self.tokenizer.encode(text)[0], server.tokenize(text))
+            pairs[example.source] = (self.tokenizer.encode(text), server.tokenize(text))
         prompts = self._prompts(self.chat, server) if self.chat else None
         if prompts:
             pairs["a made-up chat"] = prompts
@@ -125,7 +125,7 @@ class Check:
         messages: list[Message] = [{"role": "system", "content": chat.system}] if chat.system else []
         messages.append({"role": "user", "content": AWKWARD_TEXT})
         try:
-            return self.tokenizer.encode(chat.prompt(messages))[0], server.prompt_for(messages)
+            return self.tokenizer.encode(chat.prompt(messages)), server.prompt_for(messages)
         except Refusal:
             logger.warning("The chat template takes no chat as plain as the check's, so it is not checked.")
         except ServerError as error:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from minitune.batch import Example
-from minitune.data.chats.prompts import Prompts
+from minitune.data.prompts import Prompts
 from minitune.errors import UserError, logger
 from minitune.export.destination import FileDestination
 from minitune.export.folder import merger_for

@@ -9,7 +9,7 @@ import hashlib
 import re
 from pathlib import Path
 
-from minitune.data.chats.templates.template import Refusal
+from minitune.data.templates.template import Refusal
 from minitune.errors import logger
 from minitune.export.gguf.chat import ServedChat
 

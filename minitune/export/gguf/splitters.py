@@ -11,7 +11,7 @@ from functools import cache
 from tokenizers import Regex
 from tokenizers.pre_tokenizers import ByteLevel, Digits, PreTokenizer, Punctuation, Sequence, Split
 
-from minitune.data.chats.tokens.vocabulary_formats import QWEN_WORDS
+from minitune.data.tokenizer.vocabulary_formats import QWEN_WORDS
 
 CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 LEAD = r"[^\r\n\p{L}\p{N}]?"  # the space or sign before a word

@@ -14,9 +14,9 @@ from typing import Any, NoReturn
 import tokenizers
 from gguf import TokenType
 
-from minitune.data.chats.tokens.tokenizer import Tokenizer
-from minitune.data.chats.tokens.vocabulary import SPACE, JsonVocabulary, SentencePieceVocabulary
-from minitune.data.chats.tokens.vocabulary_formats import from_sentencepiece
+from minitune.data.tokenizer.tokenizer import Tokenizer
+from minitune.data.tokenizer.vocabulary import SPACE, JsonVocabulary, SentencePieceVocabulary
+from minitune.data.tokenizer.vocabulary_formats import from_sentencepiece
 from minitune.errors import UserError, counted, logger
 from minitune.export.gguf.architectures.base import Settings
 from minitune.export.gguf.splitters import ARE_APPROXIMATED, TAKE_WHOLE_WORDS, name_of
@@ -236,7 +236,7 @@ class GgufVocabulary:
         return converted
 
     def _split(self, text: str) -> list[str]:
-        return [str(self.backend.id_to_token(token_id)) for token_id in self.tokenizer.encode(text)[0]]
+        return [str(self.backend.id_to_token(token_id)) for token_id in self.tokenizer.encode(text)]
 
     def _refuse(self, it: str) -> NoReturn:
         raise UserError(

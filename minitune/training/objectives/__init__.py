@@ -21,7 +21,8 @@ def choose_objective(config: Config, given: Objective | None, advantages: Advant
     if name == "sft":
         return Objective() if weight is None else weighted_by(weight)
     if name == "kto":
-        return KTO(config.preference, weight, config.data.max_length).objective
+        max_length = None if config.data.max_length == "auto" else config.data.max_length
+        return KTO(config.preference, weight, max_length).objective
     if name == "grpo":
         usual = normalised if config.grpo.scale_rewards else centred
         return GRPO(config.grpo, advantages or usual, weight).objective

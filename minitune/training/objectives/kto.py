@@ -20,8 +20,8 @@ from torch import Tensor
 
 from minitune.batch import Batch, Example
 from minitune.config.objectives import PreferenceConfig
-from minitune.data.chats.rows.labels import LABEL
 from minitune.data.preferences import answer_start
+from minitune.data.rows.numbers import LABEL
 from minitune.models.decoder import Decoder
 from minitune.training.objective import Metrics, Objective, token_losses
 from minitune.training.objectives.preference import with_reference
@@ -35,7 +35,7 @@ class KTO:
 
     settings: PreferenceConfig
     weight: str | None  # data.weight
-    max_length: int
+    max_length: int | None
 
     @property
     def objective(self) -> Objective:

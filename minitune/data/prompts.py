@@ -1,0 +1,185 @@
+"""What a user asks -> the tokens that the model saw before an answer in training: same wrapping, same system turn."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from minitune.config import DataConfig, Source, as_sources
+from minitune.config.settings import SHAPE_KEYS
+from minitune.data.encoder import Encoder
+from minitune.data.files.readers import extension_of, read_records
+from minitune.data.files.record import Record, column_spellings, folded, peek_records
+from minitune.data.files.sources import DataFile, find_files
+from minitune.data.messages import Chat, Text
+from minitune.data.notes import Notes
+from minitune.data.questions import PromptFormat, Question, prompts_of
+from minitune.data.rows.cells import Cells
+from minitune.data.rows.fields import Place
+from minitune.data.rows.reader import RowReader
+from minitune.data.rows.tools import read_tools
+from minitune.data.typed_columns import TYPED, Columns, TypedColumns
+from minitune.errors import UserError, logger
+
+Prompt = str | list[dict[str, Any]] | Columns  # a text, a chat's messages, or a row
+Tools = list[dict[str, Any]]
+
+
+class Prompts:
+    """Turns a typed prompt, a list of messages or a file of prompts into tokens, in the form of a run's data."""
+
+    def __init__(self, config: DataConfig, encoder: Encoder, prompt_format: PromptFormat | None) -> None:
+        self.config = config
+        self.encoder = encoder
+        self.columns = prompt_format["columns"] if prompt_format else None
+        self.keeps_space = prompt_format is not None and prompt_format["keeps_space"]
+        self.has_template = encoder.template is not None
+        self.is_plain = config.text is not None or self.columns == ["text"]
+        self.is_chat = self.has_template and not self.is_plain
+        self.typed = TypedColumns(config, self.columns)
+        no_shape: dict[str, Any] = dict.fromkeys(SHAPE_KEYS)
+        self.without_mapping = replace(config, **no_shape)
+        # Where a run's sources had different mappings, a row gets the one whose columns it has.
+        has_own = self.without_mapping != config
+        self.other_mappings = [config.of_source(one) for one in as_sources(config.train) if one.mapping and not has_own]
+        self._must_say_unmapped = bool(self.other_mappings) and config.shared_mapping() is None
+
+    def encode(
+        self, prompt: Prompt, columns: Columns | None = None, strict: bool = False, tools: Tools | None = None
+    ) -> list[int]:
+        """A text is wrapped, and a row is read as a file's is. Messages are taken as they are, but for the system turn.
+
+        `columns` fill data.prompt and data.system. With `strict`, a text that leaves too many of them empty is refused.
+        """
+        columns = columns or {}
+        self.typed.check(columns)
+        if isinstance(prompt, Mapping):
+            return self._encode_row(prompt, columns, tools)
+        if not isinstance(prompt, str):
+            return self.encode_messages(prompt, columns, tools)
+
+        text, row = self.wrap(prompt, columns, strict)
+        if self.is_chat:
+            return self.encode_messages([{"role": "user", "content": text}], row, tools)
+        if self.is_plain:
+            return self._tokens(Text("", prompt), TYPED, tools)
+        return self._tokens(Text(text, ""), TYPED, tools)
+
+    def wrap(self, text: str, columns: Columns, strict: bool = False) -> tuple[str, Columns]:
+        """The text inside data.prompt, and the row that was made to fill it."""
+        if not text.strip():
+            raise UserError("the prompt is empty. Type some text.")
+        if self._must_say_unmapped:
+            logger.warning(
+                "This run's sources had different mappings, so a typed prompt is sent as it is. "
+                "To wrap it as one of them did, add its data.prompt, data.response and data.system."
+            )
+            self._must_say_unmapped = False
+        row = self.typed.row(text, columns, strict)
+        filled = self.typed.prompt(row)
+        if filled is not None:
+            return filled, row
+        if not self.is_chat and self.columns and "instruction" in self.columns:
+            return text + "\n\n", row  # as Alpaca's rows get
+        return text, row
+
+    def encode_messages(self, messages: list[dict[str, Any]], row: Columns, tools: Tools | None = None) -> list[int]:
+        """`row` fills data.system."""
+        record = Record(1, {"messages": messages, "system": self.typed.system(row)})
+        reader = self._reader(replace(self.without_mapping, system=None))
+        return self._question(reader, Cells(record, TYPED, Notes()), tools).tokens
+
+    def _encode_row(self, row: Columns, columns: Columns, tools: Tools | None) -> list[int]:
+        if not row or not all(isinstance(name, str) for name in row):
+            raise UserError('a dict as the prompt gives columns by name, as in {"question": "Why?"}.')
+        record = _with_columns(Record(1, dict(row)), columns)
+        reader = self._reader_for([record])
+        if "prompt" in reader.mapping:
+            self.typed.require_all(record.columns)
+        if "system" in reader.mapping:
+            record = _with_columns(record, self.typed.empty_system_columns(record.columns))
+        reader.begin_file(TYPED, [record])
+        return self._question(reader, Cells(record, TYPED, Notes()), tools).tokens
+
+    def of_file(self, path: str, columns: Columns | None = None, tools: Tools | None = None) -> Iterator[Question]:
+        """A text file has a prompt on each line, and any other is read as data is.
+
+        `columns` and `tools` are for the rows that lack them. A question keeps the columns that it is not made of.
+        """
+        columns = columns or {}
+        self.typed.check(columns)
+        notes = Notes()
+        for file in find_files("--file", Source(path)):
+            yield from self._read_file(file, columns, tools, notes)
+        for line in notes.lines():
+            logger.warning(line)
+
+    def _read_file(self, file: DataFile, columns: Columns, tools: Tools | None, notes: Notes) -> Iterator[Question]:
+        readers = [self._reader(config) for config in (self.config, self.without_mapping, *self.other_mappings)]
+        usable = {column for reader in readers for column in reader.usable_columns}
+        first, records = peek_records(read_records(file, usable, notes, self.config.encoding))
+        if not first:
+            return
+
+        is_named_txt = extension_of(file.name) == "txt"
+        if is_named_txt and list(first[0].columns) == ["text"] and first[0].line == 1:
+            yield from self._read_lines(records, file.name, columns, tools)
+            return
+
+        first = [_with_columns(record, columns) for record in first]
+        reader = self._reader_for(first)
+        reader.begin_file(f"{file.name}:{first[0].line}", first)
+        for record in records:
+            cells = Cells(_with_columns(record, columns), f"{file.name}:{record.line}", notes)
+            question = self._question(reader, cells, tools)
+            others = {name: cell for name, cell in record.columns.items() if name not in cells.taken}
+            yield replace(question, columns=others)
+
+    def _question(self, reader: RowReader, cells: Cells, tools: Tools | None) -> Question:
+        """The prompt of the row's last answer, which is the expected one."""
+        row = replace(reader.read(cells), expected=None)
+        (prompt,) = prompts_of(row, self.encoder, cells.source, last_only=True)
+        return Question.of(prompt, cells.source, self._tokens(prompt.conversations[0], cells.source, tools))
+
+    def _reader(self, config: DataConfig) -> RowReader:
+        return RowReader(replace(config, chosen=None, rejected=None), self.encoder.template, "prompts", self.columns)
+
+    def _reader_for(self, records: list[Record]) -> RowReader:
+        """Rows may have the training data's columns, or else a shape that needs no mapping. They need no answer."""
+        reader = self._reader(self.config)
+        unmapped = self._reader(self.without_mapping)
+        columns = column_spellings(records).keys()
+        mapped_columns = reader.mapping.placeholders - unmapped.mapping.placeholders
+        mapped_columns |= reader.usable_columns - unmapped.usable_columns
+        if columns & (unmapped.usable_columns - unmapped.mapping.placeholders) and not columns & mapped_columns:
+            reader = unmapped
+        others = [self._reader(config) for config in self.other_mappings if config.prompt or config.text]
+        reader = next((other for other in others if other.fits(records, ("prompt", "text"))), reader)
+        if reader.fits(records, ("response", "reasoning")):
+            return reader
+        return self._reader(replace(reader.config, response=None, reasoning=None))
+
+    def _read_lines(
+        self, parts: Iterable[Record], name: str, columns: Columns, tools: Tools | None
+    ) -> Iterator[Question]:
+        text = "".join(part.columns["text"] for part in parts)
+        for number, line in enumerate(text.split("\n"), start=1):
+            prompt = line.rstrip("\r")
+            if prompt.strip():
+                tokens = self.encode(prompt, columns, strict=True, tools=tools)
+                yield Question(f"{name}:{number}", tokens, prompt, None, {})
+
+    def _tokens(self, prompt: Chat | Text, source: str, tools: Tools | None) -> list[int]:
+        if isinstance(prompt, Chat):
+            place = Place(Cells(Record(1, {}), "tools", Notes()), self.config)
+            return self.encoder.prompt(replace(prompt, tools=prompt.tools or read_tools(tools, place)), source)
+        if tools:
+            raise UserError("tools: this prompt goes through no chat template, which would list them. Leave them out.")
+        text = prompt.prompt if self.keeps_space else prompt.prompt.removesuffix(" ")
+        return self.encoder.prompt(Text("", text or prompt.answer), source)
+
+
+def _with_columns(record: Record, columns: Columns) -> Record:
+    """The record, with those of `columns` that it lacks."""
+    own = {folded(name) for name in record.columns}
+    added = {name: cell for name, cell in columns.items() if folded(name) not in own}
+    return record._replace(columns=record.columns | added)

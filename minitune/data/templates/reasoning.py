@@ -1,0 +1,118 @@
+"""An answer's reasoning: where a template takes it, and the tags between which a model writes it.
+
+    Qwen3, R1    <think>R</think>
+    gpt-oss      <|channel|>analysis<|message|>R<|end|><|start|>assistant
+    Gemma 4      <|channel>thought R <channel|>
+    Ministral    [THINK]R[/THINK]
+
+A row has its reasoning between <think> tags, which are only text to a template that has other tags. So it is taken out,
+and handed over under the key that the template reads.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+from minitune.data.messages import END_THINK, THINK, Message
+
+SWITCHES = ("thinking", "enable_thinking")  # the variables that give a template's prompt for thinking
+IN_PARTS = "parts"
+KEYS = ("reasoning_content", "reasoning", "thinking", IN_PARTS)
+THOUGHT = "sample thought"
+ANSWER = "sample answer"
+NEARBY = 200  # how many characters at a prompt's end are searched for tags
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    """How one template deals with reasoning."""
+
+    key: str | None = None  # one of KEYS, if it has tags of its own
+    opening: str = THINK
+    closing: str = f"\n{END_THINK}\n\n"
+    lead: str = ""  # what comes before an answer's text, such as gpt-oss's <|channel|>final<|message|>
+
+    def split(self, content: str) -> tuple[str, str]:
+        """The reasoning and the answer. What a model wrote has the template's own tags in place of <think>."""
+        for opening, closing in ((THINK, END_THINK), (self.opening.strip(), self.closing.strip())):
+            before, is_closed, answer = content.partition(closing)
+            if not is_closed:
+                continue
+            is_opened = before.lstrip().startswith(opening)  # or else the prompt may have had that tag
+            speaks_of_tags = opening.partition(">")[0] in before or before.endswith((" ", "`", '"', "'"))
+            if is_opened or not speaks_of_tags:
+                return before.lstrip().removeprefix(opening).strip(), answer.lstrip().removeprefix(self.lead)
+        return "", content.removeprefix(self.lead)
+
+    def is_in(self, message: Message) -> bool:
+        return message["role"] == "assistant" and bool(self.split(message["content"])[0])
+
+    def left_out(self, message: Message) -> Message:
+        return message | {"content": self.split(message["content"])[1]} if self.is_in(message) else message
+
+    def handed_over(self, message: Message) -> Message:
+        """An assistant's turn as the template takes it."""
+        if self.key is None:
+            return message
+        reasoning, answer = self.split(message["content"])
+        message = message | {"content": answer}
+        return _under_key(message, reasoning, self.key) if reasoning else message
+
+    def thought_at_end(self, prompt: str) -> str:
+        """The opening tag or the empty thought that a prompt ends in, if any."""
+        ending = prompt[-NEARBY:]
+        match = ending.rstrip().endswith((self.opening.strip(), self.closing.strip())) and self.at_end.search(ending)
+        return match[0] if match else ""
+
+    def is_opened_by(self, prompt: str) -> bool:
+        return self.thought_at_end(prompt).rstrip() == self.opening.strip()
+
+    def is_closed_by(self, prompt: str) -> bool:
+        return self.thought_at_end(prompt).rstrip().endswith(self.closing.strip())
+
+    def without_thought(self, prompt: str) -> str:
+        return prompt.removesuffix(self.thought_at_end(prompt))
+
+    def without_empty_thought(self, completion: str) -> str:
+        empty = self.empty.match(completion.lstrip())
+        return completion.lstrip()[empty.end() :] if empty else completion
+
+    @cached_property
+    def empty(self) -> re.Pattern[str]:
+        """What a template writes in place of reasoning. DeepSeek-V3.1's writes only </think>."""
+        opening = rf"{re.escape(self.opening.strip())}\s*"
+        closing = rf"{re.escape(self.closing.strip())}\s*"
+        return re.compile(f"(?:{opening}){'' if self.key else '?'}{closing}")
+
+    @cached_property
+    def at_end(self) -> re.Pattern[str]:
+        return re.compile(rf"(?:{self.empty.pattern}|{re.escape(self.opening.strip())}\s*)\Z")
+
+
+def find_reasoning(written: Callable[[Message], str]) -> Reasoning:
+    """`written` gives what the template writes for an answer, after its header, with thinking on."""
+    answer = {"role": "assistant", "content": ANSWER}
+    for key in KEYS:
+        opening, _, rest = written(_under_key(answer, THOUGHT, key)).partition(THOUGHT)
+        closing, has_both, _ = rest.partition(ANSWER)
+        is_printed_list = key == IN_PARTS and "type" in closing  # by a template that knows nothing of parts
+        if not has_both or is_printed_list or not closing.strip():
+            continue
+        if END_THINK in closing:  # which a row's content has already
+            break
+        lead = written(answer).partition(ANSWER)[0]
+        if lead.strip() and closing.endswith(lead) and closing != lead:
+            return Reasoning(key, opening, closing.removesuffix(lead), lead)
+        if opening.strip():
+            return Reasoning(key, opening, closing)
+    return Reasoning()
+
+
+def _under_key(message: Message, reasoning: str, key: str) -> Message:
+    if key != IN_PARTS:
+        return message | {key: reasoning}
+    parts = [{"type": "thinking", "thinking": reasoning}]
+    if message["content"]:
+        parts.append({"type": "text", "text": message["content"]})
+    return message | {"content": parts}
