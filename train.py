@@ -2,7 +2,8 @@
 
 These files are a whole QLoRA step, backward included, in the order to read them. docs/tour.md goes with them.
 They start from a model that is set up: minitune/models/adapt.py has frozen it, put its blocks' linear layers in
-4 bits, and given each an adapter. The embedding, the norms and the head stay dense.
+4 bits, and given each an adapter. The embedding, the norms and the head stay dense. And they start from tokens:
+minitune/data/chat.py has written each chat as prompts and completions.
 
 The step
     minitune/run/loop.py              the training loop: `fit`, at the top

@@ -7,7 +7,7 @@ from minitune.config.kinds import Auto, Count, Length, NonNegative, Number, Posi
 from minitune.errors import UserError
 
 MOST_SAMPLES = 1024
-MOST_GROUP_TOKENS = 2**21  # more than any GPU holds
+MOST_GROUP_TOKENS = 2**20  # planning for so many takes a minute
 AUTO_LR = {
     "sft": {"lora": 2e-4, "full": 2e-5},
     "dpo": {"lora": 1e-5, "full": 1e-6},

@@ -90,7 +90,7 @@ class Workloads:
         self.shortcuts = shortcuts
         self.backend = backend
         self.world_size = world_size
-        self.batches = cache(self._batches)
+        self._packed = cache(self._pack)
         self.heaviest = cache(self._heaviest)
 
     def packing(self, micro_tokens: int) -> Packing:
@@ -117,8 +117,12 @@ class Workloads:
             by_packing[lengths] = min(size, max(lengths))  # as above, for evaluation's sake
         return sorted(set(by_packing.values()))
 
-    def _batches(self, micro_tokens: int) -> list[list[Batch]]:
-        """Rank 0's, for each step."""
+    def batches(self, micro_tokens: int) -> list[list[Batch]]:
+        """Rank 0's, for each step. Sizes that no example fits in all pack alike, and share one copy."""
+        least = min((example.n_supervised for step in self.sample.steps for example in step), default=0)
+        return self._packed(max(micro_tokens, least))
+
+    def _pack(self, micro_tokens: int) -> list[list[Batch]]:
         return [pack(step, self.packing(micro_tokens), 0, self.world_size) for step in self.sample.steps]
 
     def _heaviest(self, micro_tokens: int) -> list[Workload]:

@@ -98,3 +98,9 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
 
     peak(1)  # chardet loads its models
     assert peak(16) < 1.2 * peak(4)
+
+
+@pytest.mark.parametrize("n_zeros", [1, 2, 9])
+def test_padding_with_zeros_does_not_garble_utf_8(n_zeros, tmp_path):
+    text = "Café" + "\0" * n_zeros + ENGLISH * 3
+    assert read(tmp_path, text.encode())[0][0].columns == {"text": text}

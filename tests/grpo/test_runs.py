@@ -138,7 +138,7 @@ def test_a_faulty_reward_stops_the_run_after_a_checkpoint_and_names_its_row(job,
         (["grpo.reward_weights=[a]"], PROMPTS, "a list of numbers"),
         (["grpo.rewards=number"], [{"prompt": "Why?"}], "no row has one"),
         ([], [{"question": "Why?"}], "cannot find a prompt"),
-        (["data.max_length=8"], PROMPTS, "shorten the prompt"),
+        (["data.max_length=8"], PROMPTS, "more than data.max_length (8)"),
     ],
 )
 def test_what_cannot_work_is_refused(job, settings, rows, message, capsys):

@@ -117,21 +117,21 @@ def test_two_texts_are_split_at_the_first_token_in_which_they_differ(reader):
         ]
 
 
-def test_a_long_pair_loses_the_ends_of_its_answers_and_none_of_its_prompt(reader, capsys):
+def test_a_long_pair_is_left_out_unless_it_is_to_be_cut(reader, capsys):
     rows = [
         {"prompt": "Why?", "chosen": "So. " * 40, "rejected": "No."},
         {"prompt": "Why?", "chosen": "So. " * 40 + "A", "rejected": "So. " * 40 + "B"},
         {"prompt": "Why? " * 40, "chosen": "So.", "rejected": "No."},
         {"prompt": "Why?", "chosen": "So.", "rejected": "So."},
     ]
-    (pair,) = reader.read(rows, max_length=50)
+    (pair,) = reader.read(rows, max_length=50, too_long="truncate")
     assert next(len(one) for one in pair.branches) == 50 and reader.sides(pair)[1] == EXPECTED[1]
     assert reader.sides(pair)[0][0] == ASKED
     said = capsys.readouterr().err
-    assert ":1: cut to" in said and ":2: dropped, because the two answers do not differ within" in said
+    assert "(2 in all): cut to" in said and ":2: dropped, because the two answers give the same tokens within" in said
     assert ":3: dropped, because the answer starts past" in said and ":4: dropped, because the chosen and" in said
     with pytest.raises(UserError, match=r"No example of data.train is left"):
-        reader.read(rows, max_length=50, too_long="drop")
+        reader.read(rows, max_length=50)
     with pytest.raises(UserError, match=r":1: this example has .* more than data.max_length"):
         reader.read(rows, max_length=50, too_long="error")
 

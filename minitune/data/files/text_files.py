@@ -85,7 +85,7 @@ def find_encoding(path: Path, name: str, notes: Notes) -> str:
     sample = _sample(path)
     n_damaged = len(UNDECODED.findall(sample.decode("utf-8", "surrogateescape")))
     n_sound = len(re.findall("[^\0-\x7f]", sample.decode("utf-8", "ignore")))
-    if n_damaged <= 4 * n_sound and b"\0" not in sample[:START]:
+    if n_damaged <= 4 * n_sound and not _is_wide_or_binary(sample):
         return "utf-8-sig"
 
     import chardet
@@ -104,11 +104,17 @@ def find_encoding(path: Path, name: str, notes: Notes) -> str:
     return encoding
 
 
+def _is_wide_or_binary(sample: bytes) -> bool:
+    """UTF-16 has a zero beside each ASCII character. A few are only padding, as fixed-width exports leave."""
+    start = sample[:START]
+    return len(re.findall(b"[\0-\x08]", start)) > len(start) / 4
+
+
 def _sample(path: Path) -> bytes:
     """A file's start, and its lines that are not ASCII. The others would tell nothing."""
     with open_bytes(path) as file:
         sample = file.read(START)
-        if b"\0" in sample:  # UTF-16 has no lines of bytes
+        if _is_wide_or_binary(sample):  # it has no lines of bytes
             return sample + file.read(BLOCK)
         sample += file.readline(BLOCK)
         while len(sample) < BLOCK and (block := file.read(BLOCK) + file.readline(BLOCK)):
