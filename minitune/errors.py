@@ -27,7 +27,7 @@ class RunError(Exception):
 
 
 class Interrupted(KeyboardInterrupt):
-    """A signal asked the run to stop, and it has saved. The argument is the signal's number."""
+    """A signal asked the work to stop, and it has saved or cleaned up. The argument is the signal's number."""
 
 
 class _AboveTheProgressBar(logging.Handler):

@@ -348,7 +348,7 @@ class Trainer:
 
     def load(self, folder: str | Path) -> None:
         """Goes on from what `save` wrote, or from a run's last checkpoint."""
-        self.restore(*self._folder.find_latest(Path(folder).expanduser()))
+        self.restore(*self._folder.find_latest(Path(folder).expanduser(), self.model))
 
     def restore(self, checkpoints: Checkpoints, progress: Progress, manifest: Manifest) -> None:
         if self.steps_done:  # the optimizer has a state of its own by now

@@ -98,7 +98,8 @@ def test_wandb_gets_the_numbers(job, monkeypatch, tmp_path):
     wandb, logged = pytest.importorskip("wandb"), []
     places = dict.fromkeys(["WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"], str(tmp_path))
     for name, value in (
-        places | {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_CONSOLE": "off"}
+        places
+        | {"WANDB_MODE": "offline", "WANDB_RUN_ID": "mine", "WANDB_ERROR_REPORTING": "false", "WANDB_CONSOLE": "off"}
     ).items():
         monkeypatch.setenv(name, value)
     log = wandb.Run.log
@@ -106,7 +107,7 @@ def test_wandb_gets_the_numbers(job, monkeypatch, tmp_path):
     job.train("train.report_to=wandb")
     wandb.teardown()
     assert logged == [json.loads(line) for line in (job.output / "metrics.jsonl").read_text().splitlines()]
-    assert [*job.output.glob("wandb/offline-run-*/*.wandb")]
+    assert [*job.output.glob("wandb/offline-run-*/run-mine.wandb")]
 
 
 def test_a_tracker_that_is_missing_or_misspelt_is_refused(job, capsys, monkeypatch):

@@ -144,3 +144,9 @@ def test_the_same_command_resumes_a_run_on_a_named_branch(hub, job, capsys):
     assert job.exit_code(*settings, "train.max_time=0.001s") == 0
     assert "another model.revision" in job.refusal(capsys, *settings, "model.revision=v2")
     assert job.exit_code(*settings) == 0 and len(job.metrics("loss")) == 3
+
+
+def test_a_refusal_by_the_hub_names_the_token(hub):
+    hub.failures = {"listing": [403] * 9, "file": [403] * 9}
+    with pytest.raises(UserError, match=r"answers 403. Check that your token \(HF_TOKEN"):
+        ModelFiles("owner/tiny")

@@ -1,22 +1,30 @@
 """Does an edit change what the model computes? Then its weights mean something else without that edit.
 
 A log line does not, and neither does another gradient or another loss. So each op that is edited, and no other, is
-run against its fused form on a few small inputs, in fp32 on the CPU. What differs is recorded with the run.
+run against its fused form on a few small inputs, in fp32 on the CPU. So is the code between the ops, as a tiny Llama.
+What differs is recorded with the run.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from minitune.batch import Segments
+from minitune.batch import Example, Segments
+from minitune.checks.patches import find_patches
+from minitune.data.packing import Packing, pack
 from minitune.errors import UserError
 from minitune.hardware import seeded
 from minitune.layers.linear import Linear
 from minitune.layers.lora import LoRA
 from minitune.models import adapt
+from minitune.models.block import MLP
+from minitune.models.decoder import Decoder
+from minitune.models.families.llama import LlamaSpec
+from minitune.models.fields import Fields
 from minitune.ops.attention import Scoring, TiledAttention, attention
 from minitune.ops.backend import Backend
 from minitune.ops.convolution import causal_convolution, convolve_neighbours
@@ -32,12 +40,27 @@ TOLERANCE = 2e-5
 MAGNITUDES = (1e-3, 1.0, 300.0)  # of the inputs, so that a changed epsilon or a clamp shows too
 ALPHA = 12.0
 BACKEND = Backend()
+FAMILIES = "minitune.models.families."
+TINY_LLAMA: dict[str, Any] = {
+    "model_type": "llama",
+    "vocab_size": 16,
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "rope_theta": 100.0,
+}
 
 Pairs = Iterator[tuple[Tensor, Tensor]]  # what the reference gives, and what it gave before the edit
 
 
 def edits_in_model() -> list[str]:
-    return [op for op in edited_ops() if op in PROBES and not _gives_the_same(PROBES[op])]
+    edits = [op for op in edited_ops() if op in PROBES and not _gives_the_same(PROBES[op])]
+    if set(edits) <= {"lora", "nf4"} and not _gives_the_same(_llama):  # or else an op is why it differs
+        edits.append("model")
+    # The other families have no second form to be compared with.
+    patches = [patch for patch in find_patches() if patch.module.startswith(FAMILIES) and patch.owner]
+    return edits + [f"{patch.owner}.{patch.attribute}" for patch in patches]
 
 
 def require_edits(trained_with: Sequence[str], where: object) -> None:
@@ -52,11 +75,15 @@ def require_edits(trained_with: Sequence[str], where: object) -> None:
 def _gives_the_same(probe: Callable[[], Pairs]) -> bool:
     """Whatever modes the caller has set, and leaving its random numbers as they were."""
     exact_matmuls = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
-    with seeded(0), torch.no_grad(), torch.autocast("cpu", enabled=False), exact_matmuls:
+    default_dtype = torch.get_default_dtype()
+    with seeded(0), torch.no_grad(), torch.autocast("cpu", enabled=False), exact_matmuls, torch.device("cpu"):
         try:
+            torch.set_default_dtype(torch.float32)
             return all((found - stock).norm() <= TOLERANCE * stock.norm() for found, stock in probe())
         except Exception:  # an edit may assume a real model's sizes or attributes
             return False
+        finally:
+            torch.set_default_dtype(default_dtype)
 
 
 def _inputs(*shape: int) -> list[Tensor]:
@@ -65,7 +92,7 @@ def _inputs(*shape: int) -> list[Tensor]:
 
 def _randomized(module: nn.Module) -> Any:
     for parameter in module.parameters():
-        parameter.data.normal_()
+        parameter.data.normal_(std=0.5)
     return module.eval()
 
 
@@ -113,6 +140,36 @@ def _swiglu() -> Pairs:
         yield swiglu(gate, up, BACKEND), swiglu_forward(gate, up)
 
 
+def _mlp() -> Pairs:
+    mlp = _randomized(MLP(16, 24, False, BACKEND))
+    for x in _inputs(8, 16):
+        yield mlp(x), mlp.down_proj(mlp.activate(mlp.gate_proj(x), mlp.up_proj(x)))
+
+
+def _llama() -> Pairs:
+    """From token ids to logits."""
+    spec = LlamaSpec.read(Fields(TINY_LLAMA, "a tiny Llama"))
+    model = _randomized(Decoder(spec, torch.float32, BACKEND).to_empty(device="cpu"))
+    (batch,) = pack([Example(np.arange(8, dtype=np.int32), np.arange(8) > 0)], Packing())
+    found = model.logits(model.hidden_states(model.embed(batch.tokens), batch))
+
+    def norm(x: Tensor, layer: RMSNorm) -> Tensor:
+        return rmsnorm_forward(x, layer.weight, spec.norm_eps)
+
+    angles = torch.arange(7.0)[:, None] * TINY_LLAMA["rope_theta"] ** (-torch.arange(0, 8, 2) / 8)
+    x = model.embedding.weight[:7]
+    for block in model.blocks:
+        a, m = block.self_attn, block.mlp
+        n = norm(x, block.input_layernorm)
+        q, k, v = (F.linear(n, one.weight).unflatten(1, (2, 8)) for one in (a.q_proj, a.k_proj, a.v_proj))
+        q, k = (rotate(y, angles.cos(), angles.sin(), 1) for y in (q, k))
+        heads = F.scaled_dot_product_attention(q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1), is_causal=True)
+        x = x + F.linear(heads.transpose(0, 1).flatten(1), a.o_proj.weight)
+        n = norm(x, block.post_attention_layernorm)
+        x = x + F.linear(F.silu(F.linear(n, m.gate_proj.weight)) * F.linear(n, m.up_proj.weight), m.down_proj.weight)
+    yield found, F.linear(norm(x, model.final_norm), model.head)
+
+
 def _attention() -> Pairs:
     q = torch.randn(12, 4, 8)
     k, v = torch.randn(2, 12, 2, 8)
@@ -149,6 +206,7 @@ PROBES: dict[str, Callable[[], Pairs]] = {
     "rmsnorm": _rmsnorm,
     "rope": _rope,
     "swiglu": _swiglu,
+    "mlp": _mlp,
     "attention": _attention,
     "convolution": _convolution,
     "delta_rule": _delta_rule,

@@ -56,7 +56,8 @@ KEYS = {
     # Training.
     "gradient_accumulation_steps per_device_train_batch_size micro_batch_size": (
         "`train.batch_size`, which counts all of a step's examples: the batch of one device x the accumulation steps "
-        "x the devices. `train.micro_tokens` bounds one pass"
+        "x the devices. GRPO's counts prompts, so divide that by `num_generations`. "
+        "`train.micro_tokens` bounds one pass"
     ),
     "per_device_eval_batch_size eval_batch_size": "nothing: `train.micro_tokens` bounds evaluation too",
     "gradient_checkpointing use_gradient_checkpointing gradient_checkpointing_kwargs": (
@@ -71,6 +72,10 @@ KEYS = {
     "random_state data_seed": "`train.seed`",
     "torch_compile": "`train.compile`",
     "fsdp fsdp_config deepspeed": "`train.devices`, with `train.shard` and `train.offload`",
+    "router_aux_loss_coef": (
+        "nothing: the balance loss is on only if config.json has `output_router_logits`. "
+        "TRL adds it wherever its weight is not 0"
+    ),
     # Post-training.
     "rl stage": "`train.objective`",
     "dpo_beta rl_beta pref_beta orpo_alpha": "`preference.beta`",

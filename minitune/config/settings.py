@@ -68,6 +68,11 @@ class ModelConfig:
 
 
 @dataclass(frozen=True)
+class BaseOfAdapter(ModelConfig):
+    """A `model` whose name the user left out, so that it was taken from `model.adapter`."""
+
+
+@dataclass(frozen=True)
 class LoraConfig:
     """`lora:` the size of the adapters, and the layers that get one."""
 
@@ -270,7 +275,7 @@ class EvalConfig:
     """`eval:` how the model's own answers are judged, and what is done about the best evaluation."""
 
     metrics: tuple[str, ...] = ()
-    max_tokens: Count = 256
+    max_tokens: Auto | Count = "auto"
     best: str | None = None
     patience: Count | None = None
 

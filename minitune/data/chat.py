@@ -21,7 +21,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import dropwhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from minitune.data.messages import END_THINK, THINK, Chat, Message, with_reasoning, without_spaces
 from minitune.data.notes import Notes
@@ -102,6 +102,11 @@ class ChatWriter:
         """What a server sends for the answer that follows the whole chat."""
         return self.template.render(replace(self.chat, messages=self.handed_over), self.source, prompt=True)
 
+    @property
+    def variables(self) -> dict[str, Any]:
+        """The template's, for the last answer that has been written."""
+        return self._pairs[max(self._pairs)].history.variables
+
     # The prompt.
 
     def _prompt(self, i: int) -> tuple[Chat, str]:
@@ -112,7 +117,7 @@ class ChatWriter:
             header = text.partition(ANSWER)[0].removesuffix(self.reasoning.lead)
             return history, self.reasoning.without_thought(header)
 
-        if self._has_reasoning(i) or self._follows_reasoning(i):
+        if self.reasoning.is_in_round(self.turns, i):
             history = self.template.with_thinking_on(history, self.source, self.notes)
         prompt = self.template.render(history, self.source, prompt=True)
         if self.reasoning.key is None and THINKS_TWICE.search(prompt):
@@ -131,14 +136,6 @@ class ChatWriter:
 
     def _has_reasoning(self, i: int) -> bool:
         return self.reasoning.is_in(self.turns[i])
-
-    def _follows_reasoning(self, i: int) -> bool:
-        """Gemma 4's switch is in the system turn, so it holds for all the calls and answers that follow a question."""
-        while self.reasoning.key and i > 0 and self.turns[i - 1]["role"] != "user":
-            i -= 1
-            if self._has_reasoning(i) and self.turns[i].get("weight", 1):
-                return True
-        return False
 
     # The completion.
 
@@ -181,6 +178,8 @@ class ChatWriter:
             raise UserError(f"{self.source}: message {i + 1} has no answer after its reasoning. Add one, or remove it.")
         elif END_THINK in content and not (has_text and END_THINK in written) and not self.reasoning.key:
             return self._as_own(content, prompt) + self.template.end_of_answer
+        elif has_text and not has_reasoning and self.reasoning.key:
+            return self.reasoning.opening + reasoning + self.reasoning.closing + written
         elif not (has_text and has_reasoning):
             raise self._error(f"drops or changes some of message {i + 1}. Remove that part")
         return written

@@ -201,6 +201,7 @@ def _prepare(key: str, sources: list[SourceFiles], encoder: Encoder, wanted: Wan
             "source_sizes": sizes,
             "notes": notes.lines(),
             "prompts": preparer.prompt_format,
+            "taken_columns": sorted(preparer.taken_columns),
         }
 
     stream = progress(examples(), f"tokenising {key}", unit=" examples", delay=2)

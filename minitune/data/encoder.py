@@ -6,8 +6,9 @@ It takes two calls. `render` writes the text, and finds a faulty row. `encode` t
 import math
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
+from typing import Any
 
 import numpy as np
 
@@ -35,6 +36,7 @@ class Rendered:
     adds_bos: bool = False  # a template writes its own BOS and EOS
     adds_eos: bool = False
     is_kept_whole: bool = False  # however long it is
+    variables: dict[str, Any] = field(default_factory=dict)  # that the row gave the template, or that its answer needed
 
 
 class Encoder:
@@ -67,8 +69,8 @@ class Encoder:
         if writer.template.stop_token is None:
             writer.template.note(source, "ends an answer with no token that a server stops at", notes)
         if self.config.earlier_reasoning == "drop" or self.config.supervise == "all":
-            return Rendered([writer.sequence()], source)
-        return Rendered(writer.branches(self.is_too_long), source, may_split=True)
+            return Rendered([writer.sequence()], source, variables=writer.variables)
+        return Rendered(writer.branches(self.is_too_long), source, may_split=True, variables=writer.variables)
 
     def render_judged(self, answers: Sequence[Chat | Text], source: str, notes: Notes) -> list[Rendered]:
         """A pair's two answers, or a labelled one. Each is scored as one sequence, and both follow the same prompt."""
@@ -98,7 +100,8 @@ class Encoder:
     def render_prompt(self, conversation: Chat | Text, source: str, notes: Notes) -> Rendered:
         """What a model goes on from."""
         if isinstance(conversation, Chat):
-            return Rendered([Branch(self.writer(conversation, source, notes).prompt(), [])], source)
+            text = self.writer(conversation, source, notes).prompt()
+            return Rendered([Branch(text, [])], source, variables=conversation.variables)
         text = self._without_answers_space(conversation) if conversation.prompt else conversation.answer
         return Rendered([Branch(text, [])], source, adds_bos=True)
 

@@ -3,6 +3,7 @@
 Each record is read as a row and rendered as text. The texts are tokenised in batches, and then fitted to the limit.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -17,7 +18,7 @@ from minitune.config.settings import SHAPE_KEYS
 from minitune.data.chat import Branch
 from minitune.data.encoder import Encoder, Rendered
 from minitune.data.files.readers import read_records
-from minitune.data.files.record import Record, peek_records
+from minitune.data.files.record import Record, folded, peek_records
 from minitune.data.files.sources import DataFile
 from minitune.data.held_out import prompt_hashes, token_prompt_hashes
 from minitune.data.lengths import Lengths
@@ -26,9 +27,11 @@ from minitune.data.notes import Notes
 from minitune.data.preferences import as_labelled, objective_hint, with_one_start
 from minitune.data.questions import ROW_HASH, PromptFormat, Question, prompts_of
 from minitune.data.rows import token_rows
-from minitune.data.rows.cells import Cells
+from minitune.data.rows.cells import IN_SPREADSHEET, Cells
+from minitune.data.rows.column_types import ColumnTypes, column_types, with_types
 from minitune.data.rows.numbers import LABEL, LabelReader, NumberReader, NumericColumns
 from minitune.data.rows.reader import RowReader
+from minitune.data.templates.reasoning import SWITCHES
 from minitune.data.templates.template import TemplateLimitError
 from minitune.errors import UserError
 
@@ -74,11 +77,16 @@ class Preparer:
         self.n_rows = 0
         self.n_skipped = 0
         self.n_more_with_space = 0  # of the prompts with no template: those that end in a space, less the others
+        self.switches = Counter[tuple[tuple[str, bool], ...]]()  # how many examples set the template's each way
+        self.taken_columns: set[str] = set()  # the folded names of all that were read, for a number or a label too
+        self.types: ColumnTypes = {}  # of the file that is being read
 
     @property
     def prompt_format(self) -> PromptFormat:
         columns = sorted({column for reader in self.readers for column in reader.used_columns})
-        return {"columns": columns, "keeps_space": self.n_more_with_space > 0}
+        found: PromptFormat = {"columns": columns, "keeps_space": self.n_more_with_space > 0}
+        switches = dict(max(self.switches, key=self.switches.__getitem__, default=()))
+        return found | {"switches": switches} if switches else found
 
     def of_source(self, source: SourceFiles) -> Iterator[tuple[Example, list[int]]]:
         """Each example, and its `prompt_hashes`."""
@@ -139,6 +147,7 @@ class Preparer:
             reader.begin_file(place, first)
         except UserError as error:
             raise UserError(f"{error} {OWN_MAPPINGS}" if source.shares_mapping else str(error)) from None
+        self.types = column_types(first) if IN_SPREADSHEET.search(place) else {}
         self.numbers.begin_file(name, first)
         self.labels = LabelReader(reader.config.label)
         self.labels.begin_file(place, first)
@@ -149,8 +158,9 @@ class Preparer:
     def _read_or_skip(self, reader: RowReader, record: Record, name: str) -> list[Draft]:
         source = f"{name}:{record.line}"
         self.n_rows += record.ends  # the parts of a text file count as one row
+        cells = Cells(record, source, self.notes)
         try:
-            return self._drafts(reader, Cells(record, source, self.notes))
+            return self._drafts(reader, cells)
         except TemplateLimitError:
             raise
         except UserError as error:
@@ -159,6 +169,8 @@ class Preparer:
             self.notes.left_out(source, f"skipped: {str(error).removeprefix(f'{source}: ')}", str(error))
             self.n_skipped += 1
             return []
+        finally:
+            self.taken_columns.update(map(folded, cells.taken))
 
     def _drafts(self, reader: RowReader, cells: Cells) -> list[Draft]:
         """There is one, except that KTO takes a pair as two, and GRPO each answer of a chat as a prompt."""
@@ -229,6 +241,9 @@ class Preparer:
         if text and not text.prompt and self.form == "answers":
             yield from self.lengths.windows(replace(branches[0], columns=draft.numbers), text)
             return
+        for rendered in draft.texts[:1]:
+            variables = rendered.variables
+            self.switches[tuple((name, bool(variables[name])) for name in SWITCHES if name in variables)] += 1
         if text:
             written, answers = draft.texts[0].branches[0]
             self.n_more_with_space += 1 if written[: answers[0][0] if answers else None].endswith(" ") else -1
@@ -242,6 +257,7 @@ class Preparer:
             as_error = f"{source}: {why}. Raise data.max_length, or make them differ sooner."
             self.notes.left_out(source, f"dropped, because {why}.", as_error)
         elif branches:
+            draft.row.columns = with_types(draft.row.columns, self.types)
             example = replace(branches[0], columns=draft.numbers, row=draft.row)
             yield example.with_branches(branches) if len(branches) > 1 else example
 

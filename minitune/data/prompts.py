@@ -32,6 +32,7 @@ class Prompts:
         self.encoder = encoder
         self.columns = prompt_format["columns"] if prompt_format else None
         self.keeps_space = prompt_format is not None and prompt_format["keeps_space"]
+        self.switches = prompt_format.get("switches", {}) if prompt_format else {}
         self.has_template = encoder.template is not None
         self.is_plain = config.text is not None or self.columns == ["text"]
         self.is_chat = self.has_template and not self.is_plain
@@ -42,6 +43,11 @@ class Prompts:
         has_own = self.without_mapping != config
         self.other_mappings = [config.of_source(one) for one in as_sources(config.train) if one.mapping and not has_own]
         self._must_say_unmapped = bool(self.other_mappings) and config.shared_mapping() is None
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        """What a server must give the template."""
+        return {**self.config.template_vars, **self.switches}
 
     def encode(
         self, prompt: Prompt, columns: Columns | None = None, strict: bool = False, tools: Tools | None = None
@@ -138,7 +144,8 @@ class Prompts:
         """The prompt of the row's last answer, which is the expected one."""
         row = replace(reader.read(cells), expected=None)
         (prompt,) = prompts_of(row, self.encoder, cells.source, last_only=True)
-        return Question.of(prompt, cells.source, self._tokens(prompt.conversations[0], cells.source, tools))
+        question = Question.of(prompt, cells.source, self._tokens(prompt.conversations[0], cells.source, tools))
+        return replace(question, tools=question.tools or self._read_tools(tools))
 
     def _reader(self, config: DataConfig) -> RowReader:
         return RowReader(replace(config, chosen=None, rejected=None), self.encoder.template, "prompts", self.columns)
@@ -166,12 +173,15 @@ class Prompts:
             prompt = line.rstrip("\r")
             if prompt.strip():
                 tokens = self.encode(prompt, columns, strict=True, tools=tools)
-                yield Question(f"{name}:{number}", tokens, prompt, None, {})
+                yield Question(f"{name}:{number}", tokens, prompt, None, {}, tools=self._read_tools(tools))
+
+    def _read_tools(self, tools: Tools | None) -> Tools | None:
+        return read_tools(tools, Place(Cells(Record(1, {}), "tools", Notes()), self.config))
 
     def _tokens(self, prompt: Chat | Text, source: str, tools: Tools | None) -> list[int]:
         if isinstance(prompt, Chat):
-            place = Place(Cells(Record(1, {}), "tools", Notes()), self.config)
-            return self.encoder.prompt(replace(prompt, tools=prompt.tools or read_tools(tools, place)), source)
+            chat = Chat(prompt.messages, prompt.tools or self._read_tools(tools), self.switches | prompt.variables)
+            return self.encoder.prompt(chat, source)
         if tools:
             raise UserError("tools: this prompt goes through no chat template, which would list them. Leave them out.")
         text = prompt.prompt if self.keeps_space else prompt.prompt.removesuffix(" ")

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypedDict
+from typing import Any, NotRequired, Self, TypedDict
 
 import numpy as np
 
@@ -23,6 +23,7 @@ class PromptFormat(TypedDict):
 
     columns: list[str]  # they tell `{question}` from the braces in `\frac{a}{b}`
     keeps_space: bool  # `Answer: ` + `4` keeps its space as a token. In `Answer: ` + `Paris`, it joins the answer's.
+    switches: NotRequired[dict[str, bool]]  # the template's enable_thinking or the like, as most examples had it
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Question:
     expected: str | None  # a turn of tool calls is as the template writes it
     columns: dict[str, Any]
     n_calls: int = 0  # of tools, in the expected answer
+    tools: list[dict[str, Any]] | None = None
 
     @classmethod
     def of(cls, row: Row, source: str, tokens: list[int]) -> Self:
@@ -47,7 +49,8 @@ class Question:
             prompt = conversation.messages[-1]["content"]
         else:
             prompt = [{key: value for key, value in turn.items() if key != "weight"} for turn in conversation.messages]
-        return cls(source, tokens, prompt, row.expected, row.columns, row.n_calls)
+        tools = conversation.tools if isinstance(conversation, Chat) else None
+        return cls(source, tokens, prompt, row.expected, row.columns, row.n_calls, tools)
 
     @property
     def prompt_text(self) -> str:
@@ -76,7 +79,10 @@ def prompts_of(row: Row, encoder: Encoder, source: str, last_only: bool = False)
         end = max((i + 1 for i, turn in enumerate(turns) if turn["role"] != "assistant"), default=0)
         yield from [replace(row, conversations=[conversation.before(end)])] if end else []
     for i in answers[-1:] if last_only or encoder.config.supervise == "last_answer" else answers:
-        prompt = replace(row, conversations=[conversation.before(i)])
+        history = conversation.before(i)
+        if encoder.template and encoder.template.reasoning.is_in_round(turns, i):  # as it was trained
+            history = encoder.template.with_thinking_on(history, source, Notes())
+        prompt = replace(row, conversations=[history])
         if row.expected is None:
             prompt.expected = _written_answer(conversation, i, encoder, source)
             prompt.n_calls = len(turns[i].get("tool_calls", ()))

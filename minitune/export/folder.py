@@ -7,7 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from minitune.data.templates.template import ChatTemplate, save_tokenizer
+from minitune.data.prompts import Prompts
+from minitune.data.templates.template import save_tokenizer
 from minitune.data.tokenizer.files import hash_of
 from minitune.errors import UserError
 from minitune.export.destination import CARD, Destination
@@ -21,21 +22,22 @@ from minitune.io.progress import ProgressBar
 from minitune.store.files import RunFiles
 from minitune.store.origin import Origin
 from minitune.store.prompt_settings import write_prompt_settings
-from minitune.weights.model_config import write_model_config
+from minitune.weights.model_config import processor_files, write_model_config
 from minitune.weights.source import ModelSource
 from minitune.weights.write import LazyTensors, write_files
 
 
-def export(
-    origin: Origin, template: ChatTemplate | None, stops: list[int], to: Path, base: str, overwrite: bool
-) -> Path:
+def export(origin: Origin, prompts: Prompts, stops: list[int], to: Path, base: str, overwrite: bool) -> Path:
     source = origin.source
+    template = prompts.encoder.template
     _check_apart(origin, _real(to))
     destination = Destination(_real(to), overwrite)
     merger = merger_for(origin, _dtype(source), base)
     tensors = merger.stored.as_stored(LazyTensors(merger.slots, merger.merged), merger.model.dtype)
     destination.check_room(sum(slot.nbytes for slot in tensors.slots.values()))
     _find_sentencepiece(origin)
+    if source.spec.multimodal:
+        processor_files(source.files)
 
     bar = ProgressBar("merging", len(tensors.slots), unit="tensor")
 
@@ -45,9 +47,10 @@ def export(
 
     with bar, destination.writing() as folder:
         write_files(folder, tensors.slots, fetch)
+        merger.check_base()
         write_model_config(folder, merger.model, source.files, source.tokenizer.bos, stops)
-        save_tokenizer(folder, source.tokenizer, template)
-        write_text(folder / CARD, model_card(origin, template is not None, stops, base))
+        save_tokenizer(folder, source.tokenizer, template, defaults=prompts.variables)
+        write_text(folder / CARD, model_card(origin, prompts, stops, base))
         write_prompt_settings(folder, source.config.data, origin.prompts, hash_of(folder / CARD))
     merger.report_drift()
     return to
@@ -57,7 +60,9 @@ def merger_for(origin: Origin, dtype: torch.dtype, base: str) -> Merger:
     source = origin.source
     if base not in ("trained", "original"):
         raise UserError(f"--base is {base}. Set it to trained or original.")
-    origin.check_weights()
+    damage = origin.damage
+    if damage:
+        raise UserError(damage)
     merger = Merger(source, dtype, rounds_as_trained=base == "trained")
     if base == "original" and source.checkpoint.storage.kind == "nf4":
         raise UserError(

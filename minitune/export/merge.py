@@ -1,6 +1,6 @@
 """Merging what a run learned into its base's weights, a tensor at a time.
 
-    W' = W + scale B A        added in fp32, rounded once, and never quantised again
+    W' = W + scale B A        added in fp32, and rounded once, so that the change survives: see weights/rounding.py
 
 After DoRA, each row of W' is then brought to its trained length.
 
@@ -24,9 +24,12 @@ from minitune.models.forks import is_ours
 from minitune.ops.backend import Backend
 from minitune.ops.edits import is_edited
 from minitune.ops.nf4 import NF4Weight
+from minitune.store.prompt_settings import FILE as PROMPT_SETTINGS
+from minitune.weights.identity import BaseIdentity
 from minitune.weights.key_mapping import HEAD, dense
 from minitune.weights.load import base_weights, check_checkpoint, is_finite
 from minitune.weights.new_tokens import start_rows
+from minitune.weights.rounding import Weights
 from minitune.weights.source import ModelSource
 
 
@@ -37,7 +40,7 @@ class Merger:
         beyond_weights = [op for op in edits_in_model() if op != "lora"]
         if beyond_weights:
             raise UserError(
-                f"the reference code of {' and '.join(beyond_weights)} has been edited, and an export holds only "
+                f"the code of {' and '.join(beyond_weights)} has been edited, and an export holds only "
                 "weights: other programs would compute something else. Use the model through minitune.load, or undo "
                 "the edit."
             )
@@ -54,47 +57,54 @@ class Merger:
         for name, weight in self.weights.items():
             slot_dtype = buffers[name].dtype if name in buffers else dtype
             self.slots[name] = torch.empty(weight.shape, dtype=slot_dtype, device="meta")
+        # A model that minitune has made is all of it trained, though its base is not at hand.
+        self.is_trained_in_full = not self.loras and not source.nf4 and source.files.find(PROMPT_SETTINGS) is not None
         self.squared_norms = defaultdict[str, float](float)
 
     def merged(self, name: str) -> Tensor:
+        dtype = self.slots[name].dtype
+        rounded = self.unrounded(name).rounded(dtype, name)
+        if not is_finite(rounded):
+            raise UserError(f"{name} is not finite in {DTYPE_NAMES[dtype]}. Add model.dtype=fp32.")
+        return rounded
+
+    def unrounded(self, name: str) -> Weights:
         trained = self.source.trained
-        slot = self.slots[name]
-        weight = self._stored(name)
+        base = self._stored(name)
+        is_trained_in_full = self.is_trained_in_full or (trained is not None and name in trained.keys)
 
         token_rows = {self.model.names.embedding_weight: "embedding_rows", HEAD: "head_rows"}.get(name)
-        has_trained_rows = trained is not None and token_rows in trained.token_ids
-        if token_rows and (has_trained_rows or len(weight) != len(slot)):
-            weight = self._resized(weight, len(slot))
+        if token_rows and len(base) != len(self.slots[name]):
+            base = self._resized(base, len(self.slots[name]))
+        tuned = base
         if trained and token_rows in trained.token_ids:
-            weight[trained.token_ids[token_rows]] = trained.read(f"{token_rows}.rows").float()
+            tuned = base.clone()
+            tuned[trained.token_ids[token_rows]] = trained.read(f"{token_rows}.rows").float()
 
         layer = name.removesuffix(".weight")
         if layer in self.loras:
             # The embedding's inputs are its rows, and a linear layer's are its columns.
-            adapted = (
-                self._adapted(layer, weight.T).T if token_rows == "embedding_rows" else self._adapted(layer, weight)
+            adapted = self._adapted(layer, tuned.T).T if token_rows == "embedding_rows" else self._adapted(layer, tuned)
+            self._count(change=adapted - tuned, weight=adapted)
+            tuned = adapted.contiguous()
+
+        if not is_finite(tuned):
+            raise UserError(
+                f"{name} is not finite in any number type: what is stored has a NaN or an infinity. If its training "
+                "diverged, train it again with a lower train.lr. If not, a file is damaged: put back a copy."
             )
-            self._count(change=adapted - weight, weight=adapted, rounding=adapted - adapted.to(slot.dtype))
-            weight = adapted.contiguous()
+        return Weights(tuned, None if is_trained_in_full else base)
 
-        rounded = weight.to(slot.dtype)
-        if is_finite(rounded):
-            return rounded
-        if is_finite(weight):
-            raise UserError(f"{name} is not finite in {DTYPE_NAMES[slot.dtype]}. Add model.dtype=fp32.")
-        raise UserError(
-            f"{name} is not finite in any number type: what is stored has a NaN or an infinity. If its training "
-            "diverged, train it again with a lower train.lr. If not, a file is damaged: put back a copy."
-        )
+    def check_base(self) -> None:
+        """Once the weights have been read, which is how a base is known, and before the export gets its name."""
+        self.source.check_base(BaseIdentity(self.stored))
 
-    def report_drift(self, is_saved_so: bool = True) -> None:
-        """`is_saved_so`: in the type that it was merged to, with no more rounding to come."""
+    def report_drift(self) -> None:
         whole = self.squared_norms["weight"]
         if not whole:
             return
         share = {name: f"{math.sqrt(square / whole):.2%}" for name, square in self.squared_norms.items()}
-        rounding = f" Rounding the result to {DTYPE_NAMES[self.model.dtype]} moves them by {share['rounding']}."
-        logger.info(f"The adapter moves its weights by {share['change']}." + (rounding if is_saved_so else ""))
+        logger.info(f"The adapter moves its weights by {share['change']}.")
         if "quantising" not in share:
             return
         if self.rounds_as_trained:

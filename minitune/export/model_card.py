@@ -6,12 +6,13 @@ from pathlib import Path
 import yaml
 
 from minitune import __version__
+from minitune.data.prompts import Prompts
 from minitune.store.origin import Origin
 
 HUB_ID = re.compile(r"[\w.-]+(/[\w.-]+)?")
 
 
-def model_card(origin: Origin, has_template: bool, stops: list[int], base: str) -> str:
+def model_card(origin: Origin, prompts: Prompts, stops: list[int], base: str) -> str:
     source = origin.source
     data = source.config.data
     name = (origin.base or source.config).model.name
@@ -25,9 +26,9 @@ def model_card(origin: Origin, has_template: bool, stops: list[int], base: str) 
     facts = [f"Made by minitune {__version__} from {as_code(name)}{method}."]
     if source.nf4:
         facts.append(f"Merged into the {'dequantised 4-bit' if base == 'trained' else 'original'} base.")
-    facts.append("Use its chat template." if has_template else "It has no chat template: give it plain text.")
-    if data.template_vars:
-        facts.append(f"Trained with the template's variables {as_code(repr(data.template_vars))}.")
+    facts.append("Use its chat template." if prompts.has_template else "It has no chat template: give it plain text.")
+    if prompts.variables:
+        facts.append(f"Its template's variables are {as_code(repr(prompts.variables))} by default, as in training.")
     if data.system:
         facts.append(f"Trained with the system prompt {as_code(repr(data.system))}.")
     if data.prompt:

@@ -1,7 +1,6 @@
 """What `minitune eval` prints."""
 
 import json
-from dataclasses import asdict
 from typing import Any
 
 from minitune.errors import UserError, counted, logger, printable
@@ -78,7 +77,7 @@ def _show_means(scores: dict[str, Scores], n_answers: int) -> None:
 def _wrong(scores: Scores) -> list[Answer]:
     """Those below some scorer's full mark, the lowest first. That is 1, or on another scale the best that it gave."""
     full = {}
-    for name in scores.means:
+    for name in scores.intervals:
         given = [answer.scores[name] for answer in scores.answers if name in answer.scores]
         full[name] = 1 if min(given) >= 0 and max(given) <= 1 else max(given)
 
@@ -141,5 +140,5 @@ def _as_json(scores: dict[str, Scores], last: Scores, worst: list[int]) -> dict[
     if last.answers:
         figures["answers"] = len(last.answers)
         figures["intervals"] = {label: one.intervals for label, one in scores.items()}
-        figures["wrong"] = [asdict(answer) for answer in _wrong(last)]
+        figures["wrong"] = [answer.as_json() for answer in _wrong(last)]
     return figures

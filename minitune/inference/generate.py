@@ -17,6 +17,7 @@ from minitune.inference.model import Model, Stage
 from minitune.io.files import read_text
 from minitune.sampling.draw import Sampling
 from minitune.sampling.sampler import whole_answers
+from minitune.scorers.reply import Reply, read_reply
 
 
 @dataclass(frozen=True)
@@ -71,28 +72,26 @@ def _with_column(model: Model, columns: Columns, flag: str) -> Columns:
     return {**columns, folded(name): text}
 
 
-def answer(model: Model, prompt: list[int], options: Options) -> str:
+def answer(model: Model, prompt: list[int], options: Options) -> Reply:
     """Streams the answer, after the base's if they are compared, and returns it."""
     if options.show_prompt:
         logger.info(f"--- the prompt, {counted(len(prompt), 'token')} ---")
         logger.info(printable(model.tokenizer.decode(prompt)) + "--- end ---")
     for stage in options.stages:
         stream = model.stream_from(prompt, options.sampling, stage)
-        text = ""
         try:
             piece = next(stream)  # loading prints its warnings before the label
             if options.compare:
                 print(f"{stage + ':':<7}", end="")
             while True:
-                text += piece
                 print(printable(piece), end="", flush=True)
                 piece = next(stream)
         except StopIteration as end:
             print(flush=True)
-            stopped_by_itself = end.value
-            if not stopped_by_itself:
+            ids = end.value
+            if ids[-1] not in model.stops:
                 logger.warning(f"(cut off after {counted(options.sampling.max_tokens, 'token')}: see --max-tokens)")
-    return text
+    return read_reply(prompt, ids, model.stops, model.encoder, tools=None)
 
 
 def chat(model: Model, columns: Columns, options: Options) -> None:
@@ -115,8 +114,8 @@ def chat(model: Model, columns: Columns, options: Options) -> None:
             text, row = prompts.wrap(line, columns)
             question = {"role": "user", "content": text}
             reply = answer(model, prompts.encode_messages([*messages, question], row, options.tools), options)
-            if reply.strip():
-                messages += [question, {"role": "assistant", "content": reply}]
+            if reply.answer:
+                messages += [question, {"role": "assistant", "content": reply.content}]
         else:
             answer(model, prompts.encode(line, columns, tools=options.tools), options)
 
@@ -156,6 +155,11 @@ def answer_file(model: Model, path: str, columns: Columns, options: Options) -> 
             line["base_answer"] = model.text_of(row.tokens, base_answers[i])
             line["base_stopped"] = base_answers[i][-1] in model.stops
         line["answer"] = model.text_of(row.tokens, ids)
+        reply = read_reply(row.tokens, ids, model.stops, model.encoder, row.tools)
+        if reply.reasoning:
+            line["reasoning"] = reply.reasoning
+        if reply.calls:
+            line["tool_calls"] = reply.tool_calls
         line["stopped"] = ids[-1] in model.stops
         if row.expected is not None:
             line["expected"] = row.expected

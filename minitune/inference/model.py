@@ -26,6 +26,7 @@ from minitune.export.folder import export
 from minitune.export.gguf.options import Options, choose_type
 from minitune.hardware import Hardware, detect
 from minitune.inference.scores import Scores, score, score_preferences
+from minitune.io.process import raising_on_signals
 from minitune.planner.planned_model import plan_for_inference
 from minitune.sampling.draw import Sampling
 from minitune.sampling.sampler import Drawn, Sampler, whole_answers
@@ -52,6 +53,8 @@ class Model:
         self.tokenizer = source.tokenizer
         self.encoder = source.encoder(self.origin.now)
         self.prompts = Prompts(self.config.data, self.encoder, self.origin.prompts)
+        asked = "".join(one for one in overrides if one.startswith("data.template_vars"))
+        self.prompts.switches = {name: on for name, on in self.prompts.switches.items() if name not in asked}
         self.stops = source.stop_tokens(self.encoder.template)
         self._samplers: dict[Stage, Sampler] = {}
 
@@ -150,15 +153,17 @@ class Model:
         """
         to = Path(to).expanduser()
         asks_for_gguf = type is not None or adapter
-        if to.suffix.lower() == ".gguf" and (asks_for_gguf or not to.is_dir()):
+        is_gguf = to.suffix.lower() == ".gguf" and (asks_for_gguf or not to.is_dir())
+        if asks_for_gguf and not is_gguf:
+            raise UserError(f"--type and --adapter are for a GGUF, and --to is {to}. Name a file that ends in .gguf.")
+        with raising_on_signals():  # so that no half-written file and no llama-server outlives this
+            if not is_gguf:
+                return export(self.origin, self.prompts, self.stops, to, base, overwrite)
             options = Options(choose_type(type, adapter), base, overwrite, adapter, check)
             from minitune.export.gguf.export import export_gguf  # the gguf package is an extra
 
             export_gguf(self.origin, self.prompts, self.stops, self._examples_to_check, to, options)
-            return to
-        if asks_for_gguf:
-            raise UserError(f"--type and --adapter are for a GGUF, and --to is {to}. Name a file that ends in .gguf.")
-        return export(self.origin, self.encoder.template, self.stops, to, base, overwrite)
+        return to
 
     # What the commands call.
 
@@ -194,7 +199,8 @@ class Model:
             return scores
 
         prompts = [question.tokens for question in judge.questions]
-        stream = self._sampler(stage, trainer).generate(prompts, self.stops, Sampling(self.config.eval.max_tokens))
+        sampling = Sampling(judge.max_tokens(self.config.eval.max_tokens))
+        stream = self._sampler(stage, trainer).generate(prompts, self.stops, sampling)
         answers = judge.judge(list(whole_answers(stream, len(prompts))))
         metrics = {name: mean.value for name, mean in means_of(answers).items()}
         return replace(scores, metrics=metrics, answers=tuple(answers))
@@ -213,8 +219,8 @@ class Model:
             logger.warning(f"A prompt has {longest:,} tokens, and the model was made for {spec.max_positions:,}.")
         return self._sampler(stage, self._trainer(stage)).generate(prompts, self.stops, sampling)
 
-    def stream_from(self, prompt: list[int], sampling: Sampling, stage: Stage) -> Generator[str, None, bool]:
-        """Returns whether the model stopped by itself."""
+    def stream_from(self, prompt: list[int], sampling: Sampling, stage: Stage) -> Generator[str, None, list[int]]:
+        """Returns the answer's tokens."""
         ids = []
         shown = 0
         for drawn in self.write([prompt], sampling, stage):
@@ -224,7 +230,7 @@ class Model:
                 yield text[shown:]
                 shown = len(text)
         yield self.text_of(prompt, ids)[shown:]
-        return ids[-1] in self.stops
+        return ids
 
     def text_of(self, prompt: list[int], ids: list[int]) -> str:
         return self.tokenizer.decode_after(prompt, [token for token in ids if token not in self.stops])
@@ -325,7 +331,9 @@ class Model:
 
     @cached_property
     def _tuned(self) -> Trainer:
-        self.origin.check_weights()
+        damage = self.origin.damage
+        if damage:  # looking at it does no harm, and may show whether it matters
+            logger.warning(damage)
         return self._load(self.origin.source)
 
     @cached_property

@@ -86,7 +86,7 @@ class Scores:
     @property
     def intervals(self) -> dict[str, tuple[float, float]]:
         """Of each metric, at 95%."""
-        return {name: (mean.low, mean.high) for name, mean in self.means.items()}
+        return {name: (mean.low, mean.high) for name, mean in self.means.items() if mean.count}
 
 
 def score_preferences(trainer: Trainer, examples: Sequence[Example], form: str) -> Scores:

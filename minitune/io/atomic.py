@@ -15,6 +15,10 @@ from minitune.errors import RunError, first_line
 PARTIAL = ".minitune.partial"
 
 
+class WriteError(RunError):
+    """A checkpoint or a result could not be written."""
+
+
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
     """Yields an unused path. The file or folder that is made there replaces `path`, once it is on the disk."""
@@ -33,17 +37,14 @@ def atomic_write(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def atomic_folder(path: Path, writes: bool = True) -> Iterator[Path | None]:
-    """`atomic_write` for a checkpoint or a result. Yields an empty folder, or None to a rank that does not write."""
-    if not writes:
-        yield None
-        return
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """`atomic_write` for a checkpoint or a result. Yields an empty folder."""
     try:
         with atomic_write(path) as partial:
             partial.mkdir(parents=True)
             yield partial
     except OSError as error:
-        raise RunError(
+        raise WriteError(
             f"{path} cannot be written ({first_line(error)}). {remedy(error)}, and run the same command "
             "again. A run carries on from its last whole checkpoint, if there is one."
         ) from None

@@ -191,6 +191,11 @@ def explain(error: Exception, page: str) -> str | None:
         return f"is gated. Accept its terms at https://huggingface.co/{page}, then run `hf auth login` or set HF_TOKEN."
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
         return "is neither a folder nor on the hub. Check the spelling; if it is private, run `hf auth login`."
+    if _status(error) in (401, 403):
+        return (
+            f"could not be fetched: the hub answers {_status(error)}. Check that your token (HF_TOKEN, or "
+            "`hf auth login`) is valid, and may read gated and private repositories."
+        )
     if is_busy(error):
         status = _status(error)
         cause = "too many requests; `hf auth login` raises the limit" if status == 429 else "a fault on its side"

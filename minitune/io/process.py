@@ -7,10 +7,12 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, TextIO
+
+from minitune.errors import Interrupted
 
 
 @dataclass
@@ -36,15 +38,30 @@ def catching_signals(at_first: Callable[[], object]) -> Iterator[Caught]:
             caught.number = number
             at_first()
 
+    with _handled_by(note):
+        yield caught
+
+
+def raising_on_signals() -> AbstractContextManager[None]:
+    """In here, SIGTERM and SIGHUP raise as Ctrl-C does, so that `finally` blocks run."""
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        raise Interrupted(number)
+
+    return _handled_by(interrupt)
+
+
+@contextmanager
+def _handled_by(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
     previous_handlers = {}
     if threading.current_thread() is threading.main_thread():  # no other thread may set a handler
         for number in _signals_to_catch():
-            previous_handlers[number] = signal.signal(number, note)
+            previous_handlers[number] = signal.signal(number, handler)
     try:
-        yield caught
+        yield
     finally:
-        for number, handler in previous_handlers.items():
-            signal.signal(number, handler)
+        for number, previous in previous_handlers.items():
+            signal.signal(number, previous)
 
 
 def _signals_to_catch() -> list[signal.Signals]:

@@ -115,10 +115,10 @@ def _needs_converting(linear: Linear, dtype: torch.dtype) -> bool:
 
 def _can_merge(linear: Linear, dtype: torch.dtype) -> bool:
     lora = linear.adapter
-    if type(lora) is DoRA:  # at any cost in rounding, since it would measure W anew in every call
-        return is_stock([lora], DoRA, "dora")
     # Added to a weight that is 16 bits already, an update below half of its last bit would be lost altogether.
     is_exact_enough = dtype == torch.float32 or isinstance(linear.weight, NF4Weight)
+    if type(lora) is DoRA:
+        return is_stock([lora], DoRA, "dora") and is_exact_enough
     return lora is not None and can_fuse_adapters([lora], linear.backend) and is_exact_enough
 
 

@@ -76,10 +76,7 @@ class Rotary:
             return 1 + 0.1 * strength * math.log(max(self.factor, 1))
 
         if rope.values.get("attn_factor") not in (None, 1):
-            logger.warning(
-                f"{rope.where}: attn_factor is not applied. minitune follows transformers, which ignores it. vLLM "
-                "scales attention by it, so there this model and its exports give other logits unless it is removed."
-            )
+            logger.warning(f"{rope.where}: attn_factor is not applied. transformers ignores it too.")
         mscale = rope.get("mscale", float, 0.0)
         mscale_all_dim = rope.get("mscale_all_dim", float, 0.0)
         usual = gain(mscale) / gain(mscale_all_dim) if mscale and mscale_all_dim else gain(1)

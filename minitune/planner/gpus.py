@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from minitune.errors import UserError, suggest
+from minitune.errors import UserError
 from minitune.hardware import Hardware
 
 GIB = 2**30
@@ -58,7 +58,10 @@ class Rates(NamedTuple):
 def named_gpu(name: str) -> Hardware:
     key = name.lower().replace(" ", "").removeprefix("rtx")
     if key not in GPUS:
-        raise UserError(f"--gpu: {name} is not known. {suggest(key, GPUS)} For another size, also set train.memory.")
+        raise UserError(  # with no guess, since a name that is one digit off is another GPU
+            f"--gpu: {name} is not known. Choose one of its generation, and set train.memory to what yours has. "
+            f"These are known: {', '.join(GPUS)}."
+        )
     gpu = GPUS[key]
     return Hardware("cuda", key.upper(), int(gpu.memory * GIB), gpu.capability >= (8, 0), gpu.capability)
 

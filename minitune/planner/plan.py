@@ -62,6 +62,7 @@ class Plan:
     work: Work = field(default_factory=Work)
     launches_a_block: int = 0  # the median
     sampling: SamplingPlan | None = None  # GRPO's
+    advice: str = ""  # on what would keep the weights on the GPUs
 
     @property
     def at_peak(self) -> Counter[str]:
@@ -161,7 +162,31 @@ class Planner:
             # With the weights on the host, speed depends on a machine that the estimate knows nothing of.
             usual = [layout for layout in distinct if layout.offload != "all"]
             last_resorts = [layout for layout in distinct if layout.offload == "all"]
-            return self._fastest_that_fits(usual) or self._fastest_that_fits(last_resorts) or self._judge(layouts[-1])
+            plan = self._fastest_that_fits(usual)
+            if plan is None:
+                plan = self._fastest_that_fits(last_resorts) or self._judge(layouts[-1])
+                if usual and not plan.problem:
+                    plan = replace(plan, advice=self._how_to_stay_on_the_gpus(usual))
+            return plan
+
+    def _how_to_stay_on_the_gpus(self, layouts: list[Layout]) -> str:
+        """A smaller optimizer or adapter may be all that the leanest of them lacks."""
+        smallest = min(layout.micro_tokens for layout in layouts)
+        leanest = self._judge(replace(layouts[-1], micro_tokens=smallest))
+        optimizer, gradients = leanest.at_peak["optimizer"], leanest.at_peak["gradients"]
+        savings = {}
+        if self.config.optimizer == "adamw":
+            savings["train.optimizer=adamw8bit"] = optimizer * 3 / 4
+        if self.config.method == "lora" and not self.settings.model.adapter and self.settings.lora.rank > 1:
+            savings[f"lora.rank={self.settings.lora.rank // 2}"] = (optimizer + gradients) / 2
+        excess = leanest.peak_bytes - self.budget
+        enough = [setting for setting, saving in savings.items() if saving >= excess > 0]
+        if not enough:
+            return ""
+        return (
+            f"The weights are in RAM, which is slow, for want of {excess / GIB:.2f} GiB on each device. "
+            f"With {' or '.join(enough)}, they should stay on the GPUs."
+        )
 
     def _candidates(self, at_every_size: bool) -> list[Layout]:
         if isinstance(self.config.micro_tokens, int):

@@ -63,8 +63,11 @@ class PlannedModel:
             )
         device = self.ranks.device
         place(root, self.plan.layout, device, mesh, partial(source.load, self.model, device, self.used_tokens))
+        identity = source.identity(self.model)
         if self.ranks.world_size > 1:
-            self.ranks.check_same(source.checkpoint.fingerprint(), "model.name", SAME_FILES)
+            self.ranks.check_same(identity.of_files, "model.name", SAME_FILES)
+        if self.ranks.is_main:
+            source.check_base(identity)
 
     def announce(self, about_the_run: str = "") -> None:
         config = self.source.config
@@ -80,6 +83,8 @@ class PlannedModel:
         logger.info(
             f"Layout: {plan.layout.describe(spec.layers)}. {peak if plan.is_traced else 'Its memory is not traced.'}"
         )
+        if plan.advice:
+            logger.warning(plan.advice)
 
         if spec.balance_alpha:
             logger.info(
@@ -178,6 +183,8 @@ def what_to_lower(config: Config, nf4: bool, at_peak: dict[str, int], sample: Da
             fixes.append("set model.quantize=nf4")
         if for_trained_weights > total / 10:
             fixes.append("lower lora.rank")
+            if train.optimizer == "adamw":
+                fixes.append("set train.optimizer=adamw8bit")
     fixes.append("use more or larger devices")
     advice = f"To fit, {', '.join(fixes)}, or choose a smaller model."
     return advice if sample.is_assumed else f"{advice} {sample.about_the_longest}"

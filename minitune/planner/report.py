@@ -52,7 +52,7 @@ def show_plan(config: Config, gpu: str | None, as_json: bool) -> None:
         seconds += plan.sampling.seconds(planner.estimator.rates)
     assumption = planner.estimator.rates.assumption
     dtype = DTYPE_NAMES[model.dtype]
-    advice = what_to_lower(config, source.nf4, plan.at_peak, sample) if plan.problem else None
+    advice = what_to_lower(config, source.nf4, plan.at_peak, sample) if plan.problem else plan.advice or None
     if as_json:
         about: dict[str, object] = {"device": hardware.name, "devices": devices, "dtype": dtype, "advice": advice}
         blocks = planner.estimator.probe(LONG, False).work_of_blocks()
@@ -73,6 +73,10 @@ def show_plan(config: Config, gpu: str | None, as_json: bool) -> None:
     if plan.problem:
         print(f"It does not fit: {plan.problem}. {advice}")
         return
+    if plan.host_bytes and devices > 1:
+        print(f"The {devices} devices together offload {devices * plan.host_bytes / GIB:,.1f} GiB to RAM.")
+    if plan.advice:
+        print(plan.advice)
     if plan.sampling:
         cache = plan.sampling.parts[KV_CACHE] / GIB
         answers = counted(plan.sampling.slots, "answer")
@@ -82,7 +86,11 @@ def show_plan(config: Config, gpu: str | None, as_json: bool) -> None:
 
 
 def _table(plan: Plan) -> str:
-    totals = {"peak on each device": plan.peak_bytes, "train.memory": plan.budget, "offloaded to RAM": plan.host_bytes}
+    totals = {
+        "peak on each device": plan.peak_bytes,
+        "train.memory": plan.budget,
+        "RAM for each device": plan.host_bytes,
+    }
     rows = [(name, f"{size / GIB:,.2f}", "GiB") for name, size in (_parts(plan) | totals).items()]
     rows += [
         ("work", f"{plan.flops_per_token / 1e9:,.2f}", "GFLOP a token"),

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from minitune.config import Config
 from minitune.errors import UserError, suggest
 from minitune.scorers.judge import Mean
+from minitune.scorers.scorer import REWARD
 
 LOSS = "eval_loss"
 LOSSES = (LOSS, "eval_chosen_loss")
@@ -19,10 +21,12 @@ class Evaluation:
     step: int
     values: dict[str, float]  # as in metrics.jsonl
     means: dict[str, Mean] = field(default_factory=dict)  # the scorers', with their counts and intervals
+    kept_for: str | None = None  # the criterion by which its weights were put in best/
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        return cls(stored["step"], stored["values"], {name: Mean(**mean) for name, mean in stored["means"].items()})
+        means = {name: Mean(**mean) for name, mean in stored["means"].items()}
+        return cls(stored["step"], stored["values"], means, stored.get("kept_for"))
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,10 @@ class Criterion:
         key = name if name.startswith("eval_") else f"eval_{name}"
         return cls(key, lowest=key in LOSSES or name != setting)
 
+    @classmethod
+    def of_run(cls, config: Config) -> Self:
+        return cls.of(config.eval.best or (REWARD if config.train.objective == "grpo" else None))
+
     @property
     def name(self) -> str:
         return "eval loss" if self.key == LOSS else self.key.removeprefix("eval_")
@@ -51,10 +59,13 @@ class Criterion:
             )
 
     def best_of(self, evaluations: Sequence[Evaluation]) -> Evaluation | None:
-        """The earliest, if several are as good."""
+        """Of several that are as good: the one with the lower eval loss, and then the earliest that has trained."""
         sign = 1 if self.lowest else -1
-        candidates = [evaluation for evaluation in evaluations if self.key in evaluation.values]
-        return min(candidates, key=lambda evaluation: sign * evaluation.values[self.key], default=None)
+
+        def rank(one: Evaluation) -> tuple[float, float, bool]:
+            return sign * one.values[self.key], one.values.get(LOSS, 0.0), one.step == 0
+
+        return min((one for one in evaluations if self.key in one.values), key=rank, default=None)
 
 
 @dataclass(frozen=True)

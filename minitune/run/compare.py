@@ -15,7 +15,8 @@ from minitune.io.files import read_json
 from minitune.io.progress import aligned
 from minitune.run import plot
 from minitune.run.best import LOSS, Criterion
-from minitune.run.summary import FORMAT, loss_text
+from minitune.run.summary import loss_text
+from minitune.run.summary_file import FORMAT
 from minitune.scorers.judge import Mean
 from minitune.store.files import Manifest, RunFiles
 from minitune.store.metrics_file import read_lines

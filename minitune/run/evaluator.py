@@ -6,12 +6,12 @@ evaluations up to its step, so a resumed run goes on to choose, and to stop, jus
 
 import json
 import math
-from dataclasses import asdict
+from dataclasses import replace
 
 import torch
 
-from minitune.errors import RunError, counted, first_line, logger
-from minitune.io.atomic import write_text
+from minitune.errors import RunError, UserError, counted, first_line, logger
+from minitune.io.atomic import WriteError, write_text
 from minitune.run.best import LOSS, Criterion, Ending, Evaluation
 from minitune.run.metrics import MetricsLog
 from minitune.run.saver import Saver, diverged
@@ -35,7 +35,7 @@ class Evaluator:
         self.folder = saver.folder
         self.ranks = saver.folder.ranks
         self.config = job.config.eval
-        self.criterion = Criterion.of(self.config.best or (REWARD if job.data.form == "prompts" else None))
+        self.criterion = Criterion.of_run(job.config)
         self.every = job.config.train.eval_every
         if self.every is None and (self.config.best or self.config.patience):
             self.every = math.ceil(job.schedule.total / USUAL_EVALUATIONS)
@@ -47,7 +47,7 @@ class Evaluator:
         step = self.trainer.steps_done
         if not self.job.data.eval:
             return
-        on_disk = self.ranks.all_gather(self.folder.best.whole_steps() if self.ranks.is_main else set())[0]
+        on_disk = self.ranks.all_gather(self._whole_steps() if self.ranks.is_main else set())[0]
         self.kept_steps = {kept for kept in on_disk if kept <= step}  # later steps will be taken again
         self.folder.best.keep_only(self.kept_steps)
 
@@ -87,6 +87,21 @@ class Evaluator:
         if best is None or self.config.patience is None:
             return False
         return sum(one.step > best.step for one in self.evaluations) >= self.config.patience
+
+    def _whole_steps(self) -> set[int]:
+        """Those in best/. If the result is to be the best, a run does not go on without the best so far."""
+        whole = self.folder.best.whole_steps()
+        best = self.best
+        if not self.config.best or best is None or best.step in (*whole, self.trainer.steps_done):
+            return whole
+        path = self.folder.best.path(best.step)
+        if path.exists() or best.kept_for == self.criterion.key:
+            fate = "damaged" if path.exists() else "missing"
+            raise UserError(
+                f"{path} had the best {self.criterion.name} so far, and is {fate}. "
+                "Put back a copy, or set eval.best=null to end with the last step's weights, or pass --restart."
+            )
+        return whole
 
     def _best_at_hand(self, step: int) -> Evaluation | None:
         """Up to `step`, of its own weights and those on the disk. It is `best`, unless eval.best has been changed."""
@@ -128,7 +143,8 @@ class Evaluator:
         judge = self.job.judge
         assert judge is not None
         prompts = [question.tokens for question in judge.questions]
-        written = [answer.tokens for answer in self.trainer.generate(prompts, Sampling(self.config.max_tokens))]
+        sampling = Sampling(judge.max_tokens(self.config.max_tokens))
+        written = [answer.tokens for answer in self.trainer.generate(prompts, sampling)]
         answers = judged_on_rank_0(lambda: judge.judge(written, step), self.ranks)
         if self.ranks.is_main:
             self._write_answers(step, answers)
@@ -142,7 +158,7 @@ class Evaluator:
         path = self.folder.files.answers_after(step)
         try:
             path.parent.mkdir(exist_ok=True)
-            write_text(path, "".join(json.dumps(asdict(answer)) + "\n" for answer in answers))
+            write_text(path, "".join(json.dumps(answer.as_json()) + "\n" for answer in answers))
         except OSError as error:
             logger.warning(f"{path} cannot be written ({first_line(error)}). Training goes on: free some disk space.")
 
@@ -156,12 +172,13 @@ class Evaluator:
             return
         try:
             self.saver.save_best()
-        except RunError as error:
-            if self.config.best or not self.saver.writes_alone:
+        except WriteError as error:
+            if self.config.best:
                 raise
             logger.warning(f"The best weights so far cannot be written ({first_line(error.__context__ or error)}).")
             return
         self.kept_steps.add(step)
+        self.evaluations[-1] = replace(self.evaluations[-1], kept_for=self.criterion.key)
 
         # A run may be resumed from any of its checkpoints, so the best weights as of each one stay too.
         resumable = self.ranks.all_gather(self.folder.checkpoints.steps() if self.ranks.is_main else [])[0]

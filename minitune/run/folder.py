@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import os
-import shutil
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -15,16 +14,18 @@ from minitune.checks.edits import edits_in_model
 from minitune.config import Config
 from minitune.config.reader import config_as_yaml
 from minitune.data.dataset import Dataset
-from minitune.data.files.in_memory import is_written_rows
+from minitune.data.files.in_memory import copy_rows, is_written_rows
 from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, logger, printable
-from minitune.io.atomic import atomic_write, discard, flush, write_text
+from minitune.io.atomic import discard, flush, write_text
 from minitune.run.fork import Fork
+from minitune.scorers.builtin import BUILT_IN
 from minitune.store import migrate
 from minitune.store.changes import LENGTH_KEYS, OR_RESTART, changed_keys, check_same_data, record_examples
 from minitune.store.checkpoint import Checkpoints, Progress
 from minitune.store.files import Manifest, RunFiles
 from minitune.store.result import damage_to
+from minitune.weights.identity import BaseIdentity, TrainedOn
 from minitune.weights.source import ModelSource
 
 
@@ -109,7 +110,7 @@ class RunFolder:
                 f"train.steps or train.epochs ends this run at step {total_steps:,}, and the one in {self.path} "
                 f"is at step {self.progress.step:,} already. {OR_RESTART}"
             )
-        differing = self.manifest.edited is not None and set(self.manifest.edited) ^ set(edits_in_model())
+        differing = migrate.other_edits(self.manifest)
         if differing:
             raise UserError(
                 f"output: the run in {self.path} began with other code for {' and '.join(sorted(differing))}. "
@@ -128,18 +129,12 @@ class RunFolder:
         except OSError as error:
             raise UserError(f"output: cannot write in {self.path} ({error.strerror}). Choose another folder.") from None
 
-    def begin(self, source: ModelSource, data: Dataset) -> None:
+    def begin(self, source: ModelSource, base: BaseIdentity, data: Dataset) -> None:
         """Clears the way. It is called last, when everything else that can be refused has been checked."""
-        base = source.checkpoint.fingerprint()
         adapter = source.adapter.fingerprint() if source.adapter else None
         if self.progress is None:
             self.manifest = dataclasses.replace(
-                self.manifest, base=base, adapter=adapter, prompts=data.train.about["prompts"], data=data.hashes
-            )
-        elif self.manifest.base != base:
-            raise UserError(
-                f"model.name: the weights or config.json of {self.config.model.name} are not those that the run in "
-                f"{self.path} began with. Put them back. {OR_RESTART}"
+                self.manifest, base=base.value, adapter=adapter, prompts=data.train.about["prompts"], data=data.hashes
             )
         elif self.manifest.adapter not in (None, adapter):
             raise UserError(
@@ -153,10 +148,12 @@ class RunFolder:
             self._discard_earlier_run()
             self.write_manifest()
             record_examples(data, self.files)
-        elif self.result.exists():
-            self._keep_earlier_result()
+        else:
+            base.check(TrainedOn(self.manifest.base, f"the run in {self.path}", OR_RESTART))
+            if self.result.exists():
+                self._keep_earlier_result()
         self._discard_answers(after=self.progress.step if self.progress else -1)
-        self._write_settings(source.files.revision)
+        self._write_settings(source.files.revision, data)
         write_text(self.files.data_report, printable(data.report) + "\n")
 
     # Writing.
@@ -175,7 +172,8 @@ class RunFolder:
         """Returns the file's length, once that much of it is on the disk."""
         if not self.ranks.is_main:
             return 0
-        flush(self.files.metrics)
+        with suppress(OSError):  # on a full disk. A resumed run does without the lines that it finds missing.
+            flush(self.files.metrics)
         return self.files.metrics.stat().st_size
 
     def _discard_earlier_run(self) -> None:
@@ -204,25 +202,31 @@ class RunFolder:
         self.result.rename(kept)
         logger.info(f"Extending a finished run. Its result is kept as {kept}.")
 
-    def _write_settings(self, revision: str | None) -> None:
+    def _write_settings(self, revision: str | None, data: Dataset) -> None:
+        """Rows that were passed in memory stay with the run, so that it can be evaluated and resumed without them."""
         config = self.config
         moved: dict[str, Any] = {}
         for part in ("train", "eval"):
             path = getattr(config.data, part)
             if isinstance(path, str) and is_written_rows(path):
-                moved[part] = str(self._keep_rows(Path(path)))
+                moved[part] = str(self.files.rows / Path(path).name)
+                copy_rows(Path(path), Path(moved[part]), self._used_columns(data))
         model = dataclasses.replace(config.model, revision=revision)
-        data = dataclasses.replace(config.data, **moved)
-        write_text(self.files.settings, config_as_yaml(dataclasses.replace(config, model=model, data=data)))
+        settings = dataclasses.replace(config, model=model, data=dataclasses.replace(config.data, **moved))
+        write_text(self.files.settings, config_as_yaml(settings))
 
-    def _keep_rows(self, path: Path) -> Path:
-        """Rows that were passed in memory stay with the run, so that it can be evaluated and resumed without them."""
-        kept = self.files.rows / path.name
-        if not kept.exists():
-            kept.parent.mkdir(exist_ok=True)
-            with atomic_write(kept) as partial:
-                shutil.copyfile(path, partial)
-        return kept
+        in_use = config_as_yaml(settings)
+        for earlier in self.files.rows.glob("*"):
+            if is_written_rows(earlier.name) and earlier.name not in in_use:
+                earlier.unlink()
+        with suppress(OSError):  # unless it has anything in it
+            self.files.rows.rmdir()
+
+    def _used_columns(self, data: Dataset) -> set[str] | None:
+        """None stands for all: a reward, or a scorer of the user's own, may read any."""
+        if data.form == "prompts" or not set(self.config.eval.metrics) <= BUILT_IN.keys():
+            return None
+        return {column for part in data.parts for column in part.about["taken_columns"]}
 
     # The lock. The system lets go of it when the process ends, however it ends, so it is never stale.
 

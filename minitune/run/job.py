@@ -69,12 +69,11 @@ def prepare(folder: RunFolder, fork: Fork) -> Job:
     stops = source.stop_tokens(encoder.template)
     judge = _held_out_judge(config, data, metrics, reward_scorers, encoder, stops)
     if judge:
-        judge.max_steps = schedule.total
+        judge.follow(schedule.total, schedule.per_epoch)
     rewards = None
     if reward_scorers:
         rewards = Rewards(reward_scorers, config.grpo.reward_weights, encoder, stops, ranks)
-        rewards.max_steps = schedule.total
-        rewards.check(data.train.one_of_each_kind())
+        rewards.check(data.train.one_of_each_kind()).follow(schedule.total, schedule.per_epoch)
 
     # The model, with no weights in it yet, and how it will fit in memory.
     model = source.set_up(hardware, ranks)
@@ -99,8 +98,6 @@ def prepare(folder: RunFolder, fork: Fork) -> Job:
 
 def check_finished(folder: RunFolder, fork: Fork) -> None:
     """A finished run stands for this command only if the data is still what it was trained on."""
-    if not folder.ranks.is_main:
-        return
     config = folder.config
     files_are_there = False
     try:

@@ -16,7 +16,8 @@ from minitune.run.job import Job, check_finished, explaining_out_of_memory, prep
 from minitune.run.metrics import MetricsLog
 from minitune.run.samples import Samples
 from minitune.run.saver import OnStep, Saver, saving_if_it_raises
-from minitune.run.summary import summary, write_summary
+from minitune.run.summary import summary
+from minitune.run.summary_file import mend_ending, write_summary
 from minitune.store.earlier import with_base
 from minitune.trainer import Trainer
 from minitune.training.schedule import Schedule
@@ -50,7 +51,9 @@ def run_rank(config: Config, restart: bool, fork: Fork, ranks: Ranks) -> None:
     fork.install(ranks)
     with closing(RunFolder(config, restart, ranks, fork)) as folder:
         if folder.finished:
-            check_finished(folder, fork)
+            if ranks.is_main:
+                check_finished(folder, fork)
+                mend_ending(folder)
             result = printable(str(folder.result))
             print(f"This run has already finished: its result is {result}. Pass --restart to train it again.")
             return
@@ -66,7 +69,7 @@ def run_rank(config: Config, restart: bool, fork: Fork, ranks: Ranks) -> None:
 
 def train_and_save(trainer: Trainer, job: Job, folder: RunFolder, started: float) -> None:
     # While the model is still as it began. Then on to the last checkpoint, if this run was stopped before.
-    folder.begin(job.planned.source, job.data)
+    folder.begin(job.planned.source, job.planned.source.identity(trainer.model), job.data)
     score_reference_in_advance(trainer, job, folder)
     samples = Samples(trainer, job, folder)  # a few answers from before training, to show at the end
     saver = Saver(trainer, job, folder, started)

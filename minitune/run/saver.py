@@ -7,6 +7,7 @@ import signal
 import tempfile
 import threading
 import time
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
@@ -18,14 +19,14 @@ import numpy as np
 from minitune.batch import Example
 from minitune.config.settings import seconds
 from minitune.errors import Interrupted, RunError, UserError, first_line, logger
-from minitune.io.atomic import atomic_folder, atomic_write
+from minitune.io.atomic import WriteError, discard
 from minitune.io.process import Caught, catching_signals
 from minitune.planner.plan import GIB
 from minitune.run.best import Evaluation
 from minitune.run.folder import RunFolder
 from minitune.run.job import Job
 from minitune.scorers.scorer import ScorerError
-from minitune.store.checkpoint import Checkpoints
+from minitune.store.checkpoint import Checkpoints, write_together
 from minitune.store.result import write_result
 from minitune.trainer import Trainer
 from minitune.training.objective import Objective
@@ -94,19 +95,12 @@ class Saver:
         if self.config.save_every is not None and self.saved_step < last:
             try:
                 self._save_checkpoint()
-            except (RunError, OSError) as error:
-                if not self.writes_alone:
-                    raise
+            except WriteError as error:
                 cause = first_line(error.__context__ or error)
                 logger.warning(f"The last checkpoint cannot be written ({cause}). Only extending the run needs it.")
         if chosen != last:
             self.trainer.state.read_tensors(self.folder.best, chosen)
         self._save_result(has_checkpoint=self.saved_step == last)
-
-    @property
-    def writes_alone(self) -> bool:
-        """Whether rank 0 can go on after a failed write. Under FSDP, the others are then in the middle of a gather."""
-        return self.ranks.world_size == 1 or not self.job.planned.plan.layout.shard
 
     # Stopping.
 
@@ -207,29 +201,25 @@ class Saver:
         """Without a checkpoint of the last step, the weights are only in memory, so another disk is tried too."""
         folder = self.folder
         try:
-            with atomic_folder(folder.result, self.ranks.is_main) as result:
-                self._write_result(result)
-        except RunError as error:
-            elsewhere = None if has_checkpoint or not self.writes_alone else self._save_result_elsewhere()
+            write_together(self.ranks, folder.result, self._write_result)
+        except WriteError as error:
+            elsewhere = None if has_checkpoint else self._save_result_elsewhere()
             if elsewhere is None:
                 raise
             raise RunError(
                 f"{folder.result} cannot be written ({first_line(error.__context__ or error)}), so the result is in "
                 f"{elsewhere}. Free some disk space, and move that folder into {folder.path}: the run is then finished."
             ) from None
-        self.ranks.barrier()
 
     def _save_result_elsewhere(self) -> Path | None:
+        path = Path(tempfile.gettempdir(), f"minitune-result-{uuid.uuid4().hex}", self.folder.result.name)
+        with suppress(OSError):
+            if self.ranks.is_main:
+                path.parent.mkdir(mode=0o700)
         try:
-            path = Path(tempfile.mkdtemp(prefix="minitune-result-")) / self.folder.result.name
-        except OSError:
-            return None
-        try:
-            with atomic_write(path) as partial:
-                partial.mkdir()
-                self._write_result(partial)
-        except OSError:
-            path.parent.rmdir()
+            write_together(self.ranks, path, self._write_result)
+        except WriteError:
+            discard(path.parent)
             return None
         return path
 

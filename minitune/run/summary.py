@@ -1,30 +1,24 @@
-"""How a run went: the lines that it ends with, and `summary.json` for programs and `minitune compare`."""
+"""How a run went: the lines that it ends with."""
 
 import math
 import shlex
 import shutil
 import sys
 from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from tqdm import tqdm
 
-from minitune import __version__
 from minitune.config.objectives import GrpoConfig
-from minitune.errors import counted, first_line, logger
-from minitune.hardware import DTYPE_NAMES
-from minitune.io.atomic import write_json
-from minitune.run.best import Ending, Evaluation
+from minitune.errors import counted
+from minitune.run.best import Ending
 from minitune.run.folder import RunFolder
-from minitune.run.job import Job
 
 COLLAPSE = 0.5  # nats a token. The chosen answers' tokens are then 40% less likely than they were.
 EARLY = 2  # the step after which a run with no signal is told so
 LOW_ENTROPY = 0.02  # nats a token
-FORMAT = 1  # of summary.json
 
 
 def summary(lines: list[dict[str, Any]], total_steps: int, folder: RunFolder, ending: Ending) -> str:
@@ -155,7 +149,7 @@ def preference_lines(steps: list[dict[str, Any]], ending: Ending, objective: str
         first, last = before.values["eval_chosen_loss"], result.values["eval_chosen_loss"]
     else:
         losses = [line["chosen_loss"] for line in steps if line.get("chosen_loss") is not None]
-        n_averaged = math.ceil(len(losses) / 10)
+        n_averaged = max(math.ceil(len(losses) / 10), min(5, len(losses) // 2))  # one batch may be harder than another
         first, last = (fmean(losses[:n_averaged]), fmean(losses[-n_averaged:])) if losses else (0, 0)
     if last - first > COLLAPSE:
         fix = "Lower train.lr" if objective in ("orpo", "kto") else "Lower train.lr, or set preference.sft_weight=1"
@@ -184,9 +178,9 @@ def no_signal_warning(steps: list[dict[str, Any]], settings: GrpoConfig) -> str 
         return None
 
     rewards = [line["reward"] for line in steps if line["reward"] is not None]
-    if not rewards:
-        why = "Every reward returned None. Check that grpo.rewards suit the data."
-    elif fmean(line.get("cut_off_share", 0) for line in steps) > 0.9:
+    if not rewards:  # `Rewards` stops such a run
+        return None
+    if fmean(line.get("cut_off_share", 0) for line in steps) > 0.9:
         why = _cut(settings)
     elif fmean(line.get("entropy", 1) for line in steps) < LOW_ENTROPY:
         why = "A prompt's samples are all but the same. Raise grpo.temperature."
@@ -203,64 +197,3 @@ def no_signal_warning(steps: list[dict[str, Any]], settings: GrpoConfig) -> str 
 
 def _cut(settings: GrpoConfig) -> str:
     return f"The answers are cut off at grpo.max_tokens ({settings.max_tokens:,}). Raise it, or ask for shorter ones."
-
-
-def write_summary(job: Job, folder: RunFolder, lines: list[dict[str, Any]], ending: Ending | None = None) -> None:
-    """`lines` are those of metrics.jsonl. A run that has not finished has no `ending`."""
-    if not folder.ranks.is_main:
-        return
-    steps = [line for line in lines if "loss" in line]
-    summary: dict[str, Any] = {
-        "format": FORMAT,
-        "minitune": __version__,
-        "finished": ending is not None,
-        "steps": ending.last_step if ending else max((line["step"] for line in steps), default=0),
-        "planned_steps": job.schedule.total,
-        "tokens": sum(line["tokens"] for line in steps),
-        "seconds": sum(line["seconds"] for line in steps),
-        "peak_memory_bytes": max((line["peak_memory_bytes"] for line in steps), default=0),
-        "hardware": job.planned.hardware.name,
-        "ranks": folder.ranks.world_size,
-        "auto": _what_auto_became(job),
-    }
-    if ending:
-        summary["result_step"] = ending.result_step
-        summary["before"] = _as_json(ending.after(0))
-        summary["result"] = _as_json(ending.after(ending.result_step))
-        summary["last"] = _as_json(ending.after(ending.last_step))
-        summary["best"] = _as_json(ending.best)
-        summary["best_by"] = ending.criterion.key
-        summary["best_checkpoint"] = ending.best_path and ending.best_path.relative_to(folder.path).as_posix()
-    try:
-        write_json(folder.files.summary, summary)
-    except OSError as error:  # it is not worth a run
-        logger.warning(f"{folder.files.summary} cannot be written ({first_line(error)}).")
-
-
-def _as_json(evaluation: Evaluation | None) -> dict[str, Any] | None:
-    """Its line of metrics.jsonl, and more about each scorer."""
-    if evaluation is None:
-        return None
-    return {"step": evaluation.step, **evaluation.values, "scores": asdict(evaluation)["means"]}
-
-
-def _what_auto_became(job: Job) -> dict[str, Any]:
-    source = job.planned.source
-    layout = job.planned.plan.layout
-    settled = {
-        "model.dtype": DTYPE_NAMES[job.planned.model.dtype],
-        "model.quantize": "nf4" if source.nf4 else "mxfp4" if source.mxfp4 else "none",
-        "data.chat_template": job.planned.encoder.template.name if job.planned.encoder.template else "none",
-        "train.lr": job.schedule.peak_lr,
-        "train.device": job.planned.hardware.kind,
-        "train.shard": "all" if layout.shard else "none",
-        "train.offload": layout.offload,
-        "train.micro_tokens": layout.micro_tokens,
-        "train.recompute": {0: "none", job.planned.model.spec.layers: "all"}.get(layout.recomputed, layout.recomputed),
-        "train.memory": f"{job.planned.plan.budget / 2**30:.2f}GiB",
-        "train.kernels": str(job.planned.model.backend),
-    }
-    if job.data.form in ("pairs", "labels"):
-        settled["preference.beta"] = job.config.preference.beta_for(job.config.train.objective)
-    settings = asdict(job.config)
-    return {key: value for key, value in settled.items() if settings[key.split(".")[0]][key.split(".")[1]] == "auto"}

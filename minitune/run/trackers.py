@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
 
@@ -27,16 +28,16 @@ def open_tensorboard(folder: RunFolder, done: int, stack: ExitStack) -> Tracker:
 
 
 def open_wandb(folder: RunFolder, done: int, stack: ExitStack) -> Tracker:
-    """The project, the team and the mode come from wandb's own environment variables."""
+    """The project, the team, the mode, and any id or name come from wandb's own environment variables."""
     import wandb
 
     started = folder.started.isoformat()  # a resume keeps this, so wandb sees the same run
-    run_id = hashlib.sha256(started.encode()).hexdigest()[:16]
+    run_id = os.environ.get("WANDB_RUN_ID") or hashlib.sha256(started.encode()).hexdigest()[:16]
     try:
         run = wandb.init(
             dir=folder.path,
             id=run_id,
-            name=folder.path.name,
+            name=os.environ.get("WANDB_NAME") or folder.path.name,
             resume="allow",
             config=dataclasses.asdict(folder.config),
             allow_val_change=True,

@@ -7,11 +7,12 @@ All of these pass over any reasoning, and judge what comes after it.
 import json
 import re
 from collections.abc import Callable, Sequence
-from fractions import Fraction
 from typing import Any, NoReturn
 
-from minitune.data.messages import END_THINK, THINK, Message, as_text
-from minitune.scorers.written_calls import calls_in
+from minitune.data.messages import Message, as_text
+from minitune.scorers import maths
+from minitune.scorers.calls import BEGINS_A_CALL, Call, calls_in
+from minitune.scorers.reply import parse_reply
 
 Completion = str | list[Message]  # a text, or for a chat a list that holds the assistant's message
 Scores = list[float | None]
@@ -19,8 +20,6 @@ Expected = Sequence[Any]  # texts. For a row of prompts it may be any cell, or N
 
 MOST_FIELDS = 50
 NOT_JSON = object()
-DECIMAL = r"(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?|(?<![\w.])\.[0-9]+"
-NUMBER = re.compile(rf"((?<![\w)])-\$?)?((?:{DECIMAL})(?:[eE][-+]?[0-9]{{1,3}}\b)?)(?:/([1-9][0-9]*))?")
 FENCED = re.compile(r"```\w*\n(.*)```", re.DOTALL)
 
 
@@ -31,9 +30,8 @@ def exact_match(completions: list[Completion], expected: Expected) -> Scores:
 
 
 def number(completions: list[Completion], expected: Expected) -> Scores:
-    r"""The same value in the last \boxed{}, or with no box, as the last number."""
-    values = [(_final_value(got), _final_value(wanted)) for got, wanted in _answers(completions, expected)]
-    return [None if wanted is None else float(got == wanted) for got, wanted in values]
+    r"""The same maths: in the last \boxed{}, or else alone, or else as a solution's last number."""
+    return [maths.score(got, wanted) for got, wanted in _answers(completions, expected)]
 
 
 def valid_json(completions: list[Completion], expected: Expected) -> Scores:
@@ -53,13 +51,22 @@ def json_match(
     return [None if wanted is NOT_JSON else float(_are_equal(got, wanted)) for got, wanted in pairs]
 
 
-def tool_call(completions: list[Completion], expected: Expected) -> Scores:
-    """The same tools with the same arguments, in any order. A turn that should call none is not scored."""
+def tool_call(
+    completions: list[Completion],
+    expected: Expected,
+    parsed_calls: list[list[Call]] | None = None,
+    expected_calls: list[list[Call]] | None = None,
+) -> Scores:
+    """The same tools with the same arguments, in any order. Where none is expected, any answer that tries none."""
+    texts = _answers(completions, expected)
+    parsed_calls = parsed_calls or [calls_in(got) for got, _ in texts]  # a run has read them, with the tools' types
+    expected_calls = expected_calls or [calls_in(wanted) for _, wanted in texts]
     scores: Scores = []
-    for got, wanted in _answers(completions, expected):
-        made, due = calls_in(got), calls_in(wanted)
-        each_is_made_as_often = all(_count(call, made) == _count(call, due) for call in due)
-        scores.append(float(len(made) == len(due) and each_is_made_as_often) if due else None)
+    for (got, _), given, made, due in zip(texts, expected, parsed_calls, expected_calls, strict=True):
+        is_right = len(made) == len(due) and all(_count(call, made) == _count(call, due) for call in due)
+        if not due:
+            is_right = is_right and bool(got) and not BEGINS_A_CALL.search(got)
+        scores.append(None if given is None else float(is_right))
     return scores
 
 
@@ -70,52 +77,8 @@ BUILT_IN: dict[str, Callable[..., Scores]] = {
 
 def _answers(completions: list[Completion], expected: Expected) -> list[tuple[str, str]]:
     texts = [one if isinstance(one, str) else one[0]["content"] for one in completions]
-    return [
-        (_after_reasoning(got), _after_reasoning(as_text(wanted))) for got, wanted in zip(texts, expected, strict=True)
-    ]
-
-
-def _after_reasoning(text: str) -> str:
-    """Reasoning that was cut off has no answer after it."""
-    if END_THINK not in text and text.lstrip().startswith(THINK):
-        return ""
-    return text.rpartition(END_THINK)[2].strip()
-
-
-# Numbers.
-
-
-def _final_value(text: str) -> Fraction | str | None:
-    """A box that holds more than a number and its unit is compared as text."""
-    text = re.sub(r"\\[dt]?frac\{(-?[0-9]+)\}\{([0-9]+)\}", r"\1/\2", text)
-    text = re.sub(r"\\[!,]", "", text).replace("{,}", ",").replace("\\$", "$").replace("\N{MINUS SIGN}", "-")
-    boxed = _last_box(text)
-    if boxed is None:
-        numbers = list(NUMBER.finditer(text))
-        return _value(numbers[-1]) if numbers else None
-    unwrapped = re.sub(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}", r" \1", boxed).strip().removeprefix("$")
-    match = NUMBER.match(unwrapped)
-    if match and re.fullmatch(r"\s*(\\?%|\^\\circ)?(\s+[A-Za-z]{2,})*\.?", unwrapped[match.end() :]):
-        return _value(match)
-    return "".join(unwrapped.split())
-
-
-def _last_box(text: str) -> str | None:
-    _, found, rest = text.rpartition("\\boxed{")
-    depth = 1
-    for end, character in enumerate(rest if found else ""):
-        depth += {"{": 1, "}": -1}.get(character, 0)
-        if depth == 0:
-            return rest[:end]
-    return None
-
-
-def _value(match: re.Match[str]) -> Fraction | str:
-    minus, digits, denominator = match.groups()
-    if len(match[0]) > 1000:  # Python refuses to read much longer ones
-        return match[0]
-    value = Fraction(digits.replace(",", "")) / int(denominator or 1)
-    return -value if minus else value
+    pairs = zip(texts, map(as_text, expected), strict=True)
+    return [(parse_reply(got).answer, parse_reply(wanted).answer) for got, wanted in pairs]
 
 
 # JSON.

@@ -2,21 +2,23 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import groupby
 from statistics import fmean, stdev
 from typing import Any, Self
 
 from minitune.data.encoder import Encoder
-from minitune.data.messages import THINK, as_text, with_reasoning
+from minitune.data.messages import as_text
 from minitune.data.questions import Question
-from minitune.data.templates.reasoning import Reasoning
 from minitune.errors import UserError, counted, logger
-from minitune.scorers.builtin import BUILT_IN, Completion, Scores, tool_call, valid_json
-from minitune.scorers.scorer import ALWAYS_GIVEN, REWARD, Scorer, ScorerError
-from minitune.scorers.written_calls import calls_in
+from minitune.scorers.builtin import BUILT_IN, Scores, tool_call, valid_json
+from minitune.scorers.calls import Call
+from minitune.scorers.reply import THINK_TAGS, parse_reply, read_reply
+from minitune.scorers.scorer import ALWAYS_GIVEN, LARGEST, REWARD, Scorer, ScorerError, TrainerState
 
 Z = 1.959964  # 95% of a normal distribution lies within so many standard deviations
+LEAST_MAX_TOKENS = 256
+ROOM = 1.5  # a right answer may be longer than the expected one
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Mean:
     """One scorer's mean over the answers that it scored, and where the true mean lies with 95% confidence."""
 
     value: float
-    count: int
+    count: int  # 0 for a figure of the whole set, which has no interval
     low: float
     high: float
     is_rate: bool  # every score was 0 or 1
@@ -57,6 +59,10 @@ class Answer:
     got: str
     stopped: bool  # by itself, and not at the limit
     scores: dict[str, float]
+    figures: dict[str, float] = field(default_factory=dict, repr=False)  # of the whole set that it was scored in
+
+    def as_json(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if key != "figures"}
 
 
 class Judge:
@@ -69,11 +75,14 @@ class Judge:
         self.encoder = encoder
         self.stops = stops
         self.max_steps = 0  # of the run that it judges
+        self.steps_per_epoch = 1
         self.said_to_score_none: set[str] = set()
         names = dict.fromkeys(name for question in questions for name in question.columns)
         self.columns = [name for name in names if name not in ALWAYS_GIVEN]
         for name in names.keys() & ALWAYS_GIVEN:
-            if name != "expected" or any(one.columns.get(name) != self.expected_of(one) for one in questions):
+            if name != "expected" or any(
+                as_text(one.columns.get(name)).strip() != (one.expected or "") for one in questions
+            ):
                 logger.warning(
                     f"Scorers get minitune's own `{name}`, and not the column of that name. Rename it to pass it."
                 )
@@ -88,40 +97,79 @@ class Judge:
         if any(scorer.function is tool_call for scorer in scorers):
             self._check_calls_can_be_read()
 
+    def follow(self, max_steps: int, steps_per_epoch: int) -> None:
+        """A run's schedule, which a scorer may ask for."""
+        self.max_steps = max_steps
+        self.steps_per_epoch = steps_per_epoch
+
     def judge(self, written: Sequence[list[int]], step: int = 0, asked: list[Question] | None = None) -> list[Answer]:
         """`written` are the tokens of the answer to each of the questions, or to each of those that were `asked`."""
         questions = self.questions if asked is None else asked
         pairs = list(zip(questions, written, strict=True))
-        texts = [answer_text(question.tokens, ids, self.stops, self.encoder) for question, ids in pairs]
+        replies = [
+            read_reply(question.tokens, ids, self.stops, self.encoder, question.tools, question.expected or "")
+            for question, ids in pairs
+        ]
         names = dict.fromkeys([*self.columns, *(name for question in questions for name in question.columns)])
         lists: dict[str, list[Any]] = {name: [one.columns.get(name) for one in questions] for name in names}
         lists["prompts"] = [question.prompt for question in questions]
-        lists["completions"] = list(map(_completion, questions, texts))
+        lists["completions"] = [
+            reply.content if isinstance(question.prompt, str) else [reply.message]
+            for question, reply in zip(questions, replies, strict=True)
+        ]
         lists["completion_ids"] = list(written)
         lists["expected"] = list(map(self.expected_of, questions))
+        lists["parsed_calls"] = [reply.calls for reply in replies]
+        lists["expected_calls"] = list(map(self._expected_calls, questions))
+        epochs = math.ceil(self.max_steps / self.steps_per_epoch)
+        state = TrainerState(step, self.max_steps, step / self.steps_per_epoch, epochs)
 
         by_name: dict[str, Scores] = {}
+        figures: dict[str, float] = {}
         for scorer in self.scorers:
-            by_name |= scorer(lists, [question.source for question in questions], step, self.max_steps)
+            found = scorer(lists, [question.source for question in questions], state)
+            by_name |= found.scores
+            figures |= found.figures
             if all(score is None for score in by_name[scorer.name]) and scorer.name not in self.said_to_score_none:
                 self.said_to_score_none.add(scorer.name)
                 logger.warning(
-                    f"{scorer.name} scored none of the {counted(len(texts), 'answer')}. Check that it suits the data."
+                    f"{scorer.name} scored none of the {counted(len(replies), 'answer')}. Check that it suits the data."
                 )
         answers = []
         for i, (question, ids) in enumerate(pairs):
             own = {name: scores[i] for name, scores in by_name.items()}
             scored = {name: score for name, score in own.items() if score is not None}
             stopped = ids[-1] in self.stops
-            answers.append(Answer(question.source, question.prompt_text, question.expected, texts[i], stopped, scored))
+            answers.append(
+                Answer(
+                    question.source,
+                    question.prompt_text,
+                    question.expected,
+                    replies[i].content,
+                    stopped,
+                    scored,
+                    figures,
+                )
+            )
         return answers
+
+    def max_tokens(self, setting: int | str) -> int:
+        """`setting` is eval.max_tokens. Left to itself, it has room for every expected answer."""
+        if isinstance(setting, int):
+            return setting
+        longest = max(len(self.encoder.tokenizer.encode(question.expected or "")) for question in self.questions)
+        return max(LEAST_MAX_TOKENS, math.ceil(ROOM * longest))
 
     def expected_of(self, question: Question) -> Any:
         return question.expected
 
+    def _expected_calls(self, question: Question) -> list[Call]:
+        tags = self.encoder.template.reasoning if self.encoder.template else THINK_TAGS
+        return parse_reply(question.expected or "", tags, question.tools).calls
+
     def _check_calls_can_be_read(self) -> None:
         for question in self.questions:
-            if len(calls_in(question.expected or "")) < question.n_calls:
+            if len(self._expected_calls(question)) < question.n_calls:
                 raise UserError(
                     f"{question.source}: tool_call cannot read calls as this template writes them: "
                     f"{question.expected!r:.80}. Use exact_match, or a scorer of your own."
@@ -130,31 +178,9 @@ class Judge:
 
 def means_of(answers: Sequence[Answer]) -> dict[str, Mean]:
     names = dict.fromkeys(name for answer in answers for name in answer.scores)
-    return {name: Mean.of([one.scores[name] for one in answers if name in one.scores]) for name in names}
-
-
-def answer_text(question_tokens: list[int], ids: list[int], stops: Sequence[int], encoder: Encoder) -> str:
-    """What the model wrote, as a row would have it: with any reasoning between <think> tags."""
-    text = encoder.tokenizer.decode_after(question_tokens, [token for token in ids if token not in stops])
-    tags = encoder.template.reasoning if encoder.template else Reasoning()
-    if tags.is_opened_by(encoder.tokenizer.decode(question_tokens[-16:])):
-        text = f"{tags.opening.strip()}\n{text}"
-    if tags.key is None:
-        return text
-    reasoning, answer = tags.split(text)
-    if answer == text and text.lstrip().startswith(tags.opening.strip()) and not calls_in(text):
-        return f"{THINK}\n{text.lstrip().removeprefix(tags.opening.strip())}"  # it never stopped thinking
-    return with_reasoning(reasoning, answer)
-
-
-def _completion(question: Question, text: str) -> Completion:
-    if isinstance(question.prompt, str):
-        return text
-    message: dict[str, Any] = {"role": "assistant", "content": text}
-    calls = calls_in(text)
-    if calls:
-        message["tool_calls"] = [{"type": "function", "function": call._asdict()} for call in calls]
-    return [message]
+    means = {name: Mean.of([one.scores[name] for one in answers if name in one.scores]) for name in names}
+    figures = answers[0].figures if answers else {}
+    return means | {name: Mean(value, 0, value, value, is_rate=False) for name, value in figures.items()}
 
 
 class RewardJudge(Judge):
@@ -187,6 +213,8 @@ class RewardJudge(Judge):
 
     def _with_reward(self, answer: Answer) -> Answer:
         parts = [weight * answer.scores[name] for name, weight in self.weights.items() if name in answer.scores]
+        if not math.fabs(sum(parts)) <= LARGEST:
+            raise ScorerError(f"{answer.source}: its reward is {sum(parts):g}. Lower grpo.reward_weights.")
         return replace(answer, scores=answer.scores | {REWARD: sum(parts)}) if parts else answer
 
     def _with_its_row(

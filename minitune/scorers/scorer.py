@@ -9,20 +9,25 @@ import importlib.util
 import inspect
 import math
 import sys
+import threading
 import traceback
-from collections.abc import Callable, Collection, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
-from typing import Any
+from statistics import fmean
+from types import ModuleType
+from typing import Any, NamedTuple
 
 from minitune.errors import RunError, UserError, counted, first_line, suggest
 from minitune.scorers.builtin import BUILT_IN, Scores
 
 IN_PYTHON = "python"  # what a config has in place of the file, for a function that a program passed in
 ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "expected", "trainer_state", "log_extra", "log_metric")
+GIVEN_IF_NAMED = ("parsed_calls", "expected_calls")
+LARGEST = 1e30  # of a score, so that sums and squares of scores are finite
 TAKEN_NAMES = ("loss", "perplexity", "accuracy", "token_accuracy", "balance_loss", "intervals")
 REWARD = "reward"  # the weighted sum of grpo.rewards
 
@@ -31,6 +36,25 @@ Function = Callable[..., Any]
 
 class ScorerError(RunError):
     """A scorer raised, or returned something other than a score for each answer."""
+
+
+@dataclass(frozen=True)
+class TrainerState:
+    """How far a run has come, under the names of transformers' class. Outside training, the numbers are 0."""
+
+    global_step: int = 0
+    max_steps: int = 0
+    epoch: float = 0.0
+    num_train_epochs: int = 0
+    is_world_process_zero: bool = True  # rank 0 does all the scoring
+    is_local_process_zero: bool = True
+
+
+class Scored(NamedTuple):
+    """What one scorer made of some answers."""
+
+    scores: dict[str, Scores]  # its own under its name, and any that it logs under NAME.PART
+    figures: dict[str, float]  # that it logs for the whole set
 
 
 @dataclass(frozen=True)
@@ -45,39 +69,38 @@ class Scorer:
         for parameter in inspect.signature(self.function).parameters.values():
             is_needed = parameter.default is parameter.empty
             is_one = parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-            if is_one and is_needed and parameter.name not in (*ALWAYS_GIVEN, *columns):
+            if is_one and is_needed and parameter.name not in (*ALWAYS_GIVEN, *GIVEN_IF_NAMED, *columns):
                 raise UserError(
                     f"the scorer {self.name} takes `{parameter.name}`, which is no column of the data. "
                     f"{suggest(parameter.name, [*ALWAYS_GIVEN[:4], *columns])}"
                 )
 
-    def __call__(
-        self, lists: Mapping[str, list[Any]], sources: Sequence[str], step: int, max_steps: int = 0
-    ) -> dict[str, Scores]:
-        """Its scores under its name, and any that it logs under NAME.PART. `lists` have an entry for each source."""
-        logged: dict[str, Scores] = {}
+    def __call__(self, lists: Mapping[str, list[Any]], sources: Sequence[str], state: TrainerState) -> Scored:
+        """`lists` have an entry for each source."""
+        parts: dict[str, Scores] = {}
+        figures = defaultdict[str, list[float]](list)
 
-        def log_extra(part: str, values: Sequence[Any]) -> None:
-            if len(values) == len(sources) and all(value is None or _is_finite(value) for value in values):
-                logged[f"{self.name}.{part}"] = [None if value is None else float(value) for value in values]
+        def log_extra(column: str, values: Sequence[Any]) -> None:
+            if len(values) == len(sources) and all(value is None or _is_score(value) for value in values):
+                parts[f"{self.name}.{column}"] = [None if value is None else float(value) for value in values]
 
-        def log_metric(part: str, value: Any) -> None:
-            log_extra(part, [value] + [None] * (len(sources) - 1))
+        def log_metric(name: str, value: Any) -> None:
+            if _is_score(value):
+                figures[f"{self.name}.{name}"].append(float(value))
 
-        offered: dict[str, Any] = {**lists, "log_extra": log_extra, "log_metric": log_metric}
-        offered["trainer_state"] = SimpleNamespace(global_step=step, max_steps=max_steps)
+        offered = {**lists, "log_extra": log_extra, "log_metric": log_metric, "trainer_state": state}
         parameters = inspect.signature(self.function).parameters
         takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
-        wanted = {name: value for name, value in offered.items() if takes_all or name in parameters}
-        arguments = deepcopy(wanted)  # a scorer may change what it is given
+        wanted = [name for name in offered if name in parameters or (takes_all and name not in GIVEN_IF_NAMED)]
+        arguments = {name: deepcopy(offered[name]) for name in wanted}  # a scorer may change what it is given
         try:
             returned = self.function(**arguments)
-            if inspect.iscoroutine(returned):
-                with ThreadPoolExecutor(max_workers=1) as thread:  # a notebook's own thread has a loop running
-                    returned = thread.submit(asyncio.run, returned).result()
-        except Exception as error:
+            if inspect.isawaitable(returned):
+                returned = _wait_for(returned)
+        except (Exception, SystemExit) as error:  # exit() would end the run as if all were well
             raise ScorerError(f"the scorer {self.name} raised {_described(error)}. Mend it, and run again.") from error
-        return {self.name: self._checked(returned, sources)} | logged
+        scores = {self.name: self._checked(returned, sources)} | parts
+        return Scored(scores, {name: fmean(values) for name, values in figures.items()})
 
     def _checked(self, returned: Any, sources: Sequence[str]) -> Scores:
         values = returned.tolist() if hasattr(returned, "tolist") else returned
@@ -88,11 +111,36 @@ class Scorer:
                 "Return a list with a number, or None, for each of `completions`."
             )
         for source, value in zip(sources, values, strict=True):
-            if value is not None and not _is_finite(value):
+            if value is not None and not _is_score(value):
                 raise ScorerError(
-                    f"{source}: the scorer {self.name} returned {value!r:.40}. Return a finite number, or None."
+                    f"{source}: the scorer {self.name} returned {value!r:.40}. "
+                    f"Return a finite number of at most {LARGEST:g} either way, or None."
                 )
         return [None if value is None else float(value) for value in values]
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, since a semaphore or a client belongs to the loop that first used it.
+
+    It has a thread of its own, since a notebook's has a loop running.
+    """
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+def _wait_for(awaitable: Awaitable[Any]) -> Any:
+    async def outcome() -> Any:
+        try:
+            return await awaitable
+        except SystemExit as error:  # which would stop the loop, and leave us waiting
+            return error
+
+    result = asyncio.run_coroutine_threadsafe(outcome(), _event_loop()).result()
+    if isinstance(result, SystemExit):
+        raise result
+    return result
 
 
 def _name_of(function: Function) -> str:
@@ -103,7 +151,16 @@ def _name_of(function: Function) -> str:
 def as_settings(scorers: Any) -> tuple[list[str], dict[str, Function]]:
     """Names and functions, or one alone -> what a config calls each, and the functions by that."""
     listed = scorers if isinstance(scorers, list | tuple) else [scorers]
-    settings = [f"{IN_PYTHON}:{_name_of(one)}" if callable(one) else str(one) for one in listed]
+    names = [one.rpartition(":")[2] for one in listed if isinstance(one, str)]
+    settings = []
+    for one in listed:
+        if not callable(one):
+            settings.append(str(one))
+            continue
+        name = _name_of(one)
+        names.append(name)
+        number = f"_{names.count(name)}" if names.count(name) > 1 else ""  # as two lambdas need
+        settings.append(f"{IN_PYTHON}:{name}{number}")
     return settings, {setting: one for setting, one in zip(settings, listed, strict=True) if callable(one)}
 
 
@@ -168,7 +225,7 @@ def _run_file(key: str, path: Path) -> ModuleType:
         sys.path.append(folder)
     try:
         exec(compile(path.read_bytes(), path, "exec"), vars(module))  # an import might take stale bytecode
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UserError(f"{key}: {path} raised {_described(error)}. Mend it.") from error
     return module
 
@@ -181,7 +238,7 @@ def _function_in(key: str, module: ModuleType, file: str, name: str) -> Function
     return functions[name]
 
 
-def _described(error: Exception) -> str:
+def _described(error: BaseException) -> str:
     """With its innermost place that is outside the libraries."""
     frames = traceback.extract_tb(error.__traceback__)[1:]
     own = [frame for frame in frames if not frame.filename.startswith((sys.prefix, sys.base_prefix))] or frames
@@ -189,8 +246,8 @@ def _described(error: Exception) -> str:
     return f"{type(error).__name__}{place} ({first_line(error)})"
 
 
-def _is_finite(value: Any) -> bool:
+def _is_score(value: Any) -> bool:
     try:
-        return not isinstance(value, str | bytes) and math.isfinite(value)
+        return not isinstance(value, str | bytes) and math.fabs(value) <= LARGEST
     except (TypeError, ValueError, OverflowError):
         return False

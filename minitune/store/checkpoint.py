@@ -14,7 +14,7 @@ import math
 import os
 import re
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -25,7 +25,7 @@ from torch import Tensor
 
 from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, first_line, logger
-from minitune.io.atomic import atomic_folder, discard, write_json
+from minitune.io.atomic import WriteError, atomic_folder, discard, write_json
 from minitune.io.files import read_json
 from minitune.io.hub import ModelFiles
 from minitune.store.files import RunFiles
@@ -57,6 +57,24 @@ class Progress:
     token_ids: dict[str, list[int]]  # whose rows `embedding_rows` and `head_rows` hold
     optimizer: dict[str, Any] = field(default_factory=dict)  # see optimizer_state.py
     evaluations: list[dict[str, Any]] = field(default_factory=list)  # those so far: see minitune/run/best.py
+
+
+def write_together(ranks: Ranks, path: Path, write: Callable[[Path | None], None]) -> None:
+    """Rank 0 writes a folder, whole or not at all. The others get None, and help to gather. If it fails, all raise."""
+    failure = None
+    has_begun = False
+    if ranks.is_main:
+        try:
+            with atomic_folder(path) as folder:
+                has_begun = True
+                write(folder)
+        except WriteError as error:
+            failure = error
+    if not has_begun and ranks.world_size > 1:
+        write(None)
+    problem = ranks.all_gather(failure and str(failure))[0]
+    if problem:
+        raise failure or WriteError(problem)
 
 
 def write_state(folder: Path, progress: Progress) -> None:
@@ -185,10 +203,13 @@ class Checkpoints:
 
     def save(self, progress: Progress, tensors: dict[str, Tensor]) -> None:
         """Every rank must call this, to help gather the tensors."""
-        with atomic_folder(self.path(progress.step), self.ranks.is_main) as folder:
+
+        def write(folder: Path | None) -> None:
             write_tensors(folder, tensors, torch.float32)
             if folder:
                 write_state(folder, progress)
+
+        write_together(self.ranks, self.path(progress.step), write)
 
     def keep_newest(self, step: int, count: int) -> None:
         """Once `step` is saved. A damaged one must not take the place of the one to fall back on."""
@@ -273,15 +294,13 @@ def trained_tensors(run: Path, named: Path) -> TrainedTensors:
 
 def _best_checkpoint(files: RunFiles, best: Checkpoints, checkpoints: Checkpoints) -> Path:
     """If the last step was the best, `best/` holds no second copy of its weights."""
-    paths = best.all()
-    if not paths and files.summary.exists():
-        evaluation = read_json(files.summary).get("best")
-        if evaluation and evaluation["step"] in checkpoints.steps():
-            paths = [checkpoints.path(evaluation["step"])]
-    if not paths:
-        return files.best
-    logger.info(f"Using {paths[0]}.")
-    return paths[0]
+    path = next(iter(best.all()), files.best)
+    evaluation = read_json(files.summary).get("best") if files.summary.exists() else None
+    if evaluation:  # the run has finished, and any other step that is kept is a worse one
+        step = evaluation["step"]
+        path = checkpoints.path(step) if step in set(checkpoints.steps()) - set(best.steps()) else best.path(step)
+    logger.info(f"Using {path}.")
+    return path
 
 
 def _checked(path: Path) -> Progress:

@@ -15,6 +15,7 @@ import torch
 
 from minitune.checks.edits import require_edits
 from minitune.config import Config
+from minitune.config.settings import BaseOfAdapter
 from minitune.data.templates.template import save_tokenizer
 from minitune.errors import UserError
 from minitune.io.files import read_json
@@ -28,6 +29,7 @@ from minitune.store.files import Manifest, RunFiles
 from minitune.store.prompt_settings import write_prompt_settings
 from minitune.weights.adapter import Adapter
 from minitune.weights.bundled import holds_both
+from minitune.weights.identity import NAME_THE_BASE, TrainedOn
 from minitune.weights.peft_format import ADAPTER_CONFIG
 from minitune.weights.save import write_adapter
 from minitune.weights.source import ModelSource
@@ -56,7 +58,7 @@ def with_base(config: Config) -> Config:
         if not name:
             raise UserError(f"model.name is not set, and {path} names no base model. Set model.name to it.")
         model = replace(model, name=name, revision=model.revision or about.get("revision", str, "") or None)
-    return replace(config, model=model)
+    return replace(config, model=BaseOfAdapter(**vars(model)))
 
 
 def open_source(config: Config, frozen: bool = False) -> ModelSource:
@@ -74,7 +76,7 @@ def adapter_of_run(config: Config, later_runs: tuple[Path, ...] = ()) -> Adapter
     result = run.files.result("lora")
     is_result = named == folder and result.exists()
     adapter = Adapter(str(result)) if is_result else run.adapter_at(named, config, later_runs)
-    adapter.base_fingerprint = run.manifest.base
+    adapter.trained_on = adapter.trained_on or TrainedOn(run.manifest.base, str(folder), NAME_THE_BASE)
     return adapter
 
 

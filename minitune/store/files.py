@@ -126,7 +126,7 @@ class Manifest:
 
     started: str  # some chat templates write the date, and a resumed run must see the same
     directory: str  # where its relative paths begin
-    base: str = ""  # a hash of the base model
+    base: str = ""  # the base model's identity
     prompts: PromptFormat | None = None
     replaced: dict[str, str] = field(default_factory=dict)  # a fork's objective and optimizer, by name
     columns: list[str] = field(default_factory=list)  # those that a fork's objective reads

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from minitune.checks.edits import PROBES, edits_in_model
 from minitune.config.settings import Config, ModelConfig
 from minitune.data.questions import PromptFormat
 from minitune.data.rows.braces import find_braces
@@ -79,6 +80,14 @@ class Format1Source(ModelSource):
     def _wants_nf4(self) -> bool:
         """Dense weights under a config.json that says NF4 were never quantised."""
         return self.storage.stale != "nf4" and super()._wants_nf4()
+
+
+def other_edits(manifest: Manifest) -> set[str]:
+    """Those that the run and this process do not share. Before format 6, only an op's were recorded."""
+    if manifest.edited is None:
+        return set()
+    now = {name for name in edits_in_model() if manifest.format >= 6 or name in PROBES.keys() - {"mlp"}}
+    return now ^ set(manifest.edited)
 
 
 def data_hashes(manifest: Manifest, checkpoints: Checkpoints) -> dict[str, str]:

@@ -18,7 +18,7 @@ from minitune.config.schema import KEYS, typed_value
 from minitune.config.settings import SHAPE_KEYS
 from minitune.data.files.in_memory import is_written_rows
 from minitune.data.questions import PromptFormat
-from minitune.errors import UserError, logger
+from minitune.errors import UserError
 from minitune.scorers.builtin import BUILT_IN
 from minitune.store import migrate
 from minitune.store.checkpoint import run_of, trained_tensors
@@ -26,6 +26,7 @@ from minitune.store.earlier import open_source, with_base
 from minitune.store.files import Manifest, RunFiles
 from minitune.store.prompt_settings import PromptSettings
 from minitune.store.result import damage_to
+from minitune.weights.identity import NAME_THE_BASE, TrainedOn
 from minitune.weights.peft_format import ADAPTER_CONFIG, ADAPTER_FILES
 from minitune.weights.source import ModelSource
 
@@ -66,7 +67,6 @@ class Origin:
     run: Path | None = None
     result: Path | None = None  # the run's, if it has finished
     manifest: Manifest | None = None  # the run's
-    checks_base: bool = False  # against the manifest's hash
     settings: PromptSettings | None = None  # of a model or an adapter that is used without its run
     unasked_scorers: Sequence[str] = ()  # the run's own code, which never runs just because its folder was opened
 
@@ -80,17 +80,14 @@ class Origin:
         """The date that a chat template sees."""
         return datetime.fromisoformat(self.manifest.started) if self.manifest else datetime.now()
 
-    def check_weights(self) -> None:
+    @property
+    def damage(self) -> str | None:
+        """What is wrong with a finished run's result, and what to do about it."""
         damage = damage_to(self.result) if self.result else None
-        if damage:  # not a refusal, since a researcher may mean to edit them
-            logger.warning(
-                f"{damage} If that was not meant, move {self.result} away and run its `minitune train` again."
-            )
-        if self.checks_base and self.manifest and self.source.checkpoint.fingerprint() != self.manifest.base:
-            raise UserError(
-                f"{self.source.files.name}: its weights or config.json are not those that {self.run} was trained on. "
-                "Put them back, or add model.name=... to say which model to use all the same."
-            )
+        return damage and (
+            f"{damage} Move {self.result} away, and run its `minitune train` again to write it anew. "
+            f"If the edit was meant, name {self.result} itself."
+        )
 
     def base_source(self) -> ModelSource:
         """With as many tokens as the tuned model has, so that both can read the same examples."""
@@ -188,7 +185,10 @@ def _of_run(files: RunFiles, named: Path, overrides: Sequence[str]) -> Origin:
         source = open_source(config, frozen=not is_lora)
         source.trained = trained_tensors(files.path, named)
 
-    reads_base = is_lora or not is_result
+    if is_lora or not is_result:  # it reads its base
+        own = source.trained_on if is_result else None
+        source.trained_on = own or TrainedOn(manifest.base, str(files.path), NAME_THE_BASE)
+        source.base_is_named = "model.name" in keys or "model.revision" in keys
     return Origin(
         source,
         base=_without_adapter(config),
@@ -197,7 +197,6 @@ def _of_run(files: RunFiles, named: Path, overrides: Sequence[str]) -> Origin:
         result=result if is_result else None,
         manifest=manifest,
         unasked_scorers=unasked,
-        checks_base=reads_base and "model.name" not in keys and "model.revision" not in keys,
     )
 
 

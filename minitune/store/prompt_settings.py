@@ -20,6 +20,7 @@ from minitune.data.files.sources import find_files
 from minitune.data.notes import Notes
 from minitune.data.questions import PromptFormat
 from minitune.data.rows.reader import RowReader
+from minitune.data.templates.reasoning import SWITCHES
 from minitune.errors import UserError, logger
 from minitune.io.atomic import write_json
 from minitune.io.files import read_json
@@ -180,4 +181,6 @@ def _is_prompt_format(prompts: Any) -> bool:
         return prompts is None
     columns = prompts.get("columns")
     has_names = isinstance(columns, list) and all(isinstance(name, str) for name in columns)
-    return has_names and isinstance(prompts.get("keeps_space"), bool)
+    switches = prompts.get("switches", {})
+    has_switches = isinstance(switches, dict) and switches.keys() <= set(SWITCHES)
+    return has_names and has_switches and isinstance(prompts.get("keeps_space"), bool)

@@ -21,7 +21,7 @@ def write_result(
 ) -> None:
     """A rank with no `folder` only helps to gather the weights."""
     if source.config.train.method == "lora":
-        save_adapter(model, source.files, folder)
+        save_adapter(model, source.files, folder, source.identity(model).value if folder else None)
     else:
         save_model(model, source.files, folder, source.tokenizer.bos, source.stop_tokens(template))
     if folder:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import cast
 
@@ -12,13 +13,16 @@ from minitune.data.questions import PromptFormat
 from minitune.data.templates.template import ChatTemplate
 from minitune.distributed.ranks import Ranks
 from minitune.errors import RunError, UserError
-from minitune.io.atomic import atomic_folder, discard, write_text
+from minitune.io.atomic import discard, write_text
+from minitune.models.decoder import Decoder
+from minitune.store import migrate
 from minitune.store.changes import changed_keys
-from minitune.store.checkpoint import Checkpoints, Progress
+from minitune.store.checkpoint import Checkpoints, Progress, write_together
 from minitune.store.files import Manifest, RunFiles, name_of
 from minitune.store.result import write_result
 from minitune.store.training_state import TrainingState
 from minitune.training.optimizer import MakeOptimizer
+from minitune.weights.identity import TrainedOn
 from minitune.weights.source import ModelSource
 
 OWN_LOOP = {"loop": "Trainer"}  # in `Manifest.replaced`, so that `minitune train` never takes the folder for its own
@@ -47,15 +51,14 @@ class TrainerFolder:
         if self.ranks.is_main:
             self._check_is_free(files)
 
-        manifest = self._manifest(prompts)
+        manifest = self._manifest(prompts, self.source.identity(state.model).value)
         if self.ranks.is_main and not files.manifest.exists():
             path.mkdir(parents=True, exist_ok=True)
             manifest.write(files.manifest)
         checkpoints = Checkpoints(files.checkpoints, self.ranks)
         state.save(checkpoints, step, metrics_bytes=0, data=NO_DATA)
         result = files.result(self.source.config.train.method)
-        with atomic_folder(result, self.ranks.is_main) as folder:
-            write_result(state.model, self.source, self.template, prompts, folder)
+        write_together(self.ranks, result, partial(write_result, state.model, self.source, self.template, prompts))
 
         # Only now does anything of an earlier save go.
         checkpoints.keep_only([step])
@@ -66,14 +69,14 @@ class TrainerFolder:
                 discard(other)
         self.ranks.barrier()
 
-    def find_latest(self, path: Path) -> tuple[Checkpoints, Progress, Manifest]:
+    def find_latest(self, path: Path, model: Decoder) -> tuple[Checkpoints, Progress, Manifest]:
         """The newest whole checkpoint of any run that trained the same weights."""
         checkpoints = Checkpoints(RunFiles(path).checkpoints, self.ranks)
-        found = self._latest(RunFiles(path), checkpoints) if self.ranks.is_main else None
+        found = self._latest(RunFiles(path), checkpoints, model) if self.ranks.is_main else None
         progress, manifest = cast(tuple[Progress, Manifest], self.ranks.all_gather(found)[0])
         return checkpoints, progress, manifest
 
-    def _latest(self, files: RunFiles, checkpoints: Checkpoints) -> tuple[Progress, Manifest]:
+    def _latest(self, files: RunFiles, checkpoints: Checkpoints, model: Decoder) -> tuple[Progress, Manifest]:
         progress = checkpoints.latest() if files.manifest.exists() else None
         if progress is None:
             raise UserError(
@@ -81,13 +84,13 @@ class TrainerFolder:
                 "To start from an adapter, set model.adapter."
             )
         stored = Manifest.read(files.manifest)
-        own = self._manifest(None)
+        self.source.identity(model).check(TrainedOn(stored.base, str(files.path), "Or name its base in model.name."))
+        own = self._manifest(None, stored.base)
         changed = changed_keys(files.read_settings(), self.source.config)
         differing = {key: True for key in changed if key.startswith(MUST_MATCH)}
-        differing["base model"] = stored.base != own.base
         differing["model.adapter"] = stored.adapter not in (None, own.adapter)
         differing["optimizer"] = stored.replaced.get("optimizer") != own.replaced.get("optimizer")
-        differing["edit to the layers"] = stored.edited not in (None, own.edited)
+        differing["edit to the layers"] = bool(migrate.other_edits(stored))
         names = [name for name, differs in differing.items() if differs]
         if names:
             raise UserError(
@@ -103,12 +106,12 @@ class TrainerFolder:
         if files.manifest.exists() and not OWN_LOOP.items() <= Manifest.read(files.manifest).replaced.items():
             raise UserError(f"trainer.save: {files.path} holds a run of `minitune train`. Choose another folder.")
 
-    def _manifest(self, prompts: PromptFormat | None) -> Manifest:
+    def _manifest(self, prompts: PromptFormat | None, base: str) -> Manifest:
         source = self.source
         return Manifest(
             started=(self.template.now if self.template else datetime.now()).isoformat(),
             directory=str(self.directory),
-            base=source.checkpoint.fingerprint(),
+            base=base,
             prompts=prompts,
             replaced=self.replaced,
             adapter=source.adapter.fingerprint() if source.adapter else None,

@@ -12,9 +12,12 @@ from minitune.data.encoder import Encoder
 from minitune.data.preferences import answer_start
 from minitune.data.questions import Question
 from minitune.distributed.ranks import Ranks
-from minitune.errors import UserError
+from minitune.errors import UserError, counted
 from minitune.scorers.judge import Answer, Judge, RewardJudge, means_of
 from minitune.scorers.scorer import REWARD, Function, Scorer, ScorerError, find_scorers
+
+FEW_UNSCORED = 8
+MANY_UNSCORED = 64
 
 
 class Rewards:
@@ -28,14 +31,15 @@ class Rewards:
         )
         self.ranks = ranks
         self.judge: Judge | None = None
-        self.max_steps = 0  # of the run, which a scorer may ask for
+        self.unscored = 0  # the latest prompts in a row that no reward had anything to say of
+        self.may_never_score = False  # no answer has had a reward since step 1
         self.on_group: Callable[[list[Answer], int], None] | None = None  # is shown one group of each step
 
-    def check(self, prompts: Sequence[Example]) -> None:
+    def check(self, prompts: Sequence[Example]) -> Judge:
         """Whatever the scorers cannot do with the first prompts' rows is refused now."""
         if self.judge is None:
             self.judge = self.make_judge(list(map(_question, prompts)))
-            self.judge.max_steps = self.max_steps
+        return self.judge
 
     def score(self, groups: Sequence[Example], step: int) -> tuple[list[list[float | None]], dict[str, float]]:
         """Each answer's reward, and the figures to log."""
@@ -51,11 +55,28 @@ class Rewards:
         with_signal = [group for group, spread in zip(by_group, spreads, strict=True) if spread > 0]
         if self.on_group:
             self.on_group(with_signal[0] if with_signal else by_group[0], step)
+        self._stop_if_nothing_is_scored(by_group, step)
 
         means = {name: mean.value for name, mean in means_of(answers).items()}
         figures = {REWARD: means.pop(REWARD, math.nan)} | {f"{REWARD}.{name}": mean for name, mean in means.items()}
         figures |= {"reward_std": fmean(spreads), "no_signal_share": fmean(spread == 0 for spread in spreads)}
         return [[answer.scores.get(REWARD) for answer in group] for group in by_group], figures
+
+    def _stop_if_nothing_is_scored(self, groups: list[list[Answer]], step: int) -> None:
+        """A reward may pass over some rows, so it takes several in a row, and many once it has been seen to work."""
+        assert self.judge is not None
+        self.may_never_score |= step == 1
+        if any(REWARD in answer.scores for group in groups for answer in group):
+            self.unscored = 0
+            self.may_never_score = False
+            return
+        self.unscored += len(groups)
+        never_will = self.may_never_score and (self.unscored >= FEW_UNSCORED or step == self.judge.max_steps)
+        if never_will or self.unscored >= MANY_UNSCORED:
+            raise ScorerError(
+                f"{groups[0][0].source}: every reward returned None for the last {counted(self.unscored, 'prompt')}, "
+                "so nothing can be learned. Check that grpo.rewards suit the data, and return a number for an answer."
+            )
 
 
 def _question(branch: Example) -> Question:

@@ -17,10 +17,12 @@ from minitune.models.adapt import AdapterSize, matches, with_joined_names
 from minitune.models.decoder import Decoder
 from minitune.models.fields import Fields
 from minitune.models.spec import Spec
+from minitune.weights.identity import NAME_THE_BASE, TrainedOn
 from minitune.weights.key_mapping import HEAD, TOWER, text_name
 from minitune.weights.peft_experts import AdapterShards, stacked_parameter
 from minitune.weights.peft_format import (
     ADAPTER_CONFIG,
+    BASE,
     EDITED,
     TOKEN_ROWS,
     LayerPatterns,
@@ -29,6 +31,7 @@ from minitune.weights.peft_format import (
     our_name,
 )
 from minitune.weights.save import adapter_tensors
+from minitune.weights.shards import read_metadata
 from minitune.weights.trained import TrainedTensors
 
 # Options that are read below, or that say nothing which the saved tensors do not. Any other must be off.
@@ -54,7 +57,8 @@ class Adapter:
         require_edits(fields.get(EDITED, list, []), name)
         self.shards = AdapterShards(self.files)
         self.stored: dict[str, str] = {}  # our name for each tensor, and its own. `read_names` fills it.
-        self.base_fingerprint: str | None = None  # of the model that it was trained on, which only a run knows
+        identity = read_metadata(self.shards.origin).get(BASE)
+        self.trained_on = TrainedOn(identity, name, NAME_THE_BASE) if identity else None
 
     def read_names(self, spec: Spec) -> None:
         """For a model of this spec. It comes before all else."""

@@ -7,18 +7,17 @@ fp8     w (e4m3), and w_scale_inv with one scale for each block of 128 x 128, as
 mxfp4   w_blocks and w_scales, each for all of a layer's experts, as gpt-oss has
 """
 
-import hashlib
 import json
 import math
 import re
-from functools import cached_property
+import zlib
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from minitune.errors import UserError
-from minitune.io.files import read_json
 from minitune.io.hub import ModelFiles
 from minitune.ops.mxfp4 import MXFP4_BLOCK, as_nf4_parts
 from minitune.ops.nf4 import BLOCK, NF4Parts, NF4Weight
@@ -49,7 +48,8 @@ class Checkpoint:
     def __init__(self, files: ModelFiles) -> None:
         self.shards = Shards(files)
         self.storage = Storage.read(files.config, self.shards.shard_of)
-        self.names = [name for name in self.shards.shard_of if not self._is_side_tensor(name)]
+        self.names = [name for name in self.shards.shard_of if not self._owner(name)]
+        self._checksums: dict[str, int] = {}  # the CRC-32 of each tensor that has been read
 
     def shape(self, name: str) -> tuple[int, ...]:
         if self._is_nf4(name):
@@ -62,7 +62,7 @@ class Checkpoint:
         """A dense tensor may still be a view of the file."""
         if self._is_nf4(name):
             return self._read_nf4(name).to(device)
-        tensor = self.shards.read(name).to(device)
+        tensor = self._read_stored(name).to(device)
         if self.storage.kind == "fp8" and tensor.dtype == torch.float8_e4m3fn:
             return self._dequantize_fp8(name, tensor)
         is_dense = tensor.is_floating_point() and tensor.element_size() >= 2
@@ -75,8 +75,8 @@ class Checkpoint:
     def read_mxfp4(self, name: str, expert: int, device: torch.device) -> NF4Weight:
         """One expert's matrix, [outputs, inputs]."""
         _, inputs, outputs = self._mxfp4_shape(name)
-        codes = self.shards.read(name)[expert]
-        exponents = self.shards.read(_mxfp4_scales(name))[expert]
+        codes = self._read_stored(name)[expert]
+        exponents = self._read_stored(_mxfp4_scales(name))[expert]
         if codes.dtype != torch.uint8 or exponents.dtype != torch.uint8:
             raise self.fault(name, "or its scales are not stored as bytes, as MXFP4 is")
         if exponents.max() == 255:  # the format's NaN
@@ -86,36 +86,37 @@ class Checkpoint:
     def is_quantized(self, name: str) -> bool:
         return self._is_nf4(name) or name + FP8_SCALES in self.shards
 
-    def fingerprint(self) -> str:
-        """Of config.json and the first bytes of up to 64 tensors: enough to tell a model from another tuning of it."""
-        return self._fingerprint
+    def checksums(self, names: Collection[str]) -> dict[str, int]:
+        """Of these weights' tensors, side tensors included. Only those that have not been read yet are read."""
+        keys = [key for key in self.shards.shard_of if (self._owner(key) or key) in names]
+        for key in keys:
+            if key not in self._checksums:
+                self._read_stored(key)
+        return {key: self._checksums[key] for key in keys}
 
-    @cached_property
-    def _fingerprint(self) -> str:
-        settings = json.dumps(read_json(self.shards.files.config), sort_keys=True)
-        digest = hashlib.sha256(settings.encode())
-        stride = math.ceil(len(self.names) / 64)
-        for name in sorted(self.names)[::stride]:
-            first_values = self.shards.read(name).flatten()[:1024].contiguous()
-            digest.update(first_values.view(torch.uint8).numpy().tobytes())
-        return digest.hexdigest()
+    def _read_stored(self, name: str) -> Tensor:
+        tensor = self.shards.read(name)
+        if name not in self._checksums:
+            self._checksums[name] = zlib.crc32(tensor.detach().flatten().contiguous().view(torch.uint8).numpy().data)
+        return tensor
 
     def fault(self, name: str, problem: str) -> UserError:
         """The error to raise for a tensor that is not as it should be."""
         where = self.shards.path(name) if name in self.shards else self.shards.origin
         return UserError(f"{where}: {name} {problem}. Download the model again, or choose another.")
 
-    def _is_side_tensor(self, name: str) -> bool:
+    def _owner(self, name: str) -> str | None:
+        """The weight that this is a side tensor of, if it is one."""
         if name.endswith(FP8_INPUT_SCALE):
-            return self.storage.kind == "fp8"
+            return name.removesuffix(FP8_INPUT_SCALE) + ".weight" if self.storage.kind == "fp8" else None
         if name.endswith(MXFP4_SCALES):
-            return name.removesuffix(MXFP4_SCALES) + MXFP4_CODES in self.shards
+            codes = name.removesuffix(MXFP4_SCALES) + MXFP4_CODES
+            return codes if codes in self.shards else None
         match = SIDE_TENSOR.fullmatch(name)
         if match is None or match["weight"] not in self.shards:
-            return False
-        if match["suffix"] == FP8_SCALES:
-            return self.storage.kind == "fp8"
-        return self.storage.kind == "nf4"
+            return None
+        kind = "fp8" if match["suffix"] == FP8_SCALES else "nf4"
+        return match["weight"] if self.storage.kind == kind else None
 
     def _is_nf4(self, name: str) -> bool:
         if self.storage.kind != "nf4":
@@ -138,7 +139,7 @@ class Checkpoint:
         """One of the tensors that make up a quantised weight, copied out of its file."""
         if name not in self.shards:
             raise self.fault(name, "is missing, and its quantised weight means nothing without it")
-        return self.shards.read(name).clone()
+        return self._read_stored(name).clone()
 
     def _quant_state(self, name: str) -> QuantState:
         try:

@@ -75,6 +75,7 @@ class KeyMapping:
         self.missing = [name for name, pieces in self.pieces.items() if not pieces]
 
         used = {piece.stored for pieces in self.pieces.values() for piece in pieces}
+        self.loaded = used | ({self.stored[HEAD]} if HEAD in self.stored else set())  # a tied head is compared
         unused = {name: stored for name, stored in self.stored.items() if stored not in used and name != HEAD}
         self.carried = [stored for name, stored in unused.items() if TOWER.match(name) or spec.is_carried(name)]
         carried = set(self.carried)

@@ -22,6 +22,7 @@ from minitune.models.decoder import Decoder
 from minitune.models.forks import is_ours
 from minitune.ops.nf4 import NF4Weight
 from minitune.weights.checkpoint import Checkpoint
+from minitune.weights.identity import BaseIdentity
 from minitune.weights.key_mapping import HEAD, KeyMapping, StoredWeights, Weight, dense
 
 
@@ -44,14 +45,18 @@ def load_weights(
     device: torch.device,
     seed: int,
     on_loaded: Callable[[str], None] | None = None,
-) -> StoredWeights:
+) -> BaseIdentity:
     """`on_loaded` is told of each weight once it is in place. Rows for `spec.extra_tokens` are left at zero."""
     slots = base_weights(model)
     stored = check_checkpoint(model, checkpoint)
+    identity = BaseIdentity(stored)
     experts_ending_at = _experts_by_last_weight(model)
     for name, slot in progress(slots.items(), "loading", unit="tensor"):
         loaded = _convert(stored.read(name, device), slot, model, stored.is_dense_on_purpose(name))
         _check_finite(loaded, name, model, stored)
+        is_frozen = isinstance(loaded, NF4Weight) or not loaded.requires_grad
+        if is_frozen and name not in (model.names.embedding_weight, HEAD):  # those two may get rows for new tokens
+            identity.remember(name, loaded)
         if isinstance(slot, FlatNF4) and isinstance(loaded, NF4Weight):
             loaded = FlatNF4.of(loaded)
         owner, _, attribute = name.rpartition(".")
@@ -75,7 +80,7 @@ def load_weights(
         for module in model.modules():
             if isinstance(module, LoRA):
                 module.initialize(generator, device)
-    return stored
+    return identity
 
 
 def _experts_by_last_weight(model: Decoder) -> dict[str, RoutedExperts]:

@@ -1,5 +1,6 @@
 """`config.json` and `generation_config.json` for a dense model that other programs will load and serve."""
 
+import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,11 @@ from minitune.models.decoder import Decoder
 from minitune.models.rotary import Rotary
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")  # the towers'
+# These change even a greedy answer, so a server that followed them would not give the answers that were scored.
+NOT_AS_SCORED = re.compile(
+    r".*penalty.*|.*no_repeat.*|.*suppress_tokens|bad_words_ids|sequence_bias|forced_.*|min_(length|new_tokens)|"
+    r"num_beam.*|_from_model_config"
+)
 
 
 def write_model_config(folder: Path, model: Decoder, base: ModelFiles, bos: int | None, stops: list[int]) -> None:
@@ -73,14 +79,20 @@ def code_files(config: dict[str, Any]) -> set[str]:
     return {f"{module}.py" for module in modules if module.isidentifier()}  # not a path, or another repository's code
 
 
+def processor_files(base: ModelFiles) -> list[Path]:
+    """Those of a multimodal model. This fetches them."""
+    paths = [path for path in map(base.find, PROCESSOR_FILES) if path]
+    if not paths and base.on_hub and base.listing is None:  # the hub is out of reach, and may well have some
+        raise base.lacks(PROCESSOR_FILES[0])
+    return paths
+
+
 def _copy_processor(base: ModelFiles, folder: Path) -> None:
     """Less any template of its own, which would stand in for the one that was trained with."""
-    for name in PROCESSOR_FILES:
-        path = base.find(name)
-        if path is not None:
-            settings = read_json(path)
-            settings.pop("chat_template", None)
-            write_json(folder / name, settings)
+    for path in processor_files(base):
+        settings = read_json(path)
+        settings.pop("chat_template", None)
+        write_json(folder / path.name, settings)
 
 
 def _copy_code(names: set[str], base: ModelFiles, folder: Path) -> None:
@@ -95,6 +107,4 @@ def _generation_config(base: ModelFiles) -> dict[str, Any]:
     path = base.find("generation_config.json")
     if path is None:
         return {}
-    settings = read_json(path)
-    settings.pop("_from_model_config", None)
-    return settings
+    return {key: value for key, value in read_json(path).items() if not NOT_AS_SCORED.fullmatch(key)}

@@ -102,6 +102,10 @@ class Shards:
         return tensors
 
 
+def read_metadata(path: Path) -> dict[str, str]:
+    return dict(_OpenFile(path).handle.metadata() or {}) if path.suffix == ".safetensors" else {}
+
+
 def _find_first(files: ModelFiles, candidates: tuple[str, ...]) -> Path:
     for candidate in candidates:
         path = files.find(candidate)

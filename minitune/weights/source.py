@@ -13,6 +13,7 @@ import torch
 
 from minitune.checks.choose import checked_backend, choose_dtype
 from minitune.config import Config, LoraConfig
+from minitune.config.settings import BaseOfAdapter
 from minitune.data.encoder import Encoder
 from minitune.data.templates.template import ChatTemplate
 from minitune.data.tokenizer.files import find_vocabulary
@@ -29,7 +30,9 @@ from minitune.ops.backend import Backend
 from minitune.weights.adapter import Adapter
 from minitune.weights.bundled import holds_both, report_which_is_used
 from minitune.weights.checkpoint import Checkpoint
-from minitune.weights.load import load_weights
+from minitune.weights.identity import BaseIdentity
+from minitune.weights.load import base_weights, load_weights
+from minitune.weights.model_config import PROCESSOR_FILES
 from minitune.weights.new_tokens import UsedTokens, prepare_token_rows, takes_new_rows
 from minitune.weights.storage import Storage
 from minitune.weights.trained import TrainedTensors
@@ -63,6 +66,9 @@ class ModelSource:
             self.spec = replace(self.spec, tied=False, untied=True)
         self.trained: TrainedTensors | None = self.adapter.tensors(self.spec) if self.adapter else None
         self.replaced = self.adapter.frozen_tensors(self.spec) if self.adapter else None  # of the base's weights
+        self.trained_on = self.adapter.trained_on if self.adapter else None
+        self.base_is_named = not isinstance(config.model, BaseOfAdapter)
+        self._identity: BaseIdentity | None = None
 
         # An adapter that comes with a tokenizer was trained with it, and may have tokens or a template of its own.
         self.tokenizer_files = self.files
@@ -106,14 +112,31 @@ class ModelSource:
         on_loaded: Callable[[str], None] | None = None,
     ) -> None:
         """Fills the model. `used` are the special tokens that it will be trained on, if it is to be trained."""
-        stored = load_weights(model, self.checkpoint, device, self.config.train.seed, on_loaded)
+        self._identity = load_weights(model, self.checkpoint, device, self.config.train.seed, on_loaded)
+        for name in self.trained.keys if self.trained else ():  # a frozen model may be given trained weights
+            self._identity.as_read.pop(name, None)
+
+        # Fetch what the result or its export will need, while there is little to lose and the hub is in reach.
         if self.config.train.method == "full" and not self.frozen:
-            for name in stored.carried:
-                self.checkpoint.shape(name)  # this fetches what the result will need, while there is little to lose
+            for name in self._identity.stored.carried:
+                self.checkpoint.shape(name)
+        for name in PROCESSOR_FILES if self.spec.multimodal and not self.frozen else ():
+            self.files.find(name)
+
         prepare_token_rows(model, self.tokenizer, self.new_tokens, self.trained, used)
         for tensors in (self.replaced, self.trained):
             if tensors:
                 tensors.load_into(model)
+
+    def identity(self, model: Decoder) -> BaseIdentity:
+        """Of the base, as the loaded model has it now."""
+        assert self._identity is not None
+        self._identity.find_changes(base_weights(model))
+        return self._identity
+
+    def check_base(self, identity: BaseIdentity) -> None:
+        if self.trained_on:
+            identity.check(self.trained_on, self.base_is_named)
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
@@ -123,11 +146,6 @@ class ModelSource:
             raise UserError(
                 f"model.name: config.json says that {self.files.name} is quantised, and its weights, which could not "
                 "be looked at before the download, are dense. Run the same command again."
-            )
-        trained_on = self.adapter.base_fingerprint if self.adapter else None
-        if trained_on and trained_on != checkpoint.fingerprint():
-            logger.warning(
-                f"model.adapter was trained on other weights, or another config.json, than {self.files.name} has."
             )
         return checkpoint
 

@@ -7,7 +7,8 @@ safetensors library wants a whole file's tensors in memory at once, which under 
 
 import json
 import math
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -17,6 +18,7 @@ from torch import Tensor
 from minitune.distributed.ranks import full_tensor
 from minitune.errors import RunError
 from minitune.io.atomic import write_json
+from minitune.weights.rounding import Weights
 from minitune.weights.shards import INDEX, SINGLE
 
 METADATA = {"format": "pt", "minitune_format": "1"}
@@ -48,7 +50,14 @@ class LazyTensors(NamedTuple):
         for key, tensor in tensors.items():
             saved_type = dtype if tensor.requires_grad else tensor.dtype
             slots[key] = torch.empty(tensor.shape, dtype=saved_type, device="meta")
-        return cls(slots, lambda key: full_tensor(tensors[key].detach()))
+
+        def fetch(key: str) -> Tensor:
+            whole = full_tensor(tensors[key].detach())
+            if whole.dtype == torch.float32 and slots[key].itemsize < whole.itemsize:
+                return Weights(whole.cpu(), base=None).rounded(dtype, key)
+            return whole
+
+        return cls(slots, fetch)
 
     def renamed(self, new_name: Callable[[str], str]) -> "LazyTensors":
         old_names = {new_name(key): key for key in self.slots}
@@ -62,21 +71,30 @@ def write_tensors(folder: Path | None, tensors: dict[str, Tensor], dtype: torch.
 
 
 def write_files(
-    folder: Path | None, slots: dict[str, Tensor], fetch: Callable[[str], Tensor], name: str | None = None
+    folder: Path | None,
+    slots: dict[str, Tensor],
+    fetch: Callable[[str], Tensor],
+    name: str | None = None,
+    metadata: dict[str, str] | None = None,
 ) -> None:
     """`slots` give the shapes and types. They go in one file called `name`, or else in a model's usual shards.
 
-    Ranks with no `folder` write nothing, and only help to gather.
+    Fetching may be a gather, which every rank must join in the same order. Ranks with no `folder` do only that.
     """
-    files = {name: slots} if name else _split_into_shards(slots)
-    for filename, contents in files.items():
-        ordered = _widest_type_first(contents)
-        if folder is None:
-            for key in ordered:
-                fetch(key)  # a gather, which every rank must join in the same order
-        else:
-            _write_file(folder / filename, ordered, fetch)
-    if folder is not None and len(files) > 1:
+    shards = {name: slots} if name else _split_into_shards(slots)
+    files = {filename: _widest_type_first(contents) for filename, contents in shards.items()}
+    tensors = (fetch(key) for contents in files.values() for key in contents)
+    if folder is None:
+        deque(tensors, maxlen=0)
+        return
+    try:
+        for filename, contents in files.items():
+            _write_file(folder / filename, contents, tensors, METADATA | (metadata or {}))
+    except OSError:
+        if torch.distributed.is_initialized():  # the other ranks must not be left waiting
+            deque(tensors, maxlen=0)
+        raise
+    if len(files) > 1:
         _write_index(folder / INDEX, files)
 
 
@@ -111,21 +129,20 @@ def _write_index(path: Path, files: dict[str, dict[str, Tensor]]) -> None:
     write_json(path, {"metadata": {"total_size": total_size}, "weight_map": shard_of})
 
 
-def _write_file(path: Path, slots: dict[str, Tensor], fetch: Callable[[str], Tensor]) -> None:
-    header = _header(slots)
+def _write_file(path: Path, slots: dict[str, Tensor], tensors: Iterator[Tensor], metadata: dict[str, str]) -> None:
+    header = _header(slots, metadata)
     with path.open("wb") as file:
         file.write(len(header).to_bytes(8, "little"))
         file.write(header)
         for key, slot in slots.items():
-            tensor = fetch(key)
-            values = tensor.to("cpu", slot.dtype)
-            if slot.dtype == torch.float16 and tensor.dtype != slot.dtype and not values.isfinite().all():
+            values = next(tensors).to("cpu", slot.dtype)
+            if slot.dtype == torch.float16 and not values.isfinite().all():
                 raise RunError(f"{key} is not finite in fp16, so it is not saved. Lower train.lr, or use bf16 or fp32.")
             file.write(_bytes_of(values, slot))
 
 
-def _header(slots: dict[str, Tensor]) -> bytes:
-    entries: dict[str, object] = {"__metadata__": METADATA}
+def _header(slots: dict[str, Tensor], metadata: dict[str, str]) -> bytes:
+    entries: dict[str, object] = {"__metadata__": metadata}
     start = 0
     for key, slot in slots.items():
         end = start + slot.nbytes

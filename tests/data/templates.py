@@ -60,7 +60,7 @@ SMALL = {
 PARAMETERS = {"type": "object", "properties": {"part": {"type": "string", "description": "Its name."}}}
 TOOLS = [{"type": "function", "function": {"name": "stock", "description": "Counts.", "parameters": PARAMETERS}}]
 SYSTEM = {"role": "system", "content": "Be brief."}
-MARKER = r"<[|｜][\w▁\"]+[|｜]?>|<\w+\|>|<\w+_of_turn>|\[/?[A-Z_]{4,}\]"
+MARKER = r"<[|｜][\w▁\"]+[|｜]?>|<\w+\|>|<\w+_of_\w+>|</assistant>|\[/?[A-Z_]{4,}\]"
 
 
 def source_of(name):

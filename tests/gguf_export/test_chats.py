@@ -17,7 +17,7 @@ import torch
 import minitune
 from minitune import Example
 from minitune.export.gguf.llama_cpp import serving
-from tests.support import newer, real
+from tests.support import newer, real, slow_but
 from tests.support.llama_cpp import MODELS, needs_llama_cpp, write_calm_model, write_sentencepiece
 from tests.support.tiny import TEMPLATE, all_logits, write_model, write_tokenizer
 
@@ -79,6 +79,24 @@ def test_every_stock_template(tmp_path):
             assert_llama_cpp_writes_our_prompts(*exported(folder, f"data.chat_template={path}"))
 
 
+@needs_llama_cpp
+@pytest.mark.parametrize("system", slow_but(SYSTEMS[1:2], SYSTEMS))
+def test_the_file_has_the_system_prompt_for_a_chat_that_has_none(system, tmp_path):
+    model, file = exported(write_model(tmp_path / "model"), with_system(system))
+    own = [{"role": "system", "content": "Mine."}, *TURNS]
+    with serving(file, 256) as server:
+        assert system in model.full_prompt(TURNS) and server.prompt_for(TURNS) == model.prompts.encode(TURNS)
+        assert server.prompt_for(own) == model.prompts.encode(own)
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("setting", ["data.text={text}", "data.chat_template=none"])
+def test_a_model_of_plain_text_is_served_no_chat(setting, tmp_path):
+    model, file = exported(write_model(tmp_path / "model"), setting)
+    with serving(file, 256) as server:
+        assert server.prompt_for(TURNS[:1]) == model.prompts.encode("Turn 0.")
+
+
 @pytest.mark.parametrize("system", SYSTEMS)
 def test_a_system_prompt_adds_no_line_of_its_own_to_the_modelfile(system, tmp_path):
     _, file = exported(write_model(tmp_path / "model"), with_system(system))
@@ -86,7 +104,8 @@ def test_a_system_prompt_adds_no_line_of_its_own_to_the_modelfile(system, tmp_pa
     is_quoted = f'SYSTEM """{system}"""\n' in text
     assert is_quoted == (system in SYSTEMS[:2])
     words = [line.split()[0] for line in text.replace(system, "").splitlines()]
-    assert words == ["FROM", "SYSTEM" if is_quoted else "#", "TEMPLATE", "PARAMETER", "PARAMETER", "#"]
+    assert words == ["FROM", "SYSTEM" if is_quoted else "#", "TEMPLATE", *["PARAMETER"] * 3, "#"]
+    assert "\nPARAMETER repeat_penalty 1\n" in text
 
 
 def test_a_modelfile_is_replaced_only_if_it_is_this_files_and_unedited(tmp_path, capsys):

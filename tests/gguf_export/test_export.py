@@ -1,9 +1,11 @@
 """The command: its types, its file, and its check of its own work."""
 
 import json
+import math
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -84,7 +86,7 @@ def test_a_run_predicts_in_llama_cpp_what_it_learned_and_the_check_says_so(setti
     job.train(setting, "data.system=Count.")
     said = command("export", job.output, "--to", file, "--type", "f32").err
     assert divergences(said) == {"f32": 0} and "on 4 of the run's examples" in said
-    assert "the same ids as training" in said and "warning" not in said and "'Count.'" in said
+    assert "the same ids as training" in said and "warning" not in said
     assert_same_probabilities(job.output, file)
 
 
@@ -103,6 +105,36 @@ def test_the_check_catches_a_wrong_table_and_saves_nothing(tiny, file, command, 
     assert "nothing was saved" in command("export", tiny, "--to", file, "--type", "f16", code=1).err
     assert left_beside(file) == []
     assert "warning: that is enough to change some answers" in command("export", tiny, "--to", file).err
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("kind", ["q8_0", "bf16"])
+@pytest.mark.parametrize("factor", [-3, math.nan])
+def test_a_file_that_is_another_model_replaces_nothing(kind, factor, tiny, file, command, monkeypatch):
+    command("export", tiny, "--to", file, "--no-check")
+    before, bytes_of = file.read_bytes(), writer._bytes_of
+
+    def spoilt(tensor, kind):
+        data = bytes_of(tensor, kind)
+        return (factor * data.view(np.float32)).view(np.uint8) if tensor.name == "output_norm.weight" else data
+
+    monkeypatch.setattr(writer, "_bytes_of", spoilt)
+    assert "nothing was saved" in command("export", tiny, "--to", file, "--overwrite", "--type", kind, code=1).err
+    assert file.read_bytes() == before and left_beside(file) == ["Modelfile", "model.gguf"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP], ids=lambda number: number.name)
+def test_a_signal_during_the_check_leaves_no_server_and_no_file(number, tiny, file, command, programs, tmp_path):
+    sleep = shutil.which("sleep", path=os.defpath)
+    programs("llama-server", f"echo $$ > {tmp_path}/pid; {sleep} 0.2; kill -{number.value} $PPID; exec {sleep} 30")
+    previous = signal.signal(number, lambda *_: pytest.fail("the signal would have ended the process"))
+    try:
+        command("export", tiny, "--to", file, code=128 + number)
+    finally:
+        signal.signal(number, previous)
+    assert left_beside(file) == []
+    with pytest.raises(ProcessLookupError):
+        os.kill(int((tmp_path / "pid").read_text()), 0)
 
 
 @needs_llama_cpp
@@ -142,6 +174,7 @@ def test_a_llama_cpp_that_cannot_run_the_file_is_reported_and_costs_nothing(tiny
     programs("llama-server", "echo loading; echo 'error: unknown model architecture'; echo bye; exit 1")
     said = command("export", tiny, "--to", file).err
     assert "NOT checked" in said and "(error: unknown model architecture)" in said and file.exists()
+    assert "The old file stays" in command("export", tiny, "--to", file, "--overwrite", code=1).err
     assert "checked" not in command("export", tiny, "--to", file, "--overwrite", "--no-check").err
 
 

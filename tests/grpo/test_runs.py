@@ -99,7 +99,9 @@ def test_a_reward_is_called_as_trl_calls_it(job, row, settings, prompt, expected
     minitune.train(job.config, "train.steps=1", *settings, rewards=[reward])
     (call,) = calls
     assert (call["prompts"], call["expected"], call["extra"]) == ([prompt] * 4, [expected] * 4, [[1, 2]] * 4)
-    assert vars(call["trainer_state"]) == {"global_step": 0, "max_steps": 1} and job.metrics("reward") == [1.5]
+    assert (call["trainer_state"].global_step, call["trainer_state"].max_steps) == (0, 1) and job.metrics("reward") == [
+        1.5
+    ]
     for completion in call["completions"]:
         assert isinstance(completion, str) if isinstance(prompt, str) else completion[0]["role"] == "assistant"
 
@@ -150,7 +152,6 @@ def test_what_cannot_work_is_refused(job, settings, rows, message, capsys):
     ("reward", "settings", "why"),
     [
         (0.0, ["grpo.max_tokens=1", "grpo.temperature=0.01"], "cut off at grpo.max_tokens"),
-        (None, [], "returned None"),
         (1.0, ["grpo.max_tokens=40"], "too hard or too easy"),
     ],
 )
@@ -251,3 +252,26 @@ def test_the_gsm8k_recipe_fits_a_24_gb_gpu(tmp_path, capsys):
     write_tokenizer(write_config(tmp_path, config).parent)
     data = [f"data.{part}={real('data/gsm8k-test.jsonl')}" for part in ("train", "eval")]
     assert planned(capsys, "--config", "gsm8k-grpo", "--gpu", "4090", f"model.name={tmp_path}", *data)["fits"]
+
+
+def test_a_reward_that_exits_costs_no_training(job, capsys):
+    job.rewards.write_text(
+        "def f(completion_ids, trainer_state):\n"
+        "    return exit() if trainer_state.epoch == 1 else [ids[0] for ids in completion_ids]"
+    )
+    assert "f raised SystemExit" in job.refusal(capsys, f"grpo.rewards={job.rewards}:f", code=1)
+    assert (job.output / "checkpoints" / "step-000000002").exists()
+
+
+@pytest.mark.parametrize(("steps", "scored_steps", "last"), [(1, 0, None), (30, 0, 2), (30, 1, 22)])
+def test_a_run_whose_rewards_are_all_none_stops(job, steps, scored_steps, last):
+    def reward(completions, trainer_state):
+        return [1 if trainer_state.global_step < scored_steps else None] * len(completions)
+
+    with pytest.raises(minitune.RunError, match="every reward returned None"):
+        minitune.train(job.config, f"train.steps={steps}", "grpo.max_tokens=1", rewards=[reward])
+    assert max(job.metrics("step"), default=None) == last and not (job.output / "adapter").exists()
+
+
+def test_a_weight_that_makes_the_reward_huge_gets_a_message(job, capsys):
+    assert "Lower grpo.reward_weights" in job.refusal(capsys, "grpo.reward_weights=[1e308]", code=1)

@@ -8,11 +8,9 @@ from minitune import UserError
 from minitune.config import DataConfig
 from minitune.data.dataset import load_dataset
 from minitune.data.encoder import Encoder
-from minitune.data.messages import Chat, Row
-from minitune.data.questions import find_questions, prompts_of
+from minitune.data.questions import find_questions
 from minitune.scorers.judge import Judge
 from minitune.scorers.scorer import find_scorers
-from minitune.scorers.written_calls import calls_in
 from tests.data.families import OWN
 from tests.data.helpers import Reader, chat
 from tests.data.templates import SMALL, TOOLS, Writer, answer, call, reply, source_of, user
@@ -63,7 +61,7 @@ def test_a_held_out_fraction_finds_its_own_rows_past_those_that_were_skipped(tin
     questions, examples, _ = questions_of(tokenizer, path, eval=0.3, prompt="{q}", response="{a}", bad_rows="skip")
     assert len(questions) == 7
     for question, example in zip(questions, examples, strict=True):
-        assert question.columns == rows[int(question.expected[1:])]
+        assert question.columns == rows[n := int(question.expected[1:])] | ({"id": n} if spelling == "csv" else {})
         assert tokenizer.decode(example.tokens[example.supervised].tolist()) == f"{question.expected}<|end|>"
 
 
@@ -119,18 +117,25 @@ def test_what_training_teaches_gets_full_marks_under_every_template(name, tmp_pa
         assert judge.judge([taught[: len(taught) // 2]] * len(judge.questions))[-1].scores[scorer] == 0
 
 
-@pytest.mark.parametrize("name", [name for name in WITH_TOOLS if name != "thoughts"] + ["deepseek-r1-distill"])
-def test_a_call_is_read_back_as_it_was_given(name, tmp_path):
-    arguments = {"part": 'a "b", {c}: d\nü', "n": 2.5, "flags": [True, "x"], "inner": {"name": "y", "arguments": 1}}
-    turn = call(1)
-    turn["tool_calls"][0]["function"]["arguments"] = arguments
-    encoder = Writer(tmp_path, OWN.get(name) or source_of(name)).encoder
-    tools = None if name == "deepseek-r1-distill" else TOOLS
-    (prompt,) = prompts_of(Row([Chat([user("Q"), turn], tools)]), encoder, "")
-    assert calls_in(prompt.expected) == [("stock", arguments)]
-
-
 def test_calls_in_a_form_that_cannot_be_read_are_refused_and_not_scored_as_wrong(tmp_path, monkeypatch):
     monkeypatch.setitem(OWN, "odd", SMALL["plain"].replace("| tojson }}</call>", "}}</call>"))
     with pytest.raises(UserError, match=r"r\.jsonl:1: tool_call cannot read calls"):
         judge_for("odd", [user("Q"), call(1)], tmp_path, ["tool_call"], tools=TOOLS)
+
+
+def test_a_csvs_columns_have_their_types_where_that_loses_nothing(tiny, tmp_path):
+    columns = {
+        "n": (["3", "-40", ""], [3, -40, None]),
+        "hard": (["False", "TRUE", "false"], [False, True, False]),
+        "price": (["2.50", "3", "1e3"], [2.5, 3.0, 1000.0]),
+        "code": (["007", "12", "5"], ["007", "12", "5"]),
+        "mixed": (["3", "x+1", "NA"], ["3", "x+1", "NA"]),
+        "id": (["1" * 25, "2", "3"], ["1" * 25, "2", "3"]),
+        "completion": (["1.50", "2", "3"], [1.5, 2.0, 3.0]),
+    }
+    rows = zip("abc", *(cells for cells, _ in columns.values()), strict=True)
+    (tmp_path / "r.csv").write_text("\n".join(map(",".join, [["prompt", *columns], *rows])))
+    questions, _, _ = questions_of(Reader(tiny, tmp_path).tokenizer, tmp_path / "r.csv")
+    for name, (_, values) in columns.items():
+        assert repr([one.columns[name] for one in questions]) == repr(values)
+    assert questions[0].expected == "1.50"

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 import minitune
 from minitune.config.reader import read_config
 from minitune.run import plot
+from minitune.run.saver import Saver
 from tests.support import assert_all_close
 from tests.support.jobs import ROWS, Job, write_jsonl
 
@@ -165,19 +166,86 @@ def test_a_recipes_scorers_go_with_its_held_out_data():
 def test_the_result_is_the_best_evaluations_weights(job, method, best, capsys):
     expected = job.train(f"train.method={method}", "train.steps=2", *STEADY)
     sign = -1 if best[0] == "-" else 1
-    settings = scripted(job, [sign * score for score in (1, 2, 5, 5, 3)])
+    settings = scripted(job, [sign * score for score in (1, 2, 5, 4, 3)])
     assert_all_close(job.train(f"train.method={method}", *settings, f"eval.best={best}"), expected, 0)
     assert "The result has the weights of step 2." in capsys.readouterr().out
     assert checkpoints_of(job) == ["best-2", "step-4"] and summary_of(job)["result_step"] == 2
 
 
 def test_step_0_may_win_and_that_is_reported(job, capsys):
-    saved = job.train(*scripted(job, [3, 1, 3]), "eval.best=scripted")
+    saved = job.train(*scripted(job, [3, 1, 2]), "eval.best=scripted")
     assert "this run did not improve its scripted" in capsys.readouterr().out
     assert not any(tensor.any() for name, tensor in saved.items() if "lora_B" in name)
 
 
-SCORES = [1, 0, 4, 2, 3, 9, 9]
+def test_the_lower_eval_loss_breaks_a_tie(job):
+    job.train(*overfitting(job), "eval.metrics=exact_match", "eval.best=exact_match", SHORT)
+    losses = job.metrics("eval_loss")
+    assert not any(job.metrics("eval_exact_match")) and 0 < summary_of(job)["result_step"] == losses.index(min(losses))
+
+
+def test_the_limit_on_answers_suits_the_data(job):
+    long = "one two three " * 40
+    model = minitune.load(json.loads(job.config.read_text())["model"]["name"], "model.dtype=fp32")
+    model.stops = [-1]
+    (answer,) = model.evaluate([{"prompt": "Count.", "completion": long}], metrics=[answer_length]).answers
+    assert 256 < len(model.tokenizer.encode(long)) < answer.scores["answer_length"]
+
+
+def answer_length(completion_ids):
+    return list(map(len, completion_ids))
+
+
+@pytest.mark.parametrize("fate", ["damaged", "missing"])
+def test_a_run_does_not_go_on_without_its_best(job, fate, capsys):
+    expected = job.train("train.steps=1", *STEADY)
+    settings = *scripted(job, [0, 5, 1, 2]), "eval.best=scripted"
+    shutil.rmtree(job.output)
+    for _ in range(2):
+        assert job.exit_code(*settings, "train.max_time=0.001s") == 0
+    best = job.output / "best" / "step-000000001"
+    copy = shutil.copytree(best, job.folder / "copy")
+    shutil.rmtree(best) if fate == "missing" else (best / "model.safetensors").write_bytes(b"")
+    assert f"{best} had the best scripted so far, and is {fate}" in job.refusal(capsys, *settings)
+    shutil.copytree(copy, best, dirs_exist_ok=True)
+    assert job.exit_code(*settings) == 0
+    assert_all_close(job.saved(), expected, 0)
+
+
+@pytest.mark.parametrize("scores", [[0, 1, 2, 3], [0, 1, 3, 2]])
+@pytest.mark.parametrize("save_every", ["1", "null"])
+def test_a_kill_just_after_the_result_is_mended_by_the_same_command(job, scores, save_every, monkeypatch):
+    def outcome():
+        timeless = {key: value for key, value in summary_of(job).items() if key not in ("seconds", "peak_memory_bytes")}
+        for key in ("before", "result", "last", "best") if save_every == "null" else ():
+            del timeless[key]["scores"]
+        return timeless, checkpoints_of(job)
+
+    def killed(saver, chosen):
+        finish(saver, chosen)
+        raise SystemExit
+
+    settings = *scripted(job, scores), "eval.best=scripted", f"train.save_every={save_every}"
+    job.train(*settings)
+    expected, finish = outcome(), Saver.finish
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(Saver, "finish", killed)
+        job.train(*settings)
+    assert not summary_of(job)["finished"]
+    assert job.exit_code(*settings) == 0 and outcome() == expected
+
+
+def test_a_figure_of_the_whole_set_is_shown_as_the_number(job, command):
+    (job.folder / "mine.py").write_text("def f(completions, log_metric):\n log_metric('f1', 1)\n return [0] * 10")
+    settings = f"eval.metrics={job.folder / 'mine.py'}:f", SHORT
+    assert "f.f1: 1 before, and 1 after." in command("train", "--config", job.config, *settings).out
+    assert job.metrics("eval_f.f1") == [1, 1] and list(summary_of(job)["result"]["scores"]) == ["f"]
+    found = json.loads(command("eval", job.output, *settings, "--json").out)
+    assert found["tuned"]["f.f1"] == 1 and list(found["intervals"]["tuned"]) == ["f"]
+    assert found["wrong"][0]["scores"] == {"f": 0} and "1 of 1," not in command("eval", job.output, *settings).out
+
+
+SCORES = [1, 0, 4, 2, 3, 9, 8]
 
 
 @pytest.mark.parametrize("stops_at", [None, 1, 2, 3])

@@ -1,5 +1,6 @@
 """The built-in scorers, how a user's are found and called, and the intervals."""
 
+import asyncio
 import functools
 import math
 import sys
@@ -11,7 +12,7 @@ import torch
 from minitune import UserError
 from minitune.scorers.builtin import BUILT_IN
 from minitune.scorers.judge import Mean
-from minitune.scorers.scorer import Scorer, ScorerError, as_settings, find_scorers
+from minitune.scorers.scorer import Scorer, ScorerError, TrainerState, as_settings, find_scorers
 
 CALL = '<tool_call>{"name": "f", "arguments": {"a": 1, "b": "x"}}</tool_call>'
 OTHER_CALL = '<tool_call>{"name": "g", "arguments": {}}</tool_call>'
@@ -35,10 +36,10 @@ CASES = {  # what was written, what was expected, and the score
         (r"\boxed{2\pi}", "2", 0),
         ("It is \N{MINUS SIGN}3", "-$3", 1),
         ("pages 10-3", "-3", 0),
-        ("1,2,3", "3", 1),
+        ("1,2,3", "3", 0),
         ("Done...5", "5", 1),
         ("15%", "15", 1),
-        ("3/0", "0", 1),
+        ("3/0", "0", 0),
         ("9" * 5000, "9" * 4999 + "8", 0),
         ("12345678901234567891", "12345678901234567890", 0),
         ("<think>It is 5", "5", 0),
@@ -74,14 +75,21 @@ CASES = {  # what was written, what was expected, and the score
         (CALL + CALL, CALL + OTHER_CALL, 0),
         (CALL + CALL, CALL, 0),
         (f"<think>{CALL}</think>No.", CALL, 0),
-        ("Hello", "Hello", None),
+        ("Hi", "Hello", 1),
+        (CALL, "Hello", 0),
+        (CALL[:30], "Hello", 0),
+        ("<think>Hm", "Hello", 0),
+        (f"<think>{CALL}</think>Hi", "Hello", 1),
     ],
 }
 
 
 def scores_of(function, completions, expected=None):
     lists = {"prompts": completions, "completions": completions, "expected": expected or completions}
-    return Scorer("it", function)(lists, [f"rows.csv:{i + 2}" for i in range(len(completions))], step=7)
+    scores, figures = Scorer("it", function)(
+        lists, [f"rows.csv:{i + 2}" for i in range(len(completions))], TrainerState(7)
+    )
+    return scores | figures
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
@@ -107,9 +115,27 @@ def test_a_function_may_be_written_as_for_trl():
         return [True, None]
 
     completions = ["a", "b"]
-    assert scores_of(waits, completions) == {"it": [1, None], "it.step": [7, None]} and completions == ["a", "b"]
+    assert scores_of(waits, completions) == {"it": [1, None], "it.step": 7} and completions == ["a", "b"]
     for array in (np.array, torch.tensor):
         assert scores_of(lambda completions, array=array: array([0.5, 2]), completions) == {"it": [0.5, 2]}
+
+
+def test_async_scorers_share_one_loop():
+    semaphore = asyncio.Semaphore(1)
+
+    async def judged(text):
+        async with semaphore:
+            await asyncio.sleep(0)
+            return len(text)
+
+    async def limited(completions):
+        return await asyncio.gather(*map(judged, completions))
+
+    assert [scores_of(limited, ["a", "bb"]) for _ in range(2)] == [{"it": [1, 2]}] * 2
+
+
+async def exits_later(completions):
+    sys.exit(0)
 
 
 @pytest.mark.parametrize(
@@ -119,6 +145,9 @@ def test_a_function_may_be_written_as_for_trl():
         (lambda completions: 1.0, "returned a float for 2 answers"),
         (lambda completions: [1.0], "returned 1 value for 2 answers"),
         (lambda completions: [1.0, math.nan], "rows.csv:3: the scorer it returned nan"),
+        (lambda completions: [1e308, 1e308], r"rows.csv:2: the scorer it returned 1e\+308. Return a finite"),
+        (lambda completions: sys.exit(), "it raised SystemExit"),
+        (exits_later, "it raised SystemExit"),
         (lambda completions: ["1", 1], "rows.csv:2: the scorer it returned '1'"),
     ],
 )
@@ -152,8 +181,11 @@ def test_a_scorer_that_cannot_be_found_is_refused(setting, words, tmp_path, monk
 
 
 def test_a_function_goes_by_its_own_name():
-    scorers = find_scorers("metrics", *as_settings(["number", functools.partial(scores_of, 1), lambda: 0]))
-    assert [scorer.name for scorer in scorers] == ["number", "scores_of", "lambda"]
+    partials = [functools.partial(scores_of, n) for n in (1, 2)]
+    functions = ["number", *partials, lambda: 0, lambda: 1]
+    scorers = find_scorers("metrics", *as_settings(functions))
+    assert [scorer.name for scorer in scorers] == ["number", "scores_of", "scores_of_2", "lambda", "lambda_2"]
+    assert [scorer.function for scorer in scorers[1:]] == functions[1:]
 
 
 @pytest.mark.parametrize(

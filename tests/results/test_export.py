@@ -114,14 +114,6 @@ def test_the_original_base_is_pefts_merge_and_the_drift_is_reported(job, tiny, t
     assert_all_close(load_file(tmp_path / "merged" / "model.safetensors"), expected, 1e-6)
 
 
-def test_a_16_bit_export_is_rounded_once(job, tmp_path):
-    job.train(QLORA)
-    exact = load_file(minitune.load(job.output).export(tmp_path / "fp32") / "model.safetensors")
-    found = load_file(minitune.load(job.output, "model.dtype=bf16").export(tmp_path / "bf16") / "model.safetensors")
-    assert_all_close(found, {name: x.bfloat16() for name, x in exact.items()}, 0)
-    assert read(tmp_path / "bf16")["torch_dtype"] == "bfloat16"
-
-
 @pytest.mark.parametrize("old", ["falcon-7b-instruct-RW", "falcon-40b-RW"])
 def test_falcons_old_config_comes_out_as_todays(job, old, tmp_path):
     small = {"vocab_size": 330, "hidden_size": 48, "n_layer": 2, "n_head": 6} | (

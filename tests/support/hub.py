@@ -71,6 +71,7 @@ def hub(tiny, tmp_path, monkeypatch):
         server.failures = {"listing": [], "file": []}  # the statuses that the next such requests get
         for name in ("pytorch_model.bin", "tokenizer.model", "model.onnx", "modeling.py"):
             (server.folder / name).write_text("not needed")
+        server.handle_error = lambda *_: None  # a client that hangs up would be reported in the next test
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")

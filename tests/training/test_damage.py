@@ -160,6 +160,8 @@ def test_a_damaged_result_is_not_called_finished_and_can_be_written_again(job, m
     if damage is zero_the_middle:  # it still loads
         assert main(["eval", str(job.output)]) == 0
         assert f"{path} does not match its checksum" in capsys.readouterr().err
+        assert main(["export", str(job.output), "--to", str(job.folder / "merged")]) == 2
+        assert main(["export", str(path.parent), "--to", str(job.folder / "merged")]) == 0
 
     path.parent.rename(job.folder / "damaged")
     assert job.exit_code(setting) == 0

@@ -257,3 +257,30 @@ def test_ranks_save_when_their_terminal_closes(job, request):
         assert command.wait(timeout=600) == 129 and checkpoints(job) == job.metrics("step")[-1:]
     finally:
         command.kill()
+
+
+@pytest.mark.usefixtures("quick_ranks")
+@pytest.mark.parametrize("when", ["in a file", pytest.param("at its folder", marks=SLOW)])
+def test_under_fsdp_no_room_for_a_checkpoint_does_not_cost_the_result(job, when):
+    def filling(parameters, config):
+        """It runs in each rank."""
+        bytes_of, count = write._bytes_of, iter(range(10**6))
+
+        def until_full(*arguments):
+            if next(count) == 3:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            return bytes_of(*arguments)
+
+        if when == "in a file":
+            write._bytes_of = until_full
+        return torch.optim.SGD(parameters)
+
+    def blocking(line):
+        if when == "at its folder":
+            (job.output / "checkpoints").touch()
+
+    minitune.train(job.config, optimizer=lambda parameters, config: torch.optim.SGD(parameters))
+    expected = job.saved()
+    minitune.train(job.config, *TWO_RANKS, optimizer=filling, on_step=blocking, restart=True)
+    assert_all_close(job.saved(), expected, 1e-4)
+    assert not list(job.output.glob("checkpoints/*"))

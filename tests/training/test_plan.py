@@ -88,7 +88,9 @@ def test_when_nothing_fits_it_says_what_to_lower_and_exits_with_0(eight_b, capsy
     assert main(["plan", eight_b, "train.offload=none", "train.batch_size=1", "--gpu", "T4"]) == 0
     said = capsys.readouterr().out
     assert "does not fit" in said and "leave train.offload at auto" in said and "model.quantize=nf4" in said
-    assert main(["plan", eight_b, "--gpu", "h10"]) == 2 and "Did you mean h100" in capsys.readouterr().err
+    assert main(["plan", eight_b, "--gpu", "4070"]) == 2
+    said = capsys.readouterr().err
+    assert "Did you mean" not in said and "set train.memory" in said and "3090, a10, l4, 4090" in said
 
 
 def test_a_hopeless_job_is_refused_before_the_download(job, tiny, tmp_path, capsys):
@@ -139,3 +141,14 @@ def test_running_out_of_memory_leaves_the_checkpoint_and_names_the_setting(job, 
     setting = said[said.index("train.memory=") :].split()[0]
     assert job.exit_code(model, setting) == 0 and "recompute none" not in capsys.readouterr().err
     assert_all_close(job.saved(), expected, 1e-5)
+
+
+@pytest.mark.slow
+def test_it_says_what_would_keep_the_weights_on_the_gpus(capsys):
+    command = ["plan", f"model.name={real('configs/Llama-3.1-70B-Instruct')}", "model.quantize=nf4", "train.devices=2"]
+    assert main([*command, "--gpu", "4090"]) == 0
+    said = capsys.readouterr().out
+    assert "offload all" in said and "RAM for each device" in said and "The 2 devices together offload" in said
+    for advice in ("train.optimizer=adamw8bit", "lora.rank=8"):
+        assert advice in said and main([*command, advice, "--gpu", "4090"]) == 0
+        assert "offload activations" in capsys.readouterr().out

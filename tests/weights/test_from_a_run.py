@@ -101,7 +101,7 @@ def test_another_base_is_reported_or_refused(job, tiny, tmp_path, capsys):
     retuned = shutil.copytree(tiny, tmp_path / "retuned")
     edit(retuned, lambda tensors: tensors["model.norm.weight"].add_(0.1))
     job.train(start, f"model.name={retuned}")
-    assert "was trained on other weights" in capsys.readouterr().err
+    assert "retuned are not those that" in capsys.readouterr().err
 
 
 def test_runs_that_have_no_adapter_to_give(job, tmp_path, capsys):

@@ -137,5 +137,5 @@ def test_yarns_attn_factor_is_passed_over_as_in_transformers_and_said(tmp_path, 
     plain = read_spec(write_config(tmp_path, LLAMA | {"rope_scaling": YARN}))
     assert not capsys.readouterr().err
     spec = read_spec(write_config(tmp_path, LLAMA | {"rope_scaling": YARN | {"attn_factor": 0.878}}))
-    assert "attn_factor is not applied. minitune follows transformers" in capsys.readouterr().err
+    assert "attn_factor is not applied. transformers ignores it" in capsys.readouterr().err
     assert torch.equal(*(x.rotary.tables(torch.arange(9))[0] for x in (spec, plain)))

@@ -9,14 +9,14 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from minitune.data.files.json_files import read_json_line
-from minitune.data.files.record import WRITTEN_AS_TEXT, Record, as_plain_text, is_turn
+from minitune.data.files.record import WRITTEN_AS_TEXT, Record, as_plain_text, folded, is_turn
 from minitune.errors import UserError, first_line
 from minitune.io.atomic import atomic_write
 
@@ -40,6 +40,16 @@ def write_rows(rows: Iterable[Mapping[str, Any]], label: str, folder: Path) -> P
             digest.update(line)
             file.write(line)
     return unnamed.replace(folder / f"{label}-{digest.hexdigest()[:16]}.rows.jsonl")
+
+
+def copy_rows(source: Path, target: Path, columns: Collection[str] | None) -> None:
+    """With only these columns, by their folded names, or with all."""
+    target.parent.mkdir(exist_ok=True)
+    with atomic_write(target) as partial, source.open("rb") as lines, partial.open("wb") as file:
+        for line in lines:
+            row = json.loads(line)
+            kept = {name: cell for name, cell in row.items() if columns is None or folded(name) in columns}
+            file.write(_as_line(kept, target.name))
 
 
 def is_written_rows(path: str) -> bool:

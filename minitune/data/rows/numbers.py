@@ -23,6 +23,7 @@ LARGEST = float(np.finfo(np.float32).max)
 NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]+)?")  # `float` alone would take 1_5 for 15
 NUMBER_WITH_COMMA = re.compile(r"[+-]?[0-9.]*,[0-9.,]+")
 BOOLEANS = {"true": 1.0, "false": 0.0}
+SPREADSHEET_ERROR = re.compile(r"#(N/A|NV|[A-Z][A-Z/0]+[!?])|Err:[0-9]+")  # such as #DIV/0!
 LABEL = "label"  # its name in `Example.columns`: 1 for good, and 0 for bad
 IS_GOOD = dict.fromkeys(GOOD_LABELS, True) | dict.fromkeys(BAD_LABELS, False)
 

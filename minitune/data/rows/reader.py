@@ -36,6 +36,7 @@ from minitune.data.rows.cells import Cells
 from minitune.data.rows.fields import Fields, Place, is_empty
 from minitune.data.rows.joining import Side, as_turns, joined, with_context, with_shared_prompt
 from minitune.data.rows.mapping import KEYS, ColumnMapping, column_named
+from minitune.data.rows.numbers import SPREADSHEET_ERROR
 from minitune.data.rows.parts import is_parts
 from minitune.data.rows.spellings import ANSWER_COLUMNS, CHAT_COLUMNS, PAIR_COLUMNS, PAIR_PROMPT_COLUMNS
 from minitune.data.rows.tools import read_tools
@@ -122,6 +123,10 @@ class RowReader:
         """Each of a chat's answers is asked for, unless it ends in a question or a column has the right answer."""
         given = [] if "response" in self.mapping else map(cells.peek, spellings.EXPECTED_COLUMNS)
         expected = next((as_text(cell).strip() for cell in given if not is_empty(cell)), None)
+        own = conversation.answer if isinstance(conversation, Text) else conversation.messages[-1]["content"]
+        error = SPREADSHEET_ERROR.fullmatch(expected or own.strip())
+        if error:
+            raise cells.error(f"the answer is {error[0]}, a spreadsheet's error. Mend its formula, or remove the row.")
         if isinstance(conversation, Text):
             return Row([conversation], cells.record.columns, expected)
         turns = conversation.messages
@@ -405,6 +410,7 @@ class RowReader:
                 continue
             is_plain = isinstance(conversation, Text) and not conversation.prompt
             if MEDIA_MARKER.search(repr(conversation)) or not (is_plain or "prompt" in self.mapping):
+                row.cells.take(column)  # it decides the row's fate
                 raise row.cells.error(
                     f"`{column}` goes with this row, and minitune reads only text. "
                     f"To train on the text alone, set data.ignore_keys=[{column}]."

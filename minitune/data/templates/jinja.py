@@ -88,3 +88,14 @@ def _to_json(
     if (indent or 0) > MOST_INDENT or len("".join(separators or ())) > MOST_INDENT:
         raise OutOfFuel
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def as_literal(value: Any) -> str:
+    """Jinja's are JSON's, but for `none`. A brace in a string is text there, so users' text cannot end the tag."""
+    if value is None:
+        return "none"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{as_literal(key)}: {as_literal(inner)}" for key, inner in value.items()) + " }"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(as_literal, value)) + "]"
+    return json.dumps(value, ensure_ascii=False)

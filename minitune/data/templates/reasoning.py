@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from minitune.data.messages import END_THINK, THINK, Message
+from minitune.data.templates.tool_calls import FIRST, calling
 
 SWITCHES = ("thinking", "enable_thinking")  # the variables that give a template's prompt for thinking
 IN_PARTS = "parts"
@@ -42,8 +43,29 @@ class Reasoning:
             is_opened = before.lstrip().startswith(opening)  # or else the prompt may have had that tag
             speaks_of_tags = opening.partition(">")[0] in before or before.endswith((" ", "`", '"', "'"))
             if is_opened or not speaks_of_tags:
-                return before.lstrip().removeprefix(opening).strip(), answer.lstrip().removeprefix(self.lead)
-        return "", content.removeprefix(self.lead)
+                return before.lstrip().removeprefix(opening).strip(), self._without_lead(answer.lstrip())
+        return "", self._without_lead(content)
+
+    def _without_lead(self, answer: str) -> str:
+        """A model may put more before the lead's last marker, as in <|channel|>final <|constrain|>json<|message|>."""
+        start, bracket, marker = self.lead.rpartition("<")
+        header = (
+            re.match(f" ?{re.escape(start.strip())}.{{0,40}}?{re.escape(bracket + marker)}", answer) if start else None
+        )
+        return answer[header.end() :] if header else answer.removeprefix(self.lead)
+
+    def is_in_round(self, messages: list[Message], i: int) -> bool:
+        """Whether answer i has reasoning, or must follow the prompt for it all the same.
+
+        Gemma 4's switch is in the system turn, so it holds for all the calls and answers that follow a question.
+        """
+        if self.is_in(messages[i]):
+            return True
+        while self.key and i > 0 and messages[i - 1]["role"] != "user":
+            i -= 1
+            if self.is_in(messages[i]) and messages[i].get("weight", 1):
+                return True
+        return False
 
     def is_in(self, message: Message) -> bool:
         return message["role"] == "assistant" and bool(self.split(message["content"])[0])
@@ -96,7 +118,7 @@ def find_reasoning(written: Callable[[Message], str]) -> Reasoning:
     for key in KEYS:
         opening, _, rest = written(_under_key(answer, THOUGHT, key)).partition(THOUGHT)
         closing, has_both, _ = rest.partition(ANSWER)
-        is_printed_list = key == IN_PARTS and "type" in closing  # by a template that knows nothing of parts
+        is_printed_list = key == IN_PARTS and "type" in opening + closing  # by a template that knows nothing of parts
         if not has_both or is_printed_list or not closing.strip():
             continue
         if END_THINK in closing:  # which a row's content has already
@@ -106,6 +128,16 @@ def find_reasoning(written: Callable[[Message], str]) -> Reasoning:
             return Reasoning(key, opening, closing.removesuffix(lead), lead)
         if opening.strip():
             return Reasoning(key, opening, closing)
+    return _beside_calls(written)
+
+
+def _beside_calls(written: Callable[[Message], str]) -> Reasoning:
+    """The first of Gemma 4's templates write reasoning only there."""
+    turn = calling(FIRST)
+    opening, has_thought, rest = written(_under_key(turn, THOUGHT, KEYS[0])).partition(THOUGHT)
+    closing = rest.removesuffix(written(turn))
+    if has_thought and opening.strip() and closing != rest and closing.strip() not in ("", END_THINK):
+        return Reasoning(KEYS[0], opening, closing)
     return Reasoning()
 
 

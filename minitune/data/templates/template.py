@@ -16,7 +16,7 @@ from typing import Any
 from minitune.config import DataConfig
 from minitune.data.messages import END_THINK, THINK, Chat, Message, with_reasoning, without_spaces
 from minitune.data.notes import Notes
-from minitune.data.templates.jinja import OutOfFuel, Program
+from minitune.data.templates.jinja import OutOfFuel, Program, as_literal
 from minitune.data.templates.reasoning import ANSWER, SWITCHES, THOUGHT, Reasoning, find_reasoning
 from minitune.data.templates.tool_calls import FIRST, CallFormat, calling
 from minitune.data.tokenizer.tokenizer import Tokenizer
@@ -272,15 +272,15 @@ class ChatTemplate:
         def lets_it_reason(variables: dict[str, Any]) -> bool:
             if self.reasoning.is_closed_by(self.try_sample([*system, USER_TURN], True, **variables)):
                 return False
+            return writes_thought(variables) or not writes_thought(dict.fromkeys(SWITCHES, True))
+
+        def writes_thought(variables: dict[str, Any]) -> bool:
             return not self.reasoning.key or THOUGHT in self.try_sample([USER_TURN, thought], **variables)
 
         for name in filter(self.program.names.__contains__, SWITCHES):
             switched = chat.variables | {name: True}
             if not lets_it_reason(chat.variables) and lets_it_reason(switched):
-                remark = (
-                    f"prompts for no reasoning, so an answer that has some follows its prompt for {name}=true. "
-                    "Set that in data.template_vars to generate with it, and in the server too"
-                )
+                remark = f"prompts for no reasoning, so an answer that has some follows its prompt for {name}=true"
                 self.note(source, remark, notes)
                 return replace(chat, variables=switched)
             asks = [self.try_sample([USER_TURN], True, **variables) for variables in (chat.variables, switched)]
@@ -353,12 +353,20 @@ def _shared_start(text: str, other: str) -> str:
     return text if other.startswith(text) else re.sub(r"<[^<>]*\Z", "", commonprefix([text, other]))
 
 
-def save_tokenizer(folder: Path, tokenizer: Tokenizer, template: ChatTemplate | None) -> None:
-    """With the template that training used, and the token with which that ends an answer."""
+def save_tokenizer(
+    folder: Path, tokenizer: Tokenizer, template: ChatTemplate | None, defaults: Mapping[str, Any] | None = None
+) -> None:
+    """With the template that training used, and the token with which that ends an answer.
+
+    `defaults` are the values of its variables, for a server that gives it none.
+    """
     if template is None:
         tokenizer.save(folder, None)
-    else:
-        tokenizer.save(folder, template.source, template.stop_token)
+        return
+    names = template.program.names | template.for_tools.program.names
+    read = {name: as_literal(value) for name, value in (defaults or {}).items() if name in names}
+    preamble = "".join(f"{{% set {name} = {name} if {name} is defined else {value} %}}" for name, value in read.items())
+    tokenizer.save(folder, template.source, template.stop_token, preamble)
 
 
 def choose_template(config: DataConfig, tokenizer: Tokenizer, now: datetime) -> ChatTemplate | None:

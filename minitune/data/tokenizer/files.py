@@ -58,6 +58,11 @@ class TokenizerFiles:
 
     def __init__(self, model: ModelFiles) -> None:
         vocabulary = find_vocabulary(model)
+        if vocabulary is None and model.find("tekken.json"):
+            raise UserError(
+                f"{model.key}: {model.name} has its tokenizer only as tekken.json, which minitune does not read. "
+                f"Name a copy of the model that has a {JSON} and a chat template."
+            )
         if vocabulary is None:
             raise model.lacks(f"{JSON} or {SENTENCEPIECE}, nor {VOCAB} with {MERGES}")
         self.model = model
@@ -69,6 +74,7 @@ class TokenizerFiles:
                 self.paths[name] = path
         self.config = self._read_config()
         self.tokenizer_class = _class_of(self.config, read_json(model.config))
+        self.model_type = str(read_json(model.config).get("model_type"))
 
         if CONVERTED in self.config and self.config[CONVERTED] == hash_of(vocabulary):  # and nobody has edited it
             vocabulary = model.find(SENTENCEPIECE) or vocabulary

@@ -14,6 +14,7 @@ from minitune.data.tokenizer.files import (
     CONVERTED,
     FLAGS,
     JSON,
+    NAMED_TEMPLATES,
     NAMED_TOKENS,
     REPLACED_EOS,
     SENTENCEPIECE,
@@ -115,16 +116,25 @@ class SavedTokenizer:
                 del special[key]  # so that the config alone says
         self._write_if_changed(SPECIAL_TOKENS, special)
 
-    def set_templates(self, trained_with: str | None) -> None:
+    def set_templates(self, trained_with: str | None, preamble: str) -> None:
         """The model's named templates stay beside its own default. Any other template was used for every chat."""
         own = {name: source for name, (source, _) in self.files.chat_templates().items()}
         is_own = trained_with == own.get("default") or ("default" not in own and trained_with in own.values())
         templates = own
         if not is_own:
             templates = {"default": trained_with} if trained_with else {}
-        templates = {name: self._with_trained_eos(source) for name, source in templates.items()}
+        templates = {name: preamble + self._with_trained_eos(source) for name, source in templates.items()}
+        self._write_templates(templates, own)
 
-        # transformers prefers the files, and llama.cpp the config, so the two must agree.
+        # A multimodal model's processor reads no template from the tokenizer's config.
+        if any(self.folder.glob("*processor_config.json")) and not (self.folder / TEMPLATE).exists():
+            for name, source in templates.items():
+                path = self.folder / (TEMPLATE if name == "default" else f"{NAMED_TEMPLATES}/{Path(name).name}.jinja")
+                path.parent.mkdir(exist_ok=True)
+                path.write_text(source, encoding="utf-8")
+
+    def _write_templates(self, templates: dict[str, str], own: dict[str, str]) -> None:
+        """transformers prefers the files, and llama.cpp the config, so the two must agree."""
         in_files = self.files.template_files()
         is_from_processor = bool(own) and not self.files.templates_of_tokenizer()  # its files are not copied
         if templates == own and not is_from_processor and not (in_files and "chat_template" in self.config):

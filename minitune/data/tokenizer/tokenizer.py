@@ -20,7 +20,7 @@ from minitune.data.tokenizer.files import (
 )
 from minitune.data.tokenizer.saving import SavedTokenizer
 from minitune.data.tokenizer.vocabulary import JsonVocabulary, SentencePieceVocabulary, Vocabulary
-from minitune.data.tokenizer.vocabulary_formats import from_vocab_and_merges
+from minitune.data.tokenizer.vocabulary_formats import TEKKEN_WORDS, from_vocab_and_merges
 from minitune.errors import UserError, logger
 from minitune.io.files import read_json
 from minitune.io.hub import ModelFiles
@@ -66,6 +66,7 @@ class Tokenizer:
 
         # The tokens that are found in a text whole, before the rest is split.
         self.added = {token.content: token_id for token_id, token in self.vocabulary.added().items()}
+        self.special = {token_id for token_id, token in self.vocabulary.added().items() if token.special}
 
     def encode(self, text: str) -> list[int]:
         return self.vocabulary.encode(text)
@@ -143,12 +144,12 @@ class Tokenizer:
         if path is not None:
             self.files[SENTENCEPIECE] = path
 
-    def save(self, folder: Path, template: str | None, end_of_turn: str | None = None) -> None:
-        """`template` is the one used in training, and `end_of_turn` the token with which it ends an answer."""
+    def save(self, folder: Path, template: str | None, end_of_turn: str | None = None, preamble: str = "") -> None:
+        """`template` was used in training, and ends an answer with `end_of_turn`. `preamble` goes before it."""
         saved = SavedTokenizer(self.stored, folder)
         saved.set_vocabulary(self.vocabulary, self.named["bos_token"] if self.adds_bos else None)
         saved.set_special_tokens(self.named, end_of_turn)
-        saved.set_templates(template)
+        saved.set_templates(template, preamble)
         saved.finish()
 
 
@@ -175,10 +176,23 @@ def stop_ids(tokenizer: Tokenizer, ends_of_turn: Sequence[str] | str | None, mod
 def _read_vocabulary(files: TokenizerFiles) -> Vocabulary:
     path = files.vocabulary
     if path.name == JSON:
-        return JsonVocabulary.read(path)
+        vocabulary = JsonVocabulary.read(path)
+        if _is_tekken(files, vocabulary):
+            vocabulary.set_word_pattern(TEKKEN_WORDS)
+        return vocabulary
     if path.name == VOCAB:
         return from_vocab_and_merges(files)
     # The config's `legacy` is transformers' word for a space after each added token. Null is as good as absent.
     space_after_token = files.config.get("legacy") is not False
     leading_space = files.config.get("add_prefix_space") is not False
     return SentencePieceVocabulary(path, space_after_token, leading_space)
+
+
+def _is_tekken(files: TokenizerFiles, vocabulary: JsonVocabulary) -> bool:
+    """Some of Mistral's were converted with another pattern for words than the model learned, as in Mistral Small 3.1.
+
+    A model that minitune has saved keeps the one that it was trained with.
+    """
+    has_its_markers = files.model_type == "mistral" and vocabulary.token_to_id("[INST]") is not None
+    is_mistrals = files.model_type in ("mistral3", "ministral3") or has_its_markers
+    return is_mistrals and files.model.find("minitune.json") is None

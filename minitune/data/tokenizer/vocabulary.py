@@ -16,6 +16,8 @@ from typing import Protocol, Self
 
 import tokenizers
 from tokenizers import AddedToken, processors
+from tokenizers.pre_tokenizers import Sequence as Sequential
+from tokenizers.pre_tokenizers import Split
 
 from minitune.errors import UserError, first_line
 from minitune.io.files import read_start, read_text
@@ -113,6 +115,15 @@ class JsonVocabulary:
     def add(self, token: AddedToken) -> None:
         self.backend.add_tokens([token])
         self.is_changed = True
+
+    def set_word_pattern(self, pattern: str) -> None:
+        """If it begins by cutting a text into words with a regular expression, that becomes this one."""
+        splitter = self.backend.pre_tokenizer
+        if not isinstance(splitter, Sequential) or not isinstance(splitter[0], Split):
+            return
+        if json.loads(splitter[0].__getstate__())["pattern"] != {"Regex": pattern}:
+            splitter[0] = Split(tokenizers.Regex(pattern), "isolated")
+            self.is_changed = True
 
     def adds_bos(self, bos: int) -> bool:
         return self._ids_around_a_text()[:1] == [bos]

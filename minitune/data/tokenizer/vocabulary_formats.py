@@ -9,6 +9,11 @@ from minitune.errors import UserError, first_line
 from minitune.io.files import read_start
 
 # Where Qwen cuts a text before it merges bytes. The pattern is a part of the model, as its merges are.
+UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+LEAD = r"[^\r\n\p{L}\p{N}]?"  # the space or sign before a word
+CASED_WORD = rf"{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*"  # so that camelCase is two
+TEKKEN_WORDS = CASED_WORD + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 QWEN_WORDS = "|".join(
     [
         r"(?i:'s|'t|'re|'ve|'m|'ll|'d)",  # the end of an English contraction

@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from minitune.errors import UserError
 from minitune.export.gguf.architectures.base import Architecture, Rule, Settings
@@ -17,6 +16,7 @@ from minitune.export.gguf.tensors import LazyTensor, Recipe, find_recipes
 from minitune.export.merge import Merger
 from minitune.layers.lora import LoRA
 from minitune.models.forks import is_ours
+from minitune.weights.rounding import Weights
 
 EMBEDDING = "token_embd.weight"
 
@@ -63,16 +63,17 @@ class GgufAdapter:
         tensors = []
         for half in (for_a, for_b):
             shape = half.apply(getattr(self.loras[first], half.name)).shape
-            parts: list[Callable[[], Tensor]] = [partial(self._read, half, weight) for weight in recipe.weights]
+            parts: list[Callable[[], Weights]] = [partial(self._read, half, weight) for weight in recipe.weights]
             tensors.append(LazyTensor(f"{name}.lora_{half.name.lower()}", shape, parts, recipe.is_stack))
         return tensors
 
-    def _read(self, half: Rule, weight: str) -> Tensor:
+    def _read(self, half: Rule, weight: str) -> Weights:
         lora: LoRA = self.loras[weight]
         matrix = self.trained.read(f"{weight.removesuffix('.weight')}.lora.{half.name}").float()
         if half.name == "B":
             matrix = matrix * (lora.scale / (self.alpha / len(lora.A)))
-        return half.apply(matrix)
+        moved = half.apply(matrix)
+        return Weights(moved, moved)  # it is all change, and is added to nothing before it is rounded
 
 
 def _refuse_if(is_so: bool, this_adapter: str) -> None:

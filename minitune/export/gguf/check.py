@@ -32,6 +32,7 @@ N_POSITIONS = 24  # of each example
 N_LIKELIEST = 64  # the other tokens count as one
 NEARLY_EXACT = ("f32", "f16")  # bf16 has so few bits that it can tip a router's choices
 MOST_DIVERGENCE = 0.05
+ANOTHER_MODEL = 1.0  # in any type
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,16 @@ class Check:
     """A few examples, and what our model predicts for them."""
 
     def __init__(
-        self, merger: Merger, chat: ServedChat | None, stops: list[int], examples: Iterable[Example], longest: int
+        self,
+        merger: Merger,
+        chat: ServedChat | None,
+        stops: list[int],
+        examples: Iterable[Example],
+        longest: int,
+        replaces: bool,
     ) -> None:
+        """`replaces`: whether the file is to take another's place."""
+        self.replaces = replaces
         self.merger = merger
         self.tokenizer = merger.source.tokenizer
         self.chat = chat
@@ -67,17 +76,20 @@ class Check:
         return log_probabilities(self.merger, self.probes)
 
     def run(self, path: Path, file_type: str, with_tokenizer: bool) -> None:
-        """Says what it finds. An f32 or f16 file that predicts something else is an error."""
+        """Says what it finds. A file that predicts otherwise than its type explains is an error."""
         try:
             with serving(path, self.context) as server:
                 if with_tokenizer:
                     self._compare_tokens(server)
                 theirs = self._their_predictions(server)
         except (ServerError, KeyError) as error:
-            logger.warning(
-                f"warning: the {file_type} file is NOT checked, because llama-server could not run it ({error}). "
+            problem = (
+                f"the {file_type} file is NOT checked, because llama-server could not run it ({error}). "
                 "If your llama.cpp is older than this model's architecture, install a newer one."
             )
+            if self.replaces:
+                raise RunError(f"{problem} The old file stays. --no-check replaces it all the same.") from None
+            logger.warning(f"warning: {problem}")
             return
 
         found = _agreement(torch.cat(self.ours), theirs)
@@ -87,13 +99,16 @@ class Check:
         )
         if found.divergence <= MOST_DIVERGENCE:
             return
-        if file_type in NEARLY_EXACT:
-            other = "--type bf16, since activations may overflow in f16" if file_type == "f16" else "a newer llama.cpp"
+        advice = "Try --type f32, to see if rounding is the cause" if with_tokenizer else "Try a type with more bits"
+        if file_type == "f16":
+            advice = "Try --type bf16, since activations may overflow in f16"
+        elif file_type == "f32":
+            advice = "Try a newer llama.cpp"
+        if file_type in NEARLY_EXACT or found.divergence >= ANOTHER_MODEL:
             raise RunError(
-                f"llama.cpp predicts otherwise from the {file_type} file than this model does, by more than rounding "
-                f"explains, so nothing was saved. Try {other}. --no-check saves it as it is."
+                f"llama.cpp predicts otherwise from the {file_type} file than this model does, by more than a "
+                f"type's usual loss, so nothing was saved. {advice}. --no-check saves it as it is."
             )
-        advice = "Export with --type f32, to see if rounding is the cause" if with_tokenizer else "q8_0 costs less"
         logger.warning(f"warning: that is enough to change some answers. {advice}.")
 
     def _compare_tokens(self, server: Server) -> None:

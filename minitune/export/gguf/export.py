@@ -18,7 +18,7 @@ from minitune.export.gguf import llama_cpp
 from minitune.export.gguf.adapter import GgufAdapter
 from minitune.export.gguf.architectures import find_architecture
 from minitune.export.gguf.architectures.base import Architecture, Settings
-from minitune.export.gguf.chat import ServedChat
+from minitune.export.gguf.chat import AS_TYPED, ServedChat
 from minitune.export.gguf.check import Check
 from minitune.export.gguf.modelfile import modelfile, place_for
 from minitune.export.gguf.options import OWN_TYPES, Options
@@ -51,13 +51,12 @@ def export_gguf(
 
     # The settings.
     template = prompts.encoder.template
-    chat = ServedChat(prompts, template) if template else None
-    trained_chat = chat if prompts.is_chat else None
-    vocabulary = GgufVocabulary(source.tokenizer, source.vocab, trained_chat.template.sample if trained_chat else None)
+    chat = ServedChat(prompts, template) if template and prompts.is_chat else None
+    vocabulary = GgufVocabulary(source.tokenizer, source.vocab, chat.template.sample if chat else None)
     settings: Settings = {"general.type": "model", "general.name": _name(origin, vocabulary.is_phi3)}
     settings |= {f"{architecture.name}.{key}": value for key, value in architecture.settings().items()}
     settings |= vocabulary.settings(architecture.name, stops)
-    settings |= chat.settings() if chat else {}
+    settings |= chat.settings() if chat else {"tokenizer.chat_template": AS_TYPED}
 
     # The tensors. They are merged in fp32, and rounded once, to the file's type.
     merger = merger_for(origin, torch.float32, options.base)
@@ -69,19 +68,20 @@ def export_gguf(
 
     check = None
     if options.check and llama_cpp.is_installed(llama_cpp.SERVER):
-        check = Check(merger, trained_chat, stops, examples(), architecture.longest_check)
+        check = Check(merger, chat, stops, examples(), architecture.longest_check, replaces=to.exists())
     elif options.check:
         logger.warning(
             f"{llama_cpp.SERVER} was not found, so the file will not be checked. {llama_cpp.HOW_TO_INSTALL}."
         )
     stop_tokens = [vocabulary.tokens[token_id] for token_id in stops]
     added_bos = source.tokenizer.named["bos_token"] if vocabulary.adds_bos else ""
-    for_ollama = modelfile(to, trained_chat, stop_tokens, added_bos)
+    for_ollama = modelfile(to, chat, stop_tokens, added_bos)
 
     with destination.writing() as file:
         first = file.with_name(f"{own_type}.gguf") if is_quantised_after else file
         write_gguf(first, architecture.name, settings, tensors, own_type)
-        merger.report_drift(is_saved_so=False)
+        merger.check_base()
+        merger.report_drift()
         if check:
             check.run(first, own_type, with_tokenizer=True)
         if is_quantised_after:
@@ -94,9 +94,9 @@ def export_gguf(
         logger.warning(
             "The file has the text model alone. llama.cpp takes the base model's towers from a separate file."
         )
-    if trained_chat:
-        trained_chat.say_what_to_send()
-    if trained_chat and architecture.name == "gemma4":
+    if chat:
+        chat.say_what_to_send()
+    if chat and architecture.name == "gemma4":
         logger.warning("Ollama writes Gemma 4's chats by code of its own, whatever the Modelfile's template says.")
     _write_modelfile(to, for_ollama)
 
@@ -105,7 +105,9 @@ def _export_adapter(
     origin: Origin, architecture: Architecture[Any], destination: FileDestination, options: Options
 ) -> None:
     source = origin.source
-    adapter = GgufAdapter(architecture, merger_for(origin, torch.float32, options.base))
+    merger = merger_for(origin, torch.float32, options.base)
+    adapter = GgufAdapter(architecture, merger)
+    merger.check_base()
     destination.check_room(size_of(adapter.tensors, options.file_type))
     with destination.writing() as file:
         write_gguf(file, architecture.name, adapter.settings, adapter.tensors, options.file_type)

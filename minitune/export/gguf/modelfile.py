@@ -32,6 +32,7 @@ def modelfile(gguf: Path, chat: ServedChat | None, stop_tokens: list[str], added
             system = f"(or .System {_go_string(chat.system)})"
         lines.append(f'TEMPLATE """{_go_template(chat, system, added_bos)}"""')
     lines += [f'PARAMETER stop "{token}"' for token in stop_tokens if token.isprintable() and '"' not in token]
+    lines.append("PARAMETER repeat_penalty 1")  # Ollama's own would change the answers that were scored
     text = "\n".join(lines) + "\n"
     return text + _last_line(text)
 

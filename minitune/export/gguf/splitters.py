@@ -11,15 +11,11 @@ from functools import cache
 from tokenizers import Regex
 from tokenizers.pre_tokenizers import ByteLevel, Digits, PreTokenizer, Punctuation, Sequence, Split
 
-from minitune.data.tokenizer.vocabulary_formats import QWEN_WORDS
+from minitune.data.tokenizer.vocabulary_formats import CASED_WORD, LEAD, QWEN_WORDS, TEKKEN_WORDS
 
 CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-LEAD = r"[^\r\n\p{L}\p{N}]?"  # the space or sign before a word
 SIGNS = r" ?[^\s\p{L}\p{N}]+"
 SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
-LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-CASED_WORD = rf"{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*"  # so that camelCase is two
 ASIAN = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 DEEPSEEK_SIGNS = "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+"
 DEEPSEEK_LLM = [r"[\r\n]", r"\s?[\p{Lu}\p{Ll}\p{Lt}]+", DEEPSEEK_SIGNS, r"\s+$", ASIAN]
@@ -36,7 +32,7 @@ SPLITTERS: list[tuple[str, list[str | PreTokenizer]]] = [
     ("llama-bpe", [rf"{CONTRACTION}|{LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{SIGNS}[\r\n]*|{SPACES}"]),
     ("qwen2", [QWEN_WORDS]),
     ("qwen35", [rf"{CONTRACTION}|{LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{SPACES}"]),
-    ("tekken", [rf"{CASED_WORD}|\p{{N}}|{SIGNS}[\r\n/]*|{SPACES}"]),
+    ("tekken", [TEKKEN_WORDS]),
     ("gpt-4o", [rf"(?:{CASED_WORD}){CONTRACTION}?|\p{{N}}{{1,3}}|{SIGNS}[\r\n/]*|{SPACES}"]),
     ("deepseek-coder", [r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", ASIAN, Digits(individual_digits=True)]),
     ("deepseek-llm", [*DEEPSEEK_LLM, Digits(individual_digits=True)]),

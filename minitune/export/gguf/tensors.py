@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from torch import Tensor
-
 from minitune.export.gguf.architectures.base import Architecture, Rule
 from minitune.export.merge import Merger
+from minitune.weights.rounding import Weights
 
 EXPERT_NUMBER = re.compile(r"(?<=experts)\.[0-9]+")
 
@@ -20,7 +19,7 @@ class LazyTensor:
 
     name: str
     part_shape: tuple[int, ...]
-    parts: list[Callable[[], Tensor]]
+    parts: list[Callable[[], Weights]]
     is_stack: bool = False
 
     @property
@@ -67,12 +66,16 @@ def _rules_in(entry: str | Rule | list[Rule]) -> list[Rule]:
 
 
 def model_tensors(architecture: Architecture[Any], merger: Merger) -> list[LazyTensor]:
-    def read(rule: Rule, weight: str) -> Tensor:
-        return rule.apply(merger.merged(weight))
+    def read(rule: Rule, weight: str) -> Weights:
+        tuned, base = merger.unrounded(weight)
+        moved = rule.apply(tuned)
+        if base is tuned:
+            return Weights(moved, moved)
+        return Weights(moved, None if base is None else rule.apply(base))
 
-    tensors = [LazyTensor(name, x.shape, [x.clone]) for name, x in architecture.other_tensors().items()]
+    tensors = [LazyTensor(name, x.shape, [partial(Weights, x, x)]) for name, x in architecture.other_tensors().items()]
     for name, recipe in find_recipes(architecture, merger.slots).items():
         shape = recipe.rule.apply(merger.slots[recipe.weights[0]]).shape  # a slot has a shape and no numbers
-        parts: list[Callable[[], Tensor]] = [partial(read, recipe.rule, weight) for weight in recipe.weights]
+        parts: list[Callable[[], Weights]] = [partial(read, recipe.rule, weight) for weight in recipe.weights]
         tensors.append(LazyTensor(name, shape, parts, recipe.is_stack))
     return tensors

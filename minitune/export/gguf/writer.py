@@ -1,6 +1,7 @@
 """A GGUF file: its settings, a list of its tensors, and then each tensor's bytes, made only when its turn comes."""
 
 import math
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
@@ -12,8 +13,10 @@ from numpy.typing import NDArray
 
 from minitune.errors import UserError
 from minitune.export.gguf.architectures.base import Settings
+from minitune.export.gguf.q8_0 import q8_0
 from minitune.export.gguf.tensors import LazyTensor
 from minitune.io.progress import ProgressBar
+from minitune.weights.rounding import Weights
 
 # The types that we write ourselves: that of a matrix, and what the file as a whole is called.
 TYPES = {
@@ -23,7 +26,8 @@ TYPES = {
     "q8_0": (Type.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0),  # each 32 numbers are 32 bytes and one fp16 scale
 }
 ALWAYS_F32 = ("ffn_gate_inp", "ssm_conv1d")  # near ties decide a router's choice, and the convolution has no other form
-CHUNK_TOKENS = 1024
+FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
+CHUNK_ROWS = 1024
 LARGEST = {Type.F16: 65504, Type.Q8_0: 65504 * 127}
 
 
@@ -68,10 +72,25 @@ def _bytes_of(tensor: LazyTensor, kind: Type) -> NDArray[np.uint8]:
     result = np.empty(_n_bytes(tensor, kind), dtype=np.uint8)
     end = 0
     for read in tensor.parts:
-        for rows in read().reshape(-1, tensor.shape[-1]).split(CHUNK_TOKENS):
-            if rows.abs().max() > LARGEST.get(kind, torch.inf):
+        for rows in _in_chunks(read()):
+            if rows.tuned.abs().max() > LARGEST.get(kind, torch.inf):
                 raise UserError(f"{tensor.name} has a number too large for {kind.name}. Pass --type bf16.")
-            rounded = gguf.quantize(rows.contiguous().numpy(), kind).ravel().view(np.uint8)
+            name = f"{tensor.name}@{end}"
+            if kind == Type.Q8_0:
+                rounded = q8_0(rows, name).ravel()
+            else:
+                rounded = rows.rounded(FLOATS[kind], name).flatten().view(torch.uint8).numpy()
             result[end : end + len(rounded)] = rounded
             end += len(rounded)
     return result
+
+
+def _in_chunks(weights: Weights) -> Iterator[Weights]:
+    tuned, base = weights
+    for start in range(0, tuned.numel() // tuned.shape[-1], CHUNK_ROWS):
+        rows = slice(start, start + CHUNK_ROWS)
+        chunk = torch.atleast_2d(tuned).flatten(0, -2)[rows].contiguous()
+        if base is tuned:
+            yield Weights(chunk, chunk)
+        else:
+            yield Weights(chunk, None if base is None else torch.atleast_2d(base).flatten(0, -2)[rows].contiguous())
