@@ -23,7 +23,7 @@ from minitune.config.reader import read_config
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAIRS = Path(__file__).resolve().parents[1] / "configs/quickstart/pairs-train.jsonl"
-DATA = {"train": str(PAIRS), "prompt": "{order}", "chosen": "{meant}", "rejected": "{said_first}"}
+DATA = {"train": str(PAIRS), "prompt": "{order}", "chosen": "{meant}", "rejected": "You asked for this: {order}"}
 RUNS = {"lora": [], "qlora": ["model.quantize=nf4"], "full": ["train.method=full"]}
 
 
@@ -57,7 +57,7 @@ def main() -> None:
     parser.add_argument("--run", choices=RUNS, default="lora")
     parser.add_argument("--dtype", default="auto", help="to train in")
     parser.add_argument("--steps", type=int, default=8)
-    parser.add_argument("--pairs", type=int, default=32, help="to measure on")
+    parser.add_argument("--pairs", type=int, default=16, help="to measure on")
     parser.add_argument("--exports", nargs="+", default=["bf16", "fp16", "f16.gguf", "bf16.gguf", "q8_0.gguf"])
     args = parser.parse_args()
 

@@ -281,7 +281,8 @@ class ChatWriter:
                 thoughts[kind] = self.reasoning.thought_at_end(self._prompt(i)[1])
             thought = thoughts.get(kind)
             empty = self.reasoning.empty.match(marked, start)
-            if thought is not None and marked.startswith(thought, start):
+            has_lost_its_reasoning = empty and self._has_reasoning(i)
+            if thought is not None and marked.startswith(thought, start) and not has_lost_its_reasoning:
                 start += len(thought)
             elif empty:  # no prompt leaves this to the model
                 start = empty.end()

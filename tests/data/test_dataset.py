@@ -174,7 +174,7 @@ def test_memory_does_not_grow_with_the_data(reader):
         tracemalloc.stop()
         return peak
 
-    assert peak(4000) < 1.2 * peak(1100)
+    assert peak(12_000) < 1.2 * peak(3000)
 
 
 def test_the_report(reader, tmp_path, capsys):

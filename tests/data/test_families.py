@@ -51,19 +51,21 @@ class Expected:
             self.kept = set()
         self.is_dropped = self.kept != reasoned
 
-    def render(self, count, prompt=False):
+    def render(self, count, prompt=False, **variables):
         messages = [spelled(turn, self.family.key) for turn in self.turns[:count]]
         options = {"add_generation_prompt": prompt, "tokenize": False}
-        return self.theirs.apply_chat_template(messages, self.tools, **options, **self.variables)
+        return self.theirs.apply_chat_template(messages, self.tools, **options, **self.variables | variables)
 
     def written(self, i):
         """Each text that is right. A turn with no reasoning may have an empty one, where the template writes that."""
         turn = self.turns[i]
         text = self.family.writes(turn, i == self.last)
         prompt = self.render(i, prompt=True)
+        if i in self.kept and prompt.endswith("<think>\n\n</think>\n\n"):  # it follows the prompt for thinking
+            prompt = self.render(i, prompt=True, enable_thinking=True)
         is_open = prompt.endswith(self.opening)
         if i in self.kept:
-            if prompt.endswith("<think>\n\n</think>\n\n") or is_open:
+            if is_open:
                 return [turn["reasoning"] + self.closing + text]
             return [self.opening + turn["reasoning"] + self.closing + text]
         if is_open:

@@ -11,7 +11,7 @@ import string
 from collections.abc import Callable
 from typing import Any
 
-from minitune.data.messages import Message
+from minitune.data.messages import END_THINK, Message
 from minitune.data.notes import Notes
 from minitune.errors import UserError
 
@@ -50,6 +50,7 @@ class CallFormat:
         with_text = written(calling(FIRST) | {"content": SECOND}, RESULT["key"], tool_call_id="sample000")
         self.keeps_text = SECOND in with_text.partition(RESULT["key"])[0]  # Gemma 4's moves it past the reply
         self.keeps_calls_beside_text = FIRST in with_text
+        self.writes_text_last = SECOND in with_text.rpartition(FIRST)[2]
 
         # Gemma 4's names a reply after the call with its id, and so misnames one that has none.
         by_id = [written(calling(FIRST, SECOND), "x", tool_call_id=own) for own in ("sample000", "sample001")]
@@ -79,6 +80,8 @@ class CallFormat:
             return "the tool calls of {} but the first. Give each call a turn of its own, with its reply after it"
         if turn["content"] and not self.keeps_calls_beside_text:
             return "the tool calls of {}, which has text too. Remove that text"
+        if END_THINK in str(turn["content"]) and self.writes_text_last and self.keeps_text:
+            return "the order of {}, whose reasoning it writes after the tool calls. Remove that reasoning"
         if has_text and not self.keeps_text:
             return "the text beside the tool calls of {}, or moves it to another turn. Remove it"
         return None
