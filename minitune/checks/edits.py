@@ -40,7 +40,7 @@ TOLERANCE = 2e-5
 MAGNITUDES = (1e-3, 1.0, 300.0)  # of the inputs, so that a changed epsilon or a clamp shows too
 ALPHA = 12.0
 BACKEND = Backend()
-FAMILIES = "minitune.models.families."
+NOT_IN_A_LLAMA = ("minitune.models.families.", "minitune.layers.experts", "minitune.layers.gate_up_mlp")
 TINY_LLAMA: dict[str, Any] = {
     "model_type": "llama",
     "vocab_size": 16,
@@ -59,7 +59,7 @@ def edits_in_model() -> list[str]:
     if set(edits) <= {"lora", "nf4"} and not _gives_the_same(_llama):  # or else an op is why it differs
         edits.append("model")
     # The other families have no second form to be compared with.
-    patches = [patch for patch in find_patches() if patch.module.startswith(FAMILIES) and patch.owner]
+    patches = [patch for patch in find_patches() if patch.module.startswith(NOT_IN_A_LLAMA) and patch.owner]
     return edits + [f"{patch.owner}.{patch.attribute}" for patch in patches]
 
 

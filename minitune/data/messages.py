@@ -31,6 +31,10 @@ class Chat:
         """The indices of the turns to learn: the assistant's, but for those with a weight of 0."""
         return [i for i, turn in enumerate(self.messages) if turn["role"] == "assistant" and turn.get("weight", 1)]
 
+    @property
+    def contents(self) -> list[str]:
+        return [turn["content"] for turn in self.messages]
+
     def before(self, index: int) -> Self:
         return type(self)(self.messages[:index], self.tools, self.variables)
 

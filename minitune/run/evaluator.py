@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import torch
 
-from minitune.errors import RunError, UserError, counted, first_line, logger
+from minitune.errors import RunError, counted, first_line, logger
 from minitune.io.atomic import WriteError, write_text
 from minitune.run.best import LOSS, Criterion, Ending, Evaluation
 from minitune.run.metrics import MetricsLog
@@ -47,7 +47,7 @@ class Evaluator:
         step = self.trainer.steps_done
         if not self.job.data.eval:
             return
-        on_disk = self.ranks.all_gather(self._whole_steps() if self.ranks.is_main else set())[0]
+        on_disk = self.ranks.all_gather(self.folder.best.whole_steps() if self.ranks.is_main else set())[0]
         self.kept_steps = {kept for kept in on_disk if kept <= step}  # later steps will be taken again
         self.folder.best.keep_only(self.kept_steps)
 
@@ -87,21 +87,6 @@ class Evaluator:
         if best is None or self.config.patience is None:
             return False
         return sum(one.step > best.step for one in self.evaluations) >= self.config.patience
-
-    def _whole_steps(self) -> set[int]:
-        """Those in best/. If the result is to be the best, a run does not go on without the best so far."""
-        whole = self.folder.best.whole_steps()
-        best = self.best
-        if not self.config.best or best is None or best.step in (*whole, self.trainer.steps_done):
-            return whole
-        path = self.folder.best.path(best.step)
-        if path.exists() or best.kept_for == self.criterion.key:
-            fate = "damaged" if path.exists() else "missing"
-            raise UserError(
-                f"{path} had the best {self.criterion.name} so far, and is {fate}. "
-                "Put back a copy, or set eval.best=null to end with the last step's weights, or pass --restart."
-            )
-        return whole
 
     def _best_at_hand(self, step: int) -> Evaluation | None:
         """Up to `step`, of its own weights and those on the disk. It is `best`, unless eval.best has been changed."""

@@ -18,6 +18,7 @@ from minitune.data.files.in_memory import copy_rows, is_written_rows
 from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, logger, printable
 from minitune.io.atomic import discard, flush, write_text
+from minitune.run.best import Criterion, Evaluation
 from minitune.run.fork import Fork
 from minitune.scorers.builtin import BUILT_IN
 from minitune.store import migrate
@@ -97,8 +98,24 @@ class RunFolder:
             raise UserError(f"output: {damage} Move {self.result} away, and run the same command to {again}.")
         progress = None if self.finished else self.checkpoints.latest()
         self.progress = progress and migrate.with_evaluations(progress, self.files)
+        if self.progress and self.config.eval.best:
+            self._check_best_is_kept(self.progress)
         self.manifest = manifest
         self.config = dataclasses.replace(self.config, model=stored.model)  # with the commit that it used
+
+    def _check_best_is_kept(self, progress: Progress) -> None:
+        """If the result is to be the best, a run does not go on without the best so far."""
+        criterion = Criterion.of_run(self.config)
+        best = criterion.best_of(list(map(Evaluation.from_json, progress.evaluations)))
+        if best is None or best.step in (progress.step, *self.best.whole_steps()):
+            return
+        path = self.best.path(best.step)
+        if path.exists() or best.kept_for == criterion.key:
+            fate = "damaged" if path.exists() else "missing"
+            raise UserError(
+                f"{path} had the best {criterion.name} so far, and is {fate}. "
+                "Put back a copy, or set eval.best=null to end with the last step's weights, or pass --restart."
+            )
 
     def check_resumable(self, data: Dataset, total_steps: int) -> None:
         """What the settings cannot show: an edited row or layer, or a run that is already past its new end."""
@@ -210,7 +227,8 @@ class RunFolder:
             path = getattr(config.data, part)
             if isinstance(path, str) and is_written_rows(path):
                 moved[part] = str(self.files.rows / Path(path).name)
-                copy_rows(Path(path), Path(moved[part]), self._used_columns(data))
+                if Path(path).resolve() != Path(moved[part]).resolve():
+                    copy_rows(Path(path), Path(moved[part]), self._used_columns(data))
         model = dataclasses.replace(config.model, revision=revision)
         settings = dataclasses.replace(config, model=model, data=dataclasses.replace(config.data, **moved))
         write_text(self.files.settings, config_as_yaml(settings))

@@ -26,6 +26,7 @@ from minitune.scorers.scorer import REWARD, Scorer, find_scorers
 from minitune.store import migrate
 from minitune.store.changes import check_same_data, how_to_start_anew
 from minitune.store.earlier import open_source
+from minitune.store.files import tokenizer_hash
 from minitune.trainer import Trainer
 from minitune.training import validate
 from minitune.training.objectives import choose_objective
@@ -85,7 +86,7 @@ def prepare(folder: RunFolder, fork: Fork) -> Job:
         return Planner(config, model, sample, hardware, ranks, traced, is_forked)
 
     if folder.progress is None:
-        folder.manifest = replace(folder.manifest, in_use=hardware.in_use)
+        folder.manifest = replace(folder.manifest, in_use=hardware.in_use, tokenizer=tokenizer_hash(encoder))
     plan = agreed_plan(plan_as_before(planner, config, hardware, folder.manifest.in_use), source, ranks, sample)
     used_tokens = UsedTokens.of_examples(data.train)
     planned = PlannedModel(source, encoder, model, plan, hardware, ranks, objective, used_tokens, rewards)

@@ -62,11 +62,12 @@ def tool_call(
     parsed_calls = parsed_calls or [calls_in(got) for got, _ in texts]  # a run has read them, with the tools' types
     expected_calls = expected_calls or [calls_in(wanted) for _, wanted in texts]
     scores: Scores = []
-    for (got, _), given, made, due in zip(texts, expected, parsed_calls, expected_calls, strict=True):
+    for (got, wanted), given, made, due in zip(texts, expected, parsed_calls, expected_calls, strict=True):
         is_right = len(made) == len(due) and all(_count(call, made) == _count(call, due) for call in due)
         if not due:
             is_right = is_right and bool(got) and not BEGINS_A_CALL.search(got)
-        scores.append(None if given is None else float(is_right))
+        is_unread = not due and (BEGINS_A_CALL.search(wanted) or wanted.startswith(("[{", "{'")))  # calls, by the look
+        scores.append(None if given is None or is_unread else float(is_right))
     return scores
 
 

@@ -30,7 +30,8 @@ TAGGED = {
         r'param\w* name="([^"]+)"[^<>]*>(?:<!\[CDATA\[)?(.*?)(?:\]\]>)?</[^<>]*param\w*>'
     ),
 }
-PYTHON = r"(?:<\|tool_call_start\|>|<function_calls>)(.*?)(?:<\|tool_call_end\|>|</function_calls>)"
+BEFORE_PYTHON = r"<\|tool_call_start\|>|<function_calls>|\A(?=\s*\[[\w.]+\()"
+PYTHON = rf"(?:{BEFORE_PYTHON})(.*?)(?:<\|tool_call_end\|>|</function_calls>|\Z)"
 GEMMA_QUOTE = '<|"|>'
 ARGUMENTS_KEYS = ("arguments", "parameters", "args")
 CONSTANTS = {"true": True, "false": False, "null": None}
@@ -91,7 +92,8 @@ def _python(text: str) -> Found:
         try:
             nodes = [node for node in ast.walk(ast.parse(match[1].strip())) if isinstance(node, ast.Call)]
             for node in nodes:
-                arguments = {keyword.arg: _literal(keyword.value) for keyword in node.keywords}
+                arguments = {str(i): _literal(value) for i, value in enumerate(node.args)}
+                arguments |= {str(keyword.arg): _literal(keyword.value) for keyword in node.keywords}
                 yield match.start(), Call(ast.unparse(node.func), arguments)
         except NOT_A_LITERAL:
             continue
@@ -103,6 +105,8 @@ def _json(text: str) -> Found:
         if match.start() < read_up_to:
             continue
         value, end = _json_at(text, match.start())
+        if end and list(value) == ["name"] and BEGINS_A_CALL.search(text, 0, match.start()):
+            value["arguments"] = {}
         key = next((key for key in ARGUMENTS_KEYS if end and key in value), None)
         if key and isinstance(value.get("name"), str):
             read_up_to = end

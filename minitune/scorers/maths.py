@@ -1,33 +1,42 @@
 """Whether an answer has the value that was expected. math-verify reads and compares the maths, and this finds it:
 
-    a box               \\boxed{3\\sqrt{5}}                 what is in the last one
+    a box, or tags      \\boxed{3\\sqrt{5}}                 what is in the last one
     maths alone         3\\sqrt{5}                         all of it
     a worked solution   ... so she has 18 eggs.           its last number, or the formula that this is a part of
 
 Two plain numbers are compared here, exactly, since math-verify rounds, and knows no spreadsheet's way to write one.
 """
 
+import json
 import re
+from contextlib import suppress
 from decimal import Decimal
 
 from minitune.data.rows.numbers import SPREADSHEET_ERROR
 from minitune.scorers.verifier import verify
 
+MATHS_WORD = r"(?:or|and|pi|ln|log|sin|cos|tan|inf)\b"
 # A word, and not the xy in `x^2 + xy`; or any other alphabet's; or what only a solution's layout has.
-WORD = r"(?<![\w\\{^_+\-*/=(])(?<![-+*/=] )(?!pi\b)[A-Za-z]{2,}\b(?![({^_]| ?[-+*/=])"
+WORD = r"(?<![\w\\{^_+\-*/=(])(?<![-+*/=] )(?!" + MATHS_WORD + r")[A-Za-z]{2,}\b(?![({^_]| ?[-+*/=])"
 PROSE = re.compile(rf"{WORD}|[^\W\dA-Za-z_α-ωΑ-Ω]{{2}}|[A-Za-z]:|##|<<|[\"\n]")
 LATEX_TEXT = re.compile(r"\\(text|math|mbox)\w*\{[^{}]*\}|\\begin\{.*\\end\{\w+\}", re.DOTALL)
 DIGITS = r"[0-9]+(?:[.,:/\u00a0\u202f][0-9]+)*|(?<![\w.])\.[0-9]+"
 NUMBER = re.compile(rf"(?:(?<![A-Za-z0-9)])-\$?)?(?:{DIGITS})(?:[eE][-+]?[0-9]{{1,3}}\b)?")
 FORMULA = re.compile(r"\$\$?([^$\n]+)\$|\\\((.{1,1000}?)\\\)|\\\[(.{1,1000}?)\\\]", re.DOTALL)
-IS_LATEX = re.compile(r"\\[dt]?frac|\\sqrt|\\pi|\^")
-UNIT = re.compile(r"(?<=[0-9])(\s+(?!pi\b)[A-Za-z]{2,})+$")
+IS_LATEX = re.compile(r"\\[dt]?frac|\\sqrt|\\pi|π|\^")
+UNIT = re.compile(rf"(?<=[0-9])(\s+(?!{MATHS_WORD})[A-Za-z]{{2,}})+$")
+TAGGED = re.compile(r"(?s:.*)<answer>(.*?)</answer>", re.DOTALL)
+ANNOUNCED = re.compile(r"(?s:.*)(?:[Aa]nswer is\b:?|[Aa]nswer:|####) *(.*\w.*)")
 # What people and models type -> what math-verify reads.
 SPELLINGS = {
     r"\\[!,]|\*\*(?![0-9(])|(?<![0-9)])\*\*|\\\$|[€£¥₹]": "",
     r"\{,\}": ",",
-    "\N{MINUS SIGN}": "-",
-    "°": r"^\\circ",
+    "[\N{MINUS SIGN}\N{EN DASH}]": "-",
+    "°[CF]?": r"^\\circ",
+    r"(?<=[0-9])( ?([cmk]m|ft|in|units?)| m)\^\{?[23]\}?|(?<=[0-9]) ?(km|mi)/hr?\b|(?<=[0-9]) m/s\b": "",  # units
+    r"(?<![\\A-Za-z])(pi|ln|log|sin|cos|tan)\b(?! [a-z]{2})": r"\\\1",
+    r"(?<![\\A-Za-z])inf\b": r"\\infty",
+    r"(?<=[0-9]) ?(?:\\times|\\cdot|×) ?10\^(?:\{(-?[0-9]{1,3})\}|(-?[0-9]{1,3}))": r"E\1\2",
     r"√([0-9]+)": r"\\sqrt{\1}",
     r"(?<![0-9.,/])([0-9]+) ([0-9]+)/([0-9]+)\b": r"\1\\frac{\2}{\3}",
 }
@@ -38,6 +47,8 @@ LONGEST = 1000  # characters. Anything longer is right only if it is the very sa
 
 def score(answer: str, expected: str) -> float | None:
     """None, if `expected` has no maths."""
+    with suppress(ValueError, TypeError):  # a list of its parts, as in some data sets
+        expected = ", ".join(json.loads(expected)) if expected.startswith('["') else expected
     wanted = None if SPREADSHEET_ERROR.fullmatch(expected) else final_maths(expected)
     if wanted is None:
         return None
@@ -54,7 +65,13 @@ def final_maths(text: str) -> str | None:
         text = re.sub(spelling, usual, text)
     found = _last_box(text)
     if found is None:
-        found = _last_formula(text) if _is_prose(text) else text
+        tagged = TAGGED.match(text)
+        found = tagged[1].strip() if tagged else text
+        announced = ANNOUNCED.fullmatch(found)
+        if announced and not _is_prose(announced[1]):
+            found = announced[1]
+        elif _is_prose(found):
+            found = _last_formula(found)
     return UNIT.sub("", found.strip().removesuffix(".").strip("$ ")) or None
 
 
@@ -78,7 +95,8 @@ def _last_formula(text: str) -> str:
         formula = match[match.lastindex or 0].strip()
         has_last_number = not numbers or match.start() <= numbers[-1].start() < match.end()
         if has_last_number and not _is_prose(formula):  # or else the dollar signs were money's
-            return formula
+            result = LATEX_TEXT.sub("", formula.rpartition("=")[2])
+            return formula if _plain_number(result) is None else result
     if not numbers:
         return ""
     last = numbers[-1]

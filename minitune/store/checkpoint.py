@@ -277,7 +277,8 @@ def trained_tensors(run: Path, named: Path) -> TrainedTensors:
         progress = checkpoints.latest()
         if progress is None:
             raise UserError(f"{run}: this run has neither a result nor a checkpoint. Train it again.")
-        logger.warning(f"{run} has not finished. Using its checkpoint after step {progress.step:,}.")
+        or_best = f" Its best evaluation's is {files.best}." if best.all() else ""
+        logger.warning(f"{run} has not finished. Using its checkpoint after step {progress.step:,}.{or_best}")
         named = checkpoints.path(progress.step)
     else:
         if named.resolve() == files.best.resolve():
@@ -299,7 +300,10 @@ def _best_checkpoint(files: RunFiles, best: Checkpoints, checkpoints: Checkpoint
     if evaluation:  # the run has finished, and any other step that is kept is a worse one
         step = evaluation["step"]
         path = checkpoints.path(step) if step in set(checkpoints.steps()) - set(best.steps()) else best.path(step)
-    logger.info(f"Using {path}.")
+        if not path.exists():
+            raise UserError(f"{files.best}: the best weights, after step {step:,}, are not kept. Name the run itself.")
+    if path.exists():
+        logger.info(f"Using {path}.")
     return path
 
 

@@ -30,8 +30,9 @@ from minitune.store.prompt_settings import write_prompt_settings
 from minitune.weights.adapter import Adapter
 from minitune.weights.bundled import holds_both
 from minitune.weights.identity import NAME_THE_BASE, TrainedOn
-from minitune.weights.peft_format import ADAPTER_CONFIG
+from minitune.weights.peft_format import ADAPTER_CONFIG, ADAPTER_FILES, QUANTIZE
 from minitune.weights.save import write_adapter
+from minitune.weights.shards import read_metadata
 from minitune.weights.source import ModelSource
 from minitune.weights.trained import TrainedTensors
 
@@ -52,12 +53,16 @@ def with_base(config: Config) -> Config:
     elif holds_both(folder):
         model = replace(model, name=adapter)
     else:
-        path = ModelFiles(adapter, key="model.adapter", config=ADAPTER_CONFIG).config
+        files = ModelFiles(adapter, key="model.adapter", config=ADAPTER_CONFIG)
+        path = files.config
         about = Fields(read_json(path), str(path))
         name = about.get("base_model_name_or_path", str, "")
         if not name:
             raise UserError(f"model.name is not set, and {path} names no base model. Set model.name to it.")
         model = replace(model, name=name, revision=model.revision or about.get("revision", str, "") or None)
+        tensors = files.find(ADAPTER_FILES[0])
+        if model.quantize == "auto" and tensors and read_metadata(tensors).get(QUANTIZE) == "nf4":
+            model = replace(model, quantize="nf4")
     return replace(config, model=BaseOfAdapter(**vars(model)))
 
 

@@ -1,5 +1,6 @@
 """The files of a run's folder, and its `run.json`. docs/runs.md describes them."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
@@ -9,6 +10,7 @@ from typing import Self
 from minitune import __version__
 from minitune.config.reader import read_config
 from minitune.config.settings import Config, ModelConfig
+from minitune.data.encoder import Encoder
 from minitune.data.questions import PromptFormat
 from minitune.errors import UserError
 from minitune.io.atomic import write_json
@@ -134,6 +136,7 @@ class Manifest:
     edited: list[str] | None = None  # the ops whose reference code was changed, or None if that is not known
     data: dict[str, str] | None = None  # a hash of the train and of the eval examples
     revision: str | None = None  # model.revision as it was asked for. config.yaml has the commit that it led to.
+    tokenizer: str | None = None  # a hash of its vocabulary and of the chat template, which no checkpoint holds
     in_use: int = 0  # bytes of the GPU that something else held, which the layout was planned around
     minitune: str = __version__
     format: int = FORMAT
@@ -161,3 +164,9 @@ def name_of(function: object) -> str:
     """For `Manifest.replaced`. A later run can know no more of a function than that."""
     inner = getattr(function, "func", function)  # inside a `partial`
     return str(getattr(inner, "__name__", type(inner).__name__))
+
+
+def tokenizer_hash(encoder: Encoder) -> str:
+    """For `Manifest.tokenizer`."""
+    template = encoder.template.source if encoder.template else ""
+    return hashlib.sha256(encoder.tokenizer.stored.vocabulary.read_bytes() + template.encode()).hexdigest()

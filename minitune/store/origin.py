@@ -23,7 +23,7 @@ from minitune.scorers.builtin import BUILT_IN
 from minitune.store import migrate
 from minitune.store.checkpoint import run_of, trained_tensors
 from minitune.store.earlier import open_source, with_base
-from minitune.store.files import Manifest, RunFiles
+from minitune.store.files import Manifest, RunFiles, tokenizer_hash
 from minitune.store.prompt_settings import PromptSettings
 from minitune.store.result import damage_to
 from minitune.weights.identity import NAME_THE_BASE, TrainedOn
@@ -184,6 +184,12 @@ def _of_run(files: RunFiles, named: Path, overrides: Sequence[str]) -> Origin:
     else:
         source = open_source(config, frozen=not is_lora)
         source.trained = trained_tensors(files.path, named)
+        is_asked_for = not {"data.chat_template", "model.name", "model.revision"}.isdisjoint(keys)
+        if manifest.tokenizer and not is_asked_for and manifest.tokenizer != tokenizer_hash(source.encoder()):
+            raise UserError(
+                f"{named}: the chat template or the tokenizer has changed since this was trained. Put it back, or add "
+                f"data.chat_template={config.data.chat_template} to use them as they are now."
+            )
 
     if is_lora or not is_result:  # it reads its base
         own = source.trained_on if is_result else None

@@ -8,6 +8,7 @@ from minitune.io.files import read_json
 from minitune.models.decoder import Decoder
 from minitune.store.checkpoint import file_checksum
 from minitune.store.prompt_settings import FILE, write_prompt_settings
+from minitune.weights.peft_format import BASE, QUANTIZE
 from minitune.weights.save import save_adapter, save_model
 from minitune.weights.source import ModelSource
 
@@ -21,7 +22,8 @@ def write_result(
 ) -> None:
     """A rank with no `folder` only helps to gather the weights."""
     if source.config.train.method == "lora":
-        save_adapter(model, source.files, folder, source.identity(model).value if folder else None)
+        about_base = {BASE: source.identity(model).value, QUANTIZE: "nf4" if source.nf4 else "auto"} if folder else None
+        save_adapter(model, source.files, folder, about_base)
     else:
         save_model(model, source.files, folder, source.tokenizer.bos, source.stop_tokens(template))
     if folder:

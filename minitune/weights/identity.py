@@ -10,9 +10,8 @@ import math
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from minitune.distributed.ranks import local_shard
+from minitune.distributed.ranks import is_sharded, local_shard
 from minitune.errors import UserError, logger
 from minitune.io.files import read_json
 from minitune.layers.flat_nf4 import FlatNF4
@@ -33,20 +32,31 @@ class TrainedOn(NamedTuple):
     remedy: str
 
 
+class Sample(NamedTuple):
+    """What shows, at little cost on any device, that a weight has changed."""
+
+    start: bytes
+    total: int | None  # of all its 32-bit words, unless it is sharded
+
+    def fits(self, whole: "Sample") -> bool:
+        return whole.start.startswith(self.start) and (None in (self.total, whole.total) or self.total == whole.total)
+
+
 class BaseIdentity:
     """Of one loaded model. Under FSDP only rank 0, which has the first rows of each weight, can tell of changes."""
 
     def __init__(self, stored: StoredWeights) -> None:
         self.stored = stored
-        self.as_read: dict[str, bytes] = {}  # the start of each frozen weight
-        self.changed: dict[str, bytes] = {}
+        self.as_read: dict[str, Sample] = {}  # of each frozen weight
+        self.changed: dict[str, Sample] = {}
 
     def remember(self, name: str, weight: Weight) -> None:
-        self.as_read[name] = _sample(weight)
+        if isinstance(weight, NF4Weight) or not weight.requires_grad:
+            self.as_read[name] = _sample(weight)
 
     def find_changes(self, weights: dict[str, Weight]) -> None:
         now = {name: _sample(weights[name]) for name in self.as_read if name in weights}
-        self.changed = {name: sample for name, sample in now.items() if not self.as_read[name].startswith(sample)}
+        self.changed = {name: sample for name, sample in now.items() if not sample.fits(self.as_read[name])}
 
     @property
     def of_files(self) -> str:
@@ -55,7 +65,9 @@ class BaseIdentity:
 
     @property
     def value(self) -> str:
-        changes = hashlib.sha256(b"".join(self.changed.values())).hexdigest()
+        changes = hashlib.sha256(
+            repr({name: one.start[:16] for name, one in self.changed.items()}).encode()
+        ).hexdigest()
         return f"{self.of_files}{CHANGED}{changes}" if self.changed else self.of_files
 
     def check(self, trained_on: TrainedOn, is_named: bool = False) -> None:
@@ -86,14 +98,15 @@ class BaseIdentity:
         return hashlib.sha256(settings.encode() + about_tensors).hexdigest()
 
 
-def _sample(weight: Weight) -> bytes:
+def _sample(weight: Weight) -> Sample:
     """A 4-bit weight's codes come first in any of its forms."""
     if isinstance(weight, NF4Weight):
-        codes = weight.words if isinstance(weight, FlatNF4) else weight.parts.packed
-        return _first_bytes(codes)[: weight.shape.numel() // 2]
-    return _first_bytes(weight)
-
-
-def _first_bytes(tensor: Tensor) -> bytes:
-    start = local_shard(tensor).detach().flatten()[: SAMPLE_BYTES // tensor.itemsize]
-    return start.cpu().contiguous().view(torch.uint8).numpy().tobytes()
+        tensor = weight.words if isinstance(weight, FlatNF4) else weight.parts.packed
+        n_bytes = weight.shape.numel() // 2
+    else:
+        tensor = weight
+        n_bytes = weight.nbytes
+    data = local_shard(tensor).detach().flatten().view(torch.uint8)[:n_bytes]
+    words = data[: len(data) // 4 * 4].view(torch.int32)
+    total = None if is_sharded(tensor) else int(words.sum(dtype=torch.int32))
+    return Sample(data[:SAMPLE_BYTES].cpu().numpy().tobytes(), total)

@@ -54,9 +54,7 @@ def load_weights(
     for name, slot in progress(slots.items(), "loading", unit="tensor"):
         loaded = _convert(stored.read(name, device), slot, model, stored.is_dense_on_purpose(name))
         _check_finite(loaded, name, model, stored)
-        is_frozen = isinstance(loaded, NF4Weight) or not loaded.requires_grad
-        if is_frozen and name not in (model.names.embedding_weight, HEAD):  # those two may get rows for new tokens
-            identity.remember(name, loaded)
+        identity.remember(name, loaded)
         if isinstance(slot, FlatNF4) and isinstance(loaded, NF4Weight):
             loaded = FlatNF4.of(loaded)
         owner, _, attribute = name.rpartition(".")

@@ -12,7 +12,9 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 PEFT_PREFIX = "base_model.model."
 TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # despite its name, PEFT keeps the rows themselves here
-BASE = "minitune_base"  # in the metadata of its tensors' file: see identity.py
+# In the metadata of its tensors' file: its base's identity, and the model.quantize that it learned beside.
+BASE = "minitune_base"
+QUANTIZE = "minitune_quantize"
 EDITED = "minitune_edited"  # in adapter_config.json: the ops whose reference code was changed for training, if any
 
 # PEFT wraps a module to adapt it, to train a copy of it or to train some of its rows. Its weights' names then say so.

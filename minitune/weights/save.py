@@ -23,7 +23,7 @@ from minitune.weights.key_mapping import HEAD, StoredWeights, in_wrapper
 from minitune.weights.load import base_weights
 from minitune.weights.model_config import write_model_config
 from minitune.weights.peft_experts import stackable_layers, stacked, stacked_parameter
-from minitune.weights.peft_format import ADAPTER_CONFIG, ADAPTER_FILES, BASE, EDITED, PEFT_PREFIX, TOKEN_ROWS, peft_name
+from minitune.weights.peft_format import ADAPTER_CONFIG, ADAPTER_FILES, EDITED, PEFT_PREFIX, TOKEN_ROWS, peft_name
 from minitune.weights.write import LazyTensors, write_files
 
 BARE_ROUTERS = (".mlp.gate", ".mlp.router")  # transformers keeps their weights as bare parameters
@@ -54,20 +54,24 @@ def _trained_in_full(model: Decoder) -> set[str]:
     return {name.rpartition(".")[0] for name, x in weights.items() if isinstance(x, Tensor) and x.requires_grad}
 
 
-def save_adapter(model: Decoder, base: ModelFiles, folder: Path | None, identity: str | None = None) -> None:
-    write_adapter(model, base, folder, identity)
+def save_adapter(
+    model: Decoder, base: ModelFiles, folder: Path | None, about_base: dict[str, str] | None = None
+) -> None:
+    write_adapter(model, base, folder, about_base)
     if folder is not None:
         _warn_who_cannot_load_it(model, read_json(folder / ADAPTER_CONFIG), read_json(base.config)["model_type"])
 
 
-def write_adapter(model: Decoder, base: ModelFiles, folder: Path | None, identity: str | None = None) -> None:
-    """What has not been loaded is left out. `identity` is the base's."""
+def write_adapter(
+    model: Decoder, base: ModelFiles, folder: Path | None, about_base: dict[str, str] | None = None
+) -> None:
+    """What has not been loaded is left out. `about_base` goes in the file's metadata."""
     loaded = {name: tensor for name, tensor in adapter_tensors(model).items() if not tensor.is_meta}
     tensors = LazyTensors.of(loaded, torch.float32)
     if model.spec.joins_gate_and_up:
         tensors = stacked(tensors, stackable_layers(model))
     tensors = tensors.renamed(lambda name: PEFT_PREFIX + _stored_name(model, name))
-    write_files(folder, *tensors, ADAPTER_FILES[0], {BASE: identity} if identity else None)
+    write_files(folder, *tensors, ADAPTER_FILES[0], about_base)
     if folder is None:
         return
 

@@ -31,6 +31,7 @@ from minitune.weights.adapter import Adapter
 from minitune.weights.bundled import holds_both, report_which_is_used
 from minitune.weights.checkpoint import Checkpoint
 from minitune.weights.identity import BaseIdentity
+from minitune.weights.key_mapping import HEAD
 from minitune.weights.load import base_weights, load_weights
 from minitune.weights.model_config import PROCESSOR_FILES
 from minitune.weights.new_tokens import UsedTokens, prepare_token_rows, takes_new_rows
@@ -113,8 +114,6 @@ class ModelSource:
     ) -> None:
         """Fills the model. `used` are the special tokens that it will be trained on, if it is to be trained."""
         self._identity = load_weights(model, self.checkpoint, device, self.config.train.seed, on_loaded)
-        for name in self.trained.keys if self.trained else ():  # a frozen model may be given trained weights
-            self._identity.as_read.pop(name, None)
 
         # Fetch what the result or its export will need, while there is little to lose and the hub is in reach.
         if self.config.train.method == "full" and not self.frozen:
@@ -127,6 +126,11 @@ class ModelSource:
         for tensors in (self.replaced, self.trained):
             if tensors:
                 tensors.load_into(model)
+
+        # What has just been changed on purpose is no fork's doing.
+        weights = base_weights(model)
+        for name in {model.names.embedding_weight, HEAD, *(self.trained.keys if self.trained else ())} & weights.keys():
+            self._identity.remember(name, weights[name])
 
     def identity(self, model: Decoder) -> BaseIdentity:
         """Of the base, as the loaded model has it now."""

@@ -227,3 +227,22 @@ def test_public_rows_of_these_kinds(smol, tmp_path):
     assert [one.row.expected for one in prompts] == [
         one.row.columns["reward_model"]["ground_truth"].strip() for one in prompts
     ]
+
+
+@pytest.mark.parametrize(
+    ("row", "column"),
+    [
+        ({"prompt": "Translate.", "input": "Hallo", "completion": "Hello"}, "input"),
+        ({"prompt": "Who?", "context": "Ann came.", "response": "Ann"}, "context"),
+        ({"messages": [user("And?"), answer("So.")], "history": [["Why?", "Hm."]]}, "history"),
+    ],
+)
+def test_a_part_of_the_prompt_that_has_no_place_is_refused(reader, row, column):
+    with pytest.raises(UserError, match=f"`{column}` is no part of this row's prompt"):
+        reader.read([row])
+    assert len(reader.read([row], ignore_keys=(column,))) == 1
+
+
+def test_a_copy_of_a_part_of_the_prompt_is_not(reader):
+    row = {"prompt": "Translate: Hallo", "input": "Hallo", "completion": "Hello", "system_prompt": "Be brief."}
+    assert "system\nBe brief." in reader.text(reader.one(row))

@@ -33,6 +33,19 @@ CASES = [  # what is expected, some right answers, and some wrong ones
     ("(1,2)", [r"\boxed{\left( 1, 2 \right)}"], ["2", r"\boxed{(2,1)}", "-1.2"]),
     ("x^2 + xy", [r"\boxed{x(x + y)}"], ["2"]),
     (r"\text{Evelyn}", [r"\boxed{Evelyn}"], [r"\boxed{Angela}"]),
+    (
+        r"\frac{1}{2}",
+        [r"<answer>\frac{1}{2}</answer>", r"So, 2 steps. The answer is \frac {1} {2}."],
+        ["<answer>2</answer>"],
+    ),
+    ("x = 2 or x = 3", [r"\boxed{x = 2 \text{ or } x = 3}"], [r"\boxed{3}"]),
+    ("ln 2", [r"\boxed{\ln 2}"], ["2"]),
+    ("pi/2", [r"\boxed{\pi/2}"], ["2", "It is 2π"]),
+    ("(1, inf)", [r"\boxed{(1, \infty)}"], ["1"]),
+    ("The area is 24 cm^2.", ["24", "24 cm^2", "24 km/h", "It is 24°C"], ["The area is 99 cm^2."]),
+    (r"1.6 \times 10^{-19}", ["1.6e-19", r"It is 16 \times 10^{-20} C"], [r"\boxed{6.6 \times 10^{-34}}", "19"]),
+    ("84", ["She got 84 correct answers.", "So 84 is the answer."], []),
+    ("18", [r"So \(\text{Total} = 9 + 9 = 18 \text{ eggs}\)."], ["The answer is \N{EN DASH}18"]),
     ("3:30 pm", ["At 3:30."], ["30"]),
     ("8", ["It costs $5, and then $3, so $8 in all.", r"So \(5 + 3 = 8\) eggs."], ["It costs $8 and $5"]),
 ]
@@ -87,3 +100,7 @@ def test_gsm8k():
     as_written = [solution.replace("####", "A:") for solution in solutions]
     assert all(number(as_written, solutions))
     assert not any(number([re.sub("[0-9]$", r"\g<0>.000000001", text) for text in as_written], solutions))
+
+
+def test_a_list_is_read_as_its_items():
+    assert number([r"\boxed{0.5}", "2"], [[r"\frac{1}{2}"]] * 2) == [1, 0]

@@ -11,7 +11,7 @@ from minitune.weights.source import ModelSource
 from tests.forks.test_edits import edit
 from tests.support import newer, reference
 from tests.support.jobs import Job
-from tests.support.tiny import write_model
+from tests.support.tiny import TEMPLATE, write_model
 
 REFUSAL = "are not those that"
 
@@ -108,9 +108,10 @@ def test_a_fork_that_changes_the_base_as_it_loads(job, quantize, tmp_path, monke
     assert not list(tmp_path.glob("merged*"))
 
 
-def test_a_loop_that_changes_the_base(job, tmp_path):
+@pytest.mark.parametrize("name", ["model.norm", "model.embed_tokens", "model.layers.1.mlp.up_proj"])
+def test_a_loop_that_changes_the_base(job, name, tmp_path):
     trainer = minitune.Trainer(job.config)
-    trainer.model.final_norm.weight.data += 1
+    trainer.model.get_submodule(name).weight.data[-1] = 0
     with pytest.raises(minitune.UserError, match="a fork's code has changed"):
         minitune.load(trainer.save(tmp_path / "mine")).export(tmp_path / "merged")
 
@@ -143,3 +144,28 @@ def test_nor_is_a_patch_to_a_family(tmp_path, monkeypatch):
     monkeypatch.setattr(spec, "scale_embeddings", lambda self, x: x)
     with pytest.raises(minitune.UserError, match="scale_embeddings has been edited"):
         minitune.load(folder).export(tmp_path / "merged")
+
+
+def test_nor_is_one_to_the_experts(tiny, tmp_path, monkeypatch):
+    forward = minitune.RoutedExperts.forward
+    monkeypatch.setattr(minitune.RoutedExperts, "forward", lambda *arguments: 0.3 * forward(*arguments))
+    with pytest.raises(minitune.UserError, match=r"RoutedExperts\.forward has been edited"):
+        minitune.load(write_model(tmp_path / "experts", newer.QWEN3_MOE)).export(tmp_path / "merged")
+
+
+def test_a_qlora_adapter_by_itself_is_the_model_that_was_trained(job, tmp_path):
+    job.train("model.quantize=nf4")
+    adapter = minitune.load(shutil.copytree(job.output / "adapter", tmp_path / "copy"), "model.dtype=fp32")
+    for model in (adapter, minitune.load(adapter.export(tmp_path / "merged"), "model.dtype=fp32")):
+        assert model.evaluate(job.data).loss == pytest.approx(job.metrics("eval_loss")[-1], rel=1e-5)
+
+
+def test_a_checkpoint_is_refused_once_its_template_has_changed(job, tmp_path):
+    template = tmp_path / "t.jinja"
+    template.write_text(TEMPLATE)
+    job.train(f"data.chat_template={template}")
+    template.write_text("Hi. " + TEMPLATE)
+    with pytest.raises(minitune.UserError, match="template or the tokenizer has changed"):
+        minitune.load(job.output / "best")
+    assert "Hi. " in minitune.load(job.output / "best", f"data.chat_template={template}").full_prompt("x")
+    assert "Hi. " not in minitune.load(job.output).full_prompt("x")

@@ -10,7 +10,8 @@ from typing import Any
 from minitune.data.files.record import Record
 
 WHOLE = "-?(0|[1-9][0-9]{0,17})"
-DECIMAL = rf"(?![-.0-9]{{18}}){WHOLE}(\.[0-9]+)?([eE][-+]?[0-9]{{1,2}})?"  # more digits than a float holds are an id's
+TOO_LONG = "[-.0-9]{18}"  # more digits than a float holds are an id's
+DECIMAL = rf"(?!{TOO_LONG})({WHOLE}(\.[0-9]+)?|-?\.[0-9]+)([eE][-+]?[0-9]{{1,2}})?"
 TYPES: dict[str, Callable[[str], Any]] = {
     WHOLE: int,
     DECIMAL: float,
@@ -34,6 +35,8 @@ def with_types(cells: dict[str, Any], types: ColumnTypes) -> dict[str, Any]:
     typed = dict(cells)
     for column, kind in types.items():
         cell = cells[column]
+        if kind == WHOLE and "." in str(cell):  # a decimal, after the rows that were looked at
+            kind = DECIMAL
         if cell == "":
             typed[column] = None
         elif isinstance(cell, str) and TYPES[kind] is not str and re.fullmatch(kind, cell.strip()):

@@ -20,7 +20,7 @@ from typing import Any
 from minitune.config import DataConfig
 from minitune.data.files.json_files import parse_if_text
 from minitune.data.files.record import Record, column_spellings, folded
-from minitune.data.messages import Chat, Message, Row, Text, as_context, as_text
+from minitune.data.messages import THINK, Chat, Message, Row, Text, as_context, as_text
 from minitune.data.rows import spellings
 from minitune.data.rows.assistant_turns import with_reasoning_once
 from minitune.data.rows.cell_values import (
@@ -113,6 +113,7 @@ class RowReader:
             conversations = [self._read_single(row)]
         conversations = [self._completed(one, row) for one in conversations]
         self._refuse_media(conversations[0], row)
+        self._refuse_left_out(conversations[0], row)
         self.used_columns.update(map(folded, cells.taken))
 
         if self.form == "prompts":
@@ -130,6 +131,8 @@ class RowReader:
         if isinstance(conversation, Text):
             return Row([conversation], cells.record.columns, expected)
         turns = conversation.messages
+        if turns[-1]["role"] == "assistant" and own.rstrip().endswith(THINK):
+            raise cells.error("this chat ends in a begun answer, which minitune cannot continue. Remove that turn.")
         if expected is not None or turns[-1]["role"] != "assistant":
             conversation = with_context(conversation, len(turns) - 1)
         is_text = "prompt" not in self.mapping and any(turn["content"] == cells.peek("prompt") for turn in turns)
@@ -414,6 +417,26 @@ class RowReader:
                 raise row.cells.error(
                     f"`{column}` goes with this row, and minitune reads only text. "
                     f"To train on the text alone, set data.ignore_keys=[{column}]."
+                )
+
+    def _refuse_left_out(self, conversation: Chat | Text, row: Place) -> None:
+        """A part of the prompt that this shape of row has no place for. Under GRPO, it may be for a reward."""
+        if "prompt" in self.mapping or "text" in self.mapping or self.form == "prompts":
+            return
+        cells = row.cells
+        taken = set(map(folded, cells.taken))
+        columns = cells.among(spellings.INPUT_COLUMNS) if "prompt" in taken else []
+        if isinstance(conversation, Chat) and isinstance(cells.peek("history"), list):
+            columns.append("history")
+        for column in columns:
+            cell = cells.peek(column)
+            texts = [conversation.prompt] if isinstance(conversation, Text) else conversation.contents
+            is_in_prompt = any(as_text(cell).strip() in text for text in texts)
+            if cell and not (column in taken or is_in_prompt or row.ignores(column)):
+                cells.take(column)  # it decides the row's fate
+                raise cells.error(
+                    f"`{column}` is no part of this row's prompt. Map it in data.prompt, "
+                    f"or to leave it out, set data.ignore_keys=[{column}]."
                 )
 
 

@@ -17,7 +17,7 @@ def normalised(name: str) -> str:
 # The columns of a row.
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 GEMINI_CHAT_COLUMN = "contents"  # it counts only if it holds turns, since plain text goes by this name too
-SYSTEM_COLUMNS = ("system", "system_instruction", "systeminstruction")
+SYSTEM_COLUMNS = ("system", "system_prompt", "system_instruction", "systeminstruction")
 TOOLS_COLUMNS = ("tools", "functions", "tool_config", "toolconfig")
 PAIR_COLUMNS = (
     ("chosen", "rejected"),
