@@ -15,11 +15,15 @@ from decimal import Decimal
 from minitune.data.rows.numbers import SPREADSHEET_ERROR
 from minitune.scorers.verifier import verify
 
+# Telling a worked solution from maths alone.
 MATHS_WORD = r"(?:or|and|pi|ln|log|sin|cos|tan|inf)\b"
-# A word, and not the xy in `x^2 + xy`; or any other alphabet's; or what only a solution's layout has.
+# Letters that stand beside no operator, so not the xy in `x^2 + xy`.
 WORD = r"(?<![\w\\{^_+\-*/=(])(?<![-+*/=] )(?!" + MATHS_WORD + r")[A-Za-z]{2,}\b(?![({^_]| ?[-+*/=])"
+# A word, or two letters of another alphabet, or what only a solution's layout has.
 PROSE = re.compile(rf"{WORD}|[^\W\dA-Za-z_α-ωΑ-Ω]{{2}}|[A-Za-z]:|##|<<|[\"\n]")
 LATEX_TEXT = re.compile(r"\\(text|math|mbox)\w*\{[^{}]*\}|\\begin\{.*\\end\{\w+\}", re.DOTALL)
+
+# Finding the answer in a solution.
 DIGITS = r"[0-9]+(?:[.,:/\u00a0\u202f][0-9]+)*|(?<![\w.])\.[0-9]+"
 NUMBER = re.compile(rf"(?:(?<![A-Za-z0-9)])-\$?)?(?:{DIGITS})(?:[eE][-+]?[0-9]{{1,3}}\b)?")
 FORMULA = re.compile(r"\$\$?([^$\n]+)\$|\\\((.{1,1000}?)\\\)|\\\[(.{1,1000}?)\\\]", re.DOTALL)
@@ -27,18 +31,19 @@ IS_LATEX = re.compile(r"\\[dt]?frac|\\sqrt|\\pi|π|\^")
 UNIT = re.compile(rf"(?<=[0-9])(\s+(?!{MATHS_WORD})[A-Za-z]{{2,}})+$")
 TAGGED = re.compile(r"(?s:.*)<answer>(.*?)</answer>", re.DOTALL)
 ANNOUNCED = re.compile(r"(?s:.*)(?:[Aa]nswer is\b:?|[Aa]nswer:|####) *(.*\w.*)")
+
 # What people and models type -> what math-verify reads.
 SPELLINGS = {
-    r"\\[!,]|\*\*(?![0-9(])|(?<![0-9)])\*\*|\\\$|[€£¥₹]": "",
+    r"\\[!,]|\*\*(?![0-9(])|(?<![0-9)])\*\*|\\\$|[€£¥₹]": "",  # thin spaces, Markdown's bold, and currencies
     r"\{,\}": ",",
     "[\N{MINUS SIGN}\N{EN DASH}]": "-",
     "°[CF]?": r"^\\circ",
     r"(?<=[0-9])( ?([cmk]m|ft|in|units?)| m)\^\{?[23]\}?|(?<=[0-9]) ?(km|mi)/hr?\b|(?<=[0-9]) m/s\b": "",  # units
     r"(?<![\\A-Za-z])(pi|ln|log|sin|cos|tan)\b(?! [a-z]{2})": r"\\\1",
     r"(?<![\\A-Za-z])inf\b": r"\\infty",
-    r"(?<=[0-9]) ?(?:\\times|\\cdot|×) ?10\^(?:\{(-?[0-9]{1,3})\}|(-?[0-9]{1,3}))": r"E\1\2",
+    r"(?<=[0-9]) ?(?:\\times|\\cdot|×) ?10\^(?:\{(-?[0-9]{1,3})\}|(-?[0-9]{1,3}))": r"E\1\2",  # powers of ten
     r"√([0-9]+)": r"\\sqrt{\1}",
-    r"(?<![0-9.,/])([0-9]+) ([0-9]+)/([0-9]+)\b": r"\1\\frac{\2}{\3}",
+    r"(?<![0-9.,/])([0-9]+) ([0-9]+)/([0-9]+)\b": r"\1\\frac{\2}{\3}",  # 1 1/2
 }
 # The marks between thousands, and the decimal point. The first that fits is taken, so 1,500 is 1500 and 1.500 is 1.5.
 CONVENTIONS = [("[,\\s'’]", r"\."), ("[.\\s'’]", ",")]

@@ -65,10 +65,10 @@ class BaseIdentity:
 
     @property
     def value(self) -> str:
-        changes = hashlib.sha256(
-            repr({name: one.start[:16] for name, one in self.changed.items()}).encode()
-        ).hexdigest()
-        return f"{self.of_files}{CHANGED}{changes}" if self.changed else self.of_files
+        if not self.changed:
+            return self.of_files
+        starts = {name: sample.start[:16] for name, sample in self.changed.items()}  # which even a shard has
+        return self.of_files + CHANGED + hashlib.sha256(repr(starts).encode()).hexdigest()
 
     def check(self, trained_on: TrainedOn, is_named: bool = False) -> None:
         """A base that `is_named` by the user is taken on purpose."""
