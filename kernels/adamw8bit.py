@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .tiles import tile_rows
+from .tiles import cdiv, next_power_of_2, tile_rows
 
 TILE = 1024  # weights for one program. Each needs many registers.
 
@@ -91,9 +91,9 @@ def update(rows: Sequence[Tensor], step: Sequence[float]) -> None:
     weight, _, _, m_scale, _, _ = dense
     *numbers, block = step
     width = weight.shape[1]
-    block = min(int(block), triton.next_power_of_2(width))
+    block = min(int(block), next_power_of_2(width))
     blocks_in_tile = max(1, TILE // block)
-    _update[(triton.cdiv(m_scale.numel(), blocks_in_tile),)](
+    _update[(cdiv(m_scale.numel(), blocks_in_tile),)](
         *dense,
         m_scale.numel(),
         *(float(number) for number in numbers),

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .tiles import adjacent_columns
+from .tiles import adjacent_columns, next_power_of_2
 
 TILE = 4096  # numbers in a block of keys
 
@@ -88,7 +88,7 @@ def cached_attention(
     """k and v are a layer's whole cache. minitune/ops/decode_attention.py explains the next three."""
     q = adjacent_columns(q)
     n_queries, heads, width = q.shape
-    block = triton.next_power_of_2(width)
+    block = next_power_of_2(width)
     out = q.new_empty(q.shape)
     _attend[n_queries, heads](
         q,

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .tiles import adjacent_columns, warps_for
+from .tiles import adjacent_columns, next_power_of_2, warps_for
 
 MAX_BLOCK = 8192
 
@@ -72,7 +72,7 @@ def cross_entropy(
     """Each row's loss and, given `scales`, its gradient times its scale, written over `logits`."""
     logits = adjacent_columns(logits)
     rows, vocab = logits.shape
-    block = min(MAX_BLOCK, triton.next_power_of_2(vocab))
+    block = min(MAX_BLOCK, next_power_of_2(vocab))
     losses = logits.new_empty(rows, dtype=torch.float32)
     if scales is not None:
         scales = scales.contiguous()

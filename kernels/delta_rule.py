@@ -11,6 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .tiles import cdiv, next_power_of_2
+
 TILE = 16  # columns for one program, and rows for one product: the least that `tl.dot` takes
 
 
@@ -167,9 +169,9 @@ def _launch(values: Tensor, readers: Tensor) -> tuple[tuple[int, int], dict[str,
         "CHUNK": rows,
         "KEY": key_width,
         "VALUE": value_width,
-        "KEY_BLOCK": max(TILE, triton.next_power_of_2(key_width)),
+        "KEY_BLOCK": max(TILE, next_power_of_2(key_width)),
         "TILE": TILE,
         "num_warps": 8,
         "num_stages": 1,  # no load may be moved ahead of the store that it waits for
     }
-    return (heads, triton.cdiv(value_width, TILE)), constants
+    return (heads, cdiv(value_width, TILE)), constants

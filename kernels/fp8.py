@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .tiles import tile_rows
+from .tiles import cdiv, tile_rows
 
 SIDE = 64  # a square tile reads a transposed matrix in whole lines of memory, and writes whole lines too
 
@@ -50,7 +50,7 @@ def to_fp8(x: Tensor, scale: Tensor, out: Tensor) -> None:
     row_stride, column_stride = x.stride()
     n_rows, n_columns = x.shape
     out_rows, out_columns = out.shape
-    grid = (triton.cdiv(out_rows, SIDE), triton.cdiv(out_columns, SIDE))
+    grid = (cdiv(out_rows, SIDE), cdiv(out_columns, SIDE))
     _cast[grid](
         x,
         scale,

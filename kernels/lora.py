@@ -12,6 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .tiles import cdiv
+
 BLOCK = 1024  # elements for one program
 
 
@@ -83,7 +85,7 @@ def join_adapters(
     joined_a = all_a[0].new_empty((rank, inputs), dtype=dtype)
     joined_b = all_b[0].new_empty((output_starts[-1], rank), dtype=dtype)
     most_elements = max(*(a.numel() for a in all_a), *(len(b) * rank for b in all_b))
-    _join[(triton.cdiv(most_elements, BLOCK), len(all_a))](
+    _join[(cdiv(most_elements, BLOCK), len(all_a))](
         tuple(a.contiguous() for a in all_a),
         tuple(b.contiguous() for b in all_b),
         tuple(float(scale) for scale in scales),
@@ -105,7 +107,7 @@ def store_gradients(
     strides: list[int] = []
     for target, part in zip(targets, parts, strict=True):
         strides += [*target.stride(), *part.stride()]
-    _store[(triton.cdiv(max(sizes), BLOCK), len(targets))](
+    _store[(cdiv(max(sizes), BLOCK), len(targets))](
         tuple(targets),
         tuple(parts),
         tuple(float(scale) for scale in scales),

@@ -4,35 +4,43 @@ from collections.abc import Sequence
 
 import triton
 import triton.language as tl
-from torch import Size, Tensor
+from torch import Tensor
 
-from .tiles import tile_rows
+from .tiles import cdiv, tile_rows
 
 WEIGHTS = 2048  # for one program
 
 
 @triton.jit
-def _weights(
-    packed_ptr: tl.tensor,
-    levels_ptr: tl.tensor,
-    scale_codes_ptr: tl.tensor,
-    scale_levels_ptr: tl.tensor,
-    group_scales_ptr: tl.tensor,
-    offset_ptr: tl.tensor,
-    blocks: tl.tensor,
-    inside: tl.tensor,
+def read_weights(
+    parts: tl.tuple,
+    shift: tl.tensor,
+    firsts: tl.tensor,
     n_bytes: tl.tensor,
+    RUN: tl.constexpr,
     BLOCK: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> tl.tensor:
-    """The numbers of some blocks, [ROWS, 1] -> their weights, [ROWS, BLOCK]."""
-    # Each block's scale: [ROWS, 1].
+    """Where some runs of weights begin, [ROWS, 1] -> those weights, [ROWS, RUN]. No run may leave its block.
+
+    The matrix lies `shift` bytes after the one that `parts` point at.
+    """
+    packed_ptr = parts[0] + shift
+    levels_ptr = parts[1] + shift // 4
+    scale_codes_ptr = parts[2] + shift
+    scale_levels_ptr = parts[3] + shift // 4
+    group_scales_ptr = parts[4] + shift // 4
+    offset_ptr = parts[5] + shift // 4
+
+    # Each run's scale: [ROWS, 1].
+    blocks = firsts // BLOCK
+    inside = firsts // 2 < n_bytes
     scale_codes = tl.load(scale_codes_ptr + blocks, mask=inside, other=0).to(tl.int32)
     group_scales = tl.load(group_scales_ptr + blocks // GROUP, mask=inside, other=0.0)
     scales = tl.load(scale_levels_ptr + scale_codes) * group_scales + tl.load(offset_ptr)
 
-    # Each block's bytes, with the first of a byte's two codes in its high half: [ROWS, BLOCK / 2].
-    byte_index = blocks * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, :]
+    # Each run's bytes, with the first of a byte's two codes in its high half: [ROWS, RUN / 2].
+    byte_index = firsts // 2 + tl.arange(0, RUN // 2)[None, :]
     pairs = tl.load(packed_ptr + byte_index, mask=byte_index < n_bytes, other=0).to(tl.int32)
     first = tl.load(levels_ptr + (pairs >> 4))
     second = tl.load(levels_ptr + (pairs & 15))
@@ -41,12 +49,7 @@ def _weights(
 
 @triton.jit
 def _dequantize(
-    packed_ptr: tl.tensor,
-    levels_ptr: tl.tensor,
-    scale_codes_ptr: tl.tensor,
-    scale_levels_ptr: tl.tensor,
-    group_scales_ptr: tl.tensor,
-    offset_ptr: tl.tensor,
+    parts: tl.tuple,
     out_ptr: tl.tensor,
     n_weights: tl.tensor,
     n_bytes: tl.tensor,
@@ -54,88 +57,23 @@ def _dequantize(
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    blocks = tile_rows(tl.program_id(0), ROWS)
-    weights = _weights(
-        packed_ptr,
-        levels_ptr,
-        scale_codes_ptr,
-        scale_levels_ptr,
-        group_scales_ptr,
-        offset_ptr,
-        blocks,
-        blocks * BLOCK < n_weights,
-        n_bytes,
-        BLOCK,
-        GROUP,
-    )
-    weight_index = blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
+    firsts = tile_rows(tl.program_id(0), ROWS) * BLOCK
+    weights = read_weights(parts, 0, firsts, n_bytes, BLOCK, BLOCK, GROUP)
+    weight_index = firsts + tl.arange(0, BLOCK)[None, :]
     tl.store(out_ptr + weight_index, weights, mask=weight_index < n_weights)
 
 
-@triton.jit
-def _dequantize_stack(
-    packed_ptr: tl.tensor,
-    levels_ptr: tl.tensor,
-    scale_codes_ptr: tl.tensor,
-    scale_levels_ptr: tl.tensor,
-    group_scales_ptr: tl.tensor,
-    offset_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    matrix_bytes: tl.tensor,
-    n_weights: tl.tensor,
-    n_bytes: tl.tensor,
-    first_block: tl.tensor,
-    TAKEN: tl.constexpr,
-    SKIPPED: tl.constexpr,
-    BLOCK: tl.constexpr,
-    GROUP: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> None:
-    """The window has `n_weights`. From `first_block` on, it takes TAKEN blocks, skips SKIPPED, and so on."""
-    matrix = tl.program_id(1).to(tl.int64)
-    out_blocks = tile_rows(tl.program_id(0), ROWS)
-    weights = _weights(
-        packed_ptr + matrix * matrix_bytes,
-        levels_ptr + matrix * matrix_bytes // 4,
-        scale_codes_ptr + matrix * matrix_bytes,
-        scale_levels_ptr + matrix * matrix_bytes // 4,
-        group_scales_ptr + matrix * matrix_bytes // 4,
-        offset_ptr + matrix * matrix_bytes // 4,
-        first_block + out_blocks + out_blocks // TAKEN * SKIPPED,
-        out_blocks * BLOCK < n_weights,
-        n_bytes,
-        BLOCK,
-        GROUP,
-    )
-    weight_index = out_blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
-    tl.store(out_ptr + matrix * n_weights + weight_index, weights, mask=weight_index < n_weights)
-
-
-def dequantize_into(
-    packed: Tensor,
-    levels: Tensor,
-    scale_codes: Tensor,
-    scale_levels: Tensor,
-    group_scales: Tensor,
-    offset: Tensor,
-    out: Tensor,
-) -> None:
+def dequantize_into(parts: Sequence[Tensor], out: Tensor) -> None:
     dense = out if out.is_contiguous() else out.new_empty(out.shape)
-    block = _block(packed, scale_codes)
-    blocks_per_group = 1 if len(group_scales) == len(scale_codes) else 256
-    grid = (triton.cdiv(out.numel(), WEIGHTS),)
-    _dequantize[grid](
-        packed.contiguous(),
-        levels.contiguous(),
-        scale_codes.contiguous(),
-        scale_levels.contiguous(),
-        group_scales.contiguous(),
-        offset.contiguous(),
+    n_weights = out.numel()
+    block, group = block_and_group(parts)
+    _dequantize[(cdiv(n_weights, WEIGHTS),)](
+        tuple(parts),
         dense,
-        out.numel(),
-        packed.numel(),
+        n_weights,
+        cdiv(n_weights, 2),
         BLOCK=block,
-        GROUP=blocks_per_group,
+        GROUP=group,
         ROWS=WEIGHTS // block,
         # A fused multiply-add would round the scales differently from the fallback and from bitsandbytes.
         enable_fp_fusion=False,
@@ -144,33 +82,9 @@ def dequantize_into(
         out.copy_(dense)
 
 
-def dequantize_stack(parts: Sequence[Tensor], shape: Size, top: int, left: int, out: Tensor) -> None:
-    """A window of each of several matrices, whose parts are views of one tensor. See minitune/layers/stacks.py."""
+def block_and_group(parts: Sequence[Tensor]) -> tuple[int, int]:
+    """The weights that share a scale, which are 64 in NF4 and 32 in MXFP4, and the scales that share one."""
     packed, _, scale_codes, _, group_scales, _ = parts
-    block = _block(packed, scale_codes)
-    n_matrices, height, width = out.shape
-    start = top * shape[1] + left
-    skipped = shape[1] - width  # weights, between one row of the window and the next
-    assert start % block == 0 and (skipped == 0 or skipped % block == width % block == 0), (
-        "a window must not cut a block"
-    )
-    grid = (triton.cdiv(height * width, WEIGHTS), n_matrices)
-    _dequantize_stack[grid](
-        *parts,
-        out,
-        packed.stride(0),
-        height * width,
-        packed.shape[1],
-        start // block,
-        TAKEN=triton.cdiv(width, block),
-        SKIPPED=skipped // block,
-        BLOCK=block,
-        GROUP=1 if group_scales.shape == scale_codes.shape else 256,
-        ROWS=WEIGHTS // block,
-        enable_fp_fusion=False,
-    )
-
-
-def _block(packed: Tensor, scale_codes: Tensor) -> int:
-    """The weights that share a scale: 64 in NF4, and 32 in MXFP4."""
-    return 32 if scale_codes.shape[-1] > triton.cdiv(packed.shape[-1], 32) else 64
+    n_blocks = scale_codes.shape[-1]
+    block = 32 if n_blocks > cdiv(packed.shape[-1], 32) else 64
+    return block, 1 if group_scales.shape[-1] == n_blocks else 256

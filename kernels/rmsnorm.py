@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .tiles import adjacent_columns, tile_rows, tile_shape, warps_for
+from .tiles import adjacent_columns, cdiv, tile_rows, tile_shape, warps_for
 
 
 @triton.jit
@@ -90,7 +90,7 @@ def _run_forward(x: Tensor, update: Tensor | None, total: Tensor | None, weight:
     n_rows, width = x.shape
     rows, block = tile_shape(width)
     y = x.new_empty(x.shape)
-    grid = (triton.cdiv(n_rows, rows),)
+    grid = (cdiv(n_rows, rows),)
     _forward[grid](
         x,
         update,
@@ -120,7 +120,7 @@ def rmsnorm_backward(
     # The weight's gradient is a sum over all rows. Each program adds up its own tiles and PyTorch adds up
     # the programs: unlike atomic adds, that gives the same bits every time.
     tiles = 8 if train_weight else 1
-    programs = triton.cdiv(n_rows, rows * tiles)
+    programs = cdiv(n_rows, rows * tiles)
     partial = x.new_empty((programs, width), dtype=torch.float32) if train_weight else None
     dx = x.new_empty(x.shape)
     _backward[(programs,)](

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .tiles import adjacent_columns, tile_shape
+from .tiles import adjacent_columns, cdiv, next_power_of_2, tile_shape
 
 
 @triton.jit
@@ -41,9 +41,9 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
     tokens, heads, width = x.shape
     half = width // 2
     rows, block = tile_shape(half)
-    rows = min(rows, triton.next_power_of_2(heads))
+    rows = min(rows, next_power_of_2(heads))
     y = x.new_empty(x.shape)
-    grid = (tokens, triton.cdiv(heads, rows))
+    grid = (tokens, cdiv(heads, rows))
     _rotate[grid](
         x,
         cos.contiguous(),

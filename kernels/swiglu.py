@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .tiles import adjacent_columns, tile_rows, tile_shape
+from .tiles import adjacent_columns, cdiv, tile_rows, tile_shape
 
 
 @triton.jit
@@ -91,5 +91,5 @@ def swiglu_backward(dy: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tenso
 def _tiling(n_rows: int, width: int) -> tuple[tuple[int, int], int, int]:
     """The grid, and a tile's rows and columns. No element needs another, so a tile may be narrower than a row."""
     rows, block = tile_shape(min(width, 512))
-    grid = (triton.cdiv(n_rows, rows), triton.cdiv(width, block))
+    grid = (cdiv(n_rows, rows), cdiv(width, block))
     return grid, rows, block

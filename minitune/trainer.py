@@ -32,6 +32,7 @@ from minitune.data.packing import pack
 from minitune.distributed.group import mesh_of
 from minitune.errors import RunError, UserError
 from minitune.hardware import seeded
+from minitune.layers.experts import stack_adapters
 from minitune.models.context import Cache
 from minitune.models.decoder import Decoder
 from minitune.planner.planned_model import PlannedModel, plan_without_data
@@ -89,6 +90,8 @@ class Trainer:
         resources = ExitStack()
         self.close = weakref.finalize(self, resources.close)
         self.planned.load(self.root, resources.enter_context(mesh_of(self.ranks, self.planned.plan.layout.shard)))
+        if optimizer is None and not self.planned.plan.layout.shard:  # an optimizer of your own sees each matrix
+            stack_adapters(self.model)
         if self.planned.used_tokens is None:  # it is only to be scored and sampled from
             return
 

@@ -2,16 +2,13 @@
 
 import json
 import shutil
-from unittest.mock import Mock
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import minitune
-from minitune import Backend
-from minitune.ops.backend import GROUPED
-from tests.support import ROOT, assert_all_close, slow_but
+from tests.support import GROUPING, ROOT, Grouping, assert_all_close, slow_but
 from tests.support.llama_cpp import needs_llama_cpp
 
 FIRST = ROOT / "tests" / "fixtures" / "format-1"
@@ -92,10 +89,9 @@ def test_a_forks_groups_go_on_at_the_rates_that_they_had(stored):
 @pytest.mark.parametrize("grouped", [False, True], ids=["loop", "grouped"])
 def test_a_stopped_run_with_routed_experts_scores_exports_and_resumes(stored, grouped, monkeypatch):
     """QLoRA with adamw8bit. Its checkpoint has each expert's adapters, and their moments, under names of their own."""
-    grouped_mm = Mock(wraps=torch.nn.functional.grouped_mm)
-    monkeypatch.setattr(torch.nn.functional, "grouped_mm", grouped_mm)
+    monkeypatch.setattr(Grouping, "calls", 0)
     if grouped:
-        monkeypatch.setattr("minitune.weights.source.checked_backend", lambda *_: Backend(frozenset([GROUPED])))
+        monkeypatch.setattr("minitune.weights.source.checked_backend", lambda *_: GROUPING)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(FIRST / "base" / name, "experts-base")
     model = minitune.load("experts")
@@ -107,4 +103,4 @@ def test_a_stopped_run_with_routed_experts_scores_exports_and_resumes(stored, gr
     found = load_file(resumed / "adapter" / "adapter_model.safetensors")
     assert_all_close(found, load_file("experts-finished/adapter_model.safetensors"), 1e-3)
     assert eval_losses(resumed) == pytest.approx(eval_losses(stored / "experts-finished"), rel=1e-4)
-    assert grouped_mm.called == grouped
+    assert bool(Grouping.calls) == grouped

@@ -109,7 +109,7 @@ def _keep_working_kernels(
         )
     rope = spec.rotary.width if spec.rotary else 0
     sizes = (spec.hidden, spec.ffn, spec.heads, spec.kv_heads, spec.head_dim, spec.vocab, rope)
-    widths = Widths(*sizes, spec.has_experts, spec.logit_cap, spec.state_shape or Widths.state_shape)
+    widths = Widths(*sizes, spec.logit_cap, spec.state_shape or Widths.state_shape)
     for path in sorted(backend.fast | backend.compiled):
         results = ranks.all_gather(selftest.check(path, widths, ranks.device, dtype, path in backend.compiled))
         problems = [result.problem for result in results if result.problem]

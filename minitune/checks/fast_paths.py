@@ -25,9 +25,8 @@ def choose_backend(
 
 def why_not(path: str, hardware: Hardware, dtype: torch.dtype, head_dim: int) -> str | None:
     """What keeps a fast path from running here, or None if nothing does."""
-    if path == GROUPED:  # elsewhere, PyTorch's grouped matmul is a loop that waits for the device at every call
-        is_one_kernel = hardware.capability[0] in (9, 10) and dtype == torch.bfloat16
-        return None if is_one_kernel else "needs bf16, on an NVIDIA GPU of compute capability 9 or 10 (H100, B200)"
+    if path == GROUPED and hardware.kind == "cuda" and not hardware.bf16:
+        return "needs compute capability 8.0, before which Triton's matmul has no tensor cores"
     if path == "fp8" and not hardware.fp8:
         return "needs a GPU with FP8 units for e4m3fn and e5m2"  # and the interpreter rounds to FP8 wrongly
     if path == BF16_SCORES:

@@ -7,22 +7,21 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from minitune.batch import Segments
-from minitune.layers.experts import RoutedExperts
 from minitune.layers.flat_nf4 import FlatNF4
-from minitune.layers.linear import Linear
-from minitune.layers.lora import LoRA, join_adapters, store_gradients
-from minitune.layers.stacks import stack_windows
-from minitune.models.block import MLP
+from minitune.layers.lora import join_adapters, store_gradients
+from minitune.layers.stacks import stack_of
 from minitune.ops import adamw8bit, fp8, onednn
 from minitune.ops.attention import attention
 from minitune.ops.backend import BF16_SCORES, CACHED, CASCADE, FLASH, GROUPED, ONEDNN, SINKS, Backend
 from minitune.ops.delta_rule import gated_delta_rule
+from minitune.ops.grouped_matmul import Stack, grouped_matmul, grouped_outer
 from minitune.ops.loss import fused_token_losses
 from minitune.ops.mxfp4 import as_nf4_parts
 from minitune.ops.nf4 import NF4Weight
@@ -36,7 +35,6 @@ from minitune.sampling.prefixes import Prefix
 
 ROWS = 48
 ATTENTION_ROWS = 176
-ROWS_OF_EXPERTS = (0, 137, 1, 0, 22, 0)  # some have none, and no group ends at a round number
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,6 @@ class Widths:
     head_dim: int = 128
     vocab: int = 128256
     rope: int = 128
-    has_experts: bool = True  # so that the table tries their paths too
     logit_cap: float | None = 30.0  # Gemma 4's
     state_shape: tuple[int, int] = (128, 128)  # of a head in Qwen3.5's delta rule
 
@@ -111,8 +108,9 @@ def _swiglu(bench: Bench) -> list[Tensor]:
 def _nf4(bench: Bench) -> list[Tensor]:
     out = bench.random(ROWS, bench.widths.hidden)  # so that an element left unwritten shows
     NF4Weight.quantize(bench.random(*out.shape)).dequantize_into(out, bench.backend)
-    stacks = _nf4_stacks(bench.backend, bench.device, bench.dtype) if bench.widths.has_experts else []
-    return [out.float(), *stacks]
+    codes = torch.randint(256, (ROWS, 6, 17), generator=bench.generator, dtype=torch.uint8).to(bench.device)
+    mxfp4 = NF4Weight(as_nf4_parts(codes[..., :16], 124 + codes[..., 16] % 6), torch.Size([ROWS, 192]))
+    return [out.float(), mxfp4.dequantize(bench.dtype, bench.backend).float()]
 
 
 def _fp8(bench: Bench) -> list[Tensor]:
@@ -223,50 +221,29 @@ def _decoding_step(device: torch.device) -> tuple[Segments, int]:
     return batch.segments, cache.n_rows
 
 
-def _grouped(backend: Backend, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
-    """The weights are trained, and so are adapters whose rank needs padding."""
-    experts = _experts(backend, 256, 192, rank=4).to(device)
-    return _run_experts(experts, dtype)
-
-
-def _nf4_stacks(backend: Backend, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
-    """All of each matrix, then some rows, then some columns. In NF4, and in MXFP4."""
-    generator = torch.Generator().manual_seed(0)
-    dense = [size * torch.randn(128, 192, generator=generator) for size in (1, 2, 3)]
-    matrices = [FlatNF4.of(NF4Weight.quantize(matrix)).to(device) for matrix in dense]
-    rows, columns = slice(0, 128), slice(0, 192)
-    windows = [(rows, columns), (slice(64, 128), columns), (rows, slice(64, 192))]
-    codes = torch.randint(256, (3, 128, 6, 17), generator=generator, dtype=torch.uint8)
-    parts = [as_nf4_parts(matrix[..., :16], 124 + matrix[..., 16] % 6) for matrix in codes]
-    mxfp4 = [FlatNF4.of(NF4Weight(one, dense[0].shape)).to(device) for one in parts]
-    stacks = [*stack_windows(matrices, windows, dtype, backend), *stack_windows(mxfp4, windows, dtype, backend)]
-    return [x.float() for x in (*stacks, mxfp4[0].dequantize(dtype, backend))]
-
-
-def _experts(backend: Backend, hidden: int, ffn: int, rank: int) -> RoutedExperts:
-    """A layer of them, with the same random weights for every backend."""
-    generator = torch.Generator().manual_seed(0)
-    experts = RoutedExperts(MLP(hidden, ffn, False, backend) for _ in ROWS_OF_EXPERTS)
-    for linear in [module for module in experts.modules() if isinstance(module, Linear)]:
-        linear.lora = LoRA(linear.inputs, linear.outputs, rank, 2 * rank, 0.0).to_empty(device="cpu")
-    for parameter in experts.parameters():
-        nn.init.normal_(parameter, std=parameter.shape[-1] ** -0.5, generator=generator)
-    return experts
-
-
-def _run_experts(experts: RoutedExperts, dtype: torch.dtype) -> list[Tensor]:
-    """The output, the input's gradient, and each parameter's gradient over all the experts."""
-    generator = torch.Generator().manual_seed(1)
-    hidden = experts.get_parameter("0.down_proj.weight").shape[0]
-    device = next(experts.parameters()).device
-    chosen = torch.repeat_interleave(torch.tensor(ROWS_OF_EXPERTS)).flip(0)[:, None].to(device)
-    x, dy = torch.randn(2, len(chosen), hidden, generator=generator).to(device, dtype)
-    x.requires_grad_()
-
-    y = experts(x, chosen, torch.ones(chosen.shape, device=device))
-    dx, *gradients = torch.autograd.grad(y, [x, *experts.parameters()], dy)
-    per_expert = len(gradients) // len(experts)
-    return [y.detach().float(), dx.float(), *(torch.stack(gradients[i::per_expert]) for i in range(per_expert))]
+def _grouped(bench: Bench) -> list[Tensor]:
+    """Every product of a projection: with dense and 4-bit weights, and with adapters. With few rows, and with many."""
+    matmul = bench.backend.pick(GROUPED, grouped_matmul)
+    outer = bench.backend.pick(GROUPED, grouped_outer)
+    results = []
+    for sizes, shapes in (((0, 137, 1, 0), [(144, 128), (16, 128), (144, 16)]), ((300, 3), [(144, 128)])):
+        bounds = torch.tensor([0, *accumulate(sizes)], dtype=torch.int32, device=bench.device)
+        for outputs, inputs in shapes:
+            x, dy = bench.random(sum(sizes), inputs), bench.random(sum(sizes), outputs)
+            matrices = bench.random(len(sizes), outputs, inputs, dtype=torch.float32)
+            stacks: list[Stack] = [matrices]
+            if min(outputs, inputs) > 16:  # it is no adapter
+                packed = [FlatNF4.of(NF4Weight.quantize(matrix)) for matrix in matrices]
+                stacks = [matrices.to(bench.dtype), stack_of(packed, len(sizes))]
+            for stack in stacks:
+                y, dx = 8 * dy, 8 * x
+                matmul(x, y, stack, bounds, True, 0.5, True)
+                matmul(dy, dx, stack, bounds, False, 1.0, False)
+                results += [y.float(), dx.float()]
+            gradients = matrices.clone()
+            outer(dy, x, gradients, bounds, 0.5)
+            results.append(gradients)
+    return results
 
 
 def _sinks(bench: Bench) -> list[Tensor]:
@@ -356,7 +333,7 @@ CASES: dict[str, Callable[[Bench], list[Tensor]]] = {
     "rope": _rope,
     "swiglu": _swiglu,
     "nf4": _nf4,
-    GROUPED: lambda bench: _grouped(bench.backend, bench.device, bench.dtype),
+    GROUPED: _grouped,
     "fp8": _fp8,
     "lora": _lora,
     "adamw8bit": _adamw8bit,

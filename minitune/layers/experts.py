@@ -6,7 +6,7 @@ The reference code is a loop over the experts. It launches every op once for eac
 many tokens each has. The fast path, in grouped_linear.py, runs one projection of all the experts at once.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -16,6 +16,7 @@ from minitune.hardware import group_sizes
 from minitune.layers.gate_up_mlp import GateUpMLP
 from minitune.layers.grouped_linear import Groups, Projection, grouped_linear
 from minitune.layers.linear import Linear
+from minitune.layers.stacked_lora import stack_loras
 from minitune.layers.stacks import are_alike, each, lay_side_by_side
 from minitune.ops.backend import GROUPED
 from minitune.ops.edits import is_edited, is_hooked
@@ -25,7 +26,6 @@ GROUPED_CLASSES = {
     "minitune.models.block.MLP": ("gate_proj", "up_proj", "down_proj"),
     "minitune.layers.gate_up_mlp.GateUpMLP": ("gate_up_proj", "down_proj"),
 }
-MOST_GROUPS = 1023  # CUDA's grouped matmul takes no more
 Sizes = list[int]  # how many tokens each expert has
 
 
@@ -46,7 +46,7 @@ def without_routers(linears: Mapping[str, Linear]) -> dict[str, Linear]:
 class RoutedExperts(nn.ModuleList):
     """A layer's experts. Each is a module that treats every token alone, usually an `MLP`.
 
-    Each keeps its own parameters, so checkpoints, adapters and optimizers see ordinary linear layers.
+    Each is made of ordinary linear layers, which is how checkpoints and adapters see them.
     """
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor, earlier: list[Sizes] | None = None) -> Tensor:
@@ -60,7 +60,9 @@ class RoutedExperts(nn.ModuleList):
 
         projections = self.grouped_projections()
         if projections and len(rows):
-            outputs = self._run_together(rows, projections, Groups.of(bounds, experts_of_rows))
+            outputs = self._run_together(
+                rows, projections, Groups(bounds, experts_of_rows, projections[0].linears[0].backend)
+            )
         else:
             outputs = self._run_in_turn(rows, _sizes(bounds.diff(), len(rows), [] if earlier is None else earlier))
         del rows
@@ -99,7 +101,7 @@ class RoutedExperts(nn.ModuleList):
             return []
         if isinstance(experts[0], GateUpMLP) and not are_alike(experts, "activation"):
             return []
-        if len(experts) > MOST_GROUPS or is_edited("mlp") or is_hooked(experts):
+        if is_edited("mlp") or is_hooked(experts):
             return []
         found = [Projection.of(each(experts, name)) for name in GROUPED_CLASSES[classes[0]]]
         return [] if None in found else cast(list[Projection], found)
@@ -119,8 +121,22 @@ def _sizes(counts: Tensor, total: int, earlier: list[Sizes]) -> Sizes:
     return earlier[-1]
 
 
-def linears_to_stack(model: nn.Module) -> set[Linear]:
+def grouped_projections(model: nn.Module) -> list[Projection]:
     """Those of every layer of experts that will be grouped."""
     layers = [module for module in model.modules() if isinstance(module, RoutedExperts)]
-    projections = [projection for experts in layers for projection in experts.grouped_projections()]
-    return {linear for projection in projections for linear in projection.linears}
+    return [projection for experts in layers for projection in experts.grouped_projections()]
+
+
+def adapters_to_stack(model: nn.Module) -> list[Sequence[Linear]]:
+    """The grouped projections whose adapters are all trained, or all frozen."""
+    found = []
+    for linears, _, _, loras in grouped_projections(model):
+        if loras and all(are_alike(each(loras, matrix), "requires_grad") for matrix in "AB"):
+            found.append(linears)
+    return found
+
+
+def stack_adapters(model: nn.Module) -> None:
+    """Once they are loaded. See stacked_lora.py."""
+    for linears in adapters_to_stack(model):
+        stack_loras(linears)

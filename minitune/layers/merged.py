@@ -37,12 +37,11 @@ class MergedWeights:
         self.backend = backend
         self.bytes_left = memory
         self.layers: dict[tuple[object, ...], Merged | None] = {}  # None: they get no copy
-        self.stacks: dict[tuple[object, ...], Tensor | None] = {}
         self.head: Tensor | None = None
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """For a while, `project`, a layer of grouped experts and the head ask here first."""
+        """For a while, `project` and the head ask here first."""
         try:
             for module in self.users:
                 vars(module)["merged"] = self  # `setattr` is slow on a module
@@ -69,20 +68,6 @@ class MergedWeights:
         else:
             return None
         return [y if lora is None else y + lora(x) for y, lora in zip(outputs, adapters, strict=True)]
-
-    def stack(self, linears: Sequence[Linear], dtype: torch.dtype) -> Tensor | None:
-        """One projection of all a layer's experts, adapters included: [experts, outputs, inputs]."""
-        first = linears[0]
-        key = (dtype, first, first.adapter)
-        if key not in self.stacks:
-            self.stacks[key] = None
-            shape = (len(linears), first.outputs, first.inputs)
-            saves_work = _can_merge(first, dtype) if first.adapter else _needs_converting(first, dtype)
-            if saves_work and self._take(shape, dtype):
-                stack = self.stacks[key] = first.matrix(dtype).new_empty(shape)
-                for linear, matrix in zip(linears, stack, strict=True):
-                    matrix.copy_(_matrix(linear, dtype, merges=True))
-        return self.stacks[key]
 
     def logits(self, hidden: Tensor, head: Tensor) -> Tensor:
         gains_by_a_copy = ONEDNN in self.backend.fast or head.dtype != hidden.dtype

@@ -1,13 +1,9 @@
 """One matrix from each expert -> one tensor, [experts, outputs, inputs], which is what a grouped matmul takes.
 
-    frozen and dense          a view, since they were laid side by side as they were loaded
-    frozen in NF4             dequantised by one launch
-    trained, or under FSDP    a copy
-
-A *window* is the same few rows, or columns, of every matrix. It is how a large stack is made a piece at a time.
+Frozen weights are laid side by side as they are loaded, so their stack is a view. Otherwise it is a copy.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from operator import attrgetter, itemgetter
 from typing import Any, cast
 
@@ -16,49 +12,17 @@ from torch import Tensor, nn
 
 from minitune.layers.flat_nf4 import FlatNF4
 from minitune.layers.linear import Linear
-from minitune.ops import nf4
-from minitune.ops.backend import Backend
+from minitune.ops.grouped_matmul import Stack
 
 TABLES = ("_parameters", "_modules", "_buffers")
-Matrices = Sequence[Tensor] | Sequence[FlatNF4]
-Window = tuple[slice, slice]  # rows and columns
+Matrices = Sequence[Tensor] | Sequence[FlatNF4]  # each expert's, or one that has them all, one below the other
 
 
-def stack_windows(matrices: Matrices, windows: list[Window], dtype: torch.dtype, backend: Backend) -> Iterator[Tensor]:
-    """For each window in turn: [experts, its rows, its columns], dense and in `dtype`."""
+def stack_of(matrices: Matrices, n_experts: int) -> Stack:
     first = matrices[0]
     if isinstance(first, FlatNF4):
-        parts = first.parts_in(_stack(each(matrices, "words")))
-        return (_dequantized_window(parts, first.shape, window, dtype, backend) for window in windows)
-    return (_dense_window(cast(Sequence[Tensor], matrices), window).to(dtype) for window in windows)
-
-
-def _dense_window(matrices: Sequence[Tensor], window: Window) -> Tensor:
-    is_whole = matrices[0][window].shape == matrices[0].shape
-    return _stack(matrices if is_whole else [matrix[window] for matrix in matrices])
-
-
-def _dequantized_window(
-    parts: nf4.NF4Parts, shape: torch.Size, window: Window, dtype: torch.dtype, backend: Backend
-) -> Tensor:
-    rows, columns = window
-    out = parts.packed.new_empty(len(parts.packed), rows.stop - rows.start, columns.stop - columns.start, dtype=dtype)
-    backend.pick("nf4", dequantize_stack)(parts, shape, rows.start, columns.start, out)
-    return out
-
-
-def dequantize_stack(parts: nf4.NF4Parts, shape: torch.Size, top: int, left: int, out: Tensor) -> None:
-    """The PyTorch fallback. Each part has a row for each matrix, and `out` gets the window from [top, left] on."""
-    _, height, width = out.shape
-    for i, window in enumerate(out):
-        weights = nf4.dequantize(nf4.NF4Parts(*(part[i] for part in parts)), shape.numel())
-        window.copy_(weights.view(shape)[top : top + height, left : left + width])
-
-
-def is_stacked(matrices: Matrices, dtype: torch.dtype) -> bool:
-    """Whether their stack is there already, and costs no memory."""
-    first = matrices[0]
-    return isinstance(first, Tensor) and first.dtype == dtype and _lie_side_by_side(cast(Sequence[Tensor], matrices))
+        return first.parts_in(_stack(each(matrices, "words")))
+    return _stack(cast(Sequence[Tensor], matrices)).view(n_experts, -1, first.shape[1])
 
 
 def lay_side_by_side(linears: Sequence[Linear]) -> None:

@@ -11,7 +11,7 @@ from torch import nn
 
 from minitune.errors import UserError, logger, suggest
 from minitune.layers.dora import DoRA
-from minitune.layers.experts import linears_to_stack, without_routers
+from minitune.layers.experts import grouped_projections, without_routers
 from minitune.layers.flat_nf4 import FlatNF4
 from minitune.layers.head import EmbeddingLoRA, Head, HeadLoRA, TokenLoRA
 from minitune.layers.linear import Linear
@@ -88,7 +88,7 @@ def set_storage(model: Decoder, nf4: bool, fp8: bool = False, mxfp4: bool = Fals
     linears = without_routers(model.linears())
     for linear in linears.values():
         linear.fp8 = fp8
-    stacked = linears_to_stack(model) if nf4 or mxfp4 else set()
+    stacked = {linear for projection in grouped_projections(model) for linear in projection.linears}
     for name, linear in linears.items():
         is_mxfp4 = mxfp4 and ".experts." in name
         if (nf4 or is_mxfp4) and isinstance(linear.weight, nn.Parameter) and not linear.weight.requires_grad:

@@ -18,17 +18,16 @@ import torch
 from minitune.ops.edits import Function, edited_ops, is_edited
 
 CACHED = "cached_attention"
-# The files of kernels/.
-KERNELS = ("rmsnorm", "rope", "swiglu", "nf4", "cross_entropy", "fp8", "lora", "adamw8bit", "delta_rule", CACHED)
+GROUPED = "grouped_experts"
+COMPILABLE = frozenset({"rmsnorm", "rope", "swiglu", "cross_entropy", "fp8"})  # the others fall back to Python loops
+KERNELS = (*sorted(COMPILABLE), "nf4", "lora", "adamw8bit", "delta_rule", CACHED, GROUPED)  # the files of kernels/
 FLASH = "flash_attention"
 SINKS = "flash_sinks"
 BF16_SCORES = "bf16_scores"
 CASCADE = "cascade_attention"
 ONEDNN = "onednn_linear"
-GROUPED = "grouped_experts"
-FAST_PATHS = (*KERNELS, FLASH, SINKS, BF16_SCORES, CASCADE, ONEDNN, GROUPED)
+FAST_PATHS = (*KERNELS, FLASH, SINKS, BF16_SCORES, CASCADE, ONEDNN)
 ATTENTION_PATHS = (FLASH, SINKS, BF16_SCORES, CACHED, CASCADE)
-COMPILABLE = frozenset(KERNELS) - {"nf4", "lora", "adamw8bit", "delta_rule", CACHED}  # those fall back to Python loops
 
 
 @dataclass(frozen=True)

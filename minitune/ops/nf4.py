@@ -127,7 +127,7 @@ class NF4Weight(nn.Module):
         super().__init__()
         self.shape = shape
         for name, part in parts._asdict().items():
-            self.register_buffer(name, part)
+            self.register_buffer(name, part.contiguous())
 
     @classmethod
     def quantize(cls, weight: Tensor) -> Self:
@@ -158,12 +158,12 @@ class NF4Weight(nn.Module):
         self.dequantize_into(out, backend)
         return out
 
-    @reference("nf4", checksum="155455a5")
+    @reference("nf4", checksum="94caf77b")
     def dequantize_into(self, out: Tensor, backend: Backend) -> None:
         flat = out.view(self.shape.numel())
         if backend.fuses("nf4"):
             kernel = backend.pick("nf4", dequantize_into)
-            kernel(*self.parts, flat)
+            kernel(self.parts, flat)
         else:
             flat.copy_(dequantize(self.parts, len(flat)))
 
@@ -176,25 +176,16 @@ class NF4Weight(nn.Module):
         return f"shape={tuple(self.shape)}"
 
 
-def dequantize_into(
-    packed: Tensor,
-    levels: Tensor,
-    scale_codes: Tensor,
-    scale_levels: Tensor,
-    group_scales: Tensor,
-    offset: Tensor,
-    out: Tensor,
-) -> None:
+def dequantize_into(parts: NF4Parts, out: Tensor) -> None:
     """The fused form, and the PyTorch fallback of kernels/nf4.py. `out` is flat, and of any type.
 
     It takes one look-up for each byte, and a few MB of scratch.
     """
-    parts = NF4Parts(packed, levels, scale_codes, scale_levels, group_scales, offset)
     scales = block_scales(parts)
     block = parts.block
     # The two weights that each of the 256 bytes stands for, viewed as one int64 so that one look-up gets both.
-    pairs = torch.cartesian_prod(levels, levels).view(torch.int64).flatten()
-    chunks = zip(packed.split(CHUNK // 2), scales.split(CHUNK // block), out.split(CHUNK), strict=True)
+    pairs = torch.cartesian_prod(parts.levels, parts.levels).view(torch.int64).flatten()
+    chunks = zip(parts.packed.split(CHUNK // 2), scales.split(CHUNK // block), out.split(CHUNK), strict=True)
     for chunk, chunk_scales, chunk_out in chunks:
         blocks = chunk_out
         if not _can_hold_blocks(chunk_out, block):

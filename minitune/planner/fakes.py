@@ -14,13 +14,14 @@ from torch import Tensor, nn
 from minitune.distributed.ranks import Ranks
 from minitune.models.decoder import Decoder
 from minitune.ops import adamw8bit
-from minitune.ops.backend import Backend
+from minitune.ops.backend import GROUPED, Backend
 from minitune.ops.edits import Function
 from minitune.ops.loss import FALLBACK_TOKENS, cross_entropy
 from minitune.planner.few_experts import N_RUN, FewExperts, is_long_loop
+from minitune.planner.work import work_of_grouped_matmul
 
 # These kernels write into tensors that they are given, and allocate nothing.
-IN_PLACE = {"dequantize_into", "dequantize_stack", "store_gradients", "to_fp8", "update"}
+IN_PLACE = {"dequantize_into", "store_gradients", "to_fp8", "update"}
 NF4_ALIGN = 16  # FSDP shards the parts of an NF4 weight end to end, each padded to a multiple of this many bytes
 
 
@@ -33,9 +34,10 @@ class TracedBackend(Backend):
     def pick(self, kernel: str, fallback: Function) -> Function:
         is_kernel = kernel in self.fast | self.compiled
         stand_in: Any = fallback
-        if kernel == "nf4" or (
-            is_kernel and fallback.__name__ in IN_PLACE
-        ):  # NF4's fallback has a fixed few MB of scratch
+        is_in_place = is_kernel and fallback.__name__ in IN_PLACE
+        if kernel == GROUPED:
+            stand_in = self.tracker.as_one_op(_nothing, work_of_grouped_matmul)
+        elif is_in_place or kernel == "nf4":  # whose fallback has a fixed few MB of scratch
             stand_in = self.tracker.as_one_op(_nothing)
         elif is_kernel:
             stand_in = self.tracker.as_one_op(_losses if kernel == "cross_entropy" else fallback)

@@ -74,7 +74,7 @@ class MemoryTracker(TorchDispatchMode):
         self.host_peak = self.live[HOST]
         return peak
 
-    def as_one_op(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def as_one_op(self, function: Callable[..., Any], work: Callable[..., Work] = work_of_kernel) -> Callable[..., Any]:
         """As a kernel would run it: it is one launch, and only what it returns takes memory."""
 
         def run(*arguments: Any) -> Any:
@@ -82,7 +82,7 @@ class MemoryTracker(TorchDispatchMode):
             result = function(*arguments)
             self._inside_kernel = False
             self._count_new_tensors(result)
-            self.work += work_of_kernel(arguments, result)
+            self.work += work(arguments, result)
             return result
 
         return run

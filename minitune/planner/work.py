@@ -4,7 +4,7 @@ Every op but a view or an allocation counts as one launch, and so does a Triton 
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 # Each matmul, and the place of its left operand among its arguments. Attention's are counted in estimate.py.
-MATMULS = {"mm": 0, "_scaled_mm": 0, "addmm": 1, "addmm_": 1, "_grouped_mm": 0}
+MATMULS = {"mm": 0, "_scaled_mm": 0, "addmm": 1, "addmm_": 1}
 WIDE = 256  # a matmul with a smaller size than this, such as an adapter's, waits on memory
 # These read of their first argument only its type, or only the rows that they give.
 SKIP_FIRST = {"embedding", "index", "index_select", "gather", "new_zeros", "new_ones", "new_full"}
@@ -56,13 +56,18 @@ def work_of_op(op: Any, args: Any, result: Any) -> Work:
     moved = _bytes([read, result])
     if name not in MATMULS:
         return Work(bytes=moved, launches=1)
-    sizes = _matmul_sizes(args[MATMULS[name]], result)
-    return Work(2 * math.prod(sizes), moved, launches=1, matmul_bytes=moved if min(sizes) >= WIDE else 0)
+    return _work_of_matmul((*result.shape, args[MATMULS[name]].shape[1]), moved)
 
 
 def work_of_kernel(arguments: Iterable[Any], result: Any) -> Work:
     """One launch, which reads or writes each of its tensors once."""
     return Work(bytes=_bytes([arguments, result]), launches=1)
+
+
+def work_of_grouped_matmul(arguments: Sequence[Any], result: None) -> Work:
+    """Its first two tensors have the same rows, and their widths are those of an expert's matrix."""
+    left, right, *_ = arguments
+    return _work_of_matmul((*left.shape, right.shape[1]), _bytes(arguments))
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
@@ -79,7 +84,6 @@ def _bytes(values: Iterable[Any]) -> int:
     return sum(x.nbytes for x in tensors_in(values))
 
 
-def _matmul_sizes(left: Tensor, result: Tensor) -> tuple[int, int, int]:
-    """Its rows and columns, and the length of each sum. A grouped matmul's groups divide one of these among them."""
-    rows, columns = result.shape[-2:]
-    return rows, columns, left.shape[-1]
+def _work_of_matmul(sizes: Sequence[int], moved: int) -> Work:
+    """`sizes` are the result's rows and columns, and the length of each sum, in any order."""
+    return Work(2 * math.prod(sizes), moved, launches=1, matmul_bytes=moved if min(sizes) >= WIDE else 0)

@@ -13,6 +13,7 @@ from minitune.store import migrate
 from minitune.store.checkpoint import Checkpoints, Progress
 from minitune.store.files import Manifest
 from minitune.store.optimizer_state import OptimizerState
+from minitune.store.stacked_names import StackedNames
 from minitune.training.optimizer import Optimizer
 
 
@@ -23,6 +24,7 @@ class TrainingState:
         self.model = model
         self.optimizer = optimizer
         self.optimizer_state = OptimizerState(optimizer)
+        self.names = StackedNames(model)
 
     def save(self, checkpoints: Checkpoints, step: int, with_optimizer: bool = True, **about_the_run: Any) -> None:
         """`about_the_run` are the other fields of `Progress`."""
@@ -37,7 +39,7 @@ class TrainingState:
             optimizer=optimizer_values,
             **about_the_run,
         )
-        checkpoints.save(progress, self._model_tensors() | optimizer_tensors)
+        checkpoints.save(progress, self.names.split(self._model_tensors() | optimizer_tensors))
 
     def restore(self, checkpoints: Checkpoints, progress: Progress, manifest: Manifest) -> None:
         self.read_tensors(checkpoints, progress.step)
@@ -58,8 +60,9 @@ class TrainingState:
     @torch.no_grad()
     def read_tensors(self, checkpoints: Checkpoints, step: int) -> None:
         tensors = self._model_tensors()
-        shapes = {name: tensor.shape for name, tensor in tensors.items()}
-        for key, value in checkpoints.read(step, shapes, self.optimizer.parameters.named):
+        shapes = {name: tensor.shape for name, tensor in self.names.split(tensors).items()}
+        required = self.names.split(dict(self.optimizer.parameters.named))
+        for key, value in self.names.join(checkpoints.read(step, shapes, required)):
             if key in tensors:
                 tensors[key].copy_(shard_like(tensors[key], value))
             else:

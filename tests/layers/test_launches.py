@@ -13,7 +13,8 @@ from minitune.checks.fast_paths import choose_backend
 from minitune.config.reader import read_config
 from minitune.data.packing import Packing, pack
 from minitune.distributed.launch import on_every_rank
-from minitune.ops.backend import GROUPED, KERNELS
+from minitune.layers.experts import stack_adapters
+from minitune.ops.backend import KERNELS
 from minitune.run.fork import Fork
 from minitune.run.loop import run_rank
 from minitune.training.objective import next_token_loss
@@ -31,7 +32,7 @@ from tests.support.tiny import (
 )
 
 # All that can run on a CPU.
-EVERY_PATH = Backend(frozenset([*KERNELS, GROUPED]))
+EVERY_PATH = Backend(frozenset(KERNELS))
 FAMILIES = {"llama": LLAMA} | {name: VARIANTS[name] for name in ONE_OF_EACH}
 DEEPSEEK_V2_LITE = {
     "model_type": "deepseek_v2",
@@ -68,9 +69,10 @@ class HostWork(TorchDispatchMode):
 
 def stack_as_loading_does(model):
     for experts in [module for module in model.modules() if isinstance(module, RoutedExperts)]:
-        for _, weights, _ in experts.grouped_projections():
+        for _, weights, _, _ in experts.grouped_projections():
             for weight, row in zip(weights, torch.stack([weight.words for weight in weights]), strict=True):
                 weight.words = row
+    stack_adapters(model)
 
 
 def work_of_second_pass(config, folder, monkeypatch):
@@ -109,7 +111,9 @@ def test_the_launches_of_an_8b_qlora_block_on_an_h100(tmp_path, monkeypatch):
 
 def test_the_launches_of_a_deepseek_v2_lite_qlora_block_on_an_h100(tmp_path, monkeypatch):
     launches = work_of_a_block(DEEPSEEK_V2_LITE, tmp_path, monkeypatch)
-    assert launches["aten::_grouped_mm"] == 3 * (2 * 2 + 6) and launches["aten::_foreach_add_.List"] == 3 * 2
+    assert (
+        launches["minitune.kernels.grouped_experts._matmul"] == 3 * 6 and launches["aten::_foreach_add_.List"] == 3 * 2
+    )
     assert launches.total() <= 248, launches
 
 
@@ -124,7 +128,7 @@ def test_the_launches_do_not_grow_with_the_experts(tmp_path, monkeypatch):
 def test_every_family_over_two_passes_equals_the_reference_code(variant, tmp_path):
     folder, results = write_model(tmp_path, FAMILIES[variant]), []
     for backend in (EVERY_PATH, PLAIN):
-        model = load_model(folder, backend, method="qlora", rslora=True)
+        model = load_model(folder, backend, method="qlora", stacked=True, rslora=True)
         model.recomputed = 1
         results.append(loss_and_gradients(model, random_examples((9, 12)), Packing(16)))
     assert_all_close(*results, 2e-5)

@@ -1,16 +1,17 @@
-"""Experts by grouped matmuls, against the loop and the references. A CPU has the op, with CUDA's rules on strides."""
+"""Experts by grouped matmuls, against the loop and the references. And their kernel, against float64."""
 
 import copy
 import shutil
 from collections import Counter
 from functools import partial
-from unittest.mock import Mock, patch
+from itertools import accumulate
+from unittest.mock import patch
 
 import pytest
 import torch
-import torch.nn.functional as F
+from safetensors.torch import load_file
 
-from minitune import MLP, Backend, Linear, LoRA, Objective, RoutedExperts
+from minitune import MLP, Linear, LoRA, Objective, RoutedExperts
 from minitune.checks import selftest
 from minitune.checks.choose import checked_backend
 from minitune.checks.fast_paths import choose_backend
@@ -20,20 +21,35 @@ from minitune.distributed.launch import on_every_rank
 from minitune.hardware import Hardware
 from minitune.layers import grouped_linear
 from minitune.layers.flat_nf4 import FlatNF4
-from minitune.layers.stacks import stack_windows
+from minitune.layers.grouped_linear import Groups
+from minitune.layers.stacks import stack_of
 from minitune.models.adapt import AdapterSize
 from minitune.models.families import read_spec
 from minitune.ops import nf4
-from minitune.ops.backend import GROUPED, KERNELS
+from minitune.ops.backend import GROUPED
+from minitune.ops.mxfp4 import as_nf4_parts
 from minitune.ops.nf4 import NF4Weight
 from minitune.run.fork import Fork
 from minitune.run.loop import run_rank
 from tests import support
-from tests.support import EACH_FUSED_PATH, FUSED, PLAIN, assert_all_close, distance, float64, reference, slow_but
+from tests.support import (
+    DTYPES,
+    EACH_KERNEL,
+    FUSED,
+    PLAIN,
+    TRITON,
+    Grouping,
+    assert_all_close,
+    distance,
+    float64,
+    reference,
+    rounding,
+    slow_but,
+)
 from tests.support.checkpoints import edit, edit_config
 from tests.support.families import IN_FLOAT64, VARIANTS, without_choices
 from tests.support.memory import Watch
-from tests.support.steps import step_on_meta
+from tests.support.steps import Recorder, step_on_meta, trainer_of
 from tests.support.tiny import (
     all_logits,
     load_model,
@@ -44,8 +60,7 @@ from tests.support.tiny import (
     write_model,
 )
 
-FAST = Backend(frozenset([GROUPED]))
-WITH_KERNELS = Backend(frozenset([GROUPED, *KERNELS]))
+FAST = support.GROUPING
 SHORT = (3, 2, 2)  # so few tokens that some of the 12 experts get none
 
 
@@ -59,10 +74,9 @@ def layers_of(model):
 
 
 def grouped_results(model, examples, **how):
-    with Watch() as watch:
-        results = loss_and_gradients(model, examples, **how)
-    assert watch.ops["aten::_grouped_mm"]
-    return results
+    assert any(experts.is_grouped for experts in layers_of(model))
+    with patch.object(RoutedExperts, "_run_in_turn", None):
+        return loss_and_gradients(model, examples, **how)
 
 
 @pytest.mark.parametrize(
@@ -71,7 +85,7 @@ def grouped_results(model, examples, **how):
         ("v2-lite", "full", FAST),
         ("v3", "qlora", FAST),
         ("v2, balanced", "qlora", FAST),
-        pytest.param("v2-lite", "qlora", WITH_KERNELS, marks=[pytest.mark.interpreter, pytest.mark.slow]),
+        pytest.param("v2-lite", "qlora", TRITON, marks=[pytest.mark.interpreter, pytest.mark.slow]),
     ],
 )
 def test_logits_loss_and_every_gradient_equal_the_references(variant, method, backend, tmp_path):
@@ -92,38 +106,24 @@ def test_logits_loss_and_every_gradient_equal_the_references(variant, method, ba
     ],
     ids=str,
 )
-def test_micro_batches_with_idle_experts_add_up_as_on_the_plain_path(base, method, lora):
+@pytest.mark.parametrize("stacked", [False, True], ids=["apart", "stacked"])
+def test_micro_batches_with_idle_experts_add_up_as_on_the_plain_path(base, method, lora, stacked):
     examples = random_examples(SHORT)
     expected = loss_and_gradients(load_model(base, PLAIN, method=method, **lora), examples)
     assert any(not gradient.any() for name, gradient in expected.items() if ".experts." in name)
-    model = load_model(base, FAST, method=method, **lora)
+    model = load_model(base, FAST, method=method, stacked=stacked, **lora)
     model.recomputed = len(model.blocks) * (method == "qlora")
     assert len(pack(examples, Packing(1))) > 1
     assert_all_close(grouped_results(model, examples, how=Packing(1)), expected, 3e-5)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_bf16_with_a_rank_that_needs_padding(device, tmp_path):
+@pytest.mark.slow
+@EACH_KERNEL
+def test_bf16_with_a_rank_below_the_kernels_tile(backend, device, tmp_path):
     support.skip_without(torch.bfloat16, device)
     write_model(tmp_path, without_choices(VARIANTS["v3"]))
-    found = grouped_results(load_model(tmp_path, FAST, device, torch.bfloat16, "qlora"), random_examples())
-    expected = loss_and_gradients(load_model(tmp_path, FUSED, device, torch.bfloat16, "qlora"), random_examples())
-    assert_all_close(found, expected, 0.05)
-
-
-def test_what_a_gpu_leaves_for_an_empty_group_is_not_used(base, monkeypatch):
-    grouped_mm = F.grouped_mm
-
-    def leaves_garbage(a, b, offs):
-        result = grouped_mm(a, b, offs=offs)
-        if result.ndim == 3:
-            result[offs.diff(prepend=offs.new_zeros(1)) == 0] = torch.nan
-        return result
-
-    monkeypatch.setattr(F, "grouped_mm", leaves_garbage)
-    examples = random_examples(SHORT)
-    expected = loss_and_gradients(load_model(base, PLAIN, method="lora"), examples)
-    assert_all_close(grouped_results(load_model(base, FAST, method="lora"), examples), expected, 3e-5)
+    ours, looped = (load_model(tmp_path, way, device, torch.bfloat16, "qlora", True) for way in (backend, FUSED))
+    assert_all_close(grouped_results(ours, random_examples()), loss_and_gradients(looped, random_examples()), 0.05)
 
 
 def test_a_dummy_batch_gives_zero_gradients(base):
@@ -274,72 +274,82 @@ def test_a_layer_that_two_blocks_share_equals_two_copies_of_it(backend, tmp_path
     assert_all_close(found, expected, 3e-5)
 
 
-def test_more_experts_than_cuda_takes_at_once_take_the_loop():
-    with torch.device("meta"):
-        experts = RoutedExperts([MLP(8, 8, False, FAST)] * 1024)
-    assert experts[:1023].grouped_projections() and not experts.grouped_projections()
-
-
-def test_every_grouped_matmul_keeps_the_rules_of_cudas_kernel(base, monkeypatch):
-    """A CPU's loop would take a group that starts anywhere, and rows that belong to none."""
-    grouped_mm = F.grouped_mm
-
-    def checked(a, b, offs):
-        assert offs.dtype == torch.int32 and offs.is_contiguous() and a.dtype == b.dtype == torch.bfloat16
-        assert a.data_ptr() % 16 == 0 and b.data_ptr() % 16 == 0
-        sums_over_groups = b.ndim == 2
-        cut = [a.T, b] if sums_over_groups else [a]  # into groups of rows, which must each start at 16 bytes
-        assert all(len(x) == offs[-1] and x.stride(1) == 1 and x.stride(0) % 8 == 0 for x in cut)
-        return grouped_mm(a, b, offs=offs)
-
-    monkeypatch.setattr(F, "grouped_mm", checked)
-    for method, lora in (("full", {}), ("qlora", {"rank": 3, "dropout": 0.1})):
-        grouped_results(load_model(base, FAST, dtype=torch.bfloat16, method=method, **lora), random_examples(SHORT))
-
-
 @pytest.mark.parametrize("method", ["lora", "qlora"])
 def test_frozen_weights_are_stacked_once_as_they_load(base, method):
     (experts,) = layers_of(load_model(base, FAST, method=method))
     assert len(experts.grouped_projections()) == 3
-    for linears, _, _ in experts.grouped_projections():
+    for linears, _, _, _ in experts.grouped_projections():
         tensors = [linear.weight.words if method == "qlora" else linear.weight for linear in linears]
         assert {x.untyped_storage().nbytes() for x in tensors} == {sum(x.nbytes for x in tensors)}
     with torch.no_grad(), Watch() as watch:
-        list(stack_windows([x.weight for x in linears], [(slice(0, 48), slice(0, 16))], torch.float32, FAST))
-    assert watch.ops["aten::as_strided"] == 1 and (method == "qlora" or watch.peak == 0)
+        stack_of([linear.weight for linear in linears], len(experts))
+    assert watch.peak == 0
 
 
-@EACH_FUSED_PATH
-@pytest.mark.parametrize("plain_scales", [False, True])
-def test_a_window_of_a_stack_has_each_experts_own_weights_exactly(backend, device, plain_scales):
-    cases = {(7, 25): [(0, 7, 0, 25)], (130, 192): [(0, 130, 0, 192), (64, 130, 0, 192), (0, 130, 64, 192)]}
-    for shape, windows in cases.items():
-        weights = [NF4Weight.quantize(size * torch.randn(shape)) for size in (1, 10, 0.1)]
-        expected = torch.stack([weight.dequantize(torch.float32, PLAIN) for weight in weights])
-        if plain_scales:
-            parts = [nf4.NF4Parts.with_plain_scales(w.packed, w.levels, nf4.block_scales(w.parts)) for w in weights]
-            weights = [NF4Weight(one, torch.Size(shape)) for one in parts]
-        flat = [FlatNF4.of(weight).to(device) for weight in weights]
-        for top, bottom, left, right in windows:
-            (found,) = stack_windows(flat, [(slice(top, bottom), slice(left, right))], torch.float32, backend)
-            assert torch.equal(found.cpu(), expected[:, top:bottom, left:right])
+def stored_as(form, matrix):
+    """The matrix as a layer keeps it, and what that stands for."""
+    if form == "dense":
+        return matrix, matrix
+    if form == "mxfp4":
+        codes = torch.randint(256, (len(matrix), matrix.shape[1] // 32, 17), dtype=torch.uint8)
+        weight = NF4Weight(as_nf4_parts(codes[..., :16], 122 + codes[..., 16] % 6), matrix.shape)
+    else:
+        weight = NF4Weight.quantize(matrix)
+    if form == "plain scales":
+        parts = nf4.NF4Parts.with_plain_scales(weight.packed, weight.levels, nf4.block_scales(weight.parts))
+        weight = NF4Weight(parts, matrix.shape)
+    return FlatNF4.of(weight), weight.dequantize(torch.float32, PLAIN)
 
 
-@pytest.mark.parametrize("method", ["qlora", "full"])
-def test_a_large_stack_is_made_in_pieces(method, tmp_path, monkeypatch):
-    write_model(tmp_path, VARIANTS["v3"], hidden_size=192, moe_intermediate_size=256)
-    examples, sizes, grouped_mm = random_examples(), [], F.grouped_mm
-    expected = loss_and_gradients(load_model(tmp_path, PLAIN, method=method), examples)
-    monkeypatch.setattr(grouped_linear, "STACKED_WEIGHTS", 12 * 128 * 192)
-    monkeypatch.setattr(F, "grouped_mm", lambda a, b, offs: sizes.append(b.numel()) or grouped_mm(a, b, offs=offs))
-    assert_all_close(loss_and_gradients(load_model(tmp_path, FAST, method=method), examples), expected, 3e-5)
-    assert max(sizes) == 12 * 128 * 256
+@EACH_KERNEL
+@DTYPES
+@pytest.mark.parametrize(
+    ("form", "sizes", "outputs", "inputs"),
+    [
+        ("dense", (0, 70, 1, 0, 64), 3, 50),
+        ("dense", (290, 0), 130, 136),
+        ("nf4", (0, 0, 5), 130, 192),
+        ("nf4", (129, 150), 130, 144),
+        ("plain scales", (3, 2), 7, 48),
+        ("mxfp4", (2, 65), 40, 96),
+        ("dense", (0,) * 299 + (2,), 16, 16),
+    ],
+)
+def test_the_kernels_against_float64(backend, device, dtype, form, sizes, outputs, inputs):
+    support.skip_without(dtype, device)
+    stored, dense = zip(
+        *(stored_as(form, (1 + i) * torch.randn(outputs, inputs)) for i in range(len(sizes))), strict=True
+    )
+    stored = [matrix.to(device) for matrix in stored]
+    owners = torch.repeat_interleave(torch.tensor(sizes))
+    matrices = torch.stack(dense).to(dtype).double()[owners]
+    x, dy = (torch.randn(len(owners), width + 3).to(device, dtype)[:, 3:] for width in (inputs, outputs))
+    groups = Groups(torch.tensor([0, *accumulate(sizes)], dtype=torch.int32, device=device), owners, backend)
+    wide_x, wide_dy = x.cpu().double(), dy.cpu().double()
+
+    y = groups.matmul(x, stored, outputs, transposed=True, scale=0.25)
+    assert distance(y, 0.25 * torch.einsum("ti,toi->to", wide_x, matrices)) < rounding(dtype)
+    dx = groups.matmul(dy, stored, inputs, transposed=False, to=x.clone())
+    assert distance(dx, wide_x + torch.einsum("to,toi->ti", wide_dy, matrices)) < rounding(dtype)
+    (gradients,) = groups.gradients([torch.cat(dense).to(device)], dy, x, scale=3)
+    expected = [3 * own.T @ rows for own, rows in zip(wide_dy.split(sizes), wide_x.split(sizes), strict=True)]
+    assert distance(gradients, torch.cat(expected)) < 1e-5
+
+
+@EACH_KERNEL
+def test_an_expert_past_2_to_the_31_weights_is_found(backend, device):
+    stack = torch.empty(2**11 + 1, 2**10, 2**10, dtype=torch.float16, device=device)
+    stack[-1].normal_()
+    x, bounds = torch.randn(1, 2**10).to(stack), (torch.arange(len(stack) + 1) == len(stack)).to(device, torch.int32)
+    y = Groups(bounds, None, backend).matmul(x, [stack.flatten(0, 1)], 2**10, transposed=True)
+    assert distance(y, x.double() @ stack[-1].double().T) < rounding(torch.float16)
 
 
 def test_a_step_never_waits_and_its_ops_do_not_grow_with_the_experts(tmp_path, monkeypatch):
-    """On the meta device, which has CUDA's rules for a grouped matmul, over several micro-batches and examples."""
+    """On the meta device, which has no values to wait for, over several micro-batches and examples."""
     monkeypatch.setattr("minitune.layers.experts.group_sizes", None)
-    monkeypatch.setattr("minitune.layers.stacks.dequantize_stack", lambda *parts: None)  # a kernel is one launch
+    for kernel in ("grouped_matmul", "grouped_outer"):
+        monkeypatch.setattr(grouped_linear, kernel, lambda *arguments: None)
     counts = []
     for routed, lengths in ((12, (30, 30)), (24, (5,) * 6)):
         config = write_config(tmp_path / str(routed), VARIANTS["v3, balanced"] | {"n_routed_experts": routed})
@@ -352,21 +362,20 @@ def test_a_step_never_waits_and_its_ops_do_not_grow_with_the_experts(tmp_path, m
             chosen, weights, balance_loss = mlp.gate(x, batch.to(x.device))
             (mlp.experts(x, chosen, weights).sum() + balance_loss).backward()
         counts.append(Counter({op: n for op, n in watch.ops.items() if op != "aten::zero_"}))
-    assert counts[0] == counts[1] and counts[0]["aten::_grouped_mm"] == 3 * 8
+    assert counts[0] == counts[1]
 
 
 @pytest.mark.parametrize(
     ("hardware", "dtype", "expected"),
     [
         (support.H100, torch.bfloat16, True),
-        (Hardware("cuda", "B200", 2**37, bf16=True, capability=(10, 0)), torch.bfloat16, True),
-        (Hardware("cuda", "RTX 5090", 2**35, bf16=True, capability=(12, 0)), torch.bfloat16, False),
-        (support.H100, torch.float16, False),
-        (support.A100, torch.bfloat16, False),
+        (support.RTX4090, torch.float16, True),
+        (support.A100, torch.float32, True),
+        (support.T4, torch.float16, False),
         (Hardware("cpu", "CPU", 2**34, bf16=True), torch.bfloat16, False),
     ],
 )
-def test_the_path_is_chosen_only_where_it_does_not_wait(hardware, dtype, expected):
+def test_the_path_is_chosen_from_sm80_on(hardware, dtype, expected):
     assert (GROUPED in choose_backend("auto", hardware, dtype, 128).fast) == expected
 
 
@@ -402,24 +411,69 @@ def test_a_hook_in_one_expert_takes_its_layer_to_the_loop(base, name):
     assert not first.is_grouped and second.is_grouped
 
 
-def test_the_self_test_passes_and_catches_a_wrong_matmul(monkeypatch):
-    where = selftest.Widths(), torch.device("cpu"), torch.bfloat16
-    assert selftest.check(GROUPED, *where).problem is None
-    grouped_mm = F.grouped_mm
-    monkeypatch.setattr(F, "grouped_mm", lambda a, b, offs: grouped_mm(a, b, offs=offs // 8 * 8))
-    assert "differs from its PyTorch fallback" in selftest.check(GROUPED, *where).problem
+@pytest.mark.interpreter
+def test_the_self_test_catches_a_wrong_matmul(monkeypatch):
+    def rounds_the_bounds(x, out, stack, bounds, *rest):
+        grouped_linear.grouped_matmul(x, out, stack, bounds // 8 * 8, *rest)
+
+    monkeypatch.setattr("minitune.kernels.grouped_experts.grouped_matmul", rounds_the_bounds)
+    assert "differs from" in selftest.check(GROUPED, selftest.Widths(), torch.device("cpu"), torch.bfloat16).problem
 
 
 def run_with_grouped_experts(config, ranks):
     """A whole run, on a CPU that is given the path."""
-    counted = Mock(wraps=F.grouped_mm)
-    with (
-        patch("minitune.checks.choose.choose_backend", lambda *_: FAST),
-        patch("minitune.checks.selftest.check", lambda *_: selftest.Result(0.0, None)),
-        patch.object(F, "grouped_mm", counted),
-    ):
+    with patch("minitune.weights.source.checked_backend", return_value=FAST), patch.object(Grouping, "calls", 0):
         run_rank(config, True, Fork(), ranks)
-    assert counted.called  # and not by the checks, which were left out
+        assert Grouping.calls
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "adamw8bit"])
+def test_a_run_goes_between_stacked_adapters_and_the_loop_with_the_same_names_on_disk(base, job, optimizer):
+    """DPO swaps the starting adapters in."""
+    settings = f"model.name={base}", f"train.optimizer={optimizer}", "train.objective=dpo", "data.response=null"
+    settings += "data.chosen={answer}", "data.rejected={question}", "train.lr=0.001"
+    expected = job.train(*settings)
+    one_step = partial(job.exit_code, *settings, "train.max_time=0.000001s")
+    stacking = partial(patch, "minitune.weights.source.checked_backend", return_value=FAST)
+
+    def stored_shapes():
+        newest = max(job.output.glob("checkpoints/step-*"))
+        return {key: x.shape for path in newest.glob("*.safetensors") for key, x in load_file(path).items()}
+
+    with stacking():
+        assert one_step("--restart") == 0
+    shapes = stored_shapes()
+    assert one_step() == 0 and stored_shapes() == shapes
+    with stacking():
+        assert job.exit_code(*settings) == 0
+    assert_all_close(job.saved(), expected, 2e-3)
+
+
+def test_a_trainer_stacks_adapters_unless_it_is_given_an_optimizer(base):
+    apart, stacked = (trainer_of(load_model(base, FAST, method="qlora"), make=make) for make in (Recorder, None))
+    assert len(apart.optimizer.parameters) - len(stacked.optimizer.parameters) == 2 * 3 * (12 - 1)
+    assert_all_close(stacked.model.state_dict(), apart.model.state_dict(), 0)
+
+    doubled = {name: 2 * x if ".lora." in name else x for name, x in apart.model.state_dict().items()}
+    stacked.model.load_state_dict(doubled)
+    assert_all_close(stacked.model.state_dict(), doubled, 0)
+
+
+@pytest.mark.parametrize("change", [hook_an_expert, swap_two, replace_a_projection])
+def test_stacked_adapters_still_learn_when_a_fork_brings_the_loop_back(base, change):
+    found, expected = (load_model(base, way, method="lora", stacked=True) for way in (FAST, PLAIN))
+    outputs = []
+    for model in (found, expected):
+        (experts,) = layers_of(model)
+        matrix = partial(getattr, experts[0].up_proj.lora)
+        rows = list(experts)
+        change(experts)
+        torch.manual_seed(0)
+        y = experts(torch.randn(24, 48), torch.arange(48).view(24, 2) % 12, torch.rand(24, 2))
+        y.sin().sum().backward()
+        gradient = matrix("all_A").grad if model is found else torch.cat([one.up_proj.lora.A.grad for one in rows])
+        outputs.append({"y": y, "dA": gradient})
+    assert_all_close(*outputs, 1e-5)
 
 
 @pytest.mark.usefixtures("quick_ranks")

@@ -10,8 +10,8 @@ from minitune.checks.fast_paths import choose_backend
 from minitune.data.packing import Packing, pack
 from minitune.hardware import detect
 from minitune.models.families import read_spec
-from minitune.ops.backend import FLASH, GROUPED, SINKS
-from tests.support import FUSED, PLAIN, assert_all_close, distance, newer, slow_but
+from minitune.ops.backend import FLASH, SINKS
+from tests.support import FUSED, GROUPING, PLAIN, assert_all_close, distance, newer, slow_but
 from tests.support.flash import flash_on_cpu
 from tests.support.newer import BALANCED, ONE_OF_EACH, TEXT, VARIANTS
 from tests.support.tiny import all_logits, load_model, loss_and_gradients, sharing_examples, write_config
@@ -56,7 +56,7 @@ def test_the_reference_code(variant, tmp_path):
 @pytest.mark.parametrize("method", ["full", "qlora"])
 @pytest.mark.parametrize("variant", WITH_EXPERTS)
 def test_grouped_experts(variant, method, tmp_path):
-    ours = load_model(newer.write(tmp_path, VARIANTS[variant]), Backend(frozenset([GROUPED])), method=method)
+    ours = load_model(newer.write(tmp_path, VARIANTS[variant]), GROUPING, method=method)
     layers = [module for name, module in ours.named_modules() if name.endswith(".experts")]
     assert layers and all(experts.is_grouped for experts in layers)
     examples = sharing_examples()

@@ -20,7 +20,6 @@ LAUNCHES = {
     "swiglu._forward",
     "swiglu._backward",
     "nf4._dequantize",
-    "nf4._dequantize_stack",
     "adamw8bit._update",
     "lora._join",
     "lora._store",
@@ -54,9 +53,9 @@ def qlora_weight_bytes(layers):
 def test_a_step_compiles_within_the_gpu_needs_no_host_sync_and_stays_4_bit(card, tmp_path):
     write_config(tmp_path, LLAMA_8B | {"num_hidden_layers": 2})
     report = trace(card, tmp_path)
-    assert {kernel["name"] for kernel in report["kernels"]} == LAUNCHES | (
-        {"fp8._cast"} if card in ("RTX4090", "H100") else set()
-    )
+    expected = LAUNCHES | ({"grouped_experts._matmul", "grouped_experts._outer"} if card != "T4" else set())
+    expected |= {"fp8._cast"} if card in ("RTX4090", "H100") else set()
+    assert {kernel["name"] for kernel in report["kernels"]} == expected
     assert not [kernel for kernel in report["kernels"] if kernel["shared"] > SHARED_MEMORY_KIB[card] * 1024]
     assert not [kernel for kernel in report["kernels"] if kernel["spilled"]]
     assert any("varlen_attn" in op for op in report["qlora"]["ops"]) == (card != "T4")

@@ -7,7 +7,7 @@ import torch
 
 from minitune.distributed.ranks import Ranks
 from minitune.hardware import Hardware
-from minitune.ops.backend import KERNELS, Backend
+from minitune.ops.backend import GROUPED, KERNELS, Backend
 
 ROOT = Path(__file__).resolve().parents[2]
 FUSED, TRITON, PLAIN = Backend(), Backend(frozenset(KERNELS)), Backend(plain=True)
@@ -29,6 +29,19 @@ T4 = Hardware("cuda", "T4", 15 * 2**30, bf16=False, capability=(7, 5))
 A100 = Hardware("cuda", "A100", 80 * 2**30, bf16=True, capability=(8, 0))
 RTX4090 = Hardware("cuda", "RTX 4090", 24 * 2**30, bf16=True, capability=(8, 9))
 H100 = Hardware("cuda", "H100", 80 * 2**30, bf16=True, capability=(9, 0))
+
+
+class Grouping(Backend):
+    """Experts take the grouped path, with its matmuls' definitions in place of the kernel, which is slow on a CPU."""
+
+    calls = 0
+
+    def pick(self, kernel, fallback):
+        Grouping.calls += kernel == GROUPED
+        return fallback if kernel == GROUPED else super().pick(kernel, fallback)
+
+
+GROUPING = Grouping(frozenset([GROUPED]))
 
 
 def real(name):

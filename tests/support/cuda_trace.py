@@ -20,11 +20,13 @@ from triton.runtime.jit import JITFunction
 
 from minitune.checks.choose import choose_dtype
 from minitune.checks.fast_paths import choose_backend
+from minitune.layers.experts import RoutedExperts
 from minitune.layers.flat_nf4 import FlatNF4
 from minitune.layers.linear import Linear, project
 from minitune.layers.lora import LoRA
-from minitune.layers.stacks import stack_windows
+from minitune.models.block import MLP
 from minitune.models.families import read_spec
+from minitune.ops.backend import GROUPED
 from minitune.sampling.kv_cache import KVCache
 from minitune.sampling.passes import Running, Span, decode, prefill
 from minitune.sampling.prefixes import Prefix
@@ -69,7 +71,7 @@ def resources(name, kernel):
 
 
 def launch_the_rest(backend, dtype):
-    """What those steps leave out: joined adapters over two passes, 8-bit AdamW, and a stack of NF4 experts."""
+    """What those steps leave out: joined adapters over two passes, 8-bit AdamW, and experts."""
     with torch.device("meta"):
         linears = [Linear(4096, outputs, False, backend).requires_grad_(False) for outputs in (4096, 1024, 1024)]
         for linear, rank in zip(linears, (16, 8, 1), strict=True):
@@ -80,9 +82,22 @@ def launch_the_rest(backend, dtype):
     for weight in weights:
         weight.grad = torch.empty_like(weight)
     AdamW8bit([{"params": weights}], backend).step()
-    experts = [FlatNF4.placeholder(torch.Size([1408, 2048]))] * 64
-    windows = [(slice(704, 1408), slice(0, 2048)), (slice(0, 1408), slice(1024, 2048))]
-    list(stack_windows(experts, windows, dtype, backend))
+    if GROUPED in backend.fast:
+        launch_experts(backend, dtype)
+
+
+def launch_experts(backend, dtype):
+    """With few rows for each, and with many."""
+    with torch.device("meta"):
+        experts = RoutedExperts(MLP(2048, 768, False, backend) for _ in range(8)).to(dtype).requires_grad_(False)
+        for expert in experts:
+            del expert.up_proj.weight
+            expert.up_proj.weight = FlatNF4.placeholder(torch.Size([768, 2048]))
+            expert.up_proj.lora = LoRA(2048, 768, 16, 16, 0.0)
+            expert.down_proj.float().requires_grad_()
+        for n_tokens in (16, 4096):
+            x = torch.empty(n_tokens, 2048, dtype=dtype, requires_grad=True)
+            experts(x, torch.empty(n_tokens, 2, dtype=torch.long), torch.empty(n_tokens, 2)).sum().backward()
 
 
 def generate(model):

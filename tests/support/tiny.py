@@ -10,10 +10,12 @@ from safetensors.torch import save_file
 from minitune.batch import Example
 from minitune.data.packing import Packing, pack
 from minitune.io.hub import ModelFiles
+from minitune.layers.experts import stack_adapters
 from minitune.layers.lora import LoRA
 from minitune.models.adapt import add_lora, set_storage
 from minitune.models.decoder import Decoder
 from minitune.models.families import read_spec
+from minitune.store.stacked_names import StackedNames
 from minitune.training.objective import Objective
 from minitune.weights.checkpoint import Checkpoint
 from minitune.weights.load import load_weights
@@ -95,7 +97,7 @@ def meta_model(config_path, backend=FUSED, dtype=torch.float32, method="full", *
     return model
 
 
-def load_model(folder, backend=FUSED, device="cpu", dtype=torch.float32, method="full", **lora):
+def load_model(folder, backend=FUSED, device="cpu", dtype=torch.float32, method="full", stacked=False, **lora):
     """With non-zero adapters: while B is zero, A has no gradient and a wrong adapter changes nothing."""
     model = meta_model(folder / "config.json", backend, dtype, method, **lora)
     load_weights(model, Checkpoint(ModelFiles(str(folder))), torch.device(device), seed=0)
@@ -103,6 +105,8 @@ def load_model(folder, backend=FUSED, device="cpu", dtype=torch.float32, method=
     for module in model.modules():
         if isinstance(module, LoRA):
             module.B.data.copy_(0.05 * torch.randn(module.B.shape, generator=generator))
+    if stacked:
+        stack_adapters(model)
     return model
 
 
@@ -147,4 +151,5 @@ def loss_and_gradients(model, examples, how=None, scale=1.0):
         loss, shares = Objective().batch_loss(model, batch.to(model.head.device), count, len(examples))
         (loss * scale).backward()
         totals = {name: totals.get(name, 0) + share for name, share in shares.items()}
-    return totals | {name: p.grad / scale for name, p in model.named_parameters() if p.requires_grad}
+    gradients = {name: p.grad / scale for name, p in model.named_parameters() if p.requires_grad}
+    return totals | StackedNames(model).split(gradients)

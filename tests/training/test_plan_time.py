@@ -7,6 +7,9 @@ import pytest
 import torch
 
 from minitune.cli import main
+from minitune.ops.backend import GROUPED
+from minitune.ops.grouped_matmul import grouped_matmul, grouped_outer
+from minitune.planner.fakes import TracedBackend
 from minitune.planner.gpus import named_gpu, rates_of
 from minitune.planner.memory_tracker import MemoryTracker
 from minitune.planner.trace import Tracer
@@ -30,7 +33,10 @@ def test_every_form_of_matmul_is_counted():
     x, w, y = (torch.empty(shape, device="meta", dtype=torch.bfloat16) for shape in ((16, 32), (32, 64), (16, 64)))
     stack, ends = x.new_empty(4, 32, 64), x.new_empty(4, dtype=torch.int32)
     forms = [lambda: x @ w, lambda: torch.mm(x, w, out=y), lambda: y.addmm_(x, w)]
-    forms += [lambda: torch._grouped_mm(x, stack, ends), lambda: torch._grouped_mm(x.T, y, ends)]
+    forms += [
+        lambda: TracedBackend(tracker=tracker).pick(GROUPED, grouped_matmul)(x, y, stack, ends, False, 1, False),
+        lambda: TracedBackend(tracker=tracker).pick(GROUPED, grouped_outer)(x, y, stack, ends, 1),
+    ]
     works = []
     for form in forms:
         with MemoryTracker("meta") as tracker:
