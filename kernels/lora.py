@@ -51,44 +51,55 @@ def _join(
 
 
 @triton.jit
-def _store(
-    target_ptrs: tl.tuple,
-    part_ptrs: tl.tuple,
+def _split(
+    d_a_ptr: tl.tensor,
+    d_b_ptr: tl.tensor,
+    a_ptrs: tl.tuple,
+    b_ptrs: tl.tuple,
     scales: tl.tuple,
-    SIZES: tl.constexpr,
-    WIDTHS: tl.constexpr,
-    STRIDES: tl.constexpr,
-    ADDS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    RANK_STARTS: tl.constexpr,
+    OUTPUT_STARTS: tl.constexpr,
+    A_ADDS: tl.constexpr,
+    B_ADDS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    for i in tl.static_range(len(target_ptrs)):
+    for i in tl.static_range(len(a_ptrs)):
         if tl.program_id(1) == i:
-            inside = index < SIZES[i]
-            rows = index // WIDTHS[i]
-            cols = index % WIDTHS[i]
-            target = target_ptrs[i] + rows * STRIDES[4 * i] + cols * STRIDES[4 * i + 1]
-            part = part_ptrs[i] + rows * STRIDES[4 * i + 2] + cols * STRIDES[4 * i + 3]
-            value = tl.load(part, mask=inside).to(tl.float32) * scales[i]
-            if ADDS[i]:
-                value += tl.load(target, mask=inside).to(tl.float32)
-            tl.store(target, value, mask=inside)
+            rank = RANK_STARTS[i + 1] - RANK_STARTS[i]
+            outputs = OUTPUT_STARTS[i + 1] - OUTPUT_STARTS[i]
+
+            # Its rows of dA.
+            in_a = index < rank * INPUTS
+            d_a = tl.load(d_a_ptr + RANK_STARTS[i] * INPUTS + index, mask=in_a).to(tl.float32)
+            if A_ADDS[i]:
+                d_a += tl.load(a_ptrs[i] + index, mask=in_a).to(tl.float32)
+            tl.store(a_ptrs[i] + index, d_a, mask=in_a)
+
+            # Its block of dB, which comes transposed.
+            in_b = index < outputs * rank
+            place = (RANK_STARTS[i] + index % rank) * OUTPUTS + OUTPUT_STARTS[i] + index // rank
+            d_b = tl.load(d_b_ptr + place, mask=in_b).to(tl.float32) * scales[i]
+            if B_ADDS[i]:
+                d_b += tl.load(b_ptrs[i] + index, mask=in_b).to(tl.float32)
+            tl.store(b_ptrs[i] + index, d_b, mask=in_b)
 
 
 def join_adapters(
     all_a: Sequence[Tensor], all_b: Sequence[Tensor], scales: Sequence[float], dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    rank_starts = (0, *accumulate(len(a) for a in all_a))
-    output_starts = (0, *accumulate(len(b) for b in all_b))
+    rank_starts, output_starts = _starts(all_b)
     rank = rank_starts[-1]
+    outputs = output_starts[-1]
     inputs = all_a[0].shape[1]
     joined_a = all_a[0].new_empty((rank, inputs), dtype=dtype)
-    joined_b = all_b[0].new_empty((output_starts[-1], rank), dtype=dtype)
-    most_elements = max(*(a.numel() for a in all_a), *(len(b) * rank for b in all_b))
-    _join[(cdiv(most_elements, BLOCK), len(all_a))](
-        tuple(a.contiguous() for a in all_a),
-        tuple(b.contiguous() for b in all_b),
-        tuple(float(scale) for scale in scales),
+    joined_b = joined_a.new_empty((outputs, rank))
+    _join[cdiv(rank * max(inputs, outputs), BLOCK), len(all_a)](
+        tuple(map(Tensor.contiguous, all_a)),
+        tuple(map(Tensor.contiguous, all_b)),
+        tuple(map(float, scales)),
         joined_a,
         joined_b,
         INPUTS=inputs,
@@ -100,20 +111,28 @@ def join_adapters(
     return joined_a, joined_b
 
 
-def store_gradients(
-    targets: Sequence[Tensor], parts: Sequence[Tensor], scales: Sequence[float], adds: Sequence[bool]
+def split_gradients(
+    d_a: Tensor, d_b: Tensor, targets: Sequence[Tensor], scales: Sequence[float], adds: Sequence[bool]
 ) -> None:
-    sizes = tuple(target.numel() for target in targets)
-    strides: list[int] = []
-    for target, part in zip(targets, parts, strict=True):
-        strides += [*target.stride(), *part.stride()]
-    _store[(cdiv(max(sizes), BLOCK), len(targets))](
-        tuple(targets),
-        tuple(parts),
-        tuple(float(scale) for scale in scales),
-        SIZES=sizes,
-        WIDTHS=tuple(target.shape[1] for target in targets),
-        STRIDES=tuple(strides),
-        ADDS=tuple(adds),
+    n = len(scales)
+    rank_starts, output_starts = _starts(targets[n:])
+    _split[cdiv(max(map(Tensor.numel, targets)), BLOCK), n](
+        d_a,
+        d_b,
+        tuple(targets[:n]),
+        tuple(targets[n:]),
+        tuple(map(float, scales)),
+        INPUTS=d_a.shape[1],
+        OUTPUTS=output_starts[-1],
+        RANK_STARTS=rank_starts,
+        OUTPUT_STARTS=output_starts,
+        A_ADDS=tuple(adds[:n]),
+        B_ADDS=tuple(adds[n:]),
         BLOCK=BLOCK,
     )
+
+
+def _starts(all_b: Sequence[Tensor]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Where each adapter's block of the joined B begins, in columns and in rows. The last are B's sizes."""
+    outputs, ranks = zip(*[b.shape for b in all_b], strict=True)
+    return (0, *accumulate(ranks)), (0, *accumulate(outputs))

@@ -1,6 +1,7 @@
 """NF4 -> dense, both levels of scales in one pass. The format and the fallback are in minitune/ops/nf4.py."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import triton
 import triton.language as tl
@@ -49,37 +50,39 @@ def read_weights(
 
 @triton.jit
 def _dequantize(
-    parts: tl.tuple,
+    matrices: tl.tuple,
     out_ptr: tl.tensor,
-    n_weights: tl.tensor,
-    n_bytes: tl.tensor,
-    BLOCK: tl.constexpr,
-    GROUP: tl.constexpr,
-    ROWS: tl.constexpr,
+    STARTS: tl.constexpr,
+    FIRST_PROGRAMS: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    WEIGHTS: tl.constexpr,
 ) -> None:
-    firsts = tile_rows(tl.program_id(0), ROWS) * BLOCK
-    weights = read_weights(parts, 0, firsts, n_bytes, BLOCK, BLOCK, GROUP)
-    weight_index = firsts + tl.arange(0, BLOCK)[None, :]
-    tl.store(out_ptr + weight_index, weights, mask=weight_index < n_weights)
+    """Each matrix has a run of the programs, and `static_range` unrolls into one branch for each."""
+    program = tl.program_id(0)
+    for i in tl.static_range(len(matrices)):
+        if program >= FIRST_PROGRAMS[i] and program < FIRST_PROGRAMS[i + 1]:
+            n_weights = STARTS[i + 1] - STARTS[i]
+            firsts = tile_rows(program - FIRST_PROGRAMS[i], WEIGHTS // BLOCKS[i]) * BLOCKS[i]
+            weights = read_weights(matrices[i], 0, firsts, (n_weights + 1) // 2, BLOCKS[i], BLOCKS[i], GROUPS[i])
+            index = firsts + tl.arange(0, BLOCKS[i])[None, :]
+            tl.store(out_ptr + STARTS[i] + index, weights, mask=index < n_weights)
 
 
-def dequantize_into(parts: Sequence[Tensor], out: Tensor) -> None:
-    dense = out if out.is_contiguous() else out.new_empty(out.shape)
-    n_weights = out.numel()
-    block, group = block_and_group(parts)
-    _dequantize[(cdiv(n_weights, WEIGHTS),)](
-        tuple(parts),
-        dense,
-        n_weights,
-        cdiv(n_weights, 2),
-        BLOCK=block,
-        GROUP=group,
-        ROWS=WEIGHTS // block,
+def dequantize_into(matrices: Sequence[Sequence[Tensor]], sizes: Sequence[int], out: Tensor) -> None:
+    first_programs = (0, *accumulate(cdiv(size, WEIGHTS) for size in sizes))
+    blocks, groups = zip(*map(block_and_group, matrices), strict=True)
+    _dequantize[(first_programs[-1],)](
+        tuple(map(tuple, matrices)),
+        out,
+        STARTS=(0, *accumulate(sizes)),
+        FIRST_PROGRAMS=first_programs,
+        BLOCKS=blocks,
+        GROUPS=groups,
+        WEIGHTS=WEIGHTS,
         # A fused multiply-add would round the scales differently from the fallback and from bitsandbytes.
         enable_fp_fusion=False,
     )
-    if dense is not out:
-        out.copy_(dense)
 
 
 def block_and_group(parts: Sequence[Tensor]) -> tuple[int, int]:

@@ -146,7 +146,7 @@ class Trainer:
         denominator, n_branches = objective.divisors(examples)  # in SFT, the supervised tokens on all the ranks
 
         # Forward and backward, a micro-batch at a time. Their figures stay on the device, so the host never waits.
-        self.root.train()
+        self._set_training(True)
         sums: Metrics = {}
         with seeded(seed + self.ranks.rank, self.ranks.device), torch.enable_grad():
             for batch in batches:
@@ -187,6 +187,10 @@ class Trainer:
             self._check_same_on_every_rank(array for one in examples for array in (one.tokens, one.supervised))
         return pack(examples, self.planned.plan.packing, self.ranks.rank, self.ranks.world_size)
 
+    def _set_training(self, mode: bool) -> None:
+        if self.model.training != mode:  # a mixture of experts has some 60,000 modules to tell
+            self.root.train(mode)
+
     def _clear(self) -> None:
         self.optimizer.zero_grad()
         self._passes: list[Pass] = []
@@ -223,7 +227,7 @@ class Trainer:
             examples, logged = run_prepare(objective.prepare, policy, examples, self.config.train.seed)
 
         denominator, n_branches = objective.divisors(examples)
-        self.root.eval()
+        self._set_training(False)
         sums: Metrics = {}
         for start in range(0, len(examples), PACKED_AT_ONCE):
             for batch in self._pack(examples[start : start + PACKED_AT_ONCE]):
@@ -254,7 +258,7 @@ class Trainer:
         `function(model, batch)` gives a tensor for each of `batch.branches`. A branch with no target gets an empty one.
         """
         validate.check_examples(examples, may_be_empty=True)
-        self.root.eval()
+        self._set_training(False)
         mine = {}
         for start in range(0, len(examples), PACKED_AT_ONCE):
             group = [replace(example, columns={}) for example in examples[start : start + PACKED_AT_ONCE]]
@@ -330,7 +334,7 @@ class Trainer:
                 logits: Tensor = self.root(Decoder.next_logits, batch, kv_cache)
             return logits
 
-        self.root.eval()
+        self._set_training(False)
         sampler = set_up_sampler(self.model, self.ranks.device, memory, next_logits, layout.shard)
         sampler.prefill_tokens = min(sampler.prefill_tokens, layout.micro_tokens)
         return sampler

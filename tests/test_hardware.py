@@ -75,7 +75,7 @@ def test_an_amd_gpu_does_not_pass_for_the_nvidia_gpu_with_its_number(card, arch,
     amd = card(numbered_as, arch)
     assert choose_dtype("auto", amd, "auto") == dtype
     fast = choose_backend("auto", amd, torch.bfloat16, 128).fast
-    assert fast == set(KERNELS) - (set() if has_fp8 else {"fp8"}) - (set() if amd.bf16 else {GROUPED})
+    assert fast == set(KERNELS) - (set() if has_fp8 else {"fp8"}) - (set() if amd.bf16 else {GROUPED, "delta_rule"})
     if has_fp8:
         check_device(settings("model.fp8=true"), amd)
     else:

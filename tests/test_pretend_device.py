@@ -38,7 +38,7 @@ def test_training_resuming_saving_evaluating_and_generating(tmp_path):
     assert [slip for slip, refusal in found["refusals"].items() if refusal is None] == []
     for case in QUICK:
         assert_alike(found[case])
-    assert found["few-experts-qlora"]["pretend"]["backends"] == {"flash_attention, grouped_experts"}
+    assert found["few-experts-qlora"]["pretend"]["backends"] == {"flash_attention"}
 
 
 @pytest.mark.slow

@@ -49,7 +49,7 @@ def write_model(folder: Path, shape: Shape, dtype: torch.dtype, device: torch.de
     torch.save(tensors, folder / "pytorch_model.bin")
 
 
-def write_qwen3_5(folder: Path, config: dict[str, Any], dtype: torch.dtype) -> None:
+def write_any_family(folder: Path, config: dict[str, Any], dtype: torch.dtype) -> None:
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config))
     _write_tokenizer(folder)

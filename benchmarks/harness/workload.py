@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from kernel_times import best_time
 from trainers import BATCH, IGNORED, RANK, Job, settings_of
 
-from harness.random_model import write_model, write_qwen3_5, write_rows
+from harness.random_model import write_any_family, write_model, write_rows
 from harness.shapes import Shape
 from minitune.batch import Example
 from minitune.config.reader import read_config
@@ -72,7 +72,7 @@ def prepare(job: Job) -> dict[str, Any]:
     if "shape" in job:
         write_model(Path(job["model"]), Shape(**job["shape"]), dtype, torch.device(job["device"]))
     if "qwen3_5" in job:
-        write_qwen3_5(Path(job["model"]), job["qwen3_5"], dtype)
+        write_any_family(Path(job["model"]), job["qwen3_5"], dtype)
     if "longest" in job:
         write_rows(Path(job["rows"]), job["steps"] * BATCH, job["longest"])
 

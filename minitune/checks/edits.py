@@ -119,7 +119,7 @@ def _lora() -> Pairs:
 def _nf4() -> Pairs:
     weight = NF4Weight.quantize(torch.randn(24, 16))
     stock = torch.empty(24 * 16)
-    dequantize_into(weight.parts, stock)
+    dequantize_into([weight.parts], [len(stock)], stock)
     yield weight.dequantize(torch.float32, BACKEND).flatten(), stock
 
 

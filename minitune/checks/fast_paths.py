@@ -25,7 +25,7 @@ def choose_backend(
 
 def why_not(path: str, hardware: Hardware, dtype: torch.dtype, head_dim: int) -> str | None:
     """What keeps a fast path from running here, or None if nothing does."""
-    if path == GROUPED and hardware.kind == "cuda" and not hardware.bf16:
+    if path in (GROUPED, "delta_rule") and hardware.kind == "cuda" and not hardware.bf16:
         return "needs compute capability 8.0, before which Triton's matmul has no tensor cores"
     if path == "fp8" and not hardware.fp8:
         return "needs a GPU with FP8 units for e4m3fn and e5m2"  # and the interpreter rounds to FP8 wrongly

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from minitune.batch import Segments
 from minitune.layers.flat_nf4 import FlatNF4
-from minitune.layers.lora import join_adapters, store_gradients
+from minitune.layers.lora import join_adapters, split_gradients
 from minitune.layers.stacks import stack_of
 from minitune.ops import adamw8bit, fp8, onednn
 from minitune.ops.attention import attention
@@ -24,7 +24,7 @@ from minitune.ops.delta_rule import gated_delta_rule
 from minitune.ops.grouped_matmul import Stack, grouped_matmul, grouped_outer
 from minitune.ops.loss import fused_token_losses
 from minitune.ops.mxfp4 import as_nf4_parts
-from minitune.ops.nf4 import NF4Weight
+from minitune.ops.nf4 import NF4Weight, dequantize_into, quantize
 from minitune.ops.rmsnorm import FusedAddRMSNorm, rmsnorm
 from minitune.ops.rope import rope
 from minitune.ops.swiglu import swiglu
@@ -106,11 +106,12 @@ def _swiglu(bench: Bench) -> list[Tensor]:
 
 
 def _nf4(bench: Bench) -> list[Tensor]:
-    out = bench.random(ROWS, bench.widths.hidden)  # so that an element left unwritten shows
-    NF4Weight.quantize(bench.random(*out.shape)).dequantize_into(out, bench.backend)
+    """Two matrices at once, of which one is in MXFP4."""
     codes = torch.randint(256, (ROWS, 6, 17), generator=bench.generator, dtype=torch.uint8).to(bench.device)
-    mxfp4 = NF4Weight(as_nf4_parts(codes[..., :16], 124 + codes[..., 16] % 6), torch.Size([ROWS, 192]))
-    return [out.float(), mxfp4.dequantize(bench.dtype, bench.backend).float()]
+    matrices = [quantize(bench.random(ROWS + 1, 192)), as_nf4_parts(codes[..., :16], 124 + codes[..., 16] % 6)]
+    out = bench.random(2 * ROWS + 1, 192)  # so that an element left unwritten shows
+    bench.backend.pick("nf4", dequantize_into)(matrices, [(ROWS + 1) * 192, ROWS * 192], out)
+    return [part.float() for part in out.split(ROWS + 1)]
 
 
 def _fp8(bench: Bench) -> list[Tensor]:
@@ -131,8 +132,8 @@ def _lora(bench: Bench) -> list[Tensor]:
     joined = bench.backend.pick("lora", join_adapters)(all_a, all_b, scales, bench.dtype)
 
     gradients = [bench.random(*x.shape, dtype=torch.float32) for x in (*all_a, *all_b)]
-    parts = [bench.random(*a.shape) for a in all_a] + [bench.random(*b.T.shape).T for b in all_b]
-    bench.backend.pick("lora", store_gradients)(gradients, parts, 2 * scales, 3 * (True, False))
+    d_a, d_b = bench.random(*joined[0].shape), bench.random(*joined[1].T.shape)
+    bench.backend.pick("lora", split_gradients)(d_a, d_b, gradients, scales, 3 * (True, False))
     return [x.float() for x in (*joined, *gradients)]
 
 

@@ -10,7 +10,7 @@
 
 `Linear.forward` is the reference. But dx needs W, so autograd would keep every dequantised matrix until backward, and
 the model would be 16 bits again. The fused form dequantises W anew in backward, and that is what makes QLoRA small. It
-keeps only x (for dA), `low` (for dB), and dropout's mask if there is one. The terms with A and B are in lora.py.
+keeps only x (for dA), `low` (for dB), the adapters, and dropout's mask. The terms with A and B are in lora.py.
 """
 
 from collections.abc import Sequence
@@ -22,11 +22,11 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from minitune.errors import UserError
-from minitune.layers.lora import JoinedLoRA, LoRA, join_neighbours, side_by_side
+from minitune.layers.lora import LoRA, join_neighbours, side_by_side
 from minitune.ops import fp8
 from minitune.ops.backend import Backend
 from minitune.ops.edits import is_edited, is_stock, reference
-from minitune.ops.nf4 import NF4Weight
+from minitune.ops.nf4 import NF4Weight, dequantize_together
 
 MOST_JOINED_WEIGHTS = 2**27  # larger matrices keep a GPU busy one at a time, so joining them only costs memory
 MOST_JOINED_IN_BACKWARD = 2**26  # which is when memory is fullest
@@ -107,86 +107,113 @@ def fused_linears(x: Tensor, linears: Sequence[Linear], adapters: Sequence[LoRA 
     Forward comes in two stages: `FusedLinears.forward` finds b + scale low B^T, and `_add_base_outputs` adds x W^T.
     `FusedLinears.backward` is the backward of both.
     """
-    groups = join_neighbours(adapters, _widths(linears), linears[0].backend)
-    parameters: list[Tensor | None] = []  # each W and b, then each A and B, so that autograd knows where gradients go
-    for linear in linears:
-        parameters += [linear.weight if isinstance(linear.weight, Tensor) else None, linear.bias]
-    for group in groups:
-        parameters += group.parameters
-    outputs = x.new_empty(len(x), sum(_widths(linears)))  # all the layers', side by side
-    ys: Sequence[Tensor] = FusedLinears.apply(x, outputs, linears, groups, *parameters)  # views of `outputs`
+    call = Call(linears, adapters)
+    outputs = x.new_empty((x.shape[0], sum(call.widths)))  # all the layers', side by side
+    ys: Sequence[Tensor] = FusedLinears.apply(x, outputs, call, *call.parameters)  # views of `outputs`
 
     # Why is x W^T not inside `forward`? Gradient checkpointing runs a block again only until the last tensor that
     # backward reads has been saved. In this order, that is before down_proj's matmul, which is skipped.
     # Adding to the outputs in place is safe, since nothing has saved them yet. Backward still adds dy W to dx.
     with torch.no_grad():
-        _add_base_outputs(outputs, x, linears)
+        _add_base_outputs(outputs, x, call)
     return ys
+
+
+class Call:
+    """Layers that read one input, and what both forward and backward ask about them."""
+
+    def __init__(self, linears: Sequence[Linear], adapters: Sequence[LoRA | None]) -> None:
+        self.linears = linears
+        self.adapters = adapters
+        self.backend = linears[0].backend
+        self.widths = [linear.outputs for linear in linears]
+        self.weights = [linear.weight for linear in linears]
+        self.biases = [linear.bias for linear in linears]
+        self.groups = join_neighbours(adapters, self.backend)
+
+        # So that autograd knows where gradients go: each W, each b, and then the adapters'.
+        self.parameters = [weight if isinstance(weight, Tensor) else None for weight in self.weights] + self.biases
+        for group in self.groups:
+            self.parameters += group.all_a + group.all_b
+
+    def split(self, joined: Tensor) -> Sequence[Tensor]:
+        """[tokens, all the layers' outputs] -> each layer's."""
+        return joined.split_with_sizes(self.widths, 1) if len(self.widths) > 1 else [joined]
+
+    def joined_matrix(self, dtype: torch.dtype, most_weights: int) -> Tensor | None:
+        """NF4 weights have to be written out anyway, so they may as well go one below the other and share a matmul."""
+        packed = [weight for weight in self.weights if isinstance(weight, NF4Weight)]
+        is_small = sum(self.widths) * self.linears[0].inputs <= most_weights
+        if len(packed) < len(self.weights) or not is_small or self.linears[0].fp8 or is_edited("nf4"):
+            return None
+        return dequantize_together(packed, dtype, self.backend)
 
 
 class FusedLinears(torch.autograd.Function):
     """The layers as one node of autograd's graph."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, outputs: Tensor, linears: Sequence[Linear], groups: Sequence[JoinedLoRA], *parameters: Any
-    ) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, x: Tensor, outputs: Tensor, call: Call, *parameters: Any) -> tuple[Tensor, ...]:
         """b + scale low B^T: all but the base matmul."""
-        ys = outputs.split(_widths(linears), dim=1)
+        ys = call.split(outputs)
         saved: list[Tensor | None] = []
-        for group in groups:
-            saved += group.forward(x, outputs[:, group.output_slice])  # dropout's mask, and `low`
-        for i, (linear, y) in enumerate(zip(linears, ys, strict=True)):
-            if not any(group.layers.start <= i < group.layers.stop for group in groups):
+        for group in call.groups:
+            saved += group.forward(x, outputs if group.layer is None else ys[group.layer])
+        for y, adapter, bias in zip(ys, call.adapters, call.biases, strict=True):
+            if adapter is None:
                 y.zero_()
-            if linear.bias is not None:
-                y += linear.bias.to(x.dtype)
+            if bias is not None:
+                y += bias.to(x.dtype)
 
         # Backward needs the weights again. Keeping the layers, with their packed bytes, instead of the
         # dense matrices is what keeps a 4-bit model 4-bit during training.
-        ctx.linears = linears
-        ctx.groups = groups
-        trains_anything = any(ctx.needs_input_grad[4:])  # the parameters
+        ctx.call = call
+        trains_anything = any(ctx.needs_input_grad[3:])  # the parameters
         ctx.save_for_backward(x if trains_anything else None, *saved)
-        return tuple(y.detach() for y in ys)  # autograd would not let the second stage change views
+        return tuple(map(Tensor.detach, ys))  # autograd would not let the second stage change views
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
         x, *saved = ctx.saved_tensors
-        needs_dx = ctx.needs_input_grad[0]  # false in the first block's q, k and v: nothing before them is trained
-        is_trained = ctx.needs_input_grad[4:]
+        call = ctx.call
+        needs_dx, _, _, *is_trained = ctx.needs_input_grad  # no dx in the first block: nothing before it is trained
         dx = None  # every layer read x, so each adds to its gradient
-        gradients = []
 
         # Through the base layers. On a GPU, one matmul for them all is worth putting the dys side by side.
-        has_kernel = "nf4" in ctx.linears[0].backend.fast
-        is_one_matmul = needs_dx and has_kernel and _can_join_weights(ctx.linears, MOST_JOINED_IN_BACKWARD)
-        if is_one_matmul:
+        may_join = needs_dx and "nf4" in call.backend.fast
+        joined = call.joined_matrix(dys[0].dtype, MOST_JOINED_IN_BACKWARD) if may_join else None
+        each_adds_to_dx = needs_dx and joined is None
+        if joined is not None:
             joined_dy = side_by_side(dys)
-            dys = joined_dy.split(_widths(ctx.linears), dim=1)
-            dx = joined_dy @ _joined_matrix(ctx.linears, joined_dy)
-        each_adds_to_dx = needs_dx and not is_one_matmul
-        for i, (linear, dy) in enumerate(zip(ctx.linears, dys, strict=True)):
-            train_weight, train_bias = is_trained[2 * i : 2 * i + 2]  # neither, in QLoRA
+            dys = call.split(joined_dy)
+            dx = joined_dy.mm(joined)
+            del joined
+        d_weights = []
+        d_biases = []
+        for i, (linear, dy) in enumerate(zip(call.linears, dys, strict=True)):
+            train_weight, train_bias = is_trained[i], is_trained[len(dys) + i]  # neither, in QLoRA
             dx, d_weight = _base_gradients(dy, x if train_weight else None, linear, dx, each_adds_to_dx)
-            gradients += [d_weight, dy.sum(0, dtype=torch.float32) if train_bias else None]
+            d_weights.append(d_weight)
+            d_biases.append(dy.sum(0, dtype=torch.float32) if train_bias else None)
 
-        # Through the adapters.
-        for group, keep, low in zip(ctx.groups, saved[::2], saved[1::2], strict=True):
-            gradients += group.backward(dys[group.layers], x, keep, low, dx)
-        return dx, None, None, None, *gradients
+        # Through the adapters. Each group has saved four tensors.
+        d_adapters = []
+        for i, group in enumerate(call.groups):
+            its_dys = dys if group.layer is None else [dys[group.layer]]
+            d_adapters += group.backward(its_dys, x, saved[4 * i : 4 * i + 4], dx)
+        return dx, None, None, *d_weights, *d_biases, *d_adapters
 
 
-def _add_base_outputs(outputs: Tensor, x: Tensor, linears: Sequence[Linear]) -> None:
+def _add_base_outputs(outputs: Tensor, x: Tensor, call: Call) -> None:
     """y += x W^T, for each layer."""
-    ys = outputs.split(_widths(linears), dim=1)
-    if linears[0].fp8:
-        fp8.add_outputs(ys, x, [linear.matrix for linear in linears], linears[0].backend)
-    elif _can_join_weights(linears, MOST_JOINED_WEIGHTS):
-        outputs.addmm_(x, _joined_matrix(linears, x).T)
+    joined = call.joined_matrix(x.dtype, MOST_JOINED_WEIGHTS)
+    if joined is not None:
+        outputs.addmm_(x, joined.T)
+    elif call.linears[0].fp8:
+        fp8.add_outputs(call.split(outputs), x, [linear.matrix for linear in call.linears], call.backend)
     else:
-        for linear, y in zip(linears, ys, strict=True):
+        for linear, y in zip(call.linears, call.split(outputs), strict=True):
             y.addmm_(x, linear.matrix(x.dtype).T)
 
 
@@ -199,24 +226,3 @@ def _base_gradients(
     if needs_dx:
         dx = dy @ linear.matrix(dy.dtype) if dx is None else dx.addmm_(dy, linear.matrix(dy.dtype))
     return dx, None if x is None else dy.T @ x
-
-
-def _widths(linears: Sequence[Linear]) -> list[int]:
-    return [linear.outputs for linear in linears]
-
-
-def _can_join_weights(linears: Sequence[Linear], most_weights: int) -> bool:
-    """NF4 weights have to be written out anyway, so those that read one input may as well share a matmul."""
-    all_packed = all(isinstance(linear.weight, NF4Weight) and not linear.fp8 for linear in linears)
-    n_weights = sum(_widths(linears)) * linears[0].inputs
-    return all_packed and n_weights <= most_weights and not is_edited("nf4")
-
-
-def _joined_matrix(linears: Sequence[Linear], like: Tensor) -> Tensor:
-    """Their dense matrices, one below the other."""
-    widths = _widths(linears)
-    joined = like.new_empty(sum(widths), linears[0].inputs)
-    for linear, rows in zip(linears, joined.split(widths), strict=True):
-        assert isinstance(linear.weight, NF4Weight)
-        linear.weight.dequantize_into(rows, linear.backend)
-    return joined

@@ -8,8 +8,8 @@ updates survive, and are cast to the activations' type for each use.
 `LoRA` is the reference. `JoinedLoRA` is the adapters' part of the fused linear layer in linear.py.
 """
 
-from collections.abc import Sequence
-from itertools import accumulate, groupby, pairwise
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -78,62 +78,54 @@ class JoinedLoRA:
     The joined matrices are made anew for each pass, so they take no memory between passes, and are never out of date.
     """
 
-    def __init__(self, loras: Sequence[LoRA], layers: slice, output_slice: slice, backend: Backend) -> None:
-        self.loras = loras
-        self.layers = layers  # their places among the layers that were called together
-        self.output_slice = output_slice  # and in those layers' outputs
+    def __init__(self, loras: Sequence[LoRA], layer: int | None, backend: Backend) -> None:
+        self.lora = loras[0]  # for dropout. One that has any is never joined with another.
+        self.layer = layer  # its place among the layers that were called together, or None if it is for them all
         self.backend = backend
-        self.parameters: list[Tensor] = [matrix for lora in loras for matrix in (lora.A, lora.B)]
+        self.all_a = [lora.A for lora in loras]
+        self.all_b = [lora.B for lora in loras]
         self.scales = [lora.scale for lora in loras]  # backward must use these, even if the adapters change meanwhile
-
-        # Each adapter's block of B. Its rows are its layer's outputs, and its columns are also its rows of A.
-        self.b_rows = _end_to_end([len(lora.B) for lora in loras])
-        self.b_columns = _end_to_end([len(lora.A) for lora in loras])
 
         # B is mostly zeros. On a GPU, a launch costs more than multiplying by them, so there is one matmul with all
         # of B. On a CPU, or at a high rank, there is one for each block on its diagonal.
-        self.is_one_matmul = "lora" in backend.fast and self.b_columns[-1].stop <= MOST_RANK_WITH_ZEROS
-        everything = (slice(None), slice(None))
-        self.diagonal = [everything] if self.is_one_matmul else list(zip(self.b_rows, self.b_columns, strict=True))
+        zeros_are_free = "lora" in backend.fast and sum(b.shape[1] for b in self.all_b) <= MOST_RANK_WITH_ZEROS
+        self.is_one_matmul = zeros_are_free or len(loras) == 1
 
-    def forward(self, x: Tensor, y: Tensor) -> tuple[Tensor | None, Tensor]:
-        """Fills y. Returns what backward needs besides x: dropout's mask, and `low`."""
-        a, b = self._matrices(x.dtype)
-        keep = self.loras[0].keep_mask(x)
-        low = self.loras[0].drop(x, keep) @ a.T
-        for rows, columns in self.diagonal:
-            y[:, rows].addmm_(low[:, columns], b[rows, columns].T, beta=0)
-        return keep, low
+    def forward(self, x: Tensor, y: Tensor) -> tuple[Tensor | None, ...]:
+        """Fills y, which is its layers' outputs side by side. Returns what backward needs besides x."""
+        a, b = self.backend.pick("lora", join_adapters)(self.all_a, self.all_b, self.scales, x.dtype)
+        keep = self.lora.keep_mask(x)
+        low = F.linear(self.lora.drop(x, keep), a)
+        if self.is_one_matmul:
+            torch.mm(low, b.T, out=y)
+        else:
+            for rows, columns in _diagonal(self.all_b):
+                torch.mm(low[:, columns], b[rows, columns].T, out=y[:, rows])
+        return a, b, keep, low
 
     def backward(
-        self, dys: Sequence[Tensor], x: Tensor | None, keep: Tensor | None, low: Tensor, dx: Tensor | None
-    ) -> list[Tensor | None]:
-        """Adds to dx. Returns the gradients of `self.parameters`, with None for each that it has added to `.grad`."""
-        a, b = self._matrices(low.dtype)
-        drop = self.loras[0].drop
+        self, dys: Sequence[Tensor], x: Tensor | None, saved: Sequence[Any], dx: Tensor | None
+    ) -> Sequence[Tensor | None]:
+        """Adds to dx. Returns the gradient of each A and then each B, or None for one that it has added to `.grad`."""
+        a, b, keep, low = saved
         if self.is_one_matmul:
-            dys = [side_by_side(dys)]
+            dy = side_by_side(dys)
+            d_low = dy.mm(b)
+            d_b = low.T.mm(dy)  # transposed, which a CPU finds twice as fast
+        else:
+            d_low = torch.empty_like(low)
+            d_b = b.new_empty(b.T.shape)
+            for dy, (rows, columns) in zip(dys, _diagonal(self.all_b), strict=True):
+                torch.mm(dy, b[rows, columns], out=d_low[:, columns])
+                torch.mm(low[:, columns].T, dy, out=d_b[columns, rows])
 
-        d_low = torch.empty_like(low)
-        for dy, (rows, columns) in zip(dys, self.diagonal, strict=True):
-            d_low[:, columns].addmm_(dy, b[rows, columns], beta=0)
         if dx is not None and keep is None:
             dx.addmm_(d_low, a)
         elif dx is not None:
-            dx += drop(d_low @ a, keep)
+            dx += self.lora.drop(d_low @ a, keep)
         if x is None:
-            return [None] * len(self.parameters)
-
-        d_a = d_low.T @ drop(x, keep)
-        d_b = b.new_empty(b.T.shape)  # transposed, which a CPU finds twice as fast
-        for dy, (rows, columns) in zip(dys, self.diagonal, strict=True):
-            d_b[columns, rows].addmm_(low[:, columns].T, dy, beta=0)
-        return self._split_gradients(d_a, d_b.T)
-
-    def _matrices(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        all_a = self.parameters[0::2]
-        all_b = self.parameters[1::2]
-        return self.backend.pick("lora", join_adapters)(all_a, all_b, self.scales, dtype)
+            return [None] * 2 * len(self.scales)
+        return self._split_gradients(d_low.T.mm(self.lora.drop(x, keep)), d_b)
 
     def _split_gradients(self, d_a: Tensor, d_b: Tensor) -> list[Tensor | None]:
         """From the gradients of the joined matrices to those of each adapter's own.
@@ -141,27 +133,14 @@ class JoinedLoRA:
         In a step's first micro-batch they are returned, and autograd puts them in `.grad`. In later ones they are
         added to `.grad` here, which saves a GPU one launch for each.
         """
-        parts = []
-        for scale, rows, columns in zip(self.scales, self.b_rows, self.b_columns, strict=True):
-            parts += [(d_a[columns], 1.0), (d_b[rows, columns], scale)]
-
-        for_autograd: list[Tensor | None] = []
-        stores = []  # the arguments of `store_gradients`, for each parameter
-        earlier = gradients_so_far(self.parameters)
-        for parameter, so_far, (part, scale) in zip(self.parameters, earlier, parts, strict=True):
-            if not parameter.requires_grad:
-                for_autograd.append(None)
-            elif so_far is None:
-                gradient = torch.empty_like(parameter)
-                stores.append((gradient, part, scale, False))
-                for_autograd.append(gradient)
-            else:
-                stores.append((so_far, part, scale, True))
-                for_autograd.append(None)
-        if stores:
-            kernel = self.backend.pick("lora", store_gradients)
-            kernel(*zip(*stores, strict=True))
-        return for_autograd
+        parameters = self.all_a + self.all_b
+        earlier = gradients_so_far(parameters)
+        adds = [so_far is not None for so_far in earlier]
+        targets = [
+            p.new_empty(p.shape) if so_far is None else so_far for p, so_far in zip(parameters, earlier, strict=True)
+        ]
+        self.backend.pick("lora", split_gradients)(d_a, d_b, targets, self.scales, adds)
+        return [None if is_added else target for target, is_added in zip(targets, adds, strict=True)]
 
 
 def gradients_so_far(parameters: Sequence[Tensor]) -> list[Tensor | None]:
@@ -176,32 +155,29 @@ def gradients_so_far(parameters: Sequence[Tensor]) -> list[Tensor | None]:
     if has_repeats or not fills_grad:
         return [None] * len(parameters)
     # A hook must see the gradient, and may change it.
-    return [p.grad if p.requires_grad and p.is_leaf and not p._backward_hooks else None for p in parameters]
+    gradients = [p.grad if p.requires_grad and p.is_leaf and not p._backward_hooks else None for p in parameters]
+    return [gradient if gradient is not None and gradient.is_contiguous() else None for gradient in gradients]
 
 
-def join_neighbours(adapters: Sequence[LoRA | None], widths: Sequence[int], backend: Backend) -> list[JoinedLoRA]:
-    """All of the adapters, in as few groups as can be. `widths` are their layers' outputs."""
-    columns = _end_to_end(widths)
-    groups = []
-    for has_adapters, neighbours in groupby(range(len(adapters)), lambda i: adapters[i] is not None):
-        if not has_adapters:
-            continue
-        places = list(neighbours)
-        # Under dropout each adapter has a mask of its own, so no two read the same input.
-        runs = [[i] for i in places] if any(_drops(adapters[i]) for i in places) else [places]
-        for run in runs:
-            layers = slice(run[0], run[-1] + 1)
-            loras = [lora for lora in adapters[layers] if lora is not None]
-            groups.append(JoinedLoRA(loras, layers, slice(columns[run[0]].start, columns[run[-1]].stop), backend))
-    return groups
+def join_neighbours(adapters: Sequence[LoRA | None], backend: Backend) -> list[JoinedLoRA]:
+    """All of the adapters as one, if every layer has one. Under dropout, no two read the same input."""
+    loras = [lora for lora in adapters if lora is not None]
+    if len(loras) == len(adapters) and not any(map(_drops, loras)):
+        return [JoinedLoRA(loras, None, backend)]
+    return [JoinedLoRA([lora], i, backend) for i, lora in enumerate(adapters) if lora is not None]
 
 
-def _drops(lora: LoRA | None) -> bool:
-    return lora is not None and lora.training and lora.dropout > 0
+def _drops(lora: LoRA) -> bool:
+    return lora.training and lora.dropout > 0
 
 
-def _end_to_end(sizes: Sequence[int]) -> list[slice]:
-    return [slice(start, stop) for start, stop in pairwise([0, *accumulate(sizes)])]
+def _diagonal(all_b: Sequence[Tensor]) -> Iterator[tuple[slice, slice]]:
+    """Each adapter's block of the joined B. Its rows are its layer's outputs, and its columns are its rows of A."""
+    top = left = 0
+    for outputs, rank in (b.shape for b in all_b):
+        yield slice(top, top + outputs), slice(left, left + rank)
+        top += outputs
+        left += rank
 
 
 # The PyTorch fallbacks of kernels/lora.py. Each is a few small copies here, and one launch there.
@@ -217,11 +193,13 @@ def join_adapters(
     return torch.cat(list(all_a)).to(dtype), torch.block_diag(*scaled).to(dtype)
 
 
-def store_gradients(
-    targets: Sequence[Tensor], parts: Sequence[Tensor], scales: Sequence[float], adds: Sequence[bool]
+def split_gradients(
+    d_a: Tensor, d_b: Tensor, targets: Sequence[Tensor], scales: Sequence[float], adds: Sequence[bool]
 ) -> None:
-    """target += scale * part, or where `adds` is false, target = scale * part. They are matrices in any layout."""
-    for target, part, scale, add in zip(targets, parts, scales, adds, strict=True):
+    """From the joined dA and dB^T into `targets`, which are for each A and then each B. `adds` is for each target."""
+    blocks = list(_diagonal(targets[len(scales) :]))
+    parts = [d_a[columns] for _, columns in blocks] + [d_b[columns, rows].T for rows, columns in blocks]
+    for target, part, scale, add in zip(targets, parts, [1] * len(scales) + [*scales], adds, strict=True):
         if add:
             target.add_(part, alpha=scale)
         else:

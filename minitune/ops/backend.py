@@ -11,6 +11,7 @@ import importlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache
+from types import ModuleType
 from typing import Any, Self, cast
 
 import torch
@@ -46,8 +47,8 @@ class Backend:
         if kernel in self.compiled:
             return cast(Function, _compiled(fallback))
         if kernel in self.fast:
-            module = importlib.import_module(f"minitune.kernels.{kernel}")
-            return cast(Function, getattr(module, fallback.__name__))
+            picked: Function = getattr(kernel_file(kernel), fallback.__name__)
+            return picked
         return fallback
 
     def without(self, fast_paths: Iterable[str]) -> Self:
@@ -80,6 +81,11 @@ class _NothingSaved:
 
     def save_for_backward(self, *tensors: Any) -> None:
         pass
+
+
+@cache
+def kernel_file(kernel: str) -> ModuleType:
+    return importlib.import_module(f"minitune.kernels.{kernel}")
 
 
 @cache

@@ -10,7 +10,6 @@ CPU it is cascade attention, which reads a shared prefix once for all its reader
 The parts' outputs are then weighted by their softmax denominators, whose logs are `lse`.
 """
 
-import importlib
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,7 +17,7 @@ import torch
 from torch import Tensor
 
 from minitune.batch import Segments
-from minitune.ops.backend import CACHED, CASCADE, Backend
+from minitune.ops.backend import CACHED, CASCADE, Backend, kernel_file
 
 HIDDEN = -1e30  # not infinity, since a window may hide all of a block
 _flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
@@ -67,7 +66,7 @@ def decode_attention(
     """As `attention`. k and v are a layer's whole cache."""
     if CACHED not in backend.fast:
         return _cascade(q, k, v, segments, scale, window, slopes, sinks)
-    kernel = importlib.import_module(f"minitune.kernels.{CACHED}").cached_attention
+    kernel = kernel_file(CACHED).cached_attention
     out: Tensor = kernel(q, k, v, segments.table, segments.slots, segments.positions, scale, window, slopes, sinks)
     return out
 

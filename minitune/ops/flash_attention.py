@@ -3,9 +3,6 @@
 It is the idea of attention.py's tiles, in a kernel whose scores never leave the chip.
 """
 
-import inspect
-from collections.abc import Callable
-from functools import cache, partial
 from itertools import accumulate
 from typing import Any
 
@@ -60,20 +57,7 @@ def _gather_and_attend(
     if value_width < k.shape[2]:  # as in DeepSeek's models. The kernel takes one width.
         v = F.pad(v, (0, k.shape[2] - value_width))
 
-    if sinks is None:
-        out = _varlen_attn()(
-            q,
-            k,
-            v,
-            segments.cu_seqlens_q,
-            segments.cu_seqlens_k,
-            max(segments.query_lengths),
-            max(segments.key_lengths),
-            scale=scale,
-            window_size=(_keys_to_the_left(segments, window), 0),  # and none to the right: the default is not causal
-        )
-    else:
-        out = FlashWithSinks.apply(q, k, v, sinks.float(), segments, scale, window)
+    out: Tensor = FlashAttention.apply(q, k, v, None if sinks is None else sinks.float(), segments, scale, window)
     return out if value_width == out.shape[2] else out[..., :value_width]
 
 
@@ -81,17 +65,10 @@ def _keys_to_the_left(segments: Segments, window: int | None) -> int:
     return window - 1 if window and window < max(segments.key_lengths) else EVERY_KEY
 
 
-@cache
-def _varlen_attn() -> Callable[..., Any]:
-    """torch 2.11 takes grouped heads as they come. Later versions must be told."""
-    from torch.nn.attention.varlen import varlen_attn
+class FlashAttention(torch.autograd.Function):
+    """The two kernels behind PyTorch's `varlen_attn`, which takes the host several times as long, and hides `lse`.
 
-    must_be_told = "enable_gqa" in inspect.signature(varlen_attn).parameters
-    return partial(varlen_attn, enable_gqa=True) if must_be_told else varlen_attn
-
-
-class FlashWithSinks(torch.autograd.Function):
-    """Flash attention knows nothing of sinks. A sink only adds to the softmax's denominator, whose log is `lse`:
+    They know nothing of gpt-oss's sinks. A sink only adds to the softmax's denominator, whose log is `lse`:
 
         whole_lse = log(exp(lse) + exp(sink))        out = flash's output * exp(lse - whole_lse)
 
@@ -102,16 +79,25 @@ class FlashWithSinks(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, segments: Segments, scale: float, window: int | None
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        segments: Segments,
+        scale: float,
+        window: int | None,
     ) -> Tensor:
         longest = max(segments.query_lengths), max(segments.key_lengths)
         ctx.arguments = (segments.cu_seqlens_q, segments.cu_seqlens_k, *longest, NO_DROPOUT, IS_CAUSAL)
         ctx.options = {"scale": scale, "window_size_left": _keys_to_the_left(segments, window), "window_size_right": 0}
-        flash = torch.ops.aten._flash_attention_forward
+        flash = torch.ops.aten._flash_attention_forward.default
         out, lse, rng_state, unused, _ = flash(q, k, v, *ctx.arguments, return_debug_mask=False, **ctx.options)
 
-        whole_lse = torch.logaddexp(lse, sinks[:, None])  # [heads, queries]
-        out.mul_((lse - whole_lse).exp().T[..., None])
+        whole_lse = lse  # [heads, queries]
+        if sinks is not None:
+            whole_lse = torch.logaddexp(lse, sinks[:, None])
+            out.mul_((lse - whole_lse).exp().T[..., None])
         ctx.save_for_backward(q, k, v, sinks, out, whole_lse, rng_state, unused)
         return out
 
@@ -119,7 +105,7 @@ class FlashWithSinks(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, sinks, out, lse, rng_state, unused = ctx.saved_tensors
-        flash = torch.ops.aten._flash_attention_backward
+        flash = torch.ops.aten._flash_attention_backward.default
         dq, dk, dv = flash(d_out.contiguous(), q, k, v, out, lse, *ctx.arguments, rng_state, unused, **ctx.options)
 
         d_sinks = None

@@ -12,7 +12,7 @@ Two codes share a byte, the first in its high half. That makes 4.13 bits a weigh
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 import torch
@@ -152,20 +152,11 @@ class NF4Weight(nn.Module):
     def parts(self) -> NF4Parts:
         return NF4Parts._make(map(self._buffers.get, NF4Parts._fields))  # `getattr` is slow on a module
 
-    @reference("nf4", checksum="dbb95fd6")
+    @reference("nf4", checksum="fbf1814c")
     def dequantize(self, dtype: torch.dtype, backend: Backend) -> Tensor:
-        out = self.parts.packed.new_empty(self.shape, dtype=dtype)
-        self.dequantize_into(out, backend)
-        return out
-
-    @reference("nf4", checksum="94caf77b")
-    def dequantize_into(self, out: Tensor, backend: Backend) -> None:
-        flat = out.view(self.shape.numel())
         if backend.fuses("nf4"):
-            kernel = backend.pick("nf4", dequantize_into)
-            kernel(self.parts, flat)
-        else:
-            flat.copy_(dequantize(self.parts, len(flat)))
+            return dequantize_together([self], dtype, backend)
+        return dequantize(self.parts, self.shape.numel()).view(self.shape).to(dtype)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # `.to(dtype)` and `.half()` come through here, and would round the scales. They cast only floats, so each
@@ -176,11 +167,24 @@ class NF4Weight(nn.Module):
         return f"shape={tuple(self.shape)}"
 
 
-def dequantize_into(parts: NF4Parts, out: Tensor) -> None:
-    """The fused form, and the PyTorch fallback of kernels/nf4.py. `out` is flat, and of any type.
+def dequantize_together(weights: Sequence[NF4Weight], dtype: torch.dtype, backend: Backend) -> Tensor:
+    """The fused form: matrices of one width, dense and one below the other. On a GPU it is one launch."""
+    matrices = [weight.parts for weight in weights]
+    sizes = [weight.shape.numel() for weight in weights]
+    width = weights[0].shape[1]
+    out = matrices[0].packed.new_empty((sum(sizes) // width, width), dtype=dtype)
+    backend.pick("nf4", dequantize_into)(matrices, sizes, out)
+    return out
 
-    It takes one look-up for each byte, and a few MB of scratch.
-    """
+
+def dequantize_into(matrices: Sequence[NF4Parts], sizes: Sequence[int], out: Tensor) -> None:
+    """The PyTorch fallback of kernels/nf4.py. `sizes` are how many weights each has."""
+    for parts, own in zip(matrices, out.view(-1).split_with_sizes(sizes), strict=True):
+        _look_up(parts, own)
+
+
+def _look_up(parts: NF4Parts, out: Tensor) -> None:
+    """It takes one look-up for each byte, and a few MB of scratch."""
     scales = block_scales(parts)
     block = parts.block
     # The two weights that each of the 256 bytes stands for, viewed as one int64 so that one look-up gets both.

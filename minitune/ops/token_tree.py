@@ -11,7 +11,7 @@ All of it is worked out on the host from the segments' lengths, once for each pa
 """
 
 from bisect import bisect_left, bisect_right
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
@@ -37,9 +37,10 @@ class Windows:
 
 @dataclass(frozen=True)
 class Chunks:
-    """The tokens, cut into runs that no branch leaves from the middle of, and each padded to CHUNK.
+    """The tokens, cut into *runs* that no branch leaves from the middle of, and those into chunks, padded to CHUNK.
 
-    They are sorted by *level*: how many chunks come before them in their example.
+    They are sorted by *level*: how many chunks come before them in their example. The PyTorch fallback scans a level
+    at a time. The kernel scans whole runs side by side, by *depth*: how many runs come before them.
     """
 
     rows: Tensor  # [chunks, CHUNK]
@@ -48,6 +49,9 @@ class Chunks:
     parents: Tensor  # [chunks] the chunk before each, or NONE
     last: Tensor  # [segments] each one's last chunk
     levels: tuple[int, ...]  # how many chunks each level has
+    in_order: Tensor  # [chunks] their numbers, in the order of the tokens
+    runs: Tensor  # [runs, 4] by depth: each one's range of `in_order`, and the range of the runs that go on from it
+    depths: tuple[int, ...]  # how many runs each depth has
 
 
 class TokenTree:
@@ -99,6 +103,7 @@ class TokenTree:
         is_real = rows < np.array(ends)[order, None]
         places = np.empty_like(self.previous)
         places[rows[is_real]] = np.flatnonzero(is_real)
+        runs, depths = self._runs(cuts, starts)
         return Chunks(
             rows=self._tensor(np.where(is_real, rows, 0)),
             is_real=self._tensor(is_real[..., None]),
@@ -106,7 +111,24 @@ class TokenTree:
             parents=self._tensor(numbers[parents][order]),
             last=self._tensor(numbers[[bisect_left(ends, end) for end in self.bounds[1:]]]),
             levels=tuple(Counter(sorted(levels)).values()),
+            in_order=self._tensor(numbers[:-1]),
+            runs=self._tensor(np.array(runs)),
+            depths=tuple(Counter(depths).values()),
         )
+
+    def _runs(self, cuts: list[int], starts: list[int]) -> tuple[list[tuple[int, ...]], list[int]]:
+        """`Chunks.runs`, and each one's depth. They are taken breadth first, so a run's children are neighbours."""
+        children = defaultdict(list)  # by the token that they go on from
+        for start, end in pairwise(cuts):
+            children[int(self.previous[start])].append((start, end))
+
+        queue = [(start, end, 0) for start, end in children[NONE]]
+        runs: list[tuple[int, ...]] = []
+        for start, end, depth in queue:  # which grows meanwhile
+            first_child = len(queue)
+            queue += [(*child, depth + 1) for child in children[end - 1]]
+            runs.append((bisect_left(starts, start), bisect_left(starts, end), first_child, len(queue)))
+        return runs, [depth for _, _, depth in queue]
 
     def _tensor(self, values: np.ndarray) -> Tensor:
         return to_device(torch.from_numpy(values), self.device)

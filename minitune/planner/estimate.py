@@ -25,7 +25,7 @@ from minitune.planner.workload import Workload, Workloads, shaped_like
 
 SHORT, LONG = WIDE, 2 * WIDE  # tokens in the two passes
 MOST_BRANCHES = 8  # in those
-LAUNCH_SECONDS = 15e-6  # of Python and PyTorch, for each op
+LAUNCH_SECONDS = 50e-6  # of Python and PyTorch: a block's time in benchmarks/host_time.py, over its launches
 HOST_BANDWIDTH = 20e9  # bytes a second, for an optimizer on the CPU
 
 

@@ -21,7 +21,7 @@ from minitune.planner.few_experts import N_RUN, FewExperts, is_long_loop
 from minitune.planner.work import work_of_grouped_matmul
 
 # These kernels write into tensors that they are given, and allocate nothing.
-IN_PLACE = {"dequantize_into", "store_gradients", "to_fp8", "update"}
+IN_PLACE = {"dequantize_into", "split_gradients", "to_fp8", "update"}
 NF4_ALIGN = 16  # FSDP shards the parts of an NF4 weight end to end, each padded to a multiple of this many bytes
 
 

@@ -106,7 +106,7 @@ class MemoryTracker(TorchDispatchMode):
             self._count_new_tensors(result)
         if is_launched(op):
             self.work += work_of_op(op, args, result)
-        if op._schema.name == "torch_attn::_varlen_attn_backward":
+        if op is torch.ops.aten._flash_attention_backward.default:
             self._count_flash_scratch(q=args[1], k=args[2])
         return result
 

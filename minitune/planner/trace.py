@@ -8,6 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, cast
 
@@ -32,6 +33,8 @@ from minitune.sampling.passes import idle_pass
 from minitune.training.objective import Objective, Root
 from minitune.training.optimizer import Parameters, make_optimizer
 from minitune.weights.load import base_weights
+
+JOINED_UPDATE = 0.25  # PyTorch's optimizers update many weights at once. Each takes the host this share of a launch.
 
 
 class Tracer:
@@ -159,7 +162,7 @@ class Tracer:
             (step,) = self.clock.stop()
             state += count * step.at_end["optimizer"]
             scratch = max(scratch, step.at_peak["optimizer"] - step.at_end["optimizer"])
-            work += step.work * count
+            work += replace(step.work, launches=1 if self.config.optimizer == "adamw8bit" else JOINED_UPDATE) * count
             optimizer.state.clear()
         if self.on_host:
             return Stretch(UPDATE, None, {label: state}, host_peak=scratch, work=work)

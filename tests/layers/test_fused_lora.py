@@ -161,4 +161,6 @@ def test_the_fallbacks_multiply_by_no_zeros_and_copy_no_activations():
     with Watch() as watch:
         loss.backward()
     assert watch.largest == x.nbytes  # the dys side by side would be larger
-    assert watch.ops["aten::mm"] + watch.ops["aten::addmm_"] == 3 * 4 + 2  # dx, dW, d_low and dB; dA and dx for all
+    assert (
+        watch.ops["aten::mm"] + watch.ops["aten::mm.out"] + watch.ops["aten::addmm_"] == 3 * 4 + 2
+    )  # dx, dW, d_low and dB; dA and dx for all

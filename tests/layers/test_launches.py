@@ -105,7 +105,7 @@ def work_of_a_block(config, folder, monkeypatch):
 
 def test_the_launches_of_an_8b_qlora_block_on_an_h100(tmp_path, monkeypatch):
     launches = work_of_a_block(LLAMA_8B, tmp_path, monkeypatch)
-    assert launches["minitune.kernels.lora._store"] == 4 and launches["aten::add_.Tensor"] == 0
+    assert launches["minitune.kernels.lora._split"] == 4 and launches["aten::add_.Tensor"] == 0
     assert launches.total() <= 76, launches
 
 

@@ -39,7 +39,8 @@ def test_backward_keeps_no_dense_weight(tiny):
     x = torch.randn(2, 48, requires_grad=True)
     with Watch() as watch:
         outputs = project(x, linears)
-    assert watch.live == sum(y.nbytes for y in outputs) + 3 * (2 * 4 * 4)  # and each adapter's [tokens, rank]
+    a_b_and_low = 3 * 4 * (48 + sum(linear.outputs for linear in linears) + len(x)) * 4  # three of rank 4, in fp32
+    assert watch.live == sum(y.nbytes for y in outputs) + a_b_and_low
 
 
 def test_on_the_plain_path_hooks_see_every_layer(tiny):

@@ -59,7 +59,7 @@ def test_flash_attention_gives_what_its_fallback_does(variant, tmp_path):
     with flash_on_cpu(), Watch() as watch:
         model = load_model(tmp_path, Backend(frozenset([FLASH])), dtype=torch.float16)
         found = loss_and_gradients(model, random_examples(), scale=1024)
-    assert watch.ops["torch_attn::_varlen_attn"] == 2
+    assert watch.ops["aten::_flash_attention_forward"] == 2
     assert_all_close(found, loss_and_gradients(load_model(tmp_path), random_examples()), 0.02)
 
 

@@ -12,7 +12,18 @@ from minitune.ops import delta_rule
 from minitune.ops.convolution import causal_convolution
 from minitune.ops.delta_rule import gated_delta_rule
 from minitune.ops.token_tree import TokenTree
-from tests.support import DTYPES, EACH_FUSED_PATH, EACH_PATH, FUSED, distance, rounding, skip_without
+from tests.support import (
+    DTYPES,
+    EACH_FUSED_PATH,
+    EACH_KERNEL,
+    EACH_PATH,
+    FUSED,
+    TRITON,
+    distance,
+    rounding,
+    skip_without,
+    slow_but,
+)
 from tests.support.memory import Watch
 
 TAPS = 4
@@ -67,7 +78,8 @@ def assert_rule_is_right(segments, paths, values, backend, device, limit):
     alone = [exact_delta_rule(*(x[rows] for x in wide)) for rows in paths]
     expected = torch.cat([out[-n:] for (out, _), n in zip(alone, segments.query_lengths, strict=True)])
     assert found.dtype == values[2].dtype
-    assert distance(states, torch.stack([state for _, state in alone])) < 3e-6
+    in_tf32 = device == "cuda" and found.dtype == torch.bfloat16
+    assert distance(states, torch.stack([state for _, state in alone])) < (limit if in_tf32 else 3e-6)
     assert_close_with_gradients(found, expected, inputs, wide, limit)
 
 
@@ -87,6 +99,43 @@ def test_random_trees_a_few_heads_at_a_time(seed, monkeypatch):
     segments, paths = random_trees(seed, examples=8, longest=(40, 150)[seed % 2])
     values = random_inputs(sum(segments.query_lengths), key_heads=3, heads=6, key=16, value=4)
     assert_rule_is_right(segments, paths, values, FUSED, "cpu", 4e-6)
+
+
+@EACH_KERNEL
+@pytest.mark.parametrize("seed", slow_but([1], range(1, 5)))
+def test_the_kernels_on_random_trees_with_several_tiles_to_a_head(backend, device, seed):
+    segments, paths = random_trees(seed, examples=5, longest=(150, 40)[seed % 2])
+    values = random_inputs(sum(segments.query_lengths), key_heads=2, heads=2 * (1 + seed // 2), key=40, value=48)
+    assert_rule_is_right(segments, paths, values, backend, device, 4e-6)
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("repeats_a_key", [False, True])
+def test_tf32_adds_little_to_bf16s_own_rounding(repeats_a_key, monkeypatch):
+    """A tensor core drops the last 13 bits of each factor, which the interpreter does not."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    create_dot = InterpreterBuilder.create_dot
+
+    def in_tf32(builder, a, b, *rest):
+        cut = (TensorHandle((x.data.view(np.int32) & -(2**13)).view(np.float32), x.dtype) for x in (a, b))
+        return create_dot(builder, *cut, *rest)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", in_tf32)
+    values = random_inputs(300, torch.bfloat16, heads=1, fading=0.002)
+    if repeats_a_key:
+        values[1] = F.normalize(values[1][:1] + 0.3 * values[1], dim=2)
+    inputs, wide = (
+        [x.to(dtype or x.dtype, copy=True).requires_grad_() for x in values] for dtype in (None, torch.double)
+    )
+    found, _ = gated_delta_rule(*inputs, TokenTree(Segments.of([300]), TAPS, CPU), TRITON)
+    assert_close_with_gradients(found, exact_delta_rule(*wide)[0], inputs, wide, rounding(torch.bfloat16))
+
+
+def test_runs_that_do_not_wait_for_each_other_share_a_launch():
+    unrelated = Segments.of([150, 3, 70, 129])
+    answers_to_a_prompt = Segments.of([100 + 30, 80, 5], [130, 100 + 80, 100 + 5])
+    assert [TokenTree(one, TAPS, CPU).chunks.depths for one in (unrelated, answers_to_a_prompt)] == [(4,), (1, 3)]
 
 
 @EACH_FUSED_PATH

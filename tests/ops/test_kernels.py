@@ -4,14 +4,24 @@ import pytest
 import torch
 
 from minitune import rope
-from minitune.layers.lora import join_adapters, side_by_side, store_gradients
+from minitune.layers.lora import join_adapters, side_by_side, split_gradients
 from minitune.ops import nf4
 from minitune.ops.loss import cross_entropy
 from minitune.ops.nf4 import dequantize_into
 from minitune.ops.rmsnorm import FusedAddRMSNorm, add_rmsnorm_forward, rmsnorm, rmsnorm_backward, rmsnorm_forward
 from minitune.ops.rope import rotate
 from minitune.ops.swiglu import swiglu, swiglu_backward, swiglu_forward
-from tests.support import DTYPES, EACH_FUSED_PATH, EACH_KERNEL, EACH_PATH, FUSED, distance, rounding, skip_without
+from tests.support import (
+    DTYPES,
+    EACH_FUSED_PATH,
+    EACH_KERNEL,
+    EACH_PATH,
+    FUSED,
+    PLAIN,
+    distance,
+    rounding,
+    skip_without,
+)
 from tests.support.memory import Watch
 
 
@@ -178,24 +188,26 @@ def test_joined_adapters_compute_what_each_does_alone(backend, device, dtype, la
 
 
 @EACH_FUSED_PATH
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_gradient_is_added_or_written_over_whatever_was_there(backend, device, layout):
+def test_a_gradient_is_added_or_written_over_whatever_was_there(backend, device):
     with torch.device(device):
-        targets = [LAYOUTS[layout](5, 300), LAYOUTS[layout](70, 1).fill_(torch.nan)]
-        parts = [LAYOUTS[layout](*target.shape) for target in targets]
-    expected = [targets[0].double() + 0.3 * parts[0].double(), 2 * parts[1].double()]
-    backend.pick("lora", store_gradients)(targets, parts, (0.3, 2), (True, False))
+        d_a, d_b = torch.randn(5 + 1, 300), torch.randn(5 + 1, 70 + 3)
+        targets = [
+            torch.randn(5, 300),
+            torch.full((1, 300), torch.nan),
+            torch.full((70, 5), torch.nan),
+            torch.randn(3, 1),
+        ]
+    expected = [targets[0] + d_a[:5], d_a[5:], 0.3 * d_b[:5, :70].T, targets[3] + 2 * d_b[5:, 70:].T]
+    backend.pick("lora", split_gradients)(d_a, d_b, targets, (0.3, 2), (True, False, False, True))
     assert all(distance(found, right) < 2e-6 for found, right in zip(targets, expected, strict=True))
 
 
-@EACH_KERNEL
-def test_nf4_does_not_assume_dense_memory(backend, device):
-    parts = nf4.quantize(torch.randn(20, 64, device=device))
-    spaced = [part.repeat_interleave(2)[::2] for part in parts]
-    expected, out = torch.empty(1280, device=device), torch.zeros(2560, device=device)
-    dequantize_into(*parts, expected)
-    backend.pick("nf4", dequantize_into)(*spaced, out[::2])
-    assert torch.equal(out[::2], expected) and not out[1::2].any()
+@EACH_FUSED_PATH
+def test_several_nf4_matrices_at_once_are_each_exact_whatever_their_parts_strides(backend, device):
+    weights = [nf4.NF4Weight.quantize(torch.randn(rows, 25, device=device)) for rows in (7, 300, 1)]
+    spaced = [nf4.NF4Weight(nf4.NF4Parts._make(x.repeat_interleave(2)[::2] for x in w.parts), w.shape) for w in weights]
+    expected = torch.cat([weight.dequantize(torch.float32, PLAIN) for weight in weights])
+    assert torch.equal(nf4.dequantize_together(spaced, torch.float32, backend), expected)
 
 
 @pytest.fixture
@@ -264,6 +276,6 @@ def test_the_last_nf4_block_is_right_past_2_to_the_31(backend, device, only_the_
 
     parts = tail._replace(**{name: huge(getattr(tail, name)) for name in ("packed", "scale_codes", "group_scales")})
     out, expected = (torch.empty(n * 256 * 64, dtype=torch.float16, device=device) for n in (groups, 1))
-    backend.pick("nf4", dequantize_into)(*parts, out)
-    dequantize_into(*tail, expected)
+    backend.pick("nf4", dequantize_into)([parts], [len(out)], out)
+    dequantize_into([tail], [len(expected)], expected)
     assert torch.equal(out[-2048:], expected[-2048:])

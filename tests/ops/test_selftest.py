@@ -34,7 +34,7 @@ SMALL = selftest.Widths(hidden=40, ffn=24, heads=4, kv_heads=2, head_dim=8, voca
         ("auto", A100, torch.float32, 128, USUAL),
         ("auto", A100, torch.bfloat16, 100, USUAL),
         ("auto", H100, torch.bfloat16, 128, {*KERNELS, FLASH, SINKS}),
-        ("auto", T4, torch.float16, 128, USUAL - {GROUPED}),
+        ("auto", T4, torch.float16, 128, USUAL - {GROUPED, "delta_rule"}),
         ("auto", replace(A100, triton_problem="no Triton"), torch.bfloat16, 128, {FLASH, SINKS}),
         ("auto", CPU, torch.bfloat16, 128, {BF16_SCORES, CASCADE, ONEDNN}),
         ("auto", CPU, torch.float32, 128, {CASCADE, ONEDNN}),
@@ -75,7 +75,7 @@ def test_a_kernel_that_fails_at_start_up_falls_back_to_pytorch(fault, tiny, monk
     where = A100, ON_CPU, torch.float16, read_spec(tiny / "config.json")
     with flash_on_cpu():
         unused = {"adamw8bit", "delta_rule", "cached_attention"}
-        assert checked_backend(settings("auto"), *where).fast == {*USUAL, FLASH} - {"swiglu", *unused}
+        assert checked_backend(settings("auto"), *where).fast == {*USUAL, FLASH} - {"swiglu", GROUPED, *unused}
         said = capsys.readouterr().err
         assert "swiglu" in said and words in said
         with pytest.raises(UserError, match=rf"train.kernels is triton.*swiglu.*{words}"):

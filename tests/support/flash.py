@@ -1,4 +1,4 @@
-"""A CPU stand-in for PyTorch's flash kernels, so that the real `varlen_attn` and its autograd can run.
+"""A CPU stand-in for PyTorch's flash kernels, so that the code around them can run.
 
 It asserts what the CUDA kernel requires, and aligns the causal mask as that kernel does. Or it takes another mask.
 """
