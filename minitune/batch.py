@@ -104,6 +104,7 @@ class Segments:
     cu_seqlens_k: Tensor
     key_index: Tensor | None = None  # [sum(key_lengths)], if segments share keys
     query_index: Tensor | None = None  # [sum(query_lengths)], rising, if not every token is a query
+    group: Any = None  # under context parallelism, the ranks that each have a slice of these tokens
 
     @classmethod
     def of(
@@ -122,6 +123,10 @@ class Segments:
     def select_queries(self, x: Tensor) -> Tensor:
         """[tokens, ...] -> [queries, ...]."""
         return x if self.query_index is None else x.index_select(0, self.query_index)
+
+    def own_tokens(self, x: Tensor) -> Tensor:
+        """From a row for each of the segments' tokens, to one for each that this rank has."""
+        return x if self.group is None else self.group.own(x)
 
     def gather_keys(self, x: Tensor) -> Tensor:
         """[tokens, heads, width] -> each segment's keys or values, end to end."""
@@ -214,6 +219,7 @@ class Batch:
     branches: Branches = NO_BRANCHES
     columns: Columns = field(default_factory=Columns)  # each is [the step's examples], so `owners` indexes it
     token_columns: Columns = field(default_factory=Columns)  # each is [supervised, ...], in step with `targets`
+    part: Any = None  # this rank's, under context parallelism: see minitune/distributed/context_parallel.py
 
     def to(self, device: torch.device) -> Self:
         return replace(
@@ -223,6 +229,7 @@ class Batch:
             branches=self.branches.to(device),
             columns=self.columns.to(device),
             token_columns=self.token_columns.to(device),
+            part=self.part and self.part.to(device),
             **_tensors_on(device, vars(self)),
         )
 

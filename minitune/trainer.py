@@ -15,7 +15,7 @@ import math
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -29,24 +29,21 @@ from minitune.batch import Batch, Example
 from minitune.config.row_forms import ROW_FORMS, check_mappings
 from minitune.data.dataset import RowEncoder
 from minitune.data.packing import pack
+from minitune.distributed.context_parallel import ContextGroup
 from minitune.distributed.group import mesh_of
 from minitune.errors import RunError, UserError
 from minitune.hardware import seeded
 from minitune.layers.experts import stack_adapters
-from minitune.models.context import Cache
 from minitune.models.decoder import Decoder
 from minitune.planner.planned_model import PlannedModel, plan_without_data
 from minitune.sampling.draw import Sampling, random_streams
-from minitune.sampling.passes import idle_pass
-from minitune.sampling.sampler import Sampler
-from minitune.sampling.set_up import set_up_sampler
 from minitune.store.checkpoint import Checkpoints, Progress
 from minitune.store.files import Manifest
 from minitune.store.trainer_folder import TrainerFolder
 from minitune.store.training_state import TrainingState
 from minitune.training import validate
 from minitune.training.custom_optimizer import CustomOptimizer, check_make_optimizer
-from minitune.training.generation import Written, as_group, spare_bytes, write_answers
+from minitune.training.generation import Writer, Written, as_group, bytes_at_rest, write_answers
 from minitune.training.objective import Metrics, Objective, Root, checked_objective, supervised_tokens, token_losses
 from minitune.training.optimizer import MakeOptimizer, Optimizer
 from minitune.training.policy import Policy, run_prepare
@@ -84,6 +81,7 @@ class Trainer:
         self.ranks = self.planned.ranks
         self.stop_tokens = self.planned.source.stop_tokens(self.planned.encoder.template)
         self.steps_done = 0
+        self._group = ContextGroup.of(self.ranks, self.planned.plan.packing.context_parallel)
 
         # Load the weights, each into its place. The mesh is the ranks that FSDP shards over, or None.
         self.root = Root(self.model)
@@ -160,7 +158,8 @@ class Trainer:
             "examples": len(examples),
             "tokens": sum(len(example) for example in examples),  # every branch in full
             "supervised_tokens": supervised_tokens(examples),
-            "computed_tokens": sum(self.ranks.all_gather(sum(len(batch.tokens) for batch in batches))),
+            "computed_tokens": sum(self.ranks.all_gather(sum(len(batch.tokens) for batch in batches)))
+            // self._group.size,
         }
         return {"loss": 0.0} | self.ranks.add_up(sums) | counts
 
@@ -185,7 +184,8 @@ class Trainer:
             validate.check_columns(examples)
         if self.ranks.world_size > 1:
             self._check_same_on_every_rank(array for one in examples for array in (one.tokens, one.supervised))
-        return pack(examples, self.planned.plan.packing, self.ranks.rank, self.ranks.world_size)
+        batches = pack(examples, self.planned.plan.packing, self.ranks.rank, self.ranks.world_size)
+        return [self._group.split(batch) for batch in batches]  # which changes nothing, without context parallelism
 
     def _set_training(self, mode: bool) -> None:
         if self.model.training != mode:  # a mixture of experts has some 60,000 modules to tell
@@ -315,29 +315,17 @@ class Trainer:
         """`n` answers to each prompt. Each answer has its own stream of random numbers."""
         if self.ranks.world_size > 1:
             self._check_same_on_every_rank(map(np.array, prompts))
-        sampler = self.sampler(spare_bytes(self.model, self.planned.plan.budget, self.ranks.device))
-        mine = write_answers(sampler, prompts, n, self.stop_tokens, sampling, streams, self.ranks)
-        while self.planned.plan.layout.shard and any(self.ranks.all_gather(False)):  # another rank is still writing
-            with torch.no_grad():
-                self.root(Decoder.next_logits, *idle_pass(self.ranks.device))
+        self._set_training(False)
+        with self._writer.ready() as sampler:
+            mine = write_answers(sampler, prompts, n, self.stop_tokens, sampling, streams, self.ranks)
         answers = self.ranks.merge(mine)
         return [answers[place] for place in range(len(prompts))]
 
-    def sampler(self, memory: int, around: Callable[[], AbstractContextManager[Any]] = nullcontext) -> Sampler:
-        """One that takes at most `memory` bytes, and is good until the weights change. Each pass runs in `around()`."""
-        layout = self.planned.plan.layout
-
-        def next_logits(batch: Batch, kv_cache: Cache) -> Tensor:
-            if layout.shard:  # a pass gathers weights from every rank, so all must make it together
-                self.ranks.all_gather(True)
-            with around():
-                logits: Tensor = self.root(Decoder.next_logits, batch, kv_cache)
-            return logits
-
-        self._set_training(False)
-        sampler = set_up_sampler(self.model, self.ranks.device, memory, next_logits, layout.shard)
-        sampler.prefill_tokens = min(sampler.prefill_tokens, layout.micro_tokens)
-        return sampler
+    @cached_property
+    def _writer(self) -> Writer:
+        plan = self.planned.plan
+        memory = plan.sampling_memory(bytes_at_rest(self.model, self.ranks.device))
+        return Writer(self.root, self.ranks, plan.layout.shard, memory, plan.prefill_tokens)
 
     def decode(self, tokens: Iterable[int], skip_stop_tokens: bool = False) -> str:
         ids = [int(token) for token in tokens]

@@ -210,11 +210,11 @@ def _cached_attention(bench: Bench) -> list[Tensor]:
 
 
 def _decoding_step(device: torch.device) -> tuple[Segments, int]:
-    """A step of decoding, and how many rows its cache has. One slot is free, and two prefixes are nested."""
-    trunk = Prefix(np.arange(70), None)
-    branch = Prefix(np.arange(75), trunk)
+    """A step of decoding, and how many rows its cache has. One slot is free, and two long prefixes are nested."""
+    trunk = Prefix(np.arange(270), None)
+    branch = Prefix(np.arange(275), trunk)
     cache = KVCache(5, 40, [trunk, branch], device)
-    places = [(0, branch, 75), (1, None, 39), (3, trunk, 82), (4, branch, 100)]
+    places = [(0, branch, 275), (1, None, 0), (3, trunk, 282), (4, branch, 300)]
     running = [Running(slot, prefix, slot, token=0, position=position) for slot, prefix, position in places]
     for sequence in running:
         cache.assign(sequence.slot, sequence.prefix)

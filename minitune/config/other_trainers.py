@@ -71,6 +71,7 @@ KEYS = {
     "optim": "`train.optimizer`",
     "random_state data_seed": "`train.seed`",
     "torch_compile": "`train.compile`",
+    "context_parallel_size sequence_parallel_degree cp_size": "`train.context_parallel`",
     "fsdp fsdp_config deepspeed": "`train.devices`, with `train.shard` and `train.offload`",
     "router_aux_loss_coef": (
         "nothing: the balance loss is on only if config.json has `output_router_logits`. "

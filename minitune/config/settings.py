@@ -228,6 +228,7 @@ class TrainConfig:
     # How the run is laid out. These change its speed and memory, and never its maths.
     device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
     devices: Count | Literal["all"] = 1
+    context_parallel: Count = 1
     shard: Literal["auto", "none", "all"] = "auto"
     offload: Literal["auto", "none", "activations", "all"] = "auto"
     micro_tokens: Auto | Count = "auto"

@@ -13,6 +13,7 @@ Any choice of which examples go together gives the same update. A good one fills
 equally busy, and puts examples with a common prefix side by side. minitune/batch.py shows the result.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -41,6 +42,11 @@ class Packing:
     share: bool = False  # compute a shared prefix once
     skip: bool = False  # leave out the tokens that no loss reads
     long_after: int | None = None  # for LongRoPE: see `Spec.long_after`. No shortcut may take an example across it.
+    context_parallel: int = 1  # the ranks that share each micro-batch, and each take as many of its tokens
+
+    @property
+    def align(self) -> int:
+        return ALIGN * self.context_parallel
 
     def input_tokens(self, branch: Example) -> Tokens:
         """Those that enter the model. The last supervised token is only a target, and no loss reads what follows it."""
@@ -88,7 +94,8 @@ Trees = dict[int, Tree]  # by the example's place in the step
 def pack(examples: Sequence[Example], packing: Packing, rank: int = 0, world_size: int = 1) -> list[Batch]:
     """The micro-batches of one rank, which is one GPU's process. Every rank works out the same split by itself."""
     trees = {i: Tree(example, packing) for i, example in enumerate(examples) if example.n_supervised}
-    bins = _assign_to_bins(trees, packing, world_size)[rank]
+    n_groups = math.ceil(world_size / packing.context_parallel)  # of ranks that take the same examples
+    bins = _assign_to_bins(trees, packing, n_groups)[rank // packing.context_parallel]
     members = [{i: trees[i] for i in one.members} for one in bins]
     batches = [collate(own, packing) for own in members]
     if examples and examples[0].columns:
@@ -128,7 +135,7 @@ def collate(trees: Trees, packing: Packing) -> Batch:
 
     # Pad to a multiple of 16, where matmuls are fastest. Padding is a segment of its own, and is not supervised.
     # So any id will do, and nothing is ever masked by id: a model whose pad token is its EOS still learns to stop.
-    padding = (-n_tokens) % ALIGN if trees else ALIGN
+    padding = (-n_tokens) % packing.align if trees else packing.align
     if padding:
         sequences.append(np.zeros(padding, dtype=np.int32))
         indices.append(n_tokens + np.arange(padding))
@@ -228,7 +235,7 @@ def _assign_to_bins(trees: Trees, packing: Packing, world_size: int) -> list[lis
 
 def _fill_bins(trees: Trees, members: list[int], packing: Packing) -> list[_Bin]:
     """Each goes into the bin with room where it adds the fewest tokens. One that is too long for any goes alone."""
-    capacity = packing.micro_tokens - packing.micro_tokens % ALIGN  # so that padding does not push it past the limit
+    capacity = packing.micro_tokens - packing.micro_tokens % packing.align  # so that padding stays within the limit
     bins: list[_Bin] = []
     for i in members:
         tree = trees[i]

@@ -7,12 +7,14 @@
 All of it is applied from outside: the model sees ordinary parameters whenever it runs.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from minitune.distributed.pinning import pin_in_place
 from minitune.distributed.ranks import is_sharded, local_shard, shard
@@ -79,7 +81,7 @@ class Sharder:
         offload = CPUOffloadPolicy(pin_memory=False) if self.offload else OffloadPolicy()
         # The head is needed whole at the step's peak, so shards of a frozen one would only add to that.
         tables = [module.weight for module in model.modules() if isinstance(module, nn.Embedding)]
-        kept_whole = {cast(nn.Parameter, matrix) for matrix in (*tables, model.head) if not matrix.requires_grad}
+        not_sharded = {cast(nn.Parameter, matrix) for matrix in (*tables, model.head) if not matrix.requires_grad}
 
         # Each unit is gathered when it is called. The root takes what is left: the last norm, a trained head,
         # and the rows of new tokens.
@@ -93,7 +95,7 @@ class Sharder:
                 reshard_after_forward=True,
                 mp_policy=precision,
                 offload_policy=offload,
-                ignored_params=kept_whole,
+                ignored_params=not_sharded,
             )
 
         # One at a time, since FSDP pads a copy of each shard that is shorter than the other ranks'.
@@ -102,3 +104,17 @@ class Sharder:
             model.get_submodule(owner).load_state_dict({attribute: self.shards.pop(name)}, strict=False, assign=True)
         if self.pins:  # FSDP's own pinning would copy them to larger blocks
             pin_in_place(local_shard(parameter) for parameter in model.parameters() if is_sharded(parameter))
+
+
+@contextmanager
+def kept_whole(root: nn.Module) -> Iterator[None]:
+    """In here, what a pass gathers stays gathered. So after a first pass, no rank needs another."""
+    units = [module for module in root.modules() if isinstance(module, FSDPModule)]
+    try:
+        for unit in units:
+            unit.set_reshard_after_forward(False, recurse=False)
+        yield
+    finally:
+        for unit in units:
+            unit.set_reshard_after_forward(True, recurse=False)
+            unit.reshard()

@@ -3,7 +3,7 @@
 import math
 import tempfile
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import torch
 
-from minitune.batch import Example
+from minitune.batch import Batch, Example
 from minitune.config import DataConfig, Source
 from minitune.data.cache import Examples
 from minitune.data.dataset import load_held_out
@@ -29,7 +29,8 @@ from minitune.inference.scores import Scores, score, score_preferences
 from minitune.io.process import raising_on_signals
 from minitune.planner.planned_model import plan_for_inference
 from minitune.sampling.draw import Sampling
-from minitune.sampling.sampler import Drawn, Sampler, whole_answers
+from minitune.sampling.kv_cache import CacheView
+from minitune.sampling.sampler import Drawn, Sampler, most_slots_on, whole_answers
 from minitune.scorers.judge import Judge, means_of
 from minitune.scorers.scorer import Function, Scorer, as_settings, find_scorers
 from minitune.store.migrate import had_other_rules
@@ -310,15 +311,18 @@ class Model:
             return self._samplers[stage]
         as_stage = self._as_stage(stage, trainer)
 
-        @contextmanager
-        def around_a_pass() -> Iterator[None]:
+        def next_logits(batch: Batch, kv_cache: CacheView) -> torch.Tensor:
             with as_stage(), torch.inference_mode():
-                yield
+                return trainer.model.next_logits(batch, kv_cache)
 
         held = {trainer, *(vars(self)[name] for name in ("_tuned", "_base") if name in vars(self))}
         in_use = sum(local_bytes(one.model.state_dict().values(), trainer.ranks.device) for one in held)
-        in_use += sum(sampler.copies_bytes for sampler in self._samplers.values())
-        sampler = trainer.sampler(trainer.planned.plan.budget - in_use, around_a_pass)
+        in_use += sum(sampler.copies.n_bytes for sampler in self._samplers.values() if sampler.copies)
+        plan = trainer.planned.plan
+        device = trainer.ranks.device
+        memory = plan.sampling_memory(in_use)
+        slots = most_slots_on(device.type)
+        sampler = Sampler(trainer.model.eval(), next_logits, device, memory, slots, plan.prefill_tokens)
         sampler.if_not_finite = str(self._not_finite("logits are", stage))
         if stage != "start":
             self._samplers[stage] = sampler

@@ -32,12 +32,18 @@ class Merged(NamedTuple):
 class MergedWeights:
     """The copies of one model. They go stale if its weights change, so training makes new ones each time."""
 
-    def __init__(self, model: nn.Module, backend: Backend, memory: int) -> None:
+    def __init__(self, model: nn.Module, backend: Backend) -> None:
         self.users = [model, *(module for module in model.modules() if isinstance(module, Linear))]
         self.backend = backend
-        self.bytes_left = memory
+        self.n_bytes = 0
+        self.most_bytes = 0
         self.layers: dict[tuple[object, ...], Merged | None] = {}  # None: they get no copy
         self.head: Tensor | None = None
+
+    def allow(self, most_bytes: int) -> None:
+        """Layers that found no room so far may try again."""
+        self.most_bytes = most_bytes
+        self.layers = {key: merged for key, merged in self.layers.items() if merged}
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -88,9 +94,9 @@ class MergedWeights:
     def _take(self, shape: Sequence[int], dtype: torch.dtype) -> bool:
         """The memory for a copy, if that much is left."""
         n_bytes = torch.Size(shape).numel() * dtype.itemsize
-        if n_bytes > self.bytes_left:
+        if self.n_bytes + n_bytes > self.most_bytes:
             return False
-        self.bytes_left -= n_bytes
+        self.n_bytes += n_bytes
         return True
 
 

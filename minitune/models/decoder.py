@@ -82,6 +82,9 @@ class Decoder(CanBeReference):
 
     def hidden_states(self, x: Tensor, batch: Batch, kv_cache: Cache | None = None) -> Tensor:
         """Runs the blocks on embeddings `x`, and returns the final states at `batch.logits_indices`."""
+        if batch.part:  # context parallelism
+            gathered: Tensor = batch.part.gather(self.hidden_states(batch.part.group.own(x), batch.part.batch))
+            return gathered
         angles = self.spec.rotary.tables(batch.positions) if self.spec.rotary else ()  # RoPE's cos and sin
         context = Context(batch, batch.segments, angles, chunk_mlp=self.offloaded, kv_cache=kv_cache)
         context = self.spec.prepare(context, x, self.trunk)

@@ -42,6 +42,9 @@ def attention(
     `slopes` (ALiBi), each head's scores fall by its slope for every token of distance. With `sinks` (gpt-oss), each
     head has one more score, which is learned and belongs to no key, so the head can attend to nothing at all.
     """
+    if segments.group:  # context parallelism: it comes back here with all the tokens, and a few of the heads
+        out: Tensor = segments.group.attend(q, k, v, segments, scale, backend, window, slopes, sinks)
+        return out
     q = segments.select_queries(q)
     learns_slopes = slopes is not None and slopes.requires_grad  # only autograd would give them a gradient
     if not backend.fuses("attention") or learns_slopes:

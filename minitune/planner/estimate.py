@@ -46,6 +46,7 @@ class Estimator:
         self.model = model
         self.layers = len(model.blocks)
         self.workloads = workloads
+        self.group_size = workloads.shortcuts.context_parallel
         self.rates = rates
         self.trace = trace
         self.probe = cache(self._probe)
@@ -59,19 +60,22 @@ class Estimator:
         seconds = 0.0
         for batch in (batch for step in steps for batch in step):
             seconds += self._seconds(self.work_of_pass(batch, layout))
-            seconds += self._copying_seconds(layout, len(batch.tokens))
+            seconds += self._copying_seconds(layout, self.workloads.tokens_a_rank(batch))
         return seconds / len(steps) + self._update_seconds(layout)
 
     def work_of_pass(self, batch: Batch, layout: Layout) -> Work:
-        n_tokens = len(batch.tokens)
+        n_tokens = self.workloads.tokens_a_rank(batch)
         work = self._extended(n_tokens).in_blocks
         if layout.recomputed:
             again = self._recomputing(work)
             # In chunks, the MLP runs thrice, and it is most of the work.
             in_chunks = layout.offload != "none" and n_tokens > MLP_TOKENS
             work += again * ((2 if in_chunks else 1) * layout.recomputed / self.layers)
-        work += self._extended(len(batch.logits_indices)).outside  # only supervised tokens reach the head
-        return work + Work(flops=attention_flops(self.model, batch, layout.recomputed))
+        work += self._extended(len(batch.targets) // self.group_size).outside  # only supervised tokens reach the head
+        return work + self.work_of_attention(batch, layout)
+
+    def work_of_attention(self, batch: Batch, layout: Layout) -> Work:
+        return Work(flops=attention_flops(self.model, batch, layout.recomputed) // self.group_size)
 
     def _seconds(self, work: Work) -> float:
         in_matmuls = max(work.flops / self.rates.flops, work.matmul_bytes / self.rates.bytes)
@@ -87,6 +91,10 @@ class Estimator:
         with_host = travelling / ranks if layout.offload == "all" else 0
         if layout.offload != "none":
             with_host += 2 * layout.recomputed * n_tokens * self.token_bytes
+        # Context parallelism sends q, k, v and attention's output, in each forward and each backward.
+        spec = self.model.spec
+        sent = n_tokens * 2 * (spec.heads + spec.kv_heads) * spec.head_dim * self.model.dtype.itemsize
+        between_devices += sent * (2 * self.layers + layout.recomputed) * (self.group_size - 1) / self.group_size
         return between_devices / self.rates.link + with_host / self.rates.host_link
 
     def _update_seconds(self, layout: Layout) -> float:
@@ -124,7 +132,7 @@ class Estimator:
         probe = self.probe(LONG, False)
         at_rest = probe.at_rest
         workload = self.workloads.heaviest(layout.micro_tokens)[0]
-        n_tokens = len(workload.batch.tokens)
+        n_tokens = self.workloads.tokens_a_rank(workload.batch)
 
         shardable = at_rest["optimizer"] + (at_rest["gradients"] if workload.accumulates else 0)
         shardable += self.block_bytes
@@ -155,6 +163,7 @@ class Estimator:
         return self.model.spec.hidden * self.model.dtype.itemsize
 
     def _probe(self, n_tokens: int, recompute: bool) -> Trace:
+        n_tokens *= self.group_size
         packing = self.workloads.packing(n_tokens)
         example = self.workloads.sample.longest[0]
         if example.n_branches > MOST_BRANCHES:  # the objective may need a pair, but hardly so many

@@ -18,6 +18,7 @@ from minitune.checks.patches import find_patches
 from minitune.config import Config
 from minitune.config.settings import TrainConfig, size_in_bytes
 from minitune.data.packing import Packing
+from minitune.distributed.context_parallel import check_context_parallel
 from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, first_line, logger
 from minitune.hardware import Hardware
@@ -27,12 +28,12 @@ from minitune.models.forks import is_ours
 from minitune.ops.edits import edited_ops
 from minitune.planner.depth import stand_ins
 from minitune.planner.dry_run import dry_run, isolated_copy
-from minitune.planner.estimate import Estimator, attention_flops
+from minitune.planner.estimate import Estimator
 from minitune.planner.fakes import fake_mesh
 from minitune.planner.gpus import rates_of
 from minitune.planner.layout import Layout, candidate_layouts
 from minitune.planner.memory_tracker import HOST
-from minitune.planner.sampling import SamplingPlan, plan_sampling
+from minitune.planner.sampling import SamplingJob, SamplingPlan, plan_sampling
 from minitune.planner.timeline import Trace
 from minitune.planner.trace import Tracer
 from minitune.planner.work import Work
@@ -41,6 +42,8 @@ from minitune.training.objective import Objective
 from minitune.training.objectives import choose_objective
 
 GIB = 2**30
+MOST_PREFILL = 2**14  # tokens in a pass. More would be no faster, and would take memory from the KV cache.
+PREFILL_SHARE = 0.25  # of the spare memory, where no trace tells what a pass takes
 AS_FAST = 1.02  # an estimate cannot tell layouts apart that are this close, so the simpler and smaller one wins
 
 
@@ -58,7 +61,8 @@ class Plan:
     is_traced: bool = True
     host_bytes: int = 0
     # The heaviest pass.
-    tokens: int = 0
+    tokens: int = 0  # with every branch in full
+    tokens_a_rank: int = 0  # those that a device computes
     work: Work = field(default_factory=Work)
     launches_a_block: int = 0  # the median
     sampling: SamplingPlan | None = None  # GRPO's
@@ -71,13 +75,24 @@ class Plan:
             return self.trace.at_peak
         return max(self.trace.at_peak, _on_device(self.trace.at_rest) + self.sampling.parts, key=Counter.total)
 
+    @property
+    def prefill_tokens(self) -> int:
+        return min(self.tokens_a_rank or self.layout.micro_tokens, MOST_PREFILL)
+
+    def sampling_memory(self, in_use: int) -> int:
+        """What the budget has for the sampler, beside the bytes that are `in_use` and a prefill's activations."""
+        spare = max(0, self.budget - in_use)
+        if not self.is_traced:
+            return int((1 - PREFILL_SHARE) * spare)
+        return max(0, spare - self.trace.forward_bytes * self.prefill_tokens // self.tokens_a_rank)
+
     def with_micro_tokens(self, micro_tokens: int) -> Self:
         layout = replace(self.layout, micro_tokens=micro_tokens)
         return replace(self, layout=layout, packing=replace(self.packing, micro_tokens=micro_tokens))
 
     @property
     def flops_per_token(self) -> int:
-        return int(self.work.flops) // max(self.tokens, 1)
+        return int(self.work.flops) * self.packing.context_parallel // max(self.tokens, 1)
 
 
 class Planner:
@@ -106,7 +121,10 @@ class Planner:
         self.goes_by_time = hardware.kind == "cuda"
         self.layers = len(model.blocks)
         self.budget = budget_of(config.train, hardware)
-        self.workloads = Workloads(sample, shortcuts_of(model, config.train), model.backend, ranks.world_size)
+        self.context_parallel = config.train.context_parallel
+        check_context_parallel(self.context_parallel, ranks.world_size, model.spec, config.model.name)
+        shortcuts = replace(shortcuts_of(model, config.train), context_parallel=self.context_parallel)
+        self.workloads = Workloads(sample, shortcuts, model.backend, ranks.world_size)
         self.meshes = ExitStack()
         self._forget_traces()
 
@@ -210,7 +228,7 @@ class Planner:
             return False
         needed = self.estimator.block_bytes / (self.ranks.world_size if layout.shard else 1)
         if layout.offload == "none":
-            rows = len(self.workloads.heaviest(layout.micro_tokens)[0].batch.tokens)
+            rows = self.workloads.tokens_a_rank(self.workloads.heaviest(layout.micro_tokens)[0].batch)
             needed += self.layers * rows * self.estimator.token_bytes
         return needed > self.budget
 
@@ -258,44 +276,45 @@ class Planner:
             traces, layout = self._recomputing_least(traces, layout)
 
         found = max(traces, key=self._peak)
-        peak = self._peak(found)
-        sampling = self._sampling(found) if self.config.objective == "grpo" else None
-        if sampling:
-            at_rest = _on_device(found.at_rest) if self.hardware.kind == "cuda" else found.at_rest
-            peak = max(peak, at_rest.total() + sampling.parts.total())
-        host_bytes = max(one.host_bytes for one in traces)
-        problem = None
-        if peak > self.budget:
-            problem = (
-                f"a step needs {peak / GIB:.2f} GiB on each device, and train.memory is {self.budget / GIB:.2f} GiB"
-            )
-        elif host_bytes > 0.9 * (self.hardware.host_memory or math.inf):
-            problem = f"offloading needs {host_bytes / GIB:.1f} GiB of RAM a device, which is more than there is"
-
         batch = self.workloads.heaviest(layout.micro_tokens)[0].batch
         launches = [work.launches for work in traces[0].work_of_blocks()]
-        return Plan(
+        plan = Plan(
             layout,
             self.workloads.packing(layout.micro_tokens),
             found,
-            peak,
+            self._peak(found),
             self.budget,
-            problem,
+            problem=None,
             keeps_start=self.keeps_start or found.uses_start,
-            host_bytes=host_bytes,
+            host_bytes=max(one.host_bytes for one in traces),
             tokens=sum(batch.segments.key_lengths),
-            work=traces[0].work_of_pass() + Work(flops=attention_flops(self.model, batch, layout.recomputed)),
+            tokens_a_rank=self.workloads.tokens_a_rank(batch),
+            work=traces[0].work_of_pass() + self.estimator.work_of_attention(batch, layout),
             launches_a_block=round(median_high(launches or [0])),
-            sampling=sampling,
         )
+        if self.config.objective == "grpo":
+            plan = self._with_sampling(plan)
+        return replace(plan, problem=self._problem(plan))
 
-    def _sampling(self, found: Trace) -> SamplingPlan:
+    def _problem(self, plan: Plan) -> str | None:
+        if plan.peak_bytes > self.budget:
+            needed = plan.peak_bytes / GIB
+            return f"a step needs {needed:.2f} GiB on each device, and train.memory is {self.budget / GIB:.2f} GiB"
+        if plan.host_bytes > 0.9 * (self.hardware.host_memory or math.inf):
+            return f"offloading needs {plan.host_bytes / GIB:.1f} GiB of RAM a device, which is more than there is"
+        return None
+
+    def _with_sampling(self, plan: Plan) -> Plan:
         sample = self.workloads.sample
         n_prompts = math.ceil(len(sample.steps[0]) / self.ranks.world_size)
         prompt_tokens = len(sample.longest[0].branches[0]) - self.settings.grpo.max_tokens
-        spare_bytes = self.budget - _on_device(found.at_rest).total()
-        sizes = self.cache_sizes
-        return plan_sampling(self.settings, self.model, self.hardware, n_prompts, prompt_tokens, sizes, spare_bytes)
+        job = SamplingJob(n_prompts, prompt_tokens, *self.cache_sizes)
+        at_rest = _on_device(plan.trace.at_rest) if self.hardware.kind == "cuda" else plan.trace.at_rest
+        memory = plan.sampling_memory(at_rest.total())
+        sampling = plan_sampling(self.settings.grpo, job, self.model, self.hardware, memory, plan.layout.shard)
+        return replace(
+            plan, sampling=sampling, peak_bytes=max(plan.peak_bytes, at_rest.total() + sampling.parts.total())
+        )
 
     @cached_property
     def cache_sizes(self) -> tuple[int, int]:

@@ -6,17 +6,19 @@ The sampler takes as much of the spare memory as it can use, and this works out 
 import math
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
-from minitune.config import Config
+from minitune.config.objectives import GrpoConfig
 from minitune.hardware import Hardware
+from minitune.layers.experts import grouped_projections
 from minitune.models.decoder import Decoder
 from minitune.ops.backend import ONEDNN
 from minitune.ops.nf4 import NF4Weight
 from minitune.planner.gpus import Rates
-from minitune.sampling.sampler import LOGITS_BYTES, Sampler
-from minitune.sampling.set_up import GPU_SLOTS, dense_bytes, share_out
+from minitune.sampling.sampler import LOGITS_BYTES, most_slots_on
+from minitune.training.generation import GATHERED_SHARE, bytes_to_gather
 
 KV_CACHE = "KV cache"
 
@@ -34,33 +36,41 @@ class SamplingPlan:
         return self.decoding_steps * self.bytes_a_step / rates.bytes
 
 
+class SamplingJob(NamedTuple):
+    """What one rank has to sample in a step."""
+
+    n_prompts: int
+    prompt_tokens: int
+    row_bytes: int  # of the cache, in all the layers
+    state_bytes: int
+
+
 def plan_sampling(
-    config: Config,
-    model: Decoder,
-    hardware: Hardware,
-    n_prompts: int,
-    prompt_tokens: int,
-    cache_sizes: tuple[int, int],
-    spare_bytes: int,
+    config: GrpoConfig, job: SamplingJob, model: Decoder, hardware: Hardware, memory: int, is_sharded: bool
 ) -> SamplingPlan:
-    """`cache_sizes` are the bytes of a row and of a state, in all the layers."""
-    row_bytes, state_bytes = cache_sizes
-    copies_bytes, cache_memory = share_out(model, spare_bytes)
-    slot_bytes = config.grpo.max_tokens * row_bytes + state_bytes
+    """`memory` is what is spare. It goes to a sharded model's whole weights, then the cache, and then dense copies."""
+    parts: Counter[str] = Counter()
+    if is_sharded and bytes_to_gather(model) <= GATHERED_SHARE * memory:
+        parts["gathered weights"] = bytes_to_gather(model)
+    cache_memory = max(0, memory - parts.total())
+    slot_bytes = config.max_tokens * job.row_bytes + job.state_bytes
     logits_bytes = model.spec.vocab * LOGITS_BYTES
 
     # The prompts take at most half of it, or else they are sampled a few at a time.
-    prompt_bytes = prompt_tokens * row_bytes + state_bytes
-    together = max(1, min(n_prompts, cache_memory // 2 // prompt_bytes))
-    most_slots = min(together * config.grpo.samples, GPU_SLOTS if hardware.kind == "cuda" else Sampler.most_slots)
+    prompt_bytes = job.prompt_tokens * job.row_bytes + job.state_bytes
+    together = max(1, min(job.n_prompts, cache_memory // 2 // prompt_bytes))
+    most_slots = min(together * config.samples, most_slots_on(hardware.kind))
     slots = max(1, min(most_slots, (cache_memory - together * prompt_bytes) // (slot_bytes + logits_bytes)))
+    parts[KV_CACHE] = together * prompt_bytes + slots * slot_bytes
+    parts["logits"] = slots * logits_bytes
 
-    cache_bytes = together * prompt_bytes + slots * slot_bytes
-    parts = Counter({KV_CACHE: cache_bytes, "logits": slots * logits_bytes})
+    n_weights = model.head.numel() + sum(linear.inputs * linear.outputs for linear in model.linears().values())
+    dense_bytes = n_weights * model.dtype.itemsize
     if _gets_copies(model):
-        parts["dense copies"] = copies_bytes
-    decoding_steps = math.ceil(n_prompts * config.grpo.samples / slots) * config.grpo.max_tokens
-    return SamplingPlan(parts, slots, decoding_steps, dense_bytes(model) + cache_bytes // 2)
+        in_experts = sum(one.inputs * one.outputs for linears, *_ in grouped_projections(model) for one in linears)
+        parts["dense copies"] = min(dense_bytes - in_experts * model.dtype.itemsize, max(0, memory - parts.total()))
+    decoding_steps = math.ceil(job.n_prompts * config.samples / slots) * config.max_tokens
+    return SamplingPlan(parts, slots, decoding_steps, dense_bytes + parts[KV_CACHE] // 2)
 
 
 def _gets_copies(model: Decoder) -> bool:

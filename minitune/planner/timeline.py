@@ -72,6 +72,12 @@ class Trace:
     def work_of_update(self) -> Work:
         return sum((stretch.work for stretch in self.stretches if stretch.stage == UPDATE), Work())
 
+    @property
+    def forward_bytes(self) -> int:
+        """No less than a pass with no backward takes: the fullest block's forward, and as much again for its inputs."""
+        forward = [stretch for stretch in self.stretches if stretch.stage == FORWARD and stretch.block is not None]
+        return 2 * max((sum(stretch.at_peak.values()) for stretch in forward), default=0)
+
     def kept_by_blocks(self) -> list[int]:
         """The bytes that each block's forward leaves behind for backward."""
         forward = [stretch for stretch in self.stretches if stretch.stage == FORWARD and stretch.block is not None]

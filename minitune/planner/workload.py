@@ -96,6 +96,9 @@ class Workloads:
     def packing(self, micro_tokens: int) -> Packing:
         return replace(self.shortcuts, micro_tokens=micro_tokens)
 
+    def tokens_a_rank(self, batch: Batch) -> int:
+        return len(batch.tokens) // self.shortcuts.context_parallel
+
     def sizes_to_try(self, device_kind: str) -> tuple[int, int, int]:
         """The smallest that is about as fast as the best, half of that, and the least worth trying."""
         costs = {}
@@ -112,7 +115,7 @@ class Workloads:
     def distinct_sizes(self) -> list[int]:
         """One for each way in which the sample packs, the smallest first."""
         by_packing = {}
-        for size in sorted(SIZES + SIZES_BETWEEN):
+        for size in sorted(size * self.shortcuts.context_parallel for size in SIZES + SIZES_BETWEEN):
             lengths = tuple(len(batch.tokens) for step in self.batches(size) for batch in step)
             by_packing[lengths] = min(size, max(lengths))  # as above, for evaluation's sake
         return sorted(set(by_packing.values()))
@@ -131,7 +134,7 @@ class Workloads:
         packing = self.packing(micro_tokens)
         accumulates = any(len(step) > 1 for step in steps)
         if self.sample.is_assumed and not self.sample.longest[0].cuts:
-            n_examples = math.ceil(len(self.sample.steps[0]) / self.world_size)
+            n_examples = math.ceil(len(self.sample.steps[0]) * packing.context_parallel / self.world_size)
             batches = worst_cases(self.sample.longest[0], n_examples, packing, self.backend)
             return [Workload(batch, accumulates, None) for batch in batches]
 
@@ -185,7 +188,7 @@ def worst_cases(longest: Example, n_examples: int, packing: Packing, backend: Ba
     """
     skipped = 1 if packing.skip else 0  # an example's last token then never enters the model
     longest_tokens = len(longest) - skipped
-    most_tokens = min(packing.micro_tokens // ALIGN * ALIGN, n_examples * longest_tokens)
+    most_tokens = min(packing.micro_tokens // packing.align * packing.align, n_examples * longest_tokens)
 
     def filled_with(tokens_each: int, prompt: int) -> Batch:
         n_whole, rest = divmod(max(most_tokens, tokens_each), tokens_each)  # one that is too long goes alone
@@ -193,7 +196,7 @@ def worst_cases(longest: Example, n_examples: int, packing: Packing, backend: Ba
         if rest >= ALIGN:
             lengths.append(rest)
         examples = [stand_in(n + skipped, i, longest.columns, prompt) for i, n in enumerate(lengths)]
-        (batch,) = pack(examples, replace(packing, micro_tokens=sum(lengths) + ALIGN))
+        (batch,) = pack(examples, replace(packing, micro_tokens=sum(lengths) + packing.align))
         return batch
 
     cases = [filled_with(longest_tokens, prompt=0)]

@@ -10,11 +10,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from minitune.hardware import capture_graph, to_device
+from minitune.errors import first_line, logger
+from minitune.hardware import can_capture_graph, capture_graph, to_device
+from minitune.layers.experts import RoutedExperts
+from minitune.models.decoder import Decoder
+from minitune.ops.backend import CACHED
+from minitune.ops.edits import edited_ops, is_hooked
 from minitune.sampling.kv_cache import KVCache
 from minitune.sampling.passes import Forward, Running, decode, decode_inputs, decode_pass
 
 CHECKED_STEPS = 4
+TOLERANCE = 1e-3  # it launches the same kernels, so it should not differ at all
 
 
 class GraphedSteps:
@@ -42,7 +48,31 @@ class GraphedSteps:
         return logits.index_select(0, to_device(torch.tensor(list(by_slot)), cache.device))
 
 
-def distance_from_eager(forward: Forward, device: torch.device) -> float:
+def can_replay(model: Decoder, device: torch.device) -> bool:
+    """A step must never wait for the host, nor run Python that matters, such as a hook. FSDP works by hooks."""
+    if not can_capture_graph(device) or CACHED not in model.backend.fast:
+        return False
+    modules = list(model.modules())
+    are_grouped = all(module.is_grouped for module in modules if isinstance(module, RoutedExperts))
+    runs_python = edited_ops() or is_hooked(modules)
+    return are_grouped and not (runs_python or model.embedding_on_host or model.backend.compiled)
+
+
+def passes_its_check(forward: Forward, device: torch.device) -> bool:
+    """A fork's layer may read a length on the host, which a graph would never see change."""
+    try:
+        distance = _distance_from_eager(forward, device)
+        problem = f"differs from eager decoding by {distance:.1e}" if distance > TOLERANCE else None
+    except RuntimeError as error:
+        problem = first_line(error)
+    if problem:
+        logger.warning(
+            f"Decoding by a CUDA graph failed its check ({problem}). Going without: same results, less speed."
+        )
+    return problem is None
+
+
+def _distance_from_eager(forward: Forward, device: torch.device) -> float:
     """How far a few replayed steps' logits are from those of ordinary steps, as a share of their size."""
     results = []
     for step in (decode, GraphedSteps()):

@@ -6,6 +6,9 @@ many run together as the cache has slots, and when one ends, a waiting one takes
     plan       find what the prompts share (prefixes.py), and size a cache that fits the memory (kv_cache.py)
     prefill    put each shared prefix in the cache, and each prompt's own part as it gets a slot (passes.py)
     decode     run each sequence's last token through the model, and draw its next (draw.py)
+
+Memory goes to the cache first, since a step's cost is shared among its slots. What that leaves is for dense copies of
+the weights (minitune/layers/merged.py).
 """
 
 import math
@@ -20,17 +23,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from minitune.batch import Batch
 from minitune.errors import RunError, UserError, logger
 from minitune.io.progress import ProgressBar
-from minitune.models.spec import Spec
-from minitune.sampling.cuda_graph import GraphedSteps
+from minitune.layers.merged import MergedWeights
+from minitune.models.decoder import Decoder
+from minitune.sampling.cuda_graph import GraphedSteps, can_replay, passes_its_check
 from minitune.sampling.draw import Sampling, draw, random_streams
-from minitune.sampling.kv_cache import KVCache
+from minitune.sampling.kv_cache import CacheView, KVCache
 from minitune.sampling.passes import Forward, Running, Span, decode, idle_pass, prefill
 from minitune.sampling.prefixes import Prefix, length_of, longest_shared, path_to
 
 GROUP = 1024  # prompts that are planned together
 LONGEST_STRETCH = 4096  # new tokens that a slot has room for. An answer that needs more goes on in a new cache.
+SLOTS = 64
+GPU_SLOTS = 256
 LOGITS_BYTES = 32  # for each logit, while a token is drawn
 
 
@@ -55,16 +62,16 @@ class Request:
 
 @dataclass
 class Sampler:
-    """A model, and the limits that it generates within."""
+    """A model, and the limits that it generates within. Once the weights have changed, call `drop_copies`."""
 
-    forward: Forward  # `Decoder.next_logits`, with no gradients
-    spec: Spec
+    model: Decoder
+    forward: Forward  # a way to call its `next_logits`, such as through FSDP's root
     device: torch.device
-    memory: int  # bytes, for the cache and the logits
-    copies_bytes: int = 0  # what `forward` may keep besides
-    most_slots: int = 64
-    prefill_tokens: int = 1024  # in one pass
-    uses_graph: bool = False
+    memory: int  # bytes, for the cache, the logits and the dense copies
+    most_slots: int
+    prefill_tokens: int  # in one pass
+    copies: MergedWeights | None = None
+    has_warned: bool = False
     if_not_finite: str = "the model's logits are not finite. If it overflows in fp16, set model.dtype=fp32."
 
     def generate(
@@ -96,8 +103,9 @@ class Sampler:
             yield from self._write(requests[: len(requests) // 2], stops, sampling)
             yield from self._write(requests[len(requests) // 2 :], stops, sampling)
             return
-        self._prefill_prefixes(cache)
         step: Callable[[Forward, list[Running], KVCache], Tensor] = GraphedSteps() if self.uses_graph else decode
+        forward = self._with_copies(self.memory - self._bytes_of(cache))
+        self._prefill_prefixes(forward, cache)
 
         waiting = deque(sorted(requests, key=lambda request: request.number))
         running: dict[Request, Running] = {}
@@ -106,11 +114,11 @@ class Sampler:
             if waiting and cache.n_slots - len(running) >= math.ceil(cache.n_slots / 8):
                 free = sorted(set(range(cache.n_slots)) - {sequence.slot for sequence in running.values()})
                 admitted = [waiting.popleft() for _ in free[: len(waiting)]]
-                running |= self._admit(dict(zip(admitted, free, strict=False)), prefix_of, cache)
+                running |= self._admit(forward, dict(zip(admitted, free, strict=False)), prefix_of, cache)
                 running = dict(sorted(running.items(), key=lambda item: item[1].slot))
 
             # Draw each sequence's next token.
-            logits = step(self.forward, list(running.values()), cache)
+            logits = step(forward, list(running.values()), cache)
             tokens, log_probabilities = draw(logits, sampling, [request.stream for request in running])
             if not all(map(math.isfinite, log_probabilities)):
                 raise RunError(self.if_not_finite)
@@ -124,16 +132,16 @@ class Sampler:
                     del running[request]
                 yield Drawn(request.number, token, log_probability, is_last)
 
-    def _prefill_prefixes(self, cache: KVCache) -> None:
+    def _prefill_prefixes(self, forward: Forward, cache: KVCache) -> None:
         """A level of the tree at a time, since a node starts from the state that its parent ends with."""
         by_depth = sorted(cache.first_row, key=lambda prefix: len(path_to(prefix)))
         for _, level in groupby(by_depth, key=lambda prefix: len(path_to(prefix))):
             after = cache.state_after
             spans = [Span(p.tokens[p.start :], cache.rows_of(p), after[p.parent], after[p]) for p in level]
-            prefill(self.forward, spans, cache, self.prefill_tokens)
+            prefill(forward, spans, cache, self.prefill_tokens)
 
     def _admit(
-        self, slots: dict[Request, int], prefix_of: dict[Request, Prefix | None], cache: KVCache
+        self, forward: Forward, slots: dict[Request, int], prefix_of: dict[Request, Prefix | None], cache: KVCache
     ) -> dict[Request, Running]:
         admitted = {}
         spans = []
@@ -147,20 +155,47 @@ class Sampler:
                 spans.append(Span(own_tokens, rows[: len(earlier)], state, slot))
                 state = slot
             admitted[request] = Running(slot, prefix, state, last_token, len(earlier))
-        prefill(self.forward, spans, cache, self.prefill_tokens)
+        prefill(forward, spans, cache, self.prefill_tokens)
         return admitted
+
+    # How a pass runs.
+
+    def drop_copies(self) -> None:
+        self.copies = None
+
+    def _with_copies(self, most_bytes: int) -> Forward:
+        """It holds on to its own, since a graph reads them, and another call may need to drop the sampler's."""
+        if self.copies is None or self.copies.n_bytes > most_bytes:
+            self.copies = MergedWeights(self.model, self.model.backend)
+        copies = self.copies
+        copies.allow(most_bytes)
+
+        def forward(batch: Batch, view: CacheView) -> Tensor:
+            with copies.in_use(), torch.no_grad():
+                return self.forward(batch, view)
+
+        return forward
+
+    @property
+    def uses_graph(self) -> bool:
+        return can_replay(self.model, self.device) and self._graph_works
+
+    @cached_property
+    @torch.no_grad()
+    def _graph_works(self) -> bool:
+        return passes_its_check(self.forward, self.device)
 
     # How much room a sequence gets, and how many get any.
 
     def _is_long(self, request: Request) -> bool:
-        return self.spec.long_after is not None and len(request.tokens) > self.spec.long_after
+        return self.model.spec.long_after is not None and len(request.tokens) > self.model.spec.long_after
 
     def _pause_at(self, request: Request) -> int:
         """The length at which it leaves this cache. Past the spec's `long_after`, the keys there would be wrong."""
         length = min(request.limit, len(request.tokens) + LONGEST_STRETCH)
-        if self.spec.long_after is None or self._is_long(request):
+        if self.model.spec.long_after is None or self._is_long(request):
             return length
-        return min(length, self.spec.long_after + 1)
+        return min(length, self.model.spec.long_after + 1)
 
     def _cache_for(self, prefix_of: dict[Request, Prefix | None], pause_at: dict[Request, int]) -> KVCache | None:
         """With as many slots as fit, or None if these prompts' prefixes would take over half of the memory."""
@@ -171,17 +206,23 @@ class Sampler:
             return None
 
         slot_rows = max(pause_at[request] - 1 - length_of(prefix) for request, prefix in prefix_of.items())
-        slot_bytes = slot_rows * row_bytes + state_bytes + self.spec.vocab * LOGITS_BYTES
+        slot_bytes = slot_rows * row_bytes + state_bytes + self.model.spec.vocab * LOGITS_BYTES
         n_slots = min(len(prefix_of), self.most_slots, (self.memory - shared_bytes) // slot_bytes)
-        if n_slots < 1:
+        if n_slots < 1 and not self.has_warned:
             logger.warning(
                 f"One answer needs {(shared_bytes + slot_bytes) / 2**30:.2f} GiB for its KV cache, where train.memory "
                 f"leaves {self.memory / 2**30:.2f}. If memory runs out, ask for fewer tokens."
             )
-            self.memory = shared_bytes + slot_bytes
+            self.has_warned = True
         return KVCache(max(n_slots, 1), slot_rows, prefixes, self.device, self._is_long(next(iter(prefix_of))))
 
+    def _bytes_of(self, cache: KVCache) -> int:
+        row_bytes, state_bytes = self._sizes
+        logits_bytes = self.model.spec.vocab * LOGITS_BYTES
+        return cache.n_rows * row_bytes + cache.n_states * state_bytes + cache.n_slots * logits_bytes
+
     @cached_property
+    @torch.no_grad()
     def _sizes(self) -> tuple[int, int]:
         """The bytes of a row and of a state, in all the layers. One token shows what each of them stores."""
         batch, view = idle_pass(self.device)
@@ -190,6 +231,10 @@ class Sampler:
         if not (cache.keys_and_values or cache.states):
             raise UserError("this model cannot generate. Pass its keys and values through context.update_kv_cache.")
         return cache.bytes_per_row, cache.bytes_per_state
+
+
+def most_slots_on(device_kind: str) -> int:
+    return GPU_SLOTS if device_kind == "cuda" else SLOTS
 
 
 def whole_answers(stream: Iterable[Drawn], n_prompts: int) -> Iterator[list[int]]:

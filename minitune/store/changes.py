@@ -13,7 +13,8 @@ from minitune.io.atomic import atomic_write
 from minitune.store.files import RunFiles
 
 # These may change on resuming: they leave the steps already taken as they would have been.
-LAYOUT_KEYS = {"device", "devices", "shard", "offload", "micro_tokens", "recompute", "memory", "share_prefix"}
+DEVICE_KEYS = {"device", "devices", "context_parallel"}
+LAYOUT_KEYS = DEVICE_KEYS | {"shard", "offload", "micro_tokens", "recompute", "memory", "share_prefix"}
 BACKEND_KEYS = {"kernels", "compile", "debug"}
 REPORTING_KEYS = {"save_every", "keep", "max_time", "eval_every", "samples", "report_to"}
 FREE_KEYS = {f"train.{key}" for key in LAYOUT_KEYS | BACKEND_KEYS | REPORTING_KEYS}

@@ -1,20 +1,26 @@
 """The trainer's own answers, for GRPO and for evaluation. Each rank writes a share, and all get them all."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from minitune.batch import Example
+from minitune.batch import Batch, Example
 from minitune.distributed.ranks import Ranks, local_bytes
 from minitune.io.progress import ProgressBar
 from minitune.models.decoder import Decoder
 from minitune.sampling.draw import Sampling
-from minitune.sampling.sampler import Sampler
+from minitune.sampling.kv_cache import CacheView
+from minitune.sampling.passes import idle_pass
+from minitune.sampling.sampler import Sampler, most_slots_on
+from minitune.training.objective import Root
 
 COPIES_OF_TRAINED = 4  # beside each trained parameter: its gradient, AdamW's two moments, and `as_started`'s copy
+GATHERED_SHARE = 0.75  # the most of the spare memory that a sharded model may take, to be whole while it samples
 
 
 class Written(NamedTuple):
@@ -22,6 +28,51 @@ class Written(NamedTuple):
 
     tokens: list[int]
     log_probabilities: list[float]
+
+
+class Writer:
+    """One sampler for a whole run, and what FSDP needs around it."""
+
+    def __init__(self, root: Root, ranks: Ranks, is_sharded: bool, memory: int, prefill_tokens: int) -> None:
+        """`memory` is what is spare for sampling."""
+        self.root = root
+        self.ranks = ranks
+        self.is_sharded = is_sharded
+        model = root.model
+        self.gathers_once = is_sharded and all(ranks.all_gather(bytes_to_gather(model) <= GATHERED_SHARE * memory))
+        if self.gathers_once:
+            memory -= bytes_to_gather(model)
+        slots = most_slots_on(ranks.device.type)
+        self.sampler = Sampler(model, self._next_logits, ranks.device, memory, slots, prefill_tokens)
+
+    @contextmanager
+    def ready(self) -> Iterator[Sampler]:
+        """Every rank must enter this together. The weights must not change meanwhile."""
+        with ExitStack() as stack:
+            stack.callback(self.sampler.drop_copies)
+            if self.gathers_once:
+                from minitune.distributed.sharding import kept_whole  # FSDP is slow to import
+
+                stack.enter_context(kept_whole(self.root))
+                self._idle_pass()
+            yield self.sampler
+            while self._is_in_step and any(self.ranks.all_gather(False)):  # another rank is still writing
+                self._idle_pass()
+
+    @property
+    def _is_in_step(self) -> bool:
+        """Each pass gathers the weights from every rank, so all must make it together."""
+        return self.is_sharded and not self.gathers_once
+
+    def _next_logits(self, batch: Batch, kv_cache: CacheView) -> Tensor:
+        if self._is_in_step:
+            self.ranks.all_gather(True)
+        logits: Tensor = self.root(Decoder.next_logits, batch, kv_cache)
+        return logits
+
+    @torch.no_grad()
+    def _idle_pass(self) -> None:
+        self.root(Decoder.next_logits, *idle_pass(self.ranks.device))
 
 
 def write_answers(
@@ -63,8 +114,17 @@ def as_group(prompt: Example, answers: list[Written], stops: list[int]) -> Examp
     )
 
 
-def spare_bytes(model: Decoder, budget: int, device: torch.device) -> int:
-    """What the budget has for a step's activations, none of which exist while sampling."""
+def bytes_at_rest(model: Decoder, device: torch.device) -> int:
+    """What is on the device between steps."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     weights = local_bytes([*model.parameters(), *model.buffers()], device)
-    return budget - weights - COPIES_OF_TRAINED * local_bytes(trained, device)
+    return weights + COPIES_OF_TRAINED * local_bytes(trained, device)
+
+
+def bytes_to_gather(model: Decoder) -> int:
+    """What FSDP shards, whole. In full fine-tuning it is gathered in the activations' type."""
+    if all(parameter.requires_grad for parameter in model.parameters()):
+        return sum(parameter.numel() for parameter in model.parameters()) * model.dtype.itemsize
+    in_blocks = {x for block in model.blocks for x in (*block.parameters(), *block.buffers())}
+    trained = {parameter for parameter in model.parameters() if parameter.requires_grad}
+    return sum(x.numel() * x.element_size() for x in in_blocks | trained)

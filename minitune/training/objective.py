@@ -22,9 +22,12 @@ T = TypeVar("T")
 Metrics = dict[str, Tensor]  # more sums, divided like the loss and logged beside it
 
 
-def token_losses(model: Decoder, batch: Batch) -> Tensor:
+def token_losses(model: Decoder, batch: Batch, temperature: float = 1.0) -> Tensor:
+    if batch.part:  # under context parallelism, this way no rank holds every hidden state
+        gathered: Tensor = batch.part.gather(token_losses(model, batch.part.batch, temperature))
+        return gathered
     hidden = model.hidden_states(model.embed(batch.tokens), batch)  # [supervised, hidden]
-    return model.token_losses(hidden, batch.targets)  # [supervised]; batch.owners says whose each is
+    return model.token_losses(hidden, batch.targets, temperature)  # [supervised]; batch.owners says whose each is
 
 
 def next_token_loss(model: Decoder, batch: Batch) -> tuple[Tensor, Metrics]:
@@ -57,6 +60,9 @@ class Objective:
 
     def batch_loss(self, model: Decoder, batch: Batch, denominator: float, n_branches: int) -> tuple[Tensor, Metrics]:
         """This micro-batch's part of the step's loss, and of each number to log."""
+        if batch.part:  # every rank of its group finds the same loss
+            denominator *= batch.part.group.size
+            n_branches *= batch.part.group.size
         with model.collect_balance_losses() as balance_losses:
             returned = self.loss(model, batch)
         total, sums = validate.checked_loss(returned)  # the same values, or an error if they have the wrong form

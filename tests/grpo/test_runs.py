@@ -3,12 +3,17 @@
 import json
 import runpy
 import sys
+from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
 
 import minitune
 from minitune.cli import main
+from minitune.config.reader import read_config
+from minitune.distributed.launch import on_every_rank
+from minitune.distributed.ranks import is_sharded
 from tests.data.templates import answer, user
 from tests.grpo.conftest import PROMPTS
 from tests.preferences.test_runs import Killed, kill_before
@@ -275,3 +280,35 @@ def test_a_run_whose_rewards_are_all_none_stops(job, steps, scored_steps, last):
 
 def test_a_weight_that_makes_the_reward_huge_gets_a_message(job, capsys):
     assert "Lower grpo.reward_weights" in job.refusal(capsys, "grpo.reward_weights=[1e308]", code=1)
+
+
+def gathers_while_sampling(config, ranks):
+    from torch.distributed.fsdp._fully_shard import _fsdp_param_group as groups
+
+    with patch("minitune.planner.planned_model.join_ranks", return_value=ranks):
+        trainer = minitune.Trainer(config, "train.shard=all", "model.quantize=nf4")
+    prompts = trainer.encode(PROMPTS[:3], prompts=True)
+    counts, answers = [], []
+    for share in (0.75, 0):
+        vars(trainer).pop("_writer", None)
+        counting = patch.object(groups, "foreach_all_gather", wraps=groups.foreach_all_gather)
+        with counting as gather, patch("minitune.training.generation.GATHERED_SHARE", share):
+            answers.append([group.tokens.tolist() for group in trainer.sample(prompts, seed=1)])
+        counts.append(gather.call_count)
+        assert all(is_sharded(parameter) for parameter in trainer.model.blocks[0].parameters())
+    n_units = len(trainer.model.blocks) + 1
+    assert answers[0] == answers[1] and counts[0] == n_units and counts[1] >= 8 * n_units
+
+
+@pytest.mark.usefixtures("quick_ranks")
+def test_a_sharded_model_is_gathered_once_for_sampling_where_it_fits(job):
+    on_every_rank(read_config(job.config, ["train.devices=2"]).train, partial(gathers_while_sampling, job.config))
+
+
+@pytest.mark.slow
+@pytest.mark.unhurried
+def test_64_answers_of_an_8b_model_run_together_on_24_gb(tmp_path, capsys):
+    write_config(tmp_path, LLAMA_8B | {"model_type": "qwen3", "num_hidden_layers": 36, "intermediate_size": 12288})
+    settings = f"model.name={tmp_path}", "model.quantize=nf4", "--gpu", "4090", "data.max_length=256"
+    plan = planned(capsys, *settings, "grpo.max_tokens=1024", "grpo.samples=8", "train.batch_size=8")
+    assert plan["fits"] and plan["kv_cache_bytes"] == (8 * 256 + 64 * 1024) * 36 * 2 * 8 * 128 * 2

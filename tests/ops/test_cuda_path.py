@@ -25,6 +25,7 @@ LAUNCHES = {
     "lora._split",
     "cross_entropy._cross_entropy",
     "cached_attention._attend",
+    "cached_attention._join",
 }
 
 

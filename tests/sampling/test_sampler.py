@@ -10,12 +10,28 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from minitune import Backend
+from minitune import Backend, Block
 from minitune.layers.dora import DoRA
+from minitune.ops.attention import attention
 from minitune.ops.backend import CACHED, CASCADE, GROUPED, ONEDNN
 from minitune.sampling import sampler as sampler_file
+from minitune.sampling.kv_cache import KVCache
+from minitune.sampling.passes import Running, decode_inputs, decode_pass
 from minitune.sampling.prefixes import longest_shared, path_to
-from tests.support import FUSED, PLAIN, TRITON, families, newer, reference, slow_but
+from tests.support import (
+    DTYPES,
+    EACH_KERNEL,
+    FUSED,
+    PLAIN,
+    TRITON,
+    distance,
+    families,
+    newer,
+    reference,
+    rounding,
+    skip_without,
+    slow_but,
+)
 from tests.support.memory import Watch
 from tests.support.sampling import graphs_on_cpu, sampler_of, write
 from tests.support.tiny import LLAMA, all_logits, load_model, random_examples, write_model
@@ -140,7 +156,8 @@ FORKS = {
 def test_a_graph_that_fails_its_check_falls_back(fork, tiny, capsys):
     change, words = FORKS[fork]
     model = load_model(tiny, Backend(frozenset([CACHED])))
-    model.blocks[1].register_forward_pre_hook(lambda _, arguments: (change(*arguments), arguments[1]))
+    forward = type(model.blocks[1]).forward
+    model.blocks[1].__class__ = type("Fork", (Block,), {"forward": lambda b, x, c: forward(b, change(x, c), c)})
     expected = write(sampler_of(model), [[5, 6]], 3)
     with graphs_on_cpu():
         assert write(sampler_of(model), [[5, 6]], 3) == expected
@@ -185,7 +202,7 @@ def test_a_step_copies_none_of_the_cache(name, tmp_path):
         return watch.peak
 
     sampler = sampler_of(load_model(written_to(tmp_path, name)[0], ON_A_CPU.without([ONEDNN])))
-    one_layers_keys = 1000 * sampler._sizes[0] / 2 / sampler.spec.layers
+    one_layers_keys = 1000 * sampler._sizes[0] / 2 / sampler.model.spec.layers
     assert peak_of_a_step(1020) - peak_of_a_step(20) < 2 * one_layers_keys  # masks and indices, but no keys or values
 
 
@@ -206,6 +223,48 @@ def test_the_cache_stays_within_its_memory_and_the_answers_stay_the_same(tiny, m
     expected = write(sampler_of(passes.model), prompts, temperature=1.0)
     assert_alike(write(sampler_of(passes.model, next_logits=passes, memory=memory), prompts, temperature=1.0), expected)
     assert max(sum(cache.values()) for cache in passes.caches) <= memory
+
+
+def test_the_cache_gets_its_memory_before_any_dense_copy(tiny):
+    passes = Passes(load_model(tiny, FUSED, method="qlora"))
+    prompts = [[i] for i in range(8)]
+    roomy = sampler_of(passes.model)
+    write(roomy, prompts, 20)
+    needed = 8 * (20 * roomy._sizes[0] + passes.model.spec.vocab * sampler_file.LOGITS_BYTES)
+
+    sampler = sampler_of(passes.model, needed + roomy.copies.n_bytes // 2, passes)
+    write(sampler, prompts[:1], 1)
+    assert sampler.copies.n_bytes == roomy.copies.n_bytes
+    write(sampler, prompts, 20)
+    assert passes.decoded == [8] * 20 and 0 < sampler.copies.n_bytes <= roomy.copies.n_bytes // 2
+
+
+@pytest.mark.interpreter
+def test_a_graph_is_checked_once_and_gives_way_to_a_later_hook(tiny):
+    model, calls = load_model(tiny, Backend(frozenset([CACHED]))), []
+    with graphs_on_cpu() as recordings:
+        sampler = sampler_of(model)
+        assert write(sampler, [[5]], 2) == write(sampler, [[5]], 2) and len(recordings) == 1 + 2
+        model.blocks[0].register_forward_hook(lambda *_: calls.append(1))
+        write(sampler, [[5]], 3)
+    assert len(calls) == len(recordings) == 3
+
+
+@EACH_KERNEL
+@DTYPES
+@pytest.mark.parametrize(("heads", "kv_heads", "width"), [(6, 2, 40), (18, 1, 8)])
+def test_the_decoding_kernel_over_split_keys_against_the_reference(backend, device, dtype, heads, kv_heads, width):
+    skip_without(dtype, device)
+    cache = KVCache(2, 800, [], torch.device(device))
+    running = [Running(slot, None, slot, token=0, position=position) for slot, position in enumerate((799, 1))]
+    for sequence in running:
+        cache.assign(sequence.slot, None)
+    segments = decode_pass(running, decode_inputs(running, cache), cache)[0].segments
+    q, k, v = (torch.randn(*shape, width).to(device, dtype) for shape in ((2, heads), *[(1600, kv_heads)] * 2))
+    per_head = torch.rand(heads, device=device)
+    for options in ((None, None, None), (300, per_head / 50, None), (None, None, 6 * per_head)):
+        expected = attention(q.double(), k.double(), v.double(), segments, 0.3, PLAIN, *options)
+        assert distance(attention(q, k, v, segments, 0.3, backend, *options), expected) < rounding(dtype)
 
 
 def test_one_answer_is_written_even_with_no_memory_to_spare_and_that_is_reported(tiny, capsys):
@@ -242,7 +301,7 @@ class Launches(TorchDispatchMode):
 
 
 def second_steps_launches(model, spare=2**30):
-    sampler = sampler_of(model, spare, memory=2**30)
+    sampler = sampler_of(model, spare)
     write(sampler, [list(range(300))], 2)  # which reaches every expert
     stream = sampler.generate([[5, 6]], (), sampler_file.Sampling(3))
     next(stream)
@@ -253,13 +312,8 @@ def second_steps_launches(model, spare=2**30):
 
 @pytest.mark.parametrize(
     ("config", "backend", "lora"),
-    [
-        (LLAMA, FUSED, {}),
-        (LLAMA, ON_A_CPU, {"dora": True}),
-        (families.QWEN2, FUSED, {}),
-        (families.V2, Backend(frozenset([GROUPED])), {}),
-    ],
-    ids=["lora", "dora", "biases", "grouped experts"],
+    [(LLAMA, FUSED, {}), (LLAMA, ON_A_CPU, {"dora": True}), (families.QWEN2, FUSED, {})],
+    ids=["lora", "dora", "biases"],
 )
 def test_while_memory_is_free_qlora_dequantises_once_and_its_adapters_add_no_launch(
     config, backend, lora, tmp_path, monkeypatch
@@ -267,8 +321,8 @@ def test_while_memory_is_free_qlora_dequantises_once_and_its_adapters_add_no_lau
     folder = write_model(tmp_path, config)
     model = load_model(folder, backend, method="qlora", **lora)
     expected = write(sampler_of(load_model(folder, PLAIN, method="qlora", **lora)), PROMPTS)
-    for spare in (0, 40_000, 2**30):
-        assert_alike(write(sampler_of(model, spare, memory=2**30), PROMPTS), expected)
+    for spare in (0, 200_000, 2**30):
+        assert_alike(write(sampler_of(model, spare), PROMPTS), expected)
 
     folded = second_steps_launches(model)
     with model.adapters_off():
@@ -278,7 +332,6 @@ def test_while_memory_is_free_qlora_dequantises_once_and_its_adapters_add_no_lau
     sampler = sampler_of(model)
     write(sampler, [list(range(300))], 2)
     monkeypatch.setattr("minitune.ops.nf4.dequantize_into", None)
-    monkeypatch.setattr("minitune.layers.grouped_linear.stack_windows", None)
     assert write(sampler, PROMPTS)[0] == expected[0]
 
 
@@ -291,11 +344,16 @@ def test_an_edited_dora_is_not_merged_away(tiny, monkeypatch):
     assert_alike(found, expected)
 
 
+def without_copies(sampler):
+    sampler._with_copies = lambda most_bytes: torch.no_grad()(sampler.forward)
+    return sampler
+
+
 def test_a_small_update_is_not_lost_by_folding_it_into_16_bit_weights(tiny):
     model = load_model(tiny, FUSED, dtype=torch.bfloat16, method="lora")
     for lora in model.loras().values():
         lora.B.data *= 0.01
-    assert write(sampler_of(model), PROMPTS) == write(sampler_of(model, spare=0, memory=2**30), PROMPTS)
+    assert write(sampler_of(model), PROMPTS) == write(without_copies(sampler_of(model)), PROMPTS)
 
 
 @settings(max_examples=100, derandomize=True, deadline=None)

@@ -30,7 +30,6 @@ from minitune.ops.backend import GROUPED
 from minitune.sampling.kv_cache import KVCache
 from minitune.sampling.passes import Running, Span, decode, prefill
 from minitune.sampling.prefixes import Prefix
-from minitune.sampling.set_up import set_up_sampler
 from minitune.training.adamw8bit import AdamW8bit
 from tests import support
 from tests.support.memory import Watch
@@ -100,12 +99,13 @@ def launch_experts(backend, dtype):
             experts(x, torch.empty(n_tokens, 2, dtype=torch.long), torch.empty(n_tokens, 2)).sum().backward()
 
 
+@torch.no_grad()
 def generate(model):
     """A prefill behind a prefix, and a decoding step."""
-    sampler, prefix = set_up_sampler(model, torch.device("meta"), 2**40), Prefix(np.arange(20), None)
-    cache = KVCache(2, 64, [prefix], sampler.device)
-    prefill(sampler.forward, [Span(np.arange(9), cache.assign(0, prefix)[:29], 2, 0)], cache, 1024)
-    decode(sampler.forward, [Running(0, prefix, 0, token=1, position=29)], cache)
+    prefix = Prefix(np.arange(20), None)
+    cache = KVCache(2, 64, [prefix], torch.device("meta"))
+    prefill(model.next_logits, [Span(np.arange(9), cache.assign(0, prefix)[:29], 2, 0)], cache, 1024)
+    decode(model.next_logits, [Running(0, prefix, 0, token=1, position=29)], cache)
 
 
 def main(card, folder):

@@ -9,11 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from minitune.sampling.draw import Sampling
-from minitune.sampling.set_up import set_up_sampler
+from minitune.sampling.sampler import SLOTS, Sampler
 
 
 def sampler_of(model, spare=2**30, next_logits=None, **limits):
-    return replace(set_up_sampler(model.eval(), model.head.device, spare, next_logits), **limits)
+    sampler = Sampler(model.eval(), next_logits or model.next_logits, model.head.device, spare, SLOTS, 1024)
+    return replace(sampler, **limits)
 
 
 def write(sampler, prompts, max_tokens=8, stops=(), **sampling):
@@ -56,13 +57,16 @@ class Recording(TorchDispatchMode):
 @contextmanager
 def graphs_on_cpu():
     """Yields the recordings. As with a graph, recording leaves no trace, and a replay runs none of the Python."""
-    from minitune.kernels import cached_attention as kernel_file
+    from triton.runtime.interpreter import GridExecutor
 
-    recordings, kernel = [], kernel_file.cached_attention
+    recordings, launch = [], GridExecutor.__call__
 
     def capture_graph(run):
         recording = Recording()
-        with patch.object(kernel_file, "cached_attention", lambda *args: recording.call(kernel, *args)), recording:
+        with (
+            patch.object(GridExecutor, "__call__", lambda *args, **options: recording.call(launch, *args, **options)),
+            recording,
+        ):
             output = run()
         with torch.inference_mode():
             for tensor, before in reversed(recording.overwritten):
@@ -78,6 +82,6 @@ def graphs_on_cpu():
 
     with (
         patch("minitune.sampling.cuda_graph.capture_graph", capture_graph),
-        patch("minitune.sampling.set_up.can_capture_graph", return_value=True),
+        patch("minitune.sampling.cuda_graph.can_capture_graph", return_value=True),
     ):
         yield recordings

@@ -104,8 +104,12 @@ class Phi3Spec(LlamaSpec):
         if context.kv_cache is not None:  # a segment may then be only the start of its text
             row_is_long = torch.full_like(positions, context.kv_cache.is_long)
         else:
-            is_long = context.segments.cu_seqlens_k.diff() > self.rotary.trained_length
-            row_is_long = is_long.repeat_interleave(context.segments.cu_seqlens_q.diff(), output_size=len(x))
+            segments = context.segments
+            n_rows = sum(segments.query_lengths)
+            is_long = segments.cu_seqlens_k.diff() > self.rotary.trained_length
+            row_is_long = segments.own_tokens(
+                is_long.repeat_interleave(segments.cu_seqlens_q.diff(), output_size=n_rows)
+            )
         return replace(context, angles=self.rotary.tables_for(positions, row_is_long))
 
 

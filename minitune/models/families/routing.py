@@ -79,7 +79,9 @@ class Balance:
         assert has_every_token
         self.n_branches = len(batch.branches)
         self.lengths = batch.segments.cu_seqlens_q.diff()
-        self.segment_of_row = torch.repeat_interleave(self.lengths, output_size=len(batch.tokens))
+        self.group = batch.segments.group
+        n_rows = sum(batch.segments.query_lengths)
+        self.segment_of_row = batch.segments.own_tokens(torch.repeat_interleave(self.lengths, output_size=n_rows))
 
     def count(self, chosen: Tensor, n_experts: int) -> Tensor:
         """[segments, experts]: how often each segment chose each expert. The padding's are not counted."""
@@ -88,10 +90,14 @@ class Balance:
         loads.scatter_(0, cells, 1.0, reduce="add")  # whole numbers, so the order of adding does not matter
         loads = loads.view(-1, n_experts)
         loads[self.n_branches :].zero_()
-        return loads
+        return self._over_the_group(loads)
 
     def loss(self, loads: Tensor, scores: Tensor, weight: float) -> Tensor:
         """Added up over the batch's branches. scores: [tokens, experts]."""
         # One division by the length makes a share of the load, and the other makes a mean of the scores' sum.
         weights = weight * loads / self.lengths[:, None] / self.lengths[:, None]
-        return weights.index_select(0, self.segment_of_row).flatten() @ scores.flatten()
+        return self._over_the_group(weights.index_select(0, self.segment_of_row).flatten() @ scores.flatten())
+
+    def _over_the_group(self, x: Tensor) -> Tensor:
+        """Under context parallelism, a rank has seen only its own tokens."""
+        return x if self.group is None else self.group.add_up(x)

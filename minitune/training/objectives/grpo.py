@@ -19,7 +19,7 @@ from minitune.batch import Batch, Example
 from minitune.config.objectives import GrpoConfig
 from minitune.models.decoder import Decoder
 from minitune.training import validate
-from minitune.training.objective import Metrics, Objective
+from minitune.training.objective import Metrics, Objective, token_losses
 from minitune.training.policy import Policy
 
 Advantages = Callable[[list[float]], Sequence[float]]  # a group's rewards, at least two -> a number for each
@@ -80,8 +80,7 @@ class GRPO:
     def loss(self, model: Decoder, batch: Batch) -> tuple[Tensor, Metrics]:
         def log_probabilities() -> Tensor:
             """Of the sampled tokens, at the temperature that they were drawn at."""
-            hidden = model.hidden_states(model.embed(batch.tokens), batch)
-            return -model.token_losses(hidden, batch.targets, self.settings.temperature)
+            return -token_losses(model, batch, self.settings.temperature)
 
         if self.settings.beta:
             with model.as_started():
