@@ -106,6 +106,7 @@ def make_parser() -> argparse.ArgumentParser:
     selftest = commands.add_parser(
         "selftest", help="check each fast path against its PyTorch fallback on this hardware"
     )
+    selftest.add_argument("--dtype", choices=["bf16", "fp16", "fp32"], help="only in this type")
     selftest.set_defaults(action=_selftest)
     return parser
 
@@ -293,5 +294,5 @@ def _selftest(args: argparse.Namespace) -> int:
     from minitune.checks.selftest import print_table
     from minitune.hardware import detect
 
-    all_passed = print_table(detect())
+    all_passed = print_table(detect(), args.dtype)
     return 0 if all_passed else 1

@@ -17,6 +17,7 @@ import compare
 import gpu_report
 from harness import processes
 from harness.processes import Finished
+from harness.settings import SETTINGS
 from harness.shapes import GIB, LLAMA_8B
 from harness.step_profile import Span, summarise
 from harness.trials import PLAIN_LOOP, Trial
@@ -80,7 +81,7 @@ def test_the_miniature_goes_on_after_a_stage_fails(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     text = (tmp_path / "gpu-report.md").read_text()
 
-    expected = dict.fromkeys(["Versions", "GPU", "Model", "minitune", "Profile", "Peers"], "passed")
+    expected = dict.fromkeys(["Versions", "GPU", "Model", "minitune", "Profile", *SETTINGS, "Peers"], "passed")
     assert overview(text) == expected | {"Self-test": "FAILED", "Plan": "skipped", "GPU tests": "skipped"}, text
     assert done.returncode == 1 and "the parent imported torch: False" in done.stdout
     assert "a planted fault, with <secret> in ~/notes" in text and str(ROOT) not in text
@@ -94,6 +95,14 @@ def test_the_miniature_goes_on_after_a_stage_fails(tmp_path):
 def test_the_stages_add_up_to_under_nine_minutes(tmp_path):
     checks = gpu_report.Checks(Namespace(miniature=False, peer=None, layers=None), tmp_path)
     assert sum(stage.seconds for stage in checks.stages()) <= 9 * 60 - 10
+
+
+@pytest.mark.parametrize("name", gpu_report.ALONE)
+def test_a_stage_alone_has_what_it_needs_and_all_the_time(name, tmp_path):
+    every = gpu_report.Checks(Namespace(miniature=False, peer=None, layers=None), tmp_path).stages()
+    *before, last = alone = gpu_report.only(name, every)
+    assert last.name == name and sum(stage.seconds for stage in alone) == sum(stage.seconds for stage in every)
+    assert ("Model" in [stage.name for stage in before]) == (name in ("minitune", "Plan", "Profile", "Peers"))
 
 
 def test_a_hang_and_an_exception_stop_nothing_and_the_report_is_written_as_it_goes(tmp_path, monkeypatch):

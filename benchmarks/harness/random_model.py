@@ -7,12 +7,12 @@ takes 2.4 GiB on disk and not 15. On a GPU each block gets its own copy, so spee
 import json
 import random
 import re
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from harness.shapes import Shape
@@ -49,23 +49,29 @@ def write_model(folder: Path, shape: Shape, dtype: torch.dtype, device: torch.de
     torch.save(tensors, folder / "pytorch_model.bin")
 
 
-def write_any_family(folder: Path, config: dict[str, Any], dtype: torch.dtype) -> None:
+def write_any_family(folder: Path, config: dict[str, Any], dtype: torch.dtype, device: str = "cpu") -> None:
+    """For a GPU, its blocks share their weights too, and so do its experts. A CPU would keep those in its cache."""
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config))
     _write_tokenizer(folder)
+    norms_add_one = config["model_type"].startswith("qwen3_5")
+
+    @cache
+    def draw(name: str, shape: torch.Size) -> Tensor:
+        if len(shape) > 1:
+            gain = 1 / config["num_hidden_layers"] if re.search("(o|out|down)_proj", name) else 1
+            tensor = torch.randn(shape, device=device).mul_(gain * shape[-1] ** -0.5)
+        elif name.endswith("A_log"):  # heads that forget in a token, and heads that remember hundreds
+            tensor = torch.linspace(-6, 1, shape[0])
+        else:
+            tensor = torch.full(shape, float(not norms_add_one or name.endswith("linear_attn.norm.weight")))
+        return tensor.to(dtype).cpu()
 
     torch.manual_seed(0)
-    tensors = {}
-    for name, slot in Decoder(read_spec(folder / "config.json"), dtype, Backend()).state_dict().items():
-        if slot.ndim > 1:
-            gain = 1 / config["num_hidden_layers"] if re.search("(o|out|down)_proj", name) else 1
-            tensor = torch.randn(slot.shape) * gain * slot.shape[-1] ** -0.5
-        elif name.endswith("A_log"):  # heads that forget in a token, and heads that remember hundreds
-            tensor = torch.linspace(-6, 1, len(slot))
-        else:  # the other norms scale by 1 + weight
-            tensor = torch.full(slot.shape, float(name.endswith("linear_attn.norm.weight")))
-        tensors[name] = tensor.to(dtype)
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    slots = Decoder(read_spec(folder / "config.json"), dtype, Backend()).state_dict()
+    kinds = {name: name if device == "cpu" else re.sub(r"\.\d+\.", ".", name) for name in slots}
+    tensors = {name: draw(kinds[name], slot.shape) for name, slot in slots.items()}
+    torch.save(tensors, folder / "pytorch_model.bin")
 
 
 def write_rows(path: Path, count: int, longest: int) -> None:

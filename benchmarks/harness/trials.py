@@ -87,6 +87,11 @@ def ask(
         return _exchange(["-m", "harness.workload", task], request, Path(folder), deadline, env or {})
 
 
+def time_setting(request: Job, deadline: float, env: Mapping[str, str]) -> tuple[Finished, dict[str, Any]]:
+    with tempfile.TemporaryDirectory() as folder:
+        return _exchange(["-m", "harness.time_setting"], request, Path(folder), deadline, env)
+
+
 def run_trial(job: Job, deadline: float | None = None, env: Mapping[str, str] | None = None) -> Trial:
     with tempfile.TemporaryDirectory() as folder:
         own = {

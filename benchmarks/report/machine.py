@@ -7,6 +7,7 @@ import shutil
 import sys
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib import metadata
 from typing import Any
 
@@ -50,11 +51,14 @@ def in_a_line(machine: Mapping[str, Any]) -> str:
 
 
 def selftest(env: Mapping[str, str], deadline: float) -> Outcome:
-    finished = processes.run([sys.executable, "-m", "minitune", "selftest"], deadline, env, ROOT)
-    if finished.problem:
-        return failure(finished, 100)
-    details = end_of(finished.output, 100)
-    passed = len(re.findall(r" ok$", finished.output, re.MULTILINE))
+    """Nearly all its time is compiling, so each type has a process."""
+    commands = [[sys.executable, "-m", "minitune", "selftest", "--dtype", dtype] for dtype in ("bf16", "fp16", "fp32")]
+    all_finished = processes.run_together(commands, deadline, env, ROOT)
+    details = "\n\n".join(end_of(finished.output, 40) for finished in all_finished)
+    for finished in all_finished:
+        if finished.problem:
+            return replace(failure(finished), details=details)
+    passed = len(re.findall(r" ok$", details, re.MULTILINE))
     if not passed:
         return Outcome(SKIPPED, "No fast path is used here.", details)
     return Outcome(PASSED, f"{passed} checks of fast paths passed, and none failed.", details)

@@ -44,8 +44,8 @@ def check(path: str, widths: Widths, device: torch.device, dtype: torch.dtype, c
     return Result(error, None if passed else f"differs from its PyTorch fallback by {error:.1e}")
 
 
-def print_table(hardware: Hardware) -> bool:
-    """Every path in every type, in a form fit for a bug report. True if none failed."""
+def print_table(hardware: Hardware, only_dtype: str | None = None) -> bool:
+    """Every path in every type, or in one, in a form fit for a bug report. True if none failed."""
     versions = [f"{name} {_version(name)}" for name in ("torch", "triton", "numpy")]
     print(f"minitune {__version__}, {', '.join(versions)}")
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
@@ -53,7 +53,8 @@ def print_table(hardware: Hardware) -> bool:
     print(f"{'path':<17}{'dtype':<7}{'error':<10}{'limit':<8}result")
     all_passed = True
     for path in FAST_PATHS:
-        for name, dtype in DTYPES.items():
+        for name in [only_dtype] if only_dtype else DTYPES:
+            dtype = DTYPES[name]
             error, verdict = _table_row(path, dtype, hardware)
             print(f"{path:<17}{name:<7}{error:<10}{TOLERANCE[dtype]:<8.0e}{verdict}")
             all_passed &= not verdict.startswith("FAILED")

@@ -18,7 +18,15 @@ from tests.support import FUSED, PLAIN, TRITON, assert_all_close, distance, fami
 from tests.support.families import IN_FLOAT64, ONE_OF_EACH, VARIANTS, without_choices
 from tests.support.flash import flash_on_cpu
 from tests.support.memory import Watch
-from tests.support.tiny import all_logits, load_model, loss_and_gradients, random_examples, write_config, write_model
+from tests.support.tiny import (
+    all_logits,
+    assert_grouped_if_it_can_be,
+    load_model,
+    loss_and_gradients,
+    random_examples,
+    write_config,
+    write_model,
+)
 
 
 def assert_matches(variant, folder, backend, method):
@@ -69,7 +77,9 @@ def test_flash_attention_gives_what_its_fallback_does(variant, tmp_path):
 def test_each_family_on_a_gpu(variant, dtype, tmp_path):
     write_model(tmp_path, VARIANTS[variant] if dtype == torch.float32 else without_choices(VARIANTS[variant]))
     backend = choose_backend("triton", detect("cuda"), dtype, read_spec(tmp_path / "config.json").head_dim)
-    found = loss_and_gradients(load_model(tmp_path, backend, "cuda", dtype, "qlora"), random_examples(), scale=1024)
+    model = load_model(tmp_path, backend, "cuda", dtype, "qlora", stacked=True)
+    assert_grouped_if_it_can_be(model)
+    found = loss_and_gradients(model, random_examples(), scale=1024)
     expected = loss_and_gradients(load_model(tmp_path, PLAIN, method="qlora"), random_examples())
     assert_all_close(found, expected, 1e-4 if dtype == torch.float32 else 0.03)
 

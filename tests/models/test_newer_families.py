@@ -14,7 +14,14 @@ from minitune.ops.backend import FLASH, SINKS
 from tests.support import FUSED, GROUPING, PLAIN, assert_all_close, distance, newer, slow_but
 from tests.support.flash import flash_on_cpu
 from tests.support.newer import BALANCED, ONE_OF_EACH, TEXT, VARIANTS
-from tests.support.tiny import all_logits, load_model, loss_and_gradients, sharing_examples, write_config
+from tests.support.tiny import (
+    all_logits,
+    assert_grouped_if_it_can_be,
+    load_model,
+    loss_and_gradients,
+    sharing_examples,
+    write_config,
+)
 
 WITH_EXPERTS = ["qwen3-moe", "qwen3.5-moe", "gemma-4-moe", "gpt-oss"]
 
@@ -98,7 +105,8 @@ def test_flash_attention_gives_what_its_fallback_does(variant, tmp_path):
 def test_each_family_through_the_kernels_gives_what_the_reference_code_does(variant, dtype, device, tmp_path):
     newer.write_for_16_bits(tmp_path, VARIANTS[variant])
     backend = choose_backend("triton", detect(device), dtype, read_spec(tmp_path / "config.json").head_dim)
-    model, examples = load_model(tmp_path, backend, device, dtype, "qlora"), sharing_examples()[:3]
+    model, examples = load_model(tmp_path, backend, device, dtype, "qlora", stacked=True), sharing_examples()[:3]
+    assert_grouped_if_it_can_be(model)
     found = loss_and_gradients(model, examples, shortcuts(model), scale=128)
     expected = loss_and_gradients(load_model(tmp_path, PLAIN, method="qlora"), examples)
     assert_all_close(found, expected, 1e-4 if dtype == torch.float32 else 0.03)

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from minitune.batch import Example
 from minitune.data.packing import Packing, pack
 from minitune.io.hub import ModelFiles
-from minitune.layers.experts import stack_adapters
+from minitune.layers.experts import RoutedExperts, stack_adapters
 from minitune.layers.lora import LoRA
 from minitune.models.adapt import add_lora, set_storage
 from minitune.models.decoder import Decoder
@@ -108,6 +108,11 @@ def load_model(folder, backend=FUSED, device="cpu", dtype=torch.float32, method=
     if stacked:
         stack_adapters(model)
     return model
+
+
+def assert_grouped_if_it_can_be(model):
+    has_the_path = not model.head.is_cuda or torch.cuda.get_device_capability() >= (8, 0)
+    assert all(module.is_grouped == has_the_path for module in model.modules() if isinstance(module, RoutedExperts))
 
 
 def random_examples(lengths=(23, 2, 41, 9), vocab=300, seed=0):
