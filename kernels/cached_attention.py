@@ -1,26 +1,40 @@
 """A decoding step's attention, which reads the KV cache in place. See minitune/ops/decode_attention.py.
 
 A program takes the query heads that share one KV head, so each key is read once, and they are the rows of a matmul.
-It goes through its keys a block at a time, and finds each key's row in a table. It keeps the largest score so far, and
-rescales its sums whenever that grows: an online softmax. With few sequences, most of the GPU would be idle. So each
-one's keys are split among several programs, and a second kernel joins their results (Flash-Decoding).
+Where that would have no tensor cores, it takes one head. It goes through its keys a block at a time, and finds each
+key's row in a table. It keeps the largest score so far, and rescales its sums whenever that grows: an online softmax.
+With few sequences, most of the GPU would be idle. So each one's keys are split among several programs, and a second
+kernel joins their results (Flash-Decoding).
 
 All that changes from step to step is read from the device, so a CUDA graph can replay it.
 """
+
+from functools import cache
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language import target_info
 
 from .tiles import LEAST_DOT, adjacent_columns, cdiv, dot, next_power_of_2
 
-TILE_BYTES = 2**14  # in a block of keys
+TILE = 4096  # numbers in a block of keys, in fp32
 MOST_KEYS = 64  # in a block
 PROGRAMS = 512  # enough to fill a GPU
 MOST_SPLITS = 16
 LEAST_SPLIT = 256  # keys
 NO_SCORE = tl.constexpr(-1e30)  # not infinity, since a split may have no keys
+
+
+@triton.jit
+def _product(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """total + a b."""
+    if a.shape[0] == 1:
+        total += tl.sum(tl.trans(a).to(tl.float32) * b.to(tl.float32), axis=0)[None, :]
+    else:
+        total = dot(a.to(b.dtype), b, total)
+    return total
 
 
 @triton.jit(do_not_specialize=["table_width"])
@@ -38,8 +52,9 @@ def _attend(
     head_stride: tl.tensor,
     table_width: tl.tensor,
     scale: tl.tensor,
-    GROUP: tl.constexpr,
+    HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    TAKEN: tl.constexpr,
     WIDTH: tl.constexpr,
     WINDOW: tl.constexpr,
     ROWS: tl.constexpr,
@@ -48,10 +63,10 @@ def _attend(
 ) -> None:
     """For one split of the keys: each head's output, and the log of its softmax's denominator."""
     query = tl.program_id(0).to(tl.int64)
-    kv_head = tl.program_id(1)
+    kv_head = tl.program_id(1) * TAKEN // (HEADS // KV_HEADS)
     split = tl.program_id(2)
-    heads = kv_head * GROUP + tl.arange(0, ROWS)
-    is_head = tl.arange(0, ROWS) < GROUP
+    heads = tl.program_id(1) * TAKEN + tl.arange(0, ROWS)
+    is_head = tl.arange(0, ROWS) < TAKEN
     cols = tl.arange(0, BLOCK)[None, :]
     in_heads = is_head[:, None] & (cols < WIDTH)
     q = tl.load(q_ptr + query * query_stride + heads[:, None] * head_stride + cols, mask=in_heads, other=0.0)
@@ -72,7 +87,7 @@ def _attend(
         inside = (keys < stop)[:, None] & (cols < WIDTH)
 
         k = tl.load(k_ptr + places, mask=inside, other=0.0)
-        scores = scale * dot(q, tl.trans(k), tl.zeros([ROWS, KEYS], tl.float32))
+        scores = scale * _product(q, tl.trans(k), tl.zeros([ROWS, KEYS], tl.float32))
         if slopes_ptr is not None:
             slopes = tl.load(slopes_ptr + heads, mask=is_head, other=0.0).to(tl.float32)
             scores -= slopes[:, None] * (position - keys)[None, :]
@@ -82,12 +97,12 @@ def _attend(
         weights = tl.exp(scores - new_largest[:, None])
         shrink = tl.exp(largest - new_largest)
         v = tl.load(v_ptr + places, mask=inside, other=0.0)
-        total = dot(weights.to(v.dtype), v, total * shrink[:, None])
+        total = _product(weights, v, total * shrink[:, None])
         denominator = denominator * shrink + tl.sum(weights, axis=1)
         largest = new_largest
 
     denominator = tl.maximum(denominator, 1.0)  # it is less only if there was no key
-    parts = (query * KV_HEADS * GROUP + heads) * tl.num_programs(2) + split
+    parts = (query * HEADS + heads) * tl.num_programs(2) + split
     tl.store(totals_ptr + parts[:, None] * WIDTH + cols, total / denominator[:, None], mask=in_heads)
     tl.store(lse_ptr + parts, largest + tl.log(denominator), mask=is_head)
 
@@ -139,11 +154,13 @@ def cached_attention(
     block = max(LEAST_DOT, next_power_of_2(width))
     window = min(window or 2**30, 2**30)
     longest = min(table.shape[1], window)
-    n_splits = min(MOST_SPLITS, cdiv(PROGRAMS, n_queries * kv_heads), cdiv(longest, LEAST_SPLIT))
+    uses_dot = q.itemsize == 2 and _dot_has_tensor_cores()
+    taken = heads // kv_heads if uses_dot else 1  # heads, by a program
+    n_splits = min(MOST_SPLITS, cdiv(PROGRAMS, n_queries * heads // taken), cdiv(longest, LEAST_SPLIT))
 
     totals = q.new_empty((n_queries, heads, n_splits, width), dtype=torch.float32)
     lse = totals.new_empty((n_queries, heads, n_splits))
-    _attend[n_queries, kv_heads, n_splits](
+    _attend[n_queries, heads // taken, n_splits](
         q,
         k.contiguous(),
         v.contiguous(),
@@ -157,12 +174,13 @@ def cached_attention(
         q.stride(1),
         table.shape[1],
         scale,
-        GROUP=heads // kv_heads,
+        HEADS=heads,
         KV_HEADS=kv_heads,
+        TAKEN=taken,
         WIDTH=width,
         WINDOW=window,
-        ROWS=max(LEAST_DOT, next_power_of_2(heads // kv_heads)),
-        KEYS=max(LEAST_DOT, min(MOST_KEYS, TILE_BYTES // (block * k.itemsize))),
+        ROWS=max(LEAST_DOT, next_power_of_2(taken)) if uses_dot else 1,
+        KEYS=max(LEAST_DOT, min(MOST_KEYS, (2 * TILE if uses_dot else TILE) // block)),
         BLOCK=block,
         num_stages=2,
     )
@@ -170,3 +188,8 @@ def cached_attention(
     sinks = None if sinks is None else sinks.contiguous()
     _join[n_queries, heads](totals, lse, sinks, out, n_splits, WIDTH=width, SPLITS=MOST_SPLITS, BLOCK=block)
     return out
+
+
+@cache
+def _dot_has_tensor_cores() -> bool:
+    return not target_info.is_cuda() or target_info.cuda_capability_geq(8)
