@@ -30,7 +30,7 @@ import minitune
 import minitune.weights.source
 
 LAYERS = 24
-PASSES = 60
+PASSES = 40
 PATHS = {"rmsnorm", "rope", "swiglu", "nf4", "lora", "flash_attention", "grouped_experts"}
 DENSE = replace(MINIATURE, layers=LAYERS).config()
 EXPERTS = {"model_type": "qwen3_moe", "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 16}

@@ -13,6 +13,7 @@ from typing import Any
 
 import tokenizers
 import torch
+from safetensors.torch import save_file
 from torch import Tensor
 
 from harness.shapes import Shape
@@ -71,7 +72,10 @@ def write_any_family(folder: Path, config: dict[str, Any], dtype: torch.dtype, d
     slots = Decoder(read_spec(folder / "config.json"), dtype, Backend()).state_dict()
     kinds = {name: name if device == "cpu" else re.sub(r"\.\d+\.", ".", name) for name in slots}
     tensors = {name: draw(kinds[name], slot.shape) for name, slot in slots.items()}
-    torch.save(tensors, folder / "pytorch_model.bin")
+    if device == "cpu":
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    else:
+        torch.save(tensors, folder / "pytorch_model.bin")
 
 
 def write_rows(path: Path, count: int, longest: int) -> None:

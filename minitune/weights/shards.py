@@ -32,8 +32,7 @@ class Shards:
     def __init__(self, files: ModelFiles, candidates: tuple[str, ...] = MODEL_FILES) -> None:
         self.files = files
         self._shapes: dict[str, dict[str, tuple[int, ...]]] = {}  # by shard, and then by tensor
-        self._unmappable: dict[Path, dict[str, Tensor]] = {}  # at most one file, which had to be read whole
-        self._kept_open: _OpenFile | None = None  # one with many tensors, such as an adapter on experts
+        self._kept_open: _OpenFile | _Pickle | None = None  # a pickle, or a file with many tensors
         self.origin = _find_first(files, candidates)  # an index, or the only shard
         if self.origin.suffix == ".json":
             self.shard_of = _read_index(self.origin)
@@ -54,17 +53,18 @@ class Shards:
 
     def read(self, name: str) -> Tensor:
         self.shape(name)  # fetches the shard, and checks that the tensor is in it
-        path = self.path(name)
-        if path.suffix != ".safetensors":
-            return self._unpickle(path)[name]
-        # The tensor is a view of the mapped file. Opening the file anew for each one lets its pages go
+        return self._open(self.path(name), len(self._shapes_in(self.shard_of[name]))).read(name)
+
+    def _open(self, path: Path, n_tensors: int) -> "_OpenFile | _Pickle":
+        # A tensor is a view of the mapped file. Opening the file anew for each one lets its pages go
         # with the tensor; under one handle, the whole dense shard would end up in this process's memory.
         file = self._kept_open
         if file is None or file.path != path or file.bytes_read > MOST_MAPPED:
-            file = _OpenFile(path)
-        if len(self._shapes_in(self.shard_of[name])) > MANY_TENSORS:
+            self._kept_open = file = None  # before the next is read
+            file = _OpenFile(path) if path.suffix == ".safetensors" else _Pickle(path)
+        if n_tensors > MANY_TENSORS or isinstance(file, _Pickle):
             self._kept_open = file
-        return file.read(name)
+        return file
 
     def _shapes_in(self, shard: str) -> dict[str, tuple[int, ...]]:
         if shard not in self._shapes:
@@ -73,19 +73,23 @@ class Shards:
 
     def _read_shapes(self, path: Path) -> dict[str, tuple[int, ...]]:
         read_start(path)  # refuses a Git LFS pointer as such, and not as a damaged file
-        if path.suffix != ".safetensors":
-            return {name: tuple(tensor.shape) for name, tensor in self._unpickle(path).items()}
-        file = _OpenFile(path).handle
-        names = file.keys()
-        return {name: tuple(file.get_slice(name).get_shape()) for name in names}
+        file = self._open(path, n_tensors=0)
+        if isinstance(file, _Pickle):
+            return {name: tuple(tensor.shape) for name, tensor in file.tensors.items()}
+        names = file.handle.keys()
+        return {name: tuple(file.handle.get_slice(name).get_shape()) for name in names}
 
-    def _unpickle(self, path: Path) -> dict[str, Tensor]:
-        if path in self._unmappable:
-            return self._unmappable[path]
-        mappable = zipfile.is_zipfile(path)  # not those from before torch 1.6, of which one is kept in memory
+
+class _Pickle:
+    """A file from `torch.save`. Opening it builds every tensor, so that is not done for each."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.bytes_read = 0
+        self.is_mapped = zipfile.is_zipfile(path)  # not those from before torch 1.6, which are read whole
         try:
             # A pickle is a program. `weights_only` refuses to run any but the parts that build tensors.
-            tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
+            tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=self.is_mapped)
         except Exception as error:  # what a damaged pickle raises depends on where it breaks
             if "not in the zipfile format" in str(error):
                 raise UserError(
@@ -98,8 +102,11 @@ class Shards:
             raise UserError(f"{path}: {problem}. Download it again, or choose a model in safetensors.") from None
         if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
             raise UserError(f"{path}: expected tensors by name. Name a model in Hugging Face's format.")
-        self._unmappable = {} if mappable else {path: tensors}
-        return tensors
+        self.tensors: dict[str, Tensor] = tensors
+
+    def read(self, name: str) -> Tensor:
+        self.bytes_read += self.tensors[name].nbytes if self.is_mapped else 0
+        return self.tensors[name]
 
 
 def read_metadata(path: Path) -> dict[str, str]:
