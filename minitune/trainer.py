@@ -33,7 +33,6 @@ from minitune.distributed.context_parallel import ContextGroup
 from minitune.distributed.group import mesh_of
 from minitune.errors import RunError, UserError
 from minitune.hardware import seeded
-from minitune.layers.experts import stack_adapters
 from minitune.models.decoder import Decoder
 from minitune.planner.planned_model import PlannedModel, plan_without_data
 from minitune.sampling.draw import Sampling, random_streams
@@ -87,9 +86,8 @@ class Trainer:
         self.root = Root(self.model)
         resources = ExitStack()
         self.close = weakref.finalize(self, resources.close)
-        self.planned.load(self.root, resources.enter_context(mesh_of(self.ranks, self.planned.plan.layout.shard)))
-        if optimizer is None and not self.planned.plan.layout.shard:  # an optimizer of your own sees each matrix
-            stack_adapters(self.model)
+        mesh = resources.enter_context(mesh_of(self.ranks, self.planned.plan.layout.shard))
+        self.planned.load(self.root, mesh, stacks_adapters=optimizer is None)  # an optimizer of yours sees each matrix
         if self.planned.used_tokens is None:  # it is only to be scored and sampled from
             return
 

@@ -51,6 +51,15 @@ class LoRA(nn.Module):
         self.B = nn.Parameter(torch.zeros(self.B.shape))
         self.to(device)
 
+    # For saving. Routed experts' adapters answer otherwise: see stacked_lora.py.
+
+    @property
+    def stored_rank(self) -> int:
+        return len(self.A)
+
+    def own_tensors(self) -> dict[str, Tensor]:
+        return self.state_dict(keep_vars=True)
+
     # Dropout comes in two steps, because the fused backward needs the mask again.
 
     def keep_mask(self, x: Tensor) -> Tensor | None:

@@ -42,7 +42,17 @@ class StackedLoRA(LoRA):
         return self._own_rows(self.stack[0].all_B)
 
     def _own_rows(self, matrices: Tensor) -> Tensor:
-        return matrices.unflatten(0, (len(self.stack), -1))[self.index]
+        n_rows = len(matrices) // len(self.stack)
+        return matrices.narrow(0, self.index * n_rows, n_rows)
+
+    # Under FSDP, reading A or B outside a pass would gather the whole stack. So saving reads neither.
+
+    @property
+    def stored_rank(self) -> int:
+        return len(self.stack[0].all_A) // len(self.stack)
+
+    def own_tensors(self) -> dict[str, Tensor]:
+        return dict(self.named_parameters())
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         for name, matrix in (("A", self.A), ("B", self.B)):

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from minitune.config.settings import TrainConfig
+from minitune.layers.experts import stack_adapters
 from minitune.training.objective import Root
 
 OnLoaded = Callable[[str], None]
@@ -40,8 +41,13 @@ class Layout:
         return is_placed_alike and self.micro_tokens >= other.micro_tokens and self.recomputed <= other.recomputed
 
 
-def place(root: Root, layout: Layout, device: torch.device, mesh: Any, load: Callable[[OnLoaded], None]) -> None:
-    """Calls `load`, and moves each weight to where `layout` keeps it as soon as it has arrived."""
+def place(
+    root: Root, layout: Layout, device: torch.device, mesh: Any, load: Callable[[OnLoaded], None], stacks: bool = True
+) -> None:
+    """Calls `load`, and moves each weight to where `layout` keeps it as soon as it has arrived.
+
+    `stacks` is whether experts' adapters may be stacked.
+    """
     model = root.model
     model.recomputed = layout.recomputed
     model.offloaded = layout.offload != "none"
@@ -60,6 +66,8 @@ def place(root: Root, layout: Layout, device: torch.device, mesh: Any, load: Cal
             sharder.on_loaded(name)
 
     load(on_loaded)
+    if stacks:
+        stack_adapters(model)
     if model.embedding_rows:
         model.embedding_rows.to(device)
     if sharder:

@@ -51,7 +51,7 @@ class PlannedModel:
     used_tokens: UsedTokens | None  # None for a model that is not to be trained
     rewards: Rewards | None = None
 
-    def load(self, root: Root, mesh: Any) -> None:
+    def load(self, root: Root, mesh: Any, stacks_adapters: bool) -> None:
         """Fetches the weights, and puts each where the plan keeps it. `mesh` is what FSDP shards over, or None."""
         source = self.source
         if source.adapter and self.used_tokens:
@@ -62,7 +62,8 @@ class PlannedModel:
                 f"{len(lora.targets):,} layers, and lora.dropout {lora.dropout:g}{in_full}"
             )
         device = self.ranks.device
-        place(root, self.plan.layout, device, mesh, partial(source.load, self.model, device, self.used_tokens))
+        load = partial(source.load, self.model, device, self.used_tokens)
+        place(root, self.plan.layout, device, mesh, load, stacks_adapters)
         identity = source.identity(self.model)
         if self.ranks.world_size > 1:
             self.ranks.check_same(identity.of_files, "model.name", SAME_FILES)

@@ -19,7 +19,7 @@ from minitune.config import TrainConfig
 from minitune.distributed.context_parallel import ContextGroup
 from minitune.distributed.ranks import is_sharded, local_shard
 from minitune.hardware import CPU
-from minitune.layers.experts import RoutedExperts, adapters_to_stack, stack_adapters
+from minitune.layers.experts import RoutedExperts, adapters_to_stack
 from minitune.models.decoder import Decoder
 from minitune.ops.edits import edited_ops
 from minitune.planner.dry_run import InventedValues
@@ -121,8 +121,6 @@ class Tracer:
         root = Root(model)
         layout = Layout(micro_tokens=0, recomputed=0, shard=self.mesh is not None, offload=self.offload)
         place(root, layout, CPU, self.mesh, partial(_announce_weights, model))
-        if self.mesh is None:
-            stack_adapters(model)
 
         on_host = [p for p in model.parameters() if is_sharded(p) and self.on_host]
         if model.embedding_on_host:
@@ -176,13 +174,12 @@ class Tracer:
     @cached_property
     def _trained_shapes(self) -> Counter[tuple[int, ...]]:
         """How many trained weights have each shape, on this rank."""
-        shapes = (p.shape for p in self.model.parameters() if p.requires_grad)
-        counts = Counter((math.ceil(shape[0] / self.shards), *shape[1:]) if shape else () for shape in shapes)
-        for linears in adapters_to_stack(self.model) if self.mesh is None else []:
+        counts = Counter(tuple(p.shape) for p in self.model.parameters() if p.requires_grad)
+        for linears in adapters_to_stack(self.model):
             for rows, columns in (p.shape for p in linears[0].get_submodule("lora").parameters() if p.requires_grad):
                 counts[rows, columns] -= len(linears)
                 counts[len(linears) * rows, columns] += 1
-        return +counts  # without those that none has any more
+        return Counter((math.ceil(shape[0] / self.shards), *shape[1:]) if shape else () for shape in counts.elements())
 
     def _trained_bytes(self) -> int:
         return torch.float32.itemsize * sum(count * math.prod(shape) for shape, count in self._trained_shapes.items())

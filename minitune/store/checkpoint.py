@@ -32,7 +32,7 @@ from minitune.store.files import RunFiles
 from minitune.weights.peft_format import ADAPTER_CONFIG
 from minitune.weights.shards import Shards
 from minitune.weights.trained import TrainedTensors
-from minitune.weights.write import write_tensors
+from minitune.weights.write import LazyTensors, write_files
 
 FORMAT = 4  # of state.json
 FIRST_WITH_CHECKSUMS = 3
@@ -201,11 +201,11 @@ class Checkpoints:
             return None
         return progress
 
-    def save(self, progress: Progress, tensors: dict[str, Tensor]) -> None:
+    def save(self, progress: Progress, tensors: LazyTensors) -> None:
         """Every rank must call this, to help gather the tensors."""
 
         def write(folder: Path | None) -> None:
-            write_tensors(folder, tensors, torch.float32)
+            write_files(folder, *tensors)
             if folder:
                 write_state(folder, progress)
 

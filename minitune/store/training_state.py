@@ -13,8 +13,9 @@ from minitune.store import migrate
 from minitune.store.checkpoint import Checkpoints, Progress
 from minitune.store.files import Manifest
 from minitune.store.optimizer_state import OptimizerState
-from minitune.store.stacked_names import StackedNames
 from minitune.training.optimizer import Optimizer
+from minitune.weights.stacked_names import StackedNames
+from minitune.weights.write import LazyTensors
 
 
 class TrainingState:
@@ -39,7 +40,7 @@ class TrainingState:
             optimizer=optimizer_values,
             **about_the_run,
         )
-        checkpoints.save(progress, self.names.split(self._model_tensors() | optimizer_tensors))
+        checkpoints.save(progress, self._as_stored(self._model_tensors() | optimizer_tensors))
 
     def restore(self, checkpoints: Checkpoints, progress: Progress, manifest: Manifest) -> None:
         self.read_tensors(checkpoints, progress.step)
@@ -60,8 +61,8 @@ class TrainingState:
     @torch.no_grad()
     def read_tensors(self, checkpoints: Checkpoints, step: int) -> None:
         tensors = self._model_tensors()
-        shapes = {name: tensor.shape for name, tensor in self.names.split(tensors).items()}
-        required = self.names.split(dict(self.optimizer.parameters.named))
+        shapes = {name: tensor.shape for name, tensor in self._as_stored(tensors).slots.items()}
+        required = self._as_stored(dict(self.optimizer.parameters.named)).slots
         for key, value in self.names.join(checkpoints.read(step, shapes, required)):
             if key in tensors:
                 tensors[key].copy_(shard_like(tensors[key], value))
@@ -78,10 +79,13 @@ class TrainingState:
                 found.append(name)
         return next((names[0] for names in self.optimizer.ranks.all_gather(found) if names), None)
 
+    def _as_stored(self, tensors: dict[str, Tensor]) -> LazyTensors:
+        return self.names.split(LazyTensors.of(tensors, torch.float32))
+
     def _model_tensors(self) -> dict[str, Tensor]:
         """What is trained, and the rest of each adapter: an edited one may have buffers, or a frozen A."""
         tensors: dict[str, Tensor] = dict(self.optimizer.parameters.named)
         for name, linear in self.model.linears().items():
             if linear.lora is not None:
-                tensors |= linear.lora.state_dict(prefix=f"{name}.lora.", keep_vars=True)
+                tensors |= {f"{name}.lora.{part}": tensor for part, tensor in linear.lora.own_tensors().items()}
         return tensors

@@ -19,6 +19,7 @@ from torch import Tensor
 from minitune.io.hub import ModelFiles
 from minitune.layers.experts import RoutedExperts
 from minitune.layers.lora import LoRA
+from minitune.layers.stacked_lora import StackedLoRA
 from minitune.models.adapt import matches
 from minitune.models.decoder import Decoder
 from minitune.weights.peft_format import ADAPTER_FILES, PEFT_PREFIX, peft_name
@@ -119,8 +120,8 @@ def stackable_layers(model: Decoder) -> dict[str, list[str]]:
             continue
         for projection, parts in ((GATE_UP, gate_and_up), (DOWN, [DOWN])):
             layers = [f"{name}.{e}.{part}" for e in range(len(experts)) for part in parts]
-            if all(type(loras.get(layer)) is LoRA for layer in layers):
-                sizes = {(len(loras[layer].A), loras[layer].alpha) for layer in layers}
+            if all(type(loras.get(layer)) in (LoRA, StackedLoRA) for layer in layers):
+                sizes = {(loras[layer].stored_rank, loras[layer].alpha) for layer in layers}
                 if len(sizes) == 1:
                     found[f"{name}.{projection}"] = layers
     return found

@@ -3,6 +3,7 @@
 import statistics
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from minitune.weights.load import base_weights
 from minitune.weights.model_config import write_model_config
 from minitune.weights.peft_experts import stackable_layers, stacked, stacked_parameter
 from minitune.weights.peft_format import ADAPTER_CONFIG, ADAPTER_FILES, EDITED, PEFT_PREFIX, TOKEN_ROWS, peft_name
+from minitune.weights.stacked_names import StackedNames
 from minitune.weights.write import LazyTensors, write_files
 
 BARE_ROUTERS = (".mlp.gate", ".mlp.router")  # transformers keeps their weights as bare parameters
@@ -38,7 +40,7 @@ def adapter_tensors(model: Decoder) -> dict[str, Tensor]:
         tensors[HEAD] = model.head  # PEFT replaces each of the two modules on its own
     loras = model.loras()
     for layer, lora in loras.items():
-        for part, tensor in lora.state_dict(keep_vars=True).items():
+        for part, tensor in lora.own_tensors().items():
             tensors[peft_name(layer, part, is_embedding=layer == model.names.embedding_module)] = tensor
     for name, (matrix, token_rows) in model.token_matrices().items():
         if token_rows:
@@ -67,7 +69,8 @@ def write_adapter(
 ) -> None:
     """What has not been loaded is left out. `about_base` goes in the file's metadata."""
     loaded = {name: tensor for name, tensor in adapter_tensors(model).items() if not tensor.is_meta}
-    tensors = LazyTensors.of(loaded, torch.float32)
+    names = StackedNames(model, partial(peft_name, is_embedding=False))
+    tensors = names.split(LazyTensors.of(loaded, torch.float32))
     if model.spec.joins_gate_and_up:
         tensors = stacked(tensors, stackable_layers(model))
     tensors = tensors.renamed(lambda name: PEFT_PREFIX + _stored_name(model, name))
@@ -112,7 +115,7 @@ def _stored_name(model: Decoder, name: str) -> str:
 
 def _targets(model: Decoder) -> tuple[dict[str, AdapterSize], dict[str, AdapterSize]]:
     """The adapters by PEFT's names: those on what it takes for linear layers, and those on bare parameters."""
-    modules = {name: AdapterSize(len(lora.A), lora.alpha) for name, lora in model.loras().items()}
+    modules = {name: AdapterSize(lora.stored_rank, lora.alpha) for name, lora in model.loras().items()}
     if _folds_rslora(model):
         modules = {name: AdapterSize(rank, alpha * rank**0.5) for name, (rank, alpha) in modules.items()}
     parameters = {}

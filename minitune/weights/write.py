@@ -66,10 +66,6 @@ class LazyTensors(NamedTuple):
         )
 
 
-def write_tensors(folder: Path | None, tensors: dict[str, Tensor], dtype: torch.dtype, name: str | None = None) -> None:
-    write_files(folder, *LazyTensors.of(tensors, dtype), name)
-
-
 def write_files(
     folder: Path | None,
     slots: dict[str, Tensor],

@@ -106,7 +106,7 @@ def work_of_a_block(config, folder, monkeypatch):
 def test_the_launches_of_an_8b_qlora_block_on_an_h100(tmp_path, monkeypatch):
     launches = work_of_a_block(LLAMA_8B, tmp_path, monkeypatch)
     assert launches["minitune.kernels.lora._split"] == 4 and launches["aten::add_.Tensor"] == 0
-    assert launches.total() <= 76, launches
+    assert launches.total() <= 65, launches
 
 
 def test_the_launches_of_a_deepseek_v2_lite_qlora_block_on_an_h100(tmp_path, monkeypatch):
@@ -114,7 +114,24 @@ def test_the_launches_of_a_deepseek_v2_lite_qlora_block_on_an_h100(tmp_path, mon
     assert (
         launches["minitune.kernels.grouped_experts._matmul"] == 3 * 6 and launches["aten::_foreach_add_.List"] == 3 * 2
     )
-    assert launches.total() <= 248, launches
+    assert launches.total() <= 169, launches
+
+
+@pytest.mark.parametrize(
+    ("config", "most"),
+    [
+        (
+            LLAMA_8B
+            | {"model_type": "qwen3_moe", "num_experts": 16, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+            114,
+        ),
+        (LLAMA_8B | {"model_type": "qwen3_5_text", "rope_theta": 1e7}, 127),
+    ],
+    ids=["qwen3-moe", "qwen3.5"],
+)
+def test_the_launches_of_qwens_blocks(config, most, tmp_path, monkeypatch):
+    launches = work_of_a_block(config, tmp_path, monkeypatch)
+    assert launches.total() <= most, launches
 
 
 def test_the_launches_do_not_grow_with_the_experts(tmp_path, monkeypatch):

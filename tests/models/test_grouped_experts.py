@@ -19,6 +19,7 @@ from minitune.config.reader import read_config
 from minitune.data.packing import Packing, collate, pack
 from minitune.distributed.launch import on_every_rank
 from minitune.hardware import Hardware
+from minitune.io.hub import ModelFiles
 from minitune.layers import grouped_linear
 from minitune.layers.flat_nf4 import FlatNF4
 from minitune.layers.grouped_linear import Groups
@@ -31,6 +32,7 @@ from minitune.ops.mxfp4 import as_nf4_parts
 from minitune.ops.nf4 import NF4Weight
 from minitune.run.fork import Fork
 from minitune.run.loop import run_rank
+from minitune.weights.save import save_adapter
 from tests import support
 from tests.support import (
     DTYPES,
@@ -42,6 +44,7 @@ from tests.support import (
     assert_all_close,
     distance,
     float64,
+    newer,
     reference,
     rounding,
     slow_but,
@@ -420,10 +423,10 @@ def test_the_self_test_catches_a_wrong_matmul(monkeypatch):
     assert "differs from" in selftest.check(GROUPED, selftest.Widths(), torch.device("cpu"), torch.bfloat16).problem
 
 
-def run_with_grouped_experts(config, ranks):
+def run_with_grouped_experts(config, ranks, restart=True):
     """A whole run, on a CPU that is given the path."""
     with patch("minitune.weights.source.checked_backend", return_value=FAST), patch.object(Grouping, "calls", 0):
-        run_rank(config, True, Fork(), ranks)
+        run_rank(config, restart, Fork(), ranks)
         assert Grouping.calls
 
 
@@ -446,6 +449,34 @@ def test_a_run_goes_between_stacked_adapters_and_the_loop_with_the_same_names_on
     assert one_step() == 0 and stored_shapes() == shapes
     with stacking():
         assert job.exit_code(*settings) == 0
+    assert_all_close(job.saved(), expected, 2e-3)
+
+
+@pytest.mark.parametrize("name", ["qwen3-moe", "qwen3.5-moe", "gemma-4-moe", "gpt-oss"])
+def test_stacking_changes_nothing_in_a_saved_adapter(name, tmp_path):
+    files, saved = ModelFiles(str(newer.write(tmp_path / "base", newer.VARIANTS[name]))), []
+    for stacked in (False, True):
+        folder = tmp_path / str(stacked)
+        folder.mkdir()
+        save_adapter(load_model(files.folder, FAST, method="lora", stacked=stacked), files, folder)
+        saved.append((load_file(folder / "adapter_model.safetensors"), (folder / "adapter_config.json").read_text()))
+    assert_all_close(saved[0][0], saved[1][0], 0)
+    assert saved[0][1] == saved[1][1]
+
+
+@pytest.mark.usefixtures("quick_ranks")
+@pytest.mark.parametrize("optimizer", slow_but(["adamw8bit"], ["adamw", "adamw8bit"]))
+def test_sharded_stacks_resume_from_the_loops_checkpoint_and_the_other_way(job, optimizer):
+    """Of 11 experts, one has rows on each rank."""
+    folder = write_model(job.folder / "odd", VARIANTS["v2-lite"], n_routed_experts=11)
+    settings = f"model.name={folder}", f"train.optimizer={optimizer}", "model.quantize=nf4", "train.lr=0.001"
+    settings += "train.objective=dpo", "data.response=null", "data.chosen={answer}", "data.rejected={question}"
+    expected = job.train(*settings)
+    one_step = "train.max_time=0.000001s"
+    assert job.exit_code(*settings, one_step, "--restart") == 0
+    config = read_config(job.config, [*settings, one_step, "train.devices=2", "train.shard=all"])
+    on_every_rank(config.train, partial(run_with_grouped_experts, config, restart=False))
+    assert job.exit_code(*settings) == 0
     assert_all_close(job.saved(), expected, 2e-3)
 
 

@@ -267,7 +267,9 @@ def test_weights_that_are_not_finite_are_refused(value, dtype, tmp_path, command
 
 def test_a_full_fine_tune_is_not_saved_where_fp16_overflows(tmp_path):
     with pytest.raises(RunError, match="a is not finite in fp16"):
-        write.write_tensors(tmp_path, {"a": torch.tensor([1e5], requires_grad=True)}, torch.float16)
+        write.write_files(
+            tmp_path, *write.LazyTensors.of({"a": torch.tensor([1e5], requires_grad=True)}, torch.float16)
+        )
 
 
 @pytest.mark.parametrize("text", ["`a` <script>b</script> ``` *c*", "`\n---\nlicense: mit\n\n# <img src=x> \x1b[0m`"])

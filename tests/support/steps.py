@@ -8,14 +8,16 @@ import torch
 import minitune
 from minitune.config.reader import read_config
 from minitune.data.packing import Packing
+from minitune.layers.experts import stack_adapters
 from minitune.planner.layout import Layout
 from minitune.planner.planned_model import PlannedModel
 from tests.support import ON_CPU, ON_META
 
 
 class Loaded(PlannedModel):
-    def load(self, root, mesh):
-        pass
+    def load(self, root, mesh, stacks_adapters):
+        if stacks_adapters:
+            stack_adapters(self.model)
 
 
 def trainer_of(model, micro_tokens=2048, objective=None, ranks=ON_CPU, skip=False, make=None, **settings):

@@ -15,10 +15,11 @@ from minitune.layers.lora import LoRA
 from minitune.models.adapt import add_lora, set_storage
 from minitune.models.decoder import Decoder
 from minitune.models.families import read_spec
-from minitune.store.stacked_names import StackedNames
 from minitune.training.objective import Objective
 from minitune.weights.checkpoint import Checkpoint
 from minitune.weights.load import load_weights
+from minitune.weights.stacked_names import StackedNames
+from minitune.weights.write import LazyTensors
 from tests.support import FUSED
 
 LLAMA = {
@@ -157,4 +158,5 @@ def loss_and_gradients(model, examples, how=None, scale=1.0):
         (loss * scale).backward()
         totals = {name: totals.get(name, 0) + share for name, share in shares.items()}
     gradients = {name: p.grad / scale for name, p in model.named_parameters() if p.requires_grad}
-    return totals | StackedNames(model).split(gradients)
+    apart = StackedNames(model).split(LazyTensors(gradients, gradients.get))
+    return totals | {name: apart.fetch(name) for name in apart.slots}

@@ -65,7 +65,7 @@ def test_safetensors_reads_back_every_type_and_shape(tmp_path):
         tensors[f"{dtype} no columns"] = torch.empty(3, 0, dtype=dtype)
     tensors["past what a float holds"] = torch.tensor(-(2**62) - 1)
 
-    write.write_tensors(tmp_path, tensors, torch.bfloat16, "state.safetensors")
+    write.write_files(tmp_path, *write.LazyTensors.of(tensors, torch.bfloat16), "state.safetensors")
     torch.testing.assert_close(load_file(tmp_path / "state.safetensors"), tensors, rtol=0, atol=0)
 
 
