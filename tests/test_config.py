@@ -43,7 +43,15 @@ def test_defaults(tmp_path):
             ["lr", "device", "shard", "offload", "micro_tokens", "recompute", "memory", "kernels"], "auto"
         )
         | dict.fromkeys(["steps", "warmup_steps", "eval_every", "max_time"])
-        | {"save_every": "30min", "devices": 1, "compile": False, "debug": False, "share_prefix": True, "report_to": ()}
+        | {
+            "save_every": "30min",
+            "devices": 1,
+            "context_parallel": 1,
+            "compile": False,
+            "debug": False,
+            "share_prefix": True,
+            "report_to": (),
+        }
         | {"keep": 2, "objective": "sft"}
         | {"method": "lora", "batch_size": 8, "epochs": 1, "schedule": "cosine", "warmup_ratio": 0.03}
         | {"optimizer": "adamw", "weight_decay": 0.0, "max_grad_norm": 1.0, "shuffle": True, "seed": 0, "samples": 0},

@@ -34,6 +34,7 @@ DATA += ["earlier_reasoning=drop", "chosen=null", "rejected=null", "label=null"]
 TRAIN = ["batch_size=3", "epochs=2", "steps=null", "lr=auto", "warmup_ratio=0.5", "warmup_steps=1", "weight_decay=0.1"]
 TRAIN += ["max_grad_norm=null", "shuffle=false", "seed=7", "eval_every=1", "samples=1", "report_to=[]", "save_every=1"]
 TRAIN += ["save_every=30min", "max_time=2h", "devices=all", "devices=2", "micro_tokens=64", "memory=22GiB", "keep=1"]
+TRAIN += ["context_parallel=1"]
 EVAL = ["metrics=exact_match", "max_tokens=3", "best=eval_loss", "patience=3"]
 # These do not apply to SFT. tests/preferences/ and tests/grpo/ have what they do.
 PREFERENCE = [

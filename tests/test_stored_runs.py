@@ -91,6 +91,7 @@ def test_a_stopped_run_with_routed_experts_scores_exports_and_resumes(stored, gr
     """QLoRA with adamw8bit. Its checkpoint has each expert's adapters, and their moments, under names of their own."""
     monkeypatch.setattr(Grouping, "calls", 0)
     if grouped:
+        monkeypatch.setattr("minitune.layers.grouped_linear.LEAST_RUN", 8)  # these experts' width
         monkeypatch.setattr("minitune.weights.source.checked_backend", lambda *_: GROUPING)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(FIRST / "base" / name, "experts-base")

@@ -130,6 +130,7 @@ class Call:
         self.weights = [linear.weight for linear in linears]
         self.biases = [linear.bias for linear in linears]
         self.groups = join_neighbours(adapters, self.backend)
+        self.adds_to_outputs = any(part is not None for part in (*adapters, *self.biases)) or linears[0].fp8
 
         # So that autograd knows where gradients go: each W, each b, and then the adapters'.
         self.parameters = [weight if isinstance(weight, Tensor) else None for weight in self.weights] + self.biases
@@ -160,7 +161,7 @@ class FusedLinears(torch.autograd.Function):
         for group in call.groups:
             saved += group.forward(x, outputs if group.layer is None else ys[group.layer])
         for y, adapter, bias in zip(ys, call.adapters, call.biases, strict=True):
-            if adapter is None:
+            if adapter is None and call.adds_to_outputs:
                 y.zero_()
             if bias is not None:
                 y += bias.to(x.dtype)
@@ -206,15 +207,16 @@ class FusedLinears(torch.autograd.Function):
 
 
 def _add_base_outputs(outputs: Tensor, x: Tensor, call: Call) -> None:
-    """y += x W^T, for each layer."""
+    """y += x W^T, for each layer. With no adapter and no bias, nothing has been written to y, and nothing is read."""
+    beta = int(call.adds_to_outputs)
     joined = call.joined_matrix(x.dtype, MOST_JOINED_WEIGHTS)
     if joined is not None:
-        outputs.addmm_(x, joined.T)
+        outputs.addmm_(x, joined.T, beta=beta)
     elif call.linears[0].fp8:
         fp8.add_outputs(call.split(outputs), x, [linear.matrix for linear in call.linears], call.backend)
     else:
         for linear, y in zip(call.linears, call.split(outputs), strict=True):
-            y.addmm_(x, linear.matrix(x.dtype).T)
+            y.addmm_(x, linear.matrix(x.dtype).T, beta=beta)
 
 
 def _base_gradients(

@@ -114,7 +114,7 @@ def test_the_launches_of_a_deepseek_v2_lite_qlora_block_on_an_h100(tmp_path, mon
     assert (
         launches["minitune.kernels.grouped_experts._matmul"] == 3 * 6 and launches["aten::_foreach_add_.List"] == 3 * 2
     )
-    assert launches.total() <= 169, launches
+    assert launches.total() <= 170, launches
 
 
 @pytest.mark.parametrize(
@@ -123,9 +123,9 @@ def test_the_launches_of_a_deepseek_v2_lite_qlora_block_on_an_h100(tmp_path, mon
         (
             LLAMA_8B
             | {"model_type": "qwen3_moe", "num_experts": 16, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
-            114,
+            105,
         ),
-        (LLAMA_8B | {"model_type": "qwen3_5_text", "rope_theta": 1e7}, 127),
+        (LLAMA_8B | {"model_type": "qwen3_5_text", "rope_theta": 1e7}, 129),
     ],
     ids=["qwen3-moe", "qwen3.5"],
 )

@@ -78,7 +78,7 @@ def matmuls_in_backward(model):
     loss, _ = next_token_loss(model, pack(random_examples(), Packing())[0])
     with Watch() as watch:
         loss.backward()
-    return watch.ops["aten::mm"] + watch.ops["aten::addmm_"]
+    return watch.ops["aten::mm"] + watch.ops["aten::mm.out"] + watch.ops["aten::addmm_"]
 
 
 def test_backward_stops_at_the_first_trained_layer_and_recomputing_skips_a_blocks_last_matmul(tiny):
