@@ -219,19 +219,26 @@ class Batch:
     branches: Branches = NO_BRANCHES
     columns: Columns = field(default_factory=Columns)  # each is [the step's examples], so `owners` indexes it
     token_columns: Columns = field(default_factory=Columns)  # each is [supervised, ...], in step with `targets`
-    part: Any = None  # this rank's, under context parallelism: see minitune/distributed/context_parallel.py
+    # This rank's, under context parallelism: see minitune/distributed/context_parallel.py. `replace` does not copy it,
+    # so a batch that an objective has changed is computed whole.
+    part: Any = field(default=None, init=False)
+
+    def with_part(self, part: Any) -> Self:
+        batch = replace(self)
+        vars(batch)["part"] = part  # the class is frozen
+        return batch
 
     def to(self, device: torch.device) -> Self:
-        return replace(
+        moved = replace(
             self,
             segments=self.segments.to(device),
             last_block_segments=self.last_block_segments.to(device),
             branches=self.branches.to(device),
             columns=self.columns.to(device),
             token_columns=self.token_columns.to(device),
-            part=self.part and self.part.to(device),
             **_tensors_on(device, vars(self)),
         )
+        return moved.with_part(self.part.to(device)) if self.part else moved
 
 
 def _tensors_on(device: torch.device, values: Mapping[str, Any]) -> dict[str, Any]:

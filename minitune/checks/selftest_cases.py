@@ -235,7 +235,7 @@ def _grouped(bench: Bench) -> list[Tensor]:
             stacks: list[Stack] = [matrices]
             if min(outputs, inputs) > 16:  # it is no adapter
                 packed = [FlatNF4.of(NF4Weight.quantize(matrix)) for matrix in matrices]
-                stacks = [matrices.to(bench.dtype), stack_of(packed, len(sizes))]
+                stacks += [matrices.to(bench.dtype), stack_of(packed, len(sizes))]
             for stack in stacks:
                 y, dx = 8 * dy, 8 * x
                 matmul(x, y, stack, bounds, True, 0.5, True)

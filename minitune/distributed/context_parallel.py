@@ -59,7 +59,7 @@ class ContextGroup:
             logits_indices=batch.logits_indices[places] % n_tokens,
             targets=batch.targets[places],
         )
-        return replace(batch, part=Part(own, places, len(batch.targets), self))
+        return batch.with_part(Part(own, places, len(batch.targets), self))
 
     def own(self, x: Tensor) -> Tensor:
         """This rank's slice of the first dimension."""
@@ -130,6 +130,12 @@ class Part:
 
     def to(self, device: torch.device) -> Self:
         return replace(self, batch=self.batch.to(device), places=to_device(self.places, device))
+
+
+def busiest_part(batch: Batch, size: int) -> Batch:
+    """For a trace: the batch as the rank with the most targets has it."""
+    owners = batch.logits_indices // (len(batch.tokens) // size)
+    return ContextGroup(size, rank=int(owners.bincount(minlength=1).argmax())).split(batch)
 
 
 def check_context_parallel(size: int, world_size: int, spec: Spec, name: str) -> None:

@@ -218,6 +218,8 @@ class Model:
         longest = max(map(len, prompts), default=0)
         if longest > spec.max_positions:
             logger.warning(f"A prompt has {longest:,} tokens, and the model was made for {spec.max_positions:,}.")
+        if len(prompts) > 1:  # their KV cache comes before another stage's copies
+            self._samplers = {one: sampler for one, sampler in self._samplers.items() if one == stage}
         return self._sampler(stage, self._trainer(stage)).generate(prompts, self.stops, sampling)
 
     def stream_from(self, prompt: list[int], sampling: Sampling, stage: Stage) -> Generator[str, None, list[int]]:
@@ -306,27 +308,34 @@ class Model:
         return trainer.model.adapters_off if stage == "base" and is_tuned else nullcontext
 
     def _sampler(self, stage: Stage, trainer: Trainer) -> Sampler:
-        """It is kept, and with it the dense copies that it makes."""
-        if stage in self._samplers:
-            return self._samplers[stage]
+        """It is kept, and with it the dense copies that it makes. It gets the memory that the others' leave."""
+        sampler = self._samplers.get(stage) or self._new_sampler(stage, trainer)
+        if stage != "start":
+            self._samplers[stage] = sampler
+        held = {trainer, *(vars(self)[name] for name in ("_tuned", "_base") if name in vars(self))}
+        tensors = [x for one in held for x in (*one.model.parameters(), *one.model.buffers())]
+        in_use = local_bytes(tensors, trainer.ranks.device)
+        in_use += sum(one.copies.n_bytes for one in self._samplers.values() if one.copies and one is not sampler)
+        sampler.memory = trainer.planned.plan.sampling_memory(in_use)
+        return sampler
+
+    def _new_sampler(self, stage: Stage, trainer: Trainer) -> Sampler:
         as_stage = self._as_stage(stage, trainer)
 
         def next_logits(batch: Batch, kv_cache: CacheView) -> torch.Tensor:
             with as_stage(), torch.inference_mode():
                 return trainer.model.next_logits(batch, kv_cache)
 
-        held = {trainer, *(vars(self)[name] for name in ("_tuned", "_base") if name in vars(self))}
-        in_use = sum(local_bytes(one.model.state_dict().values(), trainer.ranks.device) for one in held)
-        in_use += sum(sampler.copies.n_bytes for sampler in self._samplers.values() if sampler.copies)
-        plan = trainer.planned.plan
         device = trainer.ranks.device
-        memory = plan.sampling_memory(in_use)
-        slots = most_slots_on(device.type)
-        sampler = Sampler(trainer.model.eval(), next_logits, device, memory, slots, plan.prefill_tokens)
-        sampler.if_not_finite = str(self._not_finite("logits are", stage))
-        if stage != "start":
-            self._samplers[stage] = sampler
-        return sampler
+        return Sampler(
+            trainer.model.eval(),
+            next_logits,
+            device,
+            memory=0,
+            most_slots=most_slots_on(device.type),
+            prefill_tokens=trainer.planned.plan.prefill_tokens,
+            if_not_finite=str(self._not_finite("logits are", stage)),
+        )
 
     @cached_property
     def _hardware(self) -> Hardware:

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from minitune.errors import UserError
-from minitune.layers.lora import LoRA, join_neighbours, side_by_side
+from minitune.layers.lora import LoRA, group_adapters, side_by_side
 from minitune.ops import fp8
 from minitune.ops.backend import Backend
 from minitune.ops.edits import is_edited, is_stock, reference
@@ -129,7 +129,7 @@ class Call:
         self.widths = [linear.outputs for linear in linears]
         self.weights = [linear.weight for linear in linears]
         self.biases = [linear.bias for linear in linears]
-        self.groups = join_neighbours(adapters, self.backend)
+        self.groups = group_adapters(adapters, self.backend)
         self.adds_to_outputs = any(part is not None for part in (*adapters, *self.biases)) or linears[0].fp8
 
         # So that autograd knows where gradients go: each W, each b, and then the adapters'.

@@ -168,7 +168,7 @@ def gradients_so_far(parameters: Sequence[Tensor]) -> list[Tensor | None]:
     return [gradient if gradient is not None and gradient.is_contiguous() else None for gradient in gradients]
 
 
-def join_neighbours(adapters: Sequence[LoRA | None], backend: Backend) -> list[JoinedLoRA]:
+def group_adapters(adapters: Sequence[LoRA | None], backend: Backend) -> list[JoinedLoRA]:
     """All of the adapters as one, if every layer has one. Under dropout, no two read the same input."""
     loras = [lora for lora in adapters if lora is not None]
     if len(loras) == len(adapters) and not any(map(_drops, loras)):

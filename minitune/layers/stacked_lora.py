@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from minitune.errors import UserError
 from minitune.layers.linear import Linear
 from minitune.layers.lora import LoRA
 
@@ -62,11 +63,15 @@ class StackedLoRA(LoRA):
     def _load_from_state_dict(
         self, given: dict[str, Tensor], prefix: str, metadata: Any, strict: bool, missing: list[str], *_: Any
     ) -> None:
-        for name, matrix in (("A", self.A), ("B", self.B)):
-            if prefix + name in given:
-                matrix.copy_(given[prefix + name])
-            else:
+        for name in "AB":
+            if prefix + name not in given:
                 missing.append(prefix + name)
+            elif hasattr(self.stack[0].all_A, "device_mesh"):  # its rows would be a gathered copy
+                raise UserError(
+                    f"load_state_dict cannot fill {prefix + name}, which is stacked and sharded. Use trainer.load."
+                )
+            else:
+                getattr(self, name).copy_(given[prefix + name])
 
 
 def stack_loras(linears: Sequence[Linear]) -> None:

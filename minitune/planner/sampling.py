@@ -17,7 +17,7 @@ from minitune.models.decoder import Decoder
 from minitune.ops.backend import ONEDNN
 from minitune.ops.nf4 import NF4Weight
 from minitune.planner.gpus import Rates
-from minitune.sampling.sampler import LOGITS_BYTES, most_slots_on
+from minitune.sampling.sampler import most_slots_on, scratch_bytes
 from minitune.training.generation import GATHERED_SHARE, bytes_to_gather
 
 KV_CACHE = "KV cache"
@@ -54,7 +54,7 @@ def plan_sampling(
         parts["gathered weights"] = bytes_to_gather(model)
     cache_memory = max(0, memory - parts.total())
     slot_bytes = config.max_tokens * job.row_bytes + job.state_bytes
-    logits_bytes = model.spec.vocab * LOGITS_BYTES
+    logits_bytes = scratch_bytes(model.spec, job.state_bytes)
 
     # The prompts take at most half of it, or else they are sampled a few at a time.
     prompt_bytes = job.prompt_tokens * job.row_bytes + job.state_bytes

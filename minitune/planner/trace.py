@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from minitune.config import TrainConfig
-from minitune.distributed.context_parallel import ContextGroup
+from minitune.distributed.context_parallel import busiest_part
 from minitune.distributed.ranks import is_sharded, local_shard
 from minitune.hardware import CPU
 from minitune.layers.experts import RoutedExperts, adapters_to_stack
@@ -70,7 +70,7 @@ class Tracer:
 
     def trace(self, workload: Workload, recompute: bool) -> Trace:
         """A step of one pass, in which every block is recomputed, or none."""
-        split = ContextGroup(self.config.context_parallel).split
+        split = partial(busiest_part, size=self.config.context_parallel)
         workload = replace(
             workload, batch=split(workload.batch), held_out=workload.held_out and split(workload.held_out)
         )

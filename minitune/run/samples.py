@@ -13,7 +13,7 @@ from minitune.run.job import Job
 from minitune.sampling.draw import Sampling
 from minitune.trainer import Trainer
 
-MAX_TOKENS = 24  # few, because under FSDP each one gathers the whole model
+MAX_TOKENS = 24  # few, because under FSDP each one may gather the whole model
 MAX_CHARACTERS = 200  # that are shown of a prompt, and of the expected answer
 
 

@@ -28,6 +28,7 @@ from minitune.errors import RunError, UserError, logger
 from minitune.io.progress import ProgressBar
 from minitune.layers.merged import MergedWeights
 from minitune.models.decoder import Decoder
+from minitune.models.spec import Spec
 from minitune.sampling.cuda_graph import GraphedSteps, can_replay, passes_its_check
 from minitune.sampling.draw import Sampling, draw, random_streams
 from minitune.sampling.kv_cache import CacheView, KVCache
@@ -39,6 +40,7 @@ LONGEST_STRETCH = 4096  # new tokens that a slot has room for. An answer that ne
 SLOTS = 64
 GPU_SLOTS = 256
 LOGITS_BYTES = 32  # for each logit, while a token is drawn
+STATE_COPIES = 6  # of an average layer's state, while a recurrent layer takes its step
 
 
 class Drawn(NamedTuple):
@@ -206,7 +208,7 @@ class Sampler:
             return None
 
         slot_rows = max(pause_at[request] - 1 - length_of(prefix) for request, prefix in prefix_of.items())
-        slot_bytes = slot_rows * row_bytes + state_bytes + self.model.spec.vocab * LOGITS_BYTES
+        slot_bytes = slot_rows * row_bytes + state_bytes + scratch_bytes(self.model.spec, state_bytes)
         n_slots = min(len(prefix_of), self.most_slots, (self.memory - shared_bytes) // slot_bytes)
         if n_slots < 1 and not self.has_warned:
             logger.warning(
@@ -218,8 +220,8 @@ class Sampler:
 
     def _bytes_of(self, cache: KVCache) -> int:
         row_bytes, state_bytes = self._sizes
-        logits_bytes = self.model.spec.vocab * LOGITS_BYTES
-        return cache.n_rows * row_bytes + cache.n_states * state_bytes + cache.n_slots * logits_bytes
+        scratch = cache.n_slots * scratch_bytes(self.model.spec, state_bytes)
+        return cache.n_rows * row_bytes + cache.n_states * state_bytes + scratch
 
     @cached_property
     @torch.no_grad()
@@ -231,6 +233,11 @@ class Sampler:
         if not (cache.keys_and_values or cache.states):
             raise UserError("this model cannot generate. Pass its keys and values through context.update_kv_cache.")
         return cache.bytes_per_row, cache.bytes_per_state
+
+
+def scratch_bytes(spec: Spec, state_bytes: int) -> int:
+    """What a slot takes during a step, besides its part of the cache."""
+    return spec.vocab * LOGITS_BYTES + STATE_COPIES * state_bytes // spec.layers
 
 
 def most_slots_on(device_kind: str) -> int:

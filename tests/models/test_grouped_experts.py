@@ -3,6 +3,7 @@
 import copy
 import shutil
 from collections import Counter
+from contextlib import closing
 from functools import partial
 from itertools import accumulate
 from unittest.mock import patch
@@ -11,6 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import minitune
 from minitune import MLP, Linear, LoRA, Objective, RoutedExperts
 from minitune.checks import selftest
 from minitune.checks.choose import checked_backend
@@ -478,6 +480,13 @@ def test_sharded_stacks_resume_from_the_loops_checkpoint_and_the_other_way(job, 
     on_every_rank(config.train, partial(run_with_grouped_experts, config, restart=False))
     assert job.exit_code(*settings) == 0
     assert_all_close(job.saved(), expected, 2e-3)
+
+
+def test_a_sharded_stack_refuses_load_state_dict(base, job):
+    with patch("minitune.weights.source.checked_backend", return_value=FAST):
+        trainer = minitune.Trainer(job.config, f"model.name={base}", "train.shard=all")
+    with closing(trainer), pytest.raises(minitune.UserError, match="stacked and sharded"):
+        trainer.model.load_state_dict(trainer.model.state_dict())
 
 
 def test_a_trainer_stacks_adapters_unless_it_is_given_an_optimizer(base):

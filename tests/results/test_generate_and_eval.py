@@ -278,3 +278,15 @@ def test_on_a_card(trained, dtype):
     model = minitune.load(trained.output, "train.device=cuda", f"model.dtype={dtype}")
     assert [model.generate(row["question"]) for row in ROWS] == [row["answer"] for row in ROWS]
     assert model.evaluate().accuracy == 1
+
+
+def test_two_stages_never_count_on_the_same_memory(job):
+    job.train("model.quantize=nf4")
+    model = minitune.load(job.output)
+    model.generate("a", max_tokens=1)
+    alone = model._samplers["tuned"].memory
+    model.generate("a", max_tokens=1, base=True)
+    model.generate("a", max_tokens=1)
+    assert model._samplers["tuned"].memory < alone and model._samplers["base"].copies.n_bytes
+    list(model.generate_many(["a", "b"], max_tokens=1))
+    assert model._samplers["tuned"].memory == alone and "base" not in model._samplers

@@ -1,6 +1,7 @@
 """One example over several ranks, against the reference code on one."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -67,10 +68,18 @@ def reads_hidden_states(model, batch):
     return per_branch.sqrt().sum() + hidden.square().mean(dim=1).sum(), {"size": hidden.abs().sum()}
 
 
-def test_an_objective_of_ones_own_sees_the_whole_batch(job):
+def changes_its_batch(model, batch):
+    earlier = replace(batch, logits_indices=batch.logits_indices - 1, last_block_segments=batch.segments)
+    return reads_hidden_states(model, earlier)
+
+
+@pytest.mark.parametrize("loss", [reads_hidden_states, changes_its_batch])
+def test_an_objective_of_ones_own_sees_the_whole_batch(job, loss):
     results = []
     for layout in ((), split(2)):
-        minitune.train(job.config, *SGD, *layout, objective=minitune.Objective(reads_hidden_states), restart=True)
+        minitune.train(
+            job.config, *SGD, *layout, "train.share_prefix=false", objective=minitune.Objective(loss), restart=True
+        )
         results.append(outcome(job) | {"size": torch.tensor(job.metrics("size"))})
     assert_all_close(*results, 2e-5)
 
