@@ -141,18 +141,19 @@ def _forward(
         places, key_places, is_real, total, beta = _read_chunk(x, chunk, head, SIZES)
         e, f, kept = _decays(total)
 
+        out = e * tl.dot(_load(x[0], key_places, is_real, keys, SIZES[2]), state, input_precision=PRECISION)
         k = _load(x[1], key_places, is_real, keys, SIZES[2])
         v = _load(x[2], places, is_real, columns, SIZES[3])
         right = beta[:, None] * (v - e * tl.dot(k, state, input_precision=PRECISION))
         written = tl.dot(tl.load(_square(inverse_ptr, here)), right, input_precision=PRECISION)
         _store(written_ptr, (here * CHUNK, own), is_real, columns, SIZES[3], written)
-        end = kept * state + tl.dot(tl.trans(k), f * written, input_precision=PRECISION)
-        _store(ends_ptr, (here * SIZES[2], keys), is_key, columns, SIZES[3], end)
 
-        out = e * tl.dot(_load(x[0], key_places, is_real, keys, SIZES[2]), state, input_precision=PRECISION)
         out += tl.dot(tl.load(_square(scores_ptr, here)), written, input_precision=PRECISION)
         _store(out_ptr, places, is_real, columns, SIZES[3], out)
-        state = end
+
+        k = _load(x[1], key_places, is_real, keys, SIZES[2])  # again, which frees its registers meanwhile
+        state = kept * state + tl.dot(tl.trans(k), f * written, input_precision=PRECISION)
+        _store(ends_ptr, (here * SIZES[2], keys), is_key, columns, SIZES[3], state)
 
 
 @triton.jit(do_not_specialize=["first_run"])

@@ -102,7 +102,7 @@ def test_the_delta_rules_kernels_fit_the_gpu_at_their_real_widths(card, tmp_path
         f"delta_rule._{name}" for name in ("solve", "forward", "backward", "gradients")
     }
     assert not [kernel for kernel in kernels if kernel["shared"] > SHARED_MEMORY_KIB[card] * 1024]
-    assert max(kernel["spilled"] for kernel in kernels) <= 160  # bytes a thread, beside the 1,020 of its registers
+    assert max(kernel["spilled"] for kernel in kernels) <= 96  # bytes a thread, beside the 1,020 of its registers
 
 
 @pytest.mark.slow
