@@ -152,12 +152,12 @@ class Trainer:
                 _add_to(sums, metrics)
                 del loss  # and with it the graph, whose small nodes would fragment a CPU's heap
 
+        own_tokens = sum(len(batch.tokens) for batch in batches) // self._group.size
         counts = {
             "examples": len(examples),
             "tokens": sum(len(example) for example in examples),  # every branch in full
             "supervised_tokens": supervised_tokens(examples),
-            "computed_tokens": sum(self.ranks.all_gather(sum(len(batch.tokens) for batch in batches)))
-            // self._group.size,
+            "computed_tokens": sum(self.ranks.all_gather(own_tokens)),
         }
         return {"loss": 0.0} | self.ranks.add_up(sums) | counts
 

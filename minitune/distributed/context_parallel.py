@@ -18,15 +18,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from minitune.batch import Batch, Segments
+from minitune.batch import Batch
 from minitune.distributed.group import COLLECTIVE_TIMEOUT
 from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, counted
 from minitune.hardware import is_traced, to_device
 from minitune.models.forks import is_ours
 from minitune.models.spec import Spec
-from minitune.ops.attention import attention
-from minitune.ops.backend import Backend
 
 
 @dataclass(frozen=True)
@@ -65,26 +63,18 @@ class ContextGroup:
         """This rank's slice of the first dimension."""
         return x.unflatten(0, (self.size, -1))[self.rank]
 
-    def attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        segments: Segments,
-        scale: float,
-        backend: Backend,
-        window: int | None,
-        slopes: Tensor | None,
-        sinks: Tensor | None,
-    ) -> Tensor:
-        """`attention`, from this rank's tokens to this rank's tokens."""
-        repeats = self.size // math.gcd(self.size, k.shape[1])  # so that every rank gets whole KV heads
+    def tokens_to_heads(self, x: Tensor) -> Tensor:
+        """[tokens / N, heads, width] -> [tokens, heads / N, width]."""
+        repeats = self.size // math.gcd(self.size, x.shape[1])  # so that every rank gets whole KV heads
         if repeats > 1:
-            k, v = (x.repeat_interleave(repeats, dim=1) for x in (k, v))
-        q, k, v = (self._all_to_all(x.unflatten(1, (self.size, -1)).transpose(0, 1)).flatten(0, 1) for x in (q, k, v))
-        slopes, sinks = (None if x is None else self.own(x) for x in (slopes, sinks))
-        out = attention(q, k, v, replace(segments, group=None), scale, backend, window, slopes, sinks)
-        return self._all_to_all(out.unflatten(0, (self.size, -1))).transpose(0, 1).flatten(1, 2)
+            x = x.repeat_interleave(repeats, dim=1)
+        for_each_rank = x.unflatten(1, (self.size, -1)).transpose(0, 1)
+        return self._all_to_all(for_each_rank).flatten(0, 1)
+
+    def heads_to_tokens(self, x: Tensor) -> Tensor:
+        """The other way."""
+        for_each_rank = x.unflatten(0, (self.size, -1))
+        return self._all_to_all(for_each_rank).transpose(0, 1).flatten(1, 2)
 
     def add_up(self, x: Tensor) -> Tensor:
         """The sum of the group's tensors, on each of its ranks."""

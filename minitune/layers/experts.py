@@ -60,9 +60,8 @@ class RoutedExperts(nn.ModuleList):
 
         projections = self.grouped_projections()
         if projections and len(rows):
-            outputs = self._run_together(
-                rows, projections, Groups(bounds, experts_of_rows, projections[0].linears[0].backend)
-            )
+            backend = projections[0].linears[0].backend
+            outputs = self._run_together(rows, projections, Groups(bounds, experts_of_rows, backend))
         else:
             outputs = self._run_in_turn(rows, _sizes(bounds.diff(), len(rows), [] if earlier is None else earlier))
         del rows

@@ -88,7 +88,8 @@ def set_storage(model: Decoder, nf4: bool, fp8: bool = False, mxfp4: bool = Fals
     linears = without_routers(model.linears())
     for linear in linears.values():
         linear.fp8 = fp8
-    stacked = {linear for projection in grouped_projections(model) for linear in projection.linears}
+    projections = grouped_projections(model) if nf4 or mxfp4 else []
+    stacked = {linear for projection in projections for linear in projection.linears}
     for name, linear in linears.items():
         is_mxfp4 = mxfp4 and ".experts." in name
         if (nf4 or is_mxfp4) and isinstance(linear.weight, nn.Parameter) and not linear.weight.requires_grad:

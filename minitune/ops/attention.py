@@ -9,6 +9,7 @@ The fused form takes a tile of queries at a time, keeps only q, k and v, and fin
 does much the same on a GPU in one kernel.
 """
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -42,9 +43,14 @@ def attention(
     `slopes` (ALiBi), each head's scores fall by its slope for every token of distance. With `sinks` (gpt-oss), each
     head has one more score, which is learned and belongs to no key, so the head can attend to nothing at all.
     """
-    if segments.group:  # context parallelism: it comes back here with all the tokens, and a few of the heads
-        out: Tensor = segments.group.attend(q, k, v, segments, scale, backend, window, slopes, sinks)
-        return out
+    group = segments.group
+    if group:  # context parallelism: each rank attends over all the tokens, for a few of the heads
+        q, k, v = map(group.tokens_to_heads, (q, k, v))
+        slopes, sinks = (None if x is None else group.own(x) for x in (slopes, sinks))
+        own_heads = attention(q, k, v, replace(segments, group=None), scale, backend, window, slopes, sinks)
+        own_tokens: Tensor = group.heads_to_tokens(own_heads)
+        return own_tokens
+
     q = segments.select_queries(q)
     learns_slopes = slopes is not None and slopes.requires_grad  # only autograd would give them a gradient
     if not backend.fuses("attention") or learns_slopes:

@@ -121,9 +121,8 @@ class Planner:
         self.goes_by_time = hardware.kind == "cuda"
         self.layers = len(model.blocks)
         self.budget = budget_of(config.train, hardware)
-        self.context_parallel = config.train.context_parallel
-        check_context_parallel(self.context_parallel, ranks.world_size, model.spec, config.model.name)
-        shortcuts = replace(shortcuts_of(model, config.train), context_parallel=self.context_parallel)
+        check_context_parallel(config.train.context_parallel, ranks.world_size, model.spec, config.model.name)
+        shortcuts = replace(shortcuts_of(model, config.train), context_parallel=config.train.context_parallel)
         self.workloads = Workloads(sample, shortcuts, model.backend, ranks.world_size)
         self.meshes = ExitStack()
         self._forget_traces()
@@ -312,9 +311,8 @@ class Planner:
         at_rest = _on_device(plan.trace.at_rest) if self.hardware.kind == "cuda" else plan.trace.at_rest
         memory = plan.sampling_memory(at_rest.total())
         sampling = plan_sampling(self.settings.grpo, job, self.model, self.hardware, memory, plan.layout.shard)
-        return replace(
-            plan, sampling=sampling, peak_bytes=max(plan.peak_bytes, at_rest.total() + sampling.parts.total())
-        )
+        while_sampling = at_rest.total() + sampling.parts.total()
+        return replace(plan, sampling=sampling, peak_bytes=max(plan.peak_bytes, while_sampling))
 
     @cached_property
     def cache_sizes(self) -> tuple[int, int]:

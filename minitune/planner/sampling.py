@@ -18,7 +18,7 @@ from minitune.ops.backend import ONEDNN
 from minitune.ops.nf4 import NF4Weight
 from minitune.planner.gpus import Rates
 from minitune.sampling.sampler import most_slots_on, scratch_bytes
-from minitune.training.generation import GATHERED_SHARE, bytes_to_gather
+from minitune.training.generation import bytes_kept_whole
 
 KV_CACHE = "KV cache"
 
@@ -50,19 +50,19 @@ def plan_sampling(
 ) -> SamplingPlan:
     """`memory` is what is spare. It goes to a sharded model's whole weights, then the cache, and then dense copies."""
     parts: Counter[str] = Counter()
-    if is_sharded and bytes_to_gather(model) <= GATHERED_SHARE * memory:
-        parts["gathered weights"] = bytes_to_gather(model)
+    if is_sharded:
+        parts += Counter({"gathered weights": bytes_kept_whole(model, memory)})  # which leaves out a zero
     cache_memory = max(0, memory - parts.total())
     slot_bytes = config.max_tokens * job.row_bytes + job.state_bytes
-    logits_bytes = scratch_bytes(model.spec, job.state_bytes)
+    slot_scratch = scratch_bytes(model.spec, job.state_bytes)
 
     # The prompts take at most half of it, or else they are sampled a few at a time.
     prompt_bytes = job.prompt_tokens * job.row_bytes + job.state_bytes
     together = max(1, min(job.n_prompts, cache_memory // 2 // prompt_bytes))
     most_slots = min(together * config.samples, most_slots_on(hardware.kind))
-    slots = max(1, min(most_slots, (cache_memory - together * prompt_bytes) // (slot_bytes + logits_bytes)))
+    slots = max(1, min(most_slots, (cache_memory - together * prompt_bytes) // (slot_bytes + slot_scratch)))
     parts[KV_CACHE] = together * prompt_bytes + slots * slot_bytes
-    parts["logits"] = slots * logits_bytes
+    parts["logits"] = slots * slot_scratch
 
     n_weights = model.head.numel() + sum(linear.inputs * linear.outputs for linear in model.linears().values())
     dense_bytes = n_weights * model.dtype.itemsize

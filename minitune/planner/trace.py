@@ -70,10 +70,9 @@ class Tracer:
 
     def trace(self, workload: Workload, recompute: bool) -> Trace:
         """A step of one pass, in which every block is recomputed, or none."""
-        split = partial(busiest_part, size=self.config.context_parallel)
-        workload = replace(
-            workload, batch=split(workload.batch), held_out=workload.held_out and split(workload.held_out)
-        )
+        group_size = self.config.context_parallel
+        held_out = workload.held_out and busiest_part(workload.held_out, group_size)
+        workload = replace(workload, batch=busiest_part(workload.batch, group_size), held_out=held_out)
         is_usual = self.objective == Objective() and not edited_ops()
         with self._fake_mode, nullcontext() if is_usual else InventedValues(), self.tracker:
             if self.root is None:

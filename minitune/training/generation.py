@@ -39,9 +39,10 @@ class Writer:
         self.ranks = ranks
         self.is_sharded = is_sharded
         model = root.model
-        self.gathers_once = is_sharded and all(ranks.all_gather(bytes_to_gather(model) <= GATHERED_SHARE * memory))
+        gathered = bytes_kept_whole(model, memory) if is_sharded else 0
+        self.gathers_once = is_sharded and all(ranks.all_gather(gathered > 0))
         if self.gathers_once:
-            memory -= bytes_to_gather(model)
+            memory -= gathered
         slots = most_slots_on(ranks.device.type)
         self.sampler = Sampler(model, self._next_logits, ranks.device, memory, slots, prefill_tokens)
 
@@ -121,7 +122,13 @@ def bytes_at_rest(model: Decoder, device: torch.device) -> int:
     return weights + COPIES_OF_TRAINED * local_bytes(trained, device)
 
 
-def bytes_to_gather(model: Decoder) -> int:
+def bytes_kept_whole(model: Decoder, memory: int) -> int:
+    """What a sharded model takes of the spare `memory` to stay gathered while it samples, or 0 if that is too much."""
+    n_bytes = _bytes_to_gather(model)
+    return n_bytes if n_bytes <= GATHERED_SHARE * memory else 0
+
+
+def _bytes_to_gather(model: Decoder) -> int:
     """What FSDP shards, whole. In full fine-tuning it is gathered in the activations' type."""
     if all(parameter.requires_grad for parameter in model.parameters()):
         return sum(parameter.numel() for parameter in model.parameters()) * model.dtype.itemsize

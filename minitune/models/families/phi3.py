@@ -107,9 +107,8 @@ class Phi3Spec(LlamaSpec):
             segments = context.segments
             n_rows = sum(segments.query_lengths)
             is_long = segments.cu_seqlens_k.diff() > self.rotary.trained_length
-            row_is_long = segments.own_tokens(
-                is_long.repeat_interleave(segments.cu_seqlens_q.diff(), output_size=n_rows)
-            )
+            for_all_rows = is_long.repeat_interleave(segments.cu_seqlens_q.diff(), output_size=n_rows)
+            row_is_long = segments.own_tokens(for_all_rows)
         return replace(context, angles=self.rotary.tables_for(positions, row_is_long))
 
 
