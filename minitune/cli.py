@@ -170,12 +170,12 @@ def _preview(args: argparse.Namespace) -> int:
     config = read_config(args.config, args.overrides)
     if args.eval and config.data.eval is None:
         raise UserError("--eval needs held-out data. Set data.eval.")
-    from minitune.data.dataset import load_dataset
+    from minitune.data.dataset import load_for
     from minitune.data.preview import preview
     from minitune.store.earlier import open_source, with_base
 
     source = open_source(with_base(config))
-    data = load_dataset(config.data, source.encoder(), config.train.seed, config.train.objective)
+    data = load_for(config, source.encoder())
     preview(data.eval if args.eval else data.train, source.tokenizer, args.limit, args.json, data.form)
     return 0
 
@@ -200,6 +200,9 @@ def _generate_arguments(parser: argparse.ArgumentParser) -> None:
     either = parser.add_mutually_exclusive_group()
     either.add_argument("--prompt", metavar="TEXT", help="with neither this nor --file, it is a chat")
     either.add_argument("--file", metavar="FILE", help="prompts, one a line in a .txt, or rows as in the training data")
+    to_help = "write --file's rows with their answers, as .csv, .tsv, .jsonl or .parquet"
+    parser.add_argument("--to", type=Path, metavar="FILE", help=to_help)
+    parser.add_argument("--overwrite", action="store_true", help="replace the file that --to names")
     column_help = "a column of data.prompt or data.system; may be repeated"
     parser.add_argument("--column", action="append", default=[], metavar="NAME=TEXT", help=column_help)
     parser.add_argument("--tools", type=Path, metavar="FILE", help="JSON: the tools that the model may call")
@@ -217,6 +220,8 @@ def _generate(args: argparse.Namespace) -> int:
     for word in args.overrides:
         if "=" not in word:
             raise UserError(f"{word}: expected key=value, as in train.device=cpu. A prompt follows --prompt.")
+    if args.to and args.file is None:
+        raise UserError("--to writes the answers to a file of prompts. Name that with --file.")
     from minitune.inference.generate import Options, generate, read_tools_file
     from minitune.inference.model import Model
     from minitune.sampling.draw import Sampling
@@ -224,7 +229,7 @@ def _generate(args: argparse.Namespace) -> int:
     sampling = Sampling(args.max_tokens, args.temperature, args.top_k, args.top_p, args.seed)
     model = Model(args.run, args.overrides)
     tools = read_tools_file(args.tools) if args.tools else None
-    options = Options(sampling, args.compare, args.show_prompt, tools)
+    options = Options(sampling, args.compare, args.show_prompt, tools, args.to and args.to.expanduser(), args.overwrite)
     generate(model, args.prompt, args.file, args.column, options)
     return 0
 
@@ -235,6 +240,8 @@ def _eval_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--worst", type=_count, default=5, metavar="N", help="examples and wrong answers to list (default: 5)"
     )
+    plot_help = "with eval.labels, where to draw the confusion matrix (default: confusion.png)"
+    parser.add_argument("--plot", type=Path, default=Path("confusion.png"), metavar="FILE", help=plot_help)
     parser.add_argument("--json", action="store_true", help="one line of JSON")
     parser.set_defaults(action=_evaluate)
 
@@ -244,7 +251,7 @@ def _evaluate(args: argparse.Namespace) -> int:
     from minitune.inference.model import Model
 
     model = Model(args.run, args.overrides)
-    show_scores(model, args.data, args.worst, args.json)
+    show_scores(model, args.data, args.worst, args.json, args.plot.expanduser())
     return 0
 
 

@@ -31,7 +31,7 @@ def test_defaults(tmp_path):
             "quantize": "auto",
             "fp8": False,
         },
-        "eval": {"metrics": (), "max_tokens": "auto", "best": None, "patience": None},
+        "eval": {"metrics": (), "max_tokens": "auto", "best": None, "patience": None, "labels": None},
         "lora": {"rank": 16, "alpha": 32, "dropout": 0.0, "targets": "all", "also_train": ()}
         | {"rslora": False, "dora": False},
         "data": dict.fromkeys(["eval", "prompt", "response", "reasoning", "text", "system", "weight", "messages"])

@@ -35,7 +35,7 @@ TRAIN = ["batch_size=3", "epochs=2", "steps=null", "lr=auto", "warmup_ratio=0.5"
 TRAIN += ["max_grad_norm=null", "shuffle=false", "seed=7", "eval_every=1", "samples=1", "report_to=[]", "save_every=1"]
 TRAIN += ["save_every=30min", "max_time=2h", "devices=all", "devices=2", "micro_tokens=64", "memory=22GiB", "keep=1"]
 TRAIN += ["context_parallel=1"]
-EVAL = ["metrics=exact_match", "max_tokens=3", "best=eval_loss", "patience=3"]
+EVAL = ["metrics=exact_match", "max_tokens=3", "best=eval_loss", "patience=3", "labels=auto"]
 # These do not apply to SFT. tests/preferences/ and tests/grpo/ have what they do.
 PREFERENCE = [
     "beta=0.2",

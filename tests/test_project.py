@@ -17,7 +17,7 @@ ORDER = ["errors", "io", "hardware", "batch", "config", "data", "kernels", "ops"
 ORDER += ["distributed", "checks", "weights", "scorers", "training", "store", "planner", "trainer", "run", "export"]
 ORDER += ["inference", "api", "cli"]
 MODELS = {"kernels", "ops", "layers", "models", "sampling"}
-SHIPPED = (".py", ".yaml", ".jsonl")
+SHIPPED = (".py", ".yaml", ".jsonl", ".csv")
 REFERENCES = ["transformers", "peft", "trl", "bitsandbytes", "accelerate"]
 ENTRIES = {
     "train.py": [sys.executable, "train.py"],

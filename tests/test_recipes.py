@@ -358,6 +358,7 @@ def test_every_recipe_is_listed():
     assert {path.stem for path in ROOT.glob("configs/*.yaml")} == {
         *RECIPES,
         "quickstart",
+        "quickstart-classify",
         "quickstart-dpo",
         "quickstart-grpo",
         "gsm8k-grpo",

@@ -27,6 +27,7 @@ from minitune.io.files import read_text
 __all__ = ["KEYS", "config_as_yaml", "read_config", "set_value"]
 
 REQUIRED = {"model.name": "a hub id or a folder", "data.train": "a file, a folder or a hub data set"}
+NEED_HELD_OUT = ("eval.metrics", "eval.max_tokens", "eval.best", "eval.patience")
 MOST_PROBLEMS = 50
 SAMPLE_PATH = re.compile(r"^(?P<key>  \w+: )configs/(?P<path>\S+)$", re.MULTILINE)  # in a recipe
 
@@ -42,7 +43,7 @@ def read_config(
     for override in overrides:
         setting = parse_override(override)
         if setting.key == "data.eval" and setting.raw is None:  # the file's scorers go with the data that they judge
-            settings = {key: one for key, one in settings.items() if not (key.startswith("eval.") and one.where)}
+            settings = {key: one for key, one in settings.items() if not (key in NEED_HELD_OUT and one.where)}
         settings[setting.key] = setting
 
     values: dict[str, Any] = {"output": _default_output(origin)}

@@ -27,12 +27,13 @@ from minitune.config.kinds import (
     Variables,
 )
 from minitune.config.objectives import AUTO_LR, GrpoConfig, PreferenceConfig
-from minitune.errors import UserError, logger, suggest
+from minitune.errors import UserError, counted, logger, suggest
 
 SECONDS_PER_UNIT = {"s": 1, "min": 60, "m": 60, "h": 3600, "d": 86400}
 POWER_OF_PREFIX = {"k": 1, "m": 2, "g": 3, "t": 4}
 TRACKER_NAMES = ("tensorboard", "wandb")
 USUAL_LENGTH = 2048  # what `data.max_length: auto` is for plain text's windows, and for a plan with no data
+MOST_LABELS = 1000
 SHAPE_KEYS = ("prompt", "response", "reasoning", "text", "messages", "chosen", "rejected")
 
 
@@ -279,6 +280,16 @@ class EvalConfig:
     max_tokens: Auto | Count = "auto"
     best: str | None = None
     patience: Count | None = None
+    labels: Auto | tuple[str, ...] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.labels, tuple):
+            return
+        names = {label.strip() for label in self.labels} - {""}
+        if len(names) < len(self.labels):
+            raise UserError("eval.labels has a label twice, or an empty one. List each once.")
+        if not 2 <= len(names) <= MOST_LABELS:
+            raise UserError(f"eval.labels has {counted(len(names), 'label')}. List from 2 to {MOST_LABELS:,}.")
 
 
 @dataclass(frozen=True)
@@ -308,6 +319,9 @@ class Config:
         for key in ("eval_every", "samples"):
             if getattr(self.train, key) and self.data.eval is None:
                 raise UserError(f"train.{key} needs held-out data. Set data.eval, or remove train.{key}.")
+
+    def with_labels(self, labels: tuple[str, ...] | None) -> Self:
+        return replace(self, eval=replace(self.eval, labels=labels))
 
     def check_eval(self) -> None:
         """For training. `minitune eval` may be given its data later."""

@@ -75,6 +75,7 @@ class Examples(Sequence[Example]):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.order: NDArray[np.int64] | None = None
+        self.source_names: list[str] = []  # only if its sources are to be reported one by one
         self.about = read_json(folder / "about.json")
         self.entries = _mapped(folder / "index.bin", INDEX)
         self.tokens = _mapped(folder / "tokens.bin", TOKEN)
@@ -136,6 +137,12 @@ class Examples(Sequence[Example]):
         """For each example, its source's place in the config's list."""
         ends = np.cumsum(self.about["source_sizes"])  # a folder has one source after another
         return np.searchsorted(ends, self.places(), side="right")
+
+    def by_source(self) -> dict[str, Self]:
+        """Those of each of `source_names` that has any."""
+        numbers = self.source_numbers()
+        parts = {name: self.at(self.places()[numbers == number]) for number, name in enumerate(self.source_names)}
+        return {name: part for name, part in parts.items() if part}
 
     def one_of_each_kind(self) -> list[Example]:
         """Between them, their rows have every column, and an expected answer if any row has one."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib import metadata
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from minitune.batch import Example
-from minitune.config import DataConfig, as_sources
+from minitune.config import Config, DataConfig, Source, as_sources
 from minitune.config.row_forms import ROW_FORMS, check_mappings
 from minitune.config.settings import SHAPE_KEYS
 from minitune.data.cache import Examples, Prepared, entry_folder, open_cache, write_cache
@@ -36,7 +37,7 @@ class Dataset:
     """A run's examples, and what it must know about them."""
 
     train: Examples
-    eval: Sequence[Example]
+    eval: Examples
     longest: int  # branch, in tokens
     hashes: dict[str, str]  # of the train and the eval examples, in order. A run resumes only on the same ones.
     report: str = ""
@@ -48,7 +49,7 @@ class Dataset:
     @property
     def parts(self) -> list[Examples]:
         """The training examples, and the held-out ones if there are any."""
-        return [self.train, self.eval] if isinstance(self.eval, Examples) else [self.train]
+        return [self.train, self.eval] if self.eval else [self.train]
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,14 @@ class Wanted:
     with_rows: bool  # for scorers. They take as much room as the tokens.
 
 
+def load_for(config: Config, encoder: Encoder, columns: Sequence[str] = ()) -> Dataset:
+    """A run's data, as its objective and its evaluation need it."""
+    asks_questions = bool(config.eval.metrics or config.train.samples)
+    all_with_rows = bool(config.eval.labels)
+    seed = config.train.seed
+    return load_dataset(config.data, encoder, seed, config.train.objective, columns, asks_questions, all_with_rows)
+
+
 def load_dataset(
     config: DataConfig,
     encoder: Encoder,
@@ -67,22 +76,24 @@ def load_dataset(
     objective: str = "sft",
     columns: Sequence[str] = (),
     with_rows: bool = False,
+    all_with_rows: bool = False,
 ) -> Dataset:
     """`columns`, and `config.weight` if it is set, are read from each row as numbers, into `Example.columns`.
 
-    The held-out examples have their rows if they are wanted `with_rows`, and GRPO's prompts always have them.
+    The held-out examples have their rows if they are wanted `with_rows`, and the others too if `all_with_rows`.
+    Prompts always have them.
     """
     check_mappings(config, objective)
     form = ROW_FORMS[objective]
     numbers = NumericColumns(tuple(columns), config.weight)
     is_split = isinstance(config.eval, float)
 
-    train = _load("data.train", config, encoder, Wanted(form, numbers, with_rows and is_split))
+    train = _load("data.train", config, encoder, Wanted(form, numbers, all_with_rows or (with_rows and is_split)))
     held_out = None
     if isinstance(config.eval, float):  # before any is repeated, so that no copy of a held-out example is trained on
         train, held_out = map(train.at, split(train.prompt_groups(), config.eval, seed))
     elif config.eval:
-        wanted = Wanted(form, replace(numbers, weight_is_optional=True), with_rows)
+        wanted = Wanted(form, replace(numbers, weight_is_optional=True), with_rows or all_with_rows)
         held_out = _load("data.eval", config, encoder, wanted)
     train = _repeated(train, [source.repeat for source in as_sources(config.train)], seed)
     if config.weight is not None:
@@ -94,7 +105,7 @@ def load_dataset(
     logger.info(said)
     longest = max(int(part.column("longest").max()) for part in (train, held_out) if part)
     hashes = {"train": _hash(train), "eval": _hash(held_out) if held_out else ""}
-    return Dataset(train, held_out or [], longest, hashes, said)
+    return Dataset(train, held_out or train.at(np.zeros(0, dtype=np.int64)), longest, hashes, said)
 
 
 def load_held_out(
@@ -177,7 +188,18 @@ def _load(key: str, config: DataConfig, encoder: Encoder, wanted: Wanted) -> Exa
     folder = entry_folder(_fingerprint(sources, encoder, wanted))
     examples = open_cache(folder) or _prepare(key, sources, encoder, wanted, folder)
     encoder.check_in_vocabulary(*examples.about["largest"])
+    if key == "data.eval" and isinstance(config.eval, str | tuple) and len(sources) > 1:
+        examples.source_names = _short_names(as_sources(config.eval))
     return examples
+
+
+def _short_names(sources: Sequence[Source]) -> list[str]:
+    """`general` for data/general.jsonl. If two would be alike, all are numbered."""
+    names = [source.subset or Path(source.path).name.partition(".")[0] for source in sources]
+    names = [re.sub(r"[^\w-]", "", name) or "data" for name in names]
+    if len(set(names)) == len(names):
+        return names
+    return [f"{name}-{number}" for number, name in enumerate(names, start=1)]
 
 
 def _prepare(key: str, sources: list[SourceFiles], encoder: Encoder, wanted: Wanted, folder: Path) -> Examples:

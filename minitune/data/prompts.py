@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from minitune.config import DataConfig, Source, as_sources
 from minitune.config.settings import SHAPE_KEYS
@@ -10,11 +10,11 @@ from minitune.data.encoder import Encoder
 from minitune.data.files.readers import extension_of, read_records
 from minitune.data.files.record import Record, column_spellings, folded, peek_records
 from minitune.data.files.sources import DataFile, find_files
-from minitune.data.messages import Chat, Text
+from minitune.data.messages import Chat, Row, Text
 from minitune.data.notes import Notes
 from minitune.data.questions import PromptFormat, Question, prompts_of
 from minitune.data.rows.cells import Cells
-from minitune.data.rows.fields import Place
+from minitune.data.rows.fields import Place, is_empty
 from minitune.data.rows.reader import RowReader
 from minitune.data.rows.tools import read_tools
 from minitune.data.typed_columns import TYPED, Columns, TypedColumns
@@ -22,6 +22,13 @@ from minitune.errors import UserError, logger
 
 Prompt = str | list[dict[str, Any]] | Columns  # a text, a chat's messages, or a row
 Tools = list[dict[str, Any]]
+
+
+class FileRow(NamedTuple):
+    """One row of a file of prompts."""
+
+    question: Question  # with no tokens, if its prompt is empty
+    cells: dict[str, Any]  # all of them, as the file has them
 
 
 class Prompts:
@@ -49,9 +56,12 @@ class Prompts:
         """What a server must give the template."""
         return {**self.config.template_vars, **self.switches}
 
-    def encode(
+    def encode(self, prompt: Prompt, columns: Columns | None = None, tools: Tools | None = None) -> list[int]:
+        return self.question(prompt, columns, tools=tools).tokens
+
+    def question(
         self, prompt: Prompt, columns: Columns | None = None, strict: bool = False, tools: Tools | None = None
-    ) -> list[int]:
+    ) -> Question:
         """A text is wrapped, and a row is read as a file's is. Messages are taken as they are, but for the system turn.
 
         `columns` fill data.prompt and data.system. With `strict`, a text that leaves too many of them empty is refused.
@@ -59,16 +69,14 @@ class Prompts:
         columns = columns or {}
         self.typed.check(columns)
         if isinstance(prompt, Mapping):
-            return self._encode_row(prompt, columns, tools)
+            return self._of_row(prompt, columns, tools)
         if not isinstance(prompt, str):
-            return self.encode_messages(prompt, columns, tools)
+            return self.of_messages(prompt, columns, tools)
 
         text, row = self.wrap(prompt, columns, strict)
         if self.is_chat:
-            return self.encode_messages([{"role": "user", "content": text}], row, tools)
-        if self.is_plain:
-            return self._tokens(Text("", prompt), TYPED, tools)
-        return self._tokens(Text(text, ""), TYPED, tools)
+            return self.of_messages([{"role": "user", "content": text}], row, tools)
+        return self._asked(Row([Text("", prompt) if self.is_plain else Text(text, "")]), TYPED, tools)
 
     def wrap(self, text: str, columns: Columns, strict: bool = False) -> tuple[str, Columns]:
         """The text inside data.prompt, and the row that was made to fill it."""
@@ -88,13 +96,13 @@ class Prompts:
             return text + "\n\n", row  # as Alpaca's rows get
         return text, row
 
-    def encode_messages(self, messages: list[dict[str, Any]], row: Columns, tools: Tools | None = None) -> list[int]:
+    def of_messages(self, messages: list[dict[str, Any]], row: Columns, tools: Tools | None = None) -> Question:
         """`row` fills data.system."""
         record = Record(1, {"messages": messages, "system": self.typed.system(row)})
         reader = self._reader(replace(self.without_mapping, system=None))
-        return self._question(reader, Cells(record, TYPED, Notes()), tools).tokens
+        return self._question(reader, Cells(record, TYPED, Notes()), tools)
 
-    def _encode_row(self, row: Columns, columns: Columns, tools: Tools | None) -> list[int]:
+    def _of_row(self, row: Columns, columns: Columns, tools: Tools | None) -> Question:
         if not row or not all(isinstance(name, str) for name in row):
             raise UserError('a dict as the prompt gives columns by name, as in {"question": "Why?"}.')
         record = _with_columns(Record(1, dict(row)), columns)
@@ -104,9 +112,9 @@ class Prompts:
         if "system" in reader.mapping:
             record = _with_columns(record, self.typed.empty_system_columns(record.columns))
         reader.begin_file(TYPED, [record])
-        return self._question(reader, Cells(record, TYPED, Notes()), tools).tokens
+        return self._question(reader, Cells(record, TYPED, Notes()), tools)
 
-    def of_file(self, path: str, columns: Columns | None = None, tools: Tools | None = None) -> Iterator[Question]:
+    def of_file(self, path: str, columns: Columns | None = None, tools: Tools | None = None) -> Iterator[FileRow]:
         """A text file has a prompt on each line, and any other is read as data is.
 
         `columns` and `tools` are for the rows that lack them. A question keeps the columns that it is not made of.
@@ -119,7 +127,7 @@ class Prompts:
         for line in notes.lines():
             logger.warning(line)
 
-    def _read_file(self, file: DataFile, columns: Columns, tools: Tools | None, notes: Notes) -> Iterator[Question]:
+    def _read_file(self, file: DataFile, columns: Columns, tools: Tools | None, notes: Notes) -> Iterator[FileRow]:
         readers = [self._reader(config) for config in (self.config, self.without_mapping, *self.other_mappings)]
         usable = {column for reader in readers for column in reader.usable_columns}
         first, records = peek_records(read_records(file, usable, notes, self.config.encoding))
@@ -134,18 +142,32 @@ class Prompts:
         first = [_with_columns(record, columns) for record in first]
         reader = self._reader_for(first)
         reader.begin_file(f"{file.name}:{first[0].line}", first)
+        prompt_columns = reader.prompt_columns()
         for record in records:
             cells = Cells(_with_columns(record, columns), f"{file.name}:{record.line}", notes)
-            question = self._question(reader, cells, tools)
+            if prompt_columns and not record.problem and all(is_empty(cells.peek(name)) for name in prompt_columns):
+                cells.note("the prompt is empty, so it gets no answer.")
+                question = Question(cells.source, [], "", None, {})
+            else:
+                question = self._question(reader, cells, tools)
             others = {name: cell for name, cell in record.columns.items() if name not in cells.taken}
-            yield replace(question, columns=others)
+            yield FileRow(replace(question, columns=others), record.columns)
 
     def _question(self, reader: RowReader, cells: Cells, tools: Tools | None) -> Question:
         """The prompt of the row's last answer, which is the expected one."""
         row = replace(reader.read(cells), expected=None)
         (prompt,) = prompts_of(row, self.encoder, cells.source, last_only=True)
-        question = Question.of(prompt, cells.source, self._tokens(prompt.conversations[0], cells.source, tools))
-        return replace(question, tools=question.tools or self._read_tools(tools))
+        return self._asked(prompt, cells.source, tools)
+
+    def _asked(self, row: Row, source: str, tools: Tools | None) -> Question:
+        (prompt,) = row.conversations
+        if isinstance(prompt, Chat):
+            chat = Chat(prompt.messages, prompt.tools or self._read_tools(tools), self.switches | prompt.variables)
+            return Question.of(replace(row, conversations=[chat]), source, self.encoder.prompt(chat, source))
+        if tools:
+            raise UserError("tools: this prompt goes through no chat template, which would list them. Leave them out.")
+        text = prompt.prompt if self.keeps_space else prompt.prompt.removesuffix(" ")
+        return Question.of(row, source, self.encoder.prompt(Text("", text or prompt.answer), source))
 
     def _reader(self, config: DataConfig) -> RowReader:
         return RowReader(replace(config, chosen=None, rejected=None), self.encoder.template, "prompts", self.columns)
@@ -167,25 +189,18 @@ class Prompts:
 
     def _read_lines(
         self, parts: Iterable[Record], name: str, columns: Columns, tools: Tools | None
-    ) -> Iterator[Question]:
+    ) -> Iterator[FileRow]:
         text = "".join(part.columns["text"] for part in parts)
         for number, line in enumerate(text.split("\n"), start=1):
             prompt = line.rstrip("\r")
             if prompt.strip():
-                tokens = self.encode(prompt, columns, strict=True, tools=tools)
-                yield Question(f"{name}:{number}", tokens, prompt, None, {}, tools=self._read_tools(tools))
+                question = self.question(prompt, columns, strict=True, tools=tools)
+                yield FileRow(
+                    replace(question, source=f"{name}:{number}", prompt=prompt, columns={}), {"prompt": prompt}
+                )
 
     def _read_tools(self, tools: Tools | None) -> Tools | None:
         return read_tools(tools, Place(Cells(Record(1, {}), "tools", Notes()), self.config))
-
-    def _tokens(self, prompt: Chat | Text, source: str, tools: Tools | None) -> list[int]:
-        if isinstance(prompt, Chat):
-            chat = Chat(prompt.messages, prompt.tools or self._read_tools(tools), self.switches | prompt.variables)
-            return self.encoder.prompt(chat, source)
-        if tools:
-            raise UserError("tools: this prompt goes through no chat template, which would list them. Leave them out.")
-        text = prompt.prompt if self.keeps_space else prompt.prompt.removesuffix(" ")
-        return self.encoder.prompt(Text("", text or prompt.answer), source)
 
 
 def _with_columns(record: Record, columns: Columns) -> Record:

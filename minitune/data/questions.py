@@ -2,13 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NotRequired, Self, TypedDict
 
 import numpy as np
 
 from minitune.batch import Example
+from minitune.data.cache import Examples
 from minitune.data.encoder import Encoder
 from minitune.data.messages import Chat, Message, Row, Text
 from minitune.data.notes import Notes
@@ -37,6 +38,8 @@ class Question:
     columns: dict[str, Any]
     n_calls: int = 0  # of tools, in the expected answer
     tools: list[dict[str, Any]] | None = None
+    conversation: Chat | Text | None = None  # what `tokens` were made from, unless the row had only tokens
+    dataset: str = ""  # which of data.eval's sources it is from, if there are several
 
     @classmethod
     def of(cls, row: Row, source: str, tokens: list[int]) -> Self:
@@ -50,7 +53,7 @@ class Question:
         else:
             prompt = [{key: value for key, value in turn.items() if key != "weight"} for turn in conversation.messages]
         tools = conversation.tools if isinstance(conversation, Chat) else None
-        return cls(source, tokens, prompt, row.expected, row.columns, row.n_calls, tools)
+        return cls(source, tokens, prompt, row.expected, row.columns, row.n_calls, tools, conversation)
 
     @property
     def prompt_text(self) -> str:
@@ -116,11 +119,12 @@ def questions_of(example: Example, encoder: Encoder, form: str) -> Iterator[Ques
             yield Question.of(prompt, example.source, tokens)
 
 
-def find_questions(examples: Sequence[Example], encoder: Encoder, form: str) -> list[Question]:
+def find_questions(examples: Examples, encoder: Encoder) -> list[Question]:
     questions = []
     n_without = 0
-    for example in examples:
-        own = list(questions_of(example, encoder, form))
+    for example, number in zip(examples, examples.source_numbers(), strict=True):
+        dataset = examples.source_names[number] if examples.source_names else ""
+        own = [replace(one, dataset=dataset) for one in questions_of(example, encoder, examples.form)]
         if len(own) > 1:
             own = [replace(one, source=f"{one.source} (answer {i})") for i, one in enumerate(own, start=1)]
         questions += own
@@ -128,8 +132,8 @@ def find_questions(examples: Sequence[Example], encoder: Encoder, form: str) -> 
 
     if not questions:
         raise UserError(
-            "eval.metrics: no held-out row has a prompt and an answer, so there is nothing to ask the model. "
-            "Set data.prompt and data.response, or remove eval.metrics."
+            "no held-out row has a prompt and an answer, so there is nothing to ask the model. "
+            "Set data.prompt and data.response, or remove eval.metrics and eval.labels."
         )
     if n_without:
         logger.warning(f"eval.metrics leaves out {counted(n_without, 'example')} with no prompt to answer.")

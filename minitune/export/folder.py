@@ -51,7 +51,8 @@ def export(origin: Origin, prompts: Prompts, stops: list[int], to: Path, base: s
         write_model_config(folder, merger.model, source.files, source.tokenizer.bos, stops)
         save_tokenizer(folder, source.tokenizer, template, defaults=prompts.variables)
         write_text(folder / CARD, model_card(origin, prompts, stops, base))
-        write_prompt_settings(folder, source.config.data, origin.prompts, hash_of(folder / CARD))
+        config = source.config
+        write_prompt_settings(folder, config.data, origin.prompts, hash_of(folder / CARD), labels=config.eval.labels)
     merger.report_drift()
     return to
 

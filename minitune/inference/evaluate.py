@@ -1,18 +1,24 @@
 """What `minitune eval` prints."""
 
+import importlib.util
 import json
+from collections import Counter
+from pathlib import Path
 from typing import Any
 
-from minitune.errors import UserError, counted, logger, printable
+from minitune.errors import UserError, counted, first_line, logger, printable
 from minitune.inference.model import Model
 from minitune.inference.scores import Scores
 from minitune.io.progress import aligned
+from minitune.run import plot
+from minitune.scorers.confusion import Confusion
 from minitune.scorers.judge import Answer
 
+MOST_COLUMNS = 12  # of a confusion matrix in the terminal
 MAX_CHARACTERS = 300  # that are shown of a prompt or an answer
 
 
-def show_scores(model: Model, data: str | None, n_listed: int, as_json: bool) -> None:
+def show_scores(model: Model, data: str | None, n_listed: int, as_json: bool, picture: Path) -> None:
     scores = _score_each_stage(model, data)
     reference = scores.get("start" if model.origin.start else "base")
     scores = {
@@ -20,6 +26,8 @@ def show_scores(model: Model, data: str | None, n_listed: int, as_json: bool) ->
     }
     last = list(scores.values())[-1]
     worst = sorted(range(len(last.examples)), key=lambda i: -last.examples[i][1])[:n_listed]
+    if last.confusion:
+        _draw(last.confusion, picture)
     if as_json:
         print(json.dumps(_as_json(scores, last, worst), allow_nan=False))
         return
@@ -28,6 +36,8 @@ def show_scores(model: Model, data: str | None, n_listed: int, as_json: bool) ->
         _show_losses(model, scores, worst)
     if last.answers:
         _show_means(scores, len(last.answers))
+        if last.confusion:
+            _show_confusion(last.confusion)
         _show_wrong(_wrong(last), n_listed)
     else:
         print("\nToken accuracy does not say how many whole answers are right. For that, add eval.metrics=exact_match.")
@@ -38,7 +48,11 @@ def _show_losses(model: Model, scores: dict[str, Scores], worst: list[int]) -> N
     print(f"{counted(len(last.examples), 'example')}, {counted(last.tokens, 'supervised token')}\n")
     print(f"{'':<8}{'loss':>8}{'perplexity':>13}{'token accuracy':>17}")
     for label, one in scores.items():
-        print(f"{label:<8}{_figure(one.loss, 8, 4)}{_figure(one.perplexity, 13, 3)}{one.accuracy:>17.1%}")
+        print(f"{label:<8}{_losses(one)}")
+    for name in last.sources:
+        print(f"\nOn {name}:")
+        for label, one in scores.items():
+            print(f"{label:<8}{_losses(one.sources[name])}")
     if model.origin.start:
         print("\nbase is the raw model, with no adapter.")
         if "start" in scores:
@@ -51,6 +65,10 @@ def _show_losses(model: Model, scores: dict[str, Scores], worst: list[int]) -> N
     for i in worst:
         losses = "".join(_figure(one.examples[i][1], 8, 4) for one in scores.values())
         print(f"{losses}  {printable(last.examples[i][0])}")
+
+
+def _losses(scores: Scores) -> str:
+    return f"{_figure(scores.loss, 8, 4)}{_figure(scores.perplexity, 13, 3)}{scores.accuracy:>17.1%}"
 
 
 def _show_preference(scores: dict[str, Scores]) -> None:
@@ -74,10 +92,38 @@ def _show_means(scores: dict[str, Scores], n_answers: int) -> None:
             print(f"eval.max_tokens cut off {n_cut:,} of the {label} answers.")
 
 
+def _show_confusion(confusion: Confusion) -> None:
+    """A matrix of many labels is too wide for a terminal, so each label's commonest mistake stands in for its row."""
+    is_narrow = len(confusion.labels) <= MOST_COLUMNS
+    numbers = [str(number) for number in range(1, len(confusion.labels) + 1)]
+    rows = [["", "", "rows", "precision", "recall", "F1", *(numbers if is_narrow else ["most often taken for"])]]
+    for number, (label, scores), counts in zip(numbers, confusion.by_label.items(), confusion.matrix, strict=True):
+        shares = [f"{scores.precision:.1%}", f"{scores.recall:.1%}", f"{scores.f1:.3f}"]
+        mistakes = Counter(
+            {other: n for other, n in zip(confusion.labels, counts, strict=True) if n and other != label}
+        )
+        commonest = "".join(f"{printable(other)} ({n:,})" for other, n in mistakes.most_common(1))
+        ending = [f"{count:,}" for count in counts] if is_narrow else [commonest]
+        rows.append([number, printable(label), f"{scores.rows:,}", *shares, *ending])
+    about = ", and how many of its rows got each answer" if is_narrow else ""
+    print(f"\nEach label{about}:\n{aligned(rows)}")
+
+
+def _draw(confusion: Confusion, picture: Path) -> None:
+    if importlib.util.find_spec("matplotlib") is None:
+        logger.info("To have the confusion matrix drawn, run `pip install matplotlib`.")
+        return
+    try:
+        plot.draw_confusion(confusion, picture)
+        logger.info(f"The confusion matrix is drawn in {picture}.")
+    except (OSError, ValueError) as error:  # the scores are worth more
+        logger.warning(f"--plot: {picture} cannot be written ({first_line(error)}). Name another file.")
+
+
 def _wrong(scores: Scores) -> list[Answer]:
     """Those below some scorer's full mark, the lowest first. That is 1, or on another scale the best that it gave."""
     full = {}
-    for name in scores.intervals:
+    for name in {name for answer in scores.answers for name in answer.scores}:
         given = [answer.scores[name] for answer in scores.answers if name in answer.scores]
         full[name] = 1 if min(given) >= 0 and max(given) <= 1 else max(given)
 
@@ -112,7 +158,7 @@ def _figure(value: float, width: int, decimals: int) -> str:
 
 def _score_each_stage(model: Model, data: str | None) -> dict[str, Scores]:
     scorers = model.scorers()
-    examples = model.held_out(data, with_rows=bool(scorers))
+    examples = model.held_out(data, with_rows=bool(scorers or model.config.eval.labels))
     judge = model.judge(examples, scorers)
     if model.origin.base is None:
         return {"model": model.score(examples, "tuned", judge)}
@@ -132,6 +178,7 @@ def _as_json(scores: dict[str, Scores], last: Scores, worst: list[int]) -> dict[
     for label, one in scores.items():
         losses = {"loss": one.loss, "perplexity": one.perplexity, "accuracy": one.accuracy}
         figures[label] = (losses if one.tokens else dict.fromkeys(losses)) | one.metrics | one.preference
+        figures[label] |= {f"loss@{name}": own.loss for name, own in one.sources.items()}
     listed = []
     for i in worst:
         losses = {label: one.examples[i][1] for label, one in scores.items()}
@@ -141,4 +188,7 @@ def _as_json(scores: dict[str, Scores], last: Scores, worst: list[int]) -> dict[
         figures["answers"] = len(last.answers)
         figures["intervals"] = {label: one.intervals for label, one in scores.items()}
         figures["wrong"] = [answer.as_json() for answer in _wrong(last)]
+    if last.confusion:
+        figures["labels"] = {label: own._asdict() for label, own in last.confusion.by_label.items()}
+        figures["confusion"] = last.confusion.matrix
     return figures

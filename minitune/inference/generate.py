@@ -11,8 +11,10 @@ from tqdm import tqdm
 
 from minitune.data.files.record import folded
 from minitune.data.prompts import Tools
+from minitune.data.questions import Question
 from minitune.data.typed_columns import Columns
 from minitune.errors import UserError, counted, first_line, logger, printable
+from minitune.inference.answers_table import AnswersTable
 from minitune.inference.model import Model, Stage
 from minitune.io.files import read_text
 from minitune.sampling.draw import Sampling
@@ -28,6 +30,8 @@ class Options:
     compare: bool = False
     show_prompt: bool = False
     tools: Tools | None = None
+    to: Path | None = None  # where a file's answers go, in place of stdout
+    overwrite: bool = False
 
     @property
     def stages(self) -> list[Stage]:
@@ -42,9 +46,9 @@ def generate(model: Model, prompt: str | None, file: str | None, column_flags: S
     if file is not None:
         answer_file(model, file, columns, options)
     elif prompt is not None:
-        answer(model, model.prompts.encode(prompt, columns, strict=True, tools=options.tools), options)
+        answer(model, model.prompts.question(prompt, columns, strict=True, tools=options.tools), options)
     elif model.prompts.typed.fill_the_prompt(columns):
-        answer(model, model.prompts.encode(columns, tools=options.tools), options)
+        answer(model, model.prompts.question(columns, tools=options.tools), options)
     else:
         chat(model, columns, options)
 
@@ -72,13 +76,14 @@ def _with_column(model: Model, columns: Columns, flag: str) -> Columns:
     return {**columns, folded(name): text}
 
 
-def answer(model: Model, prompt: list[int], options: Options) -> Reply:
+def answer(model: Model, question: Question, options: Options) -> Reply:
     """Streams the answer, after the base's if they are compared, and returns it."""
+    prompt = question.tokens
     if options.show_prompt:
         logger.info(f"--- the prompt, {counted(len(prompt), 'token')} ---")
         logger.info(printable(model.tokenizer.decode(prompt)) + "--- end ---")
     for stage in options.stages:
-        stream = model.stream_from(prompt, options.sampling, stage)
+        stream = model.stream_from(question, options.sampling, stage)
         try:
             piece = next(stream)  # loading prints its warnings before the label
             if options.compare:
@@ -113,11 +118,11 @@ def chat(model: Model, columns: Columns, options: Options) -> None:
         elif prompts.is_chat:
             text, row = prompts.wrap(line, columns)
             question = {"role": "user", "content": text}
-            reply = answer(model, prompts.encode_messages([*messages, question], row, options.tools), options)
-            if reply.answer:
+            reply = answer(model, prompts.of_messages([*messages, question], row, options.tools), options)
+            if reply.answer and not model.labels:  # a classifier takes each line alone
                 messages += [question, {"role": "assistant", "content": reply.content}]
         else:
-            answer(model, prompts.encode(line, columns, tools=options.tools), options)
+            answer(model, prompts.question(line, columns, tools=options.tools), options)
 
 
 def _set_in_chat(model: Model, columns: Columns, flag: str) -> Columns:
@@ -136,37 +141,61 @@ def _set_in_chat(model: Model, columns: Columns, flag: str) -> Columns:
 
 
 def answer_file(model: Model, path: str, columns: Columns, options: Options) -> None:
-    """A line of JSON for each prompt. The whole file is checked before any weight is read."""
+    """A line of JSON for each prompt, or else a table. The whole file is checked before any weight is read."""
     rows = list(model.prompts.of_file(path, columns, options.tools))
     if not rows:
         raise UserError(f"{path}:1: the file has no prompts. Add some.")
-    prompts = [row.tokens for row in rows]
-    base_answers = []
-    if options.compare:
-        base_answers = list(whole_answers(model.write(prompts, options.sampling, "base"), len(rows)))
-        model.drop_copies()
+    questions = [row.question for row in rows]
+    table = options.to and AnswersTable(path, [row.cells for row in rows], options.to, options.overwrite)
+    answers = _answers(model, questions, options)
+    if table:
+        finished = list(answers)
+        table.write(finished)
+        n_cut = sum(answer.get("stopped") is False for answer in finished)
+        if n_cut:
+            logger.warning(f"--max-tokens cut off {counted(n_cut, 'answer')}.")
+        print(printable(f"Saved {options.to}"))
+        return
 
-    for i, ids in enumerate(whole_answers(model.write(prompts, options.sampling, "tuned"), len(rows))):
-        row = rows[i]
-        line: dict[str, Any] = {"source": row.source, "prompt": row.prompt_text}
-        if options.show_prompt:
-            line["full_prompt"] = model.tokenizer.decode(row.tokens)
-        if options.compare:
-            line["base_answer"] = model.text_of(row.tokens, base_answers[i])
-            line["base_stopped"] = base_answers[i][-1] in model.stops
-        line["answer"] = model.text_of(row.tokens, ids)
-        reply = read_reply(row.tokens, ids, model.stops, model.encoder, row.tools)
-        if reply.reasoning:
-            line["reasoning"] = reply.reasoning
-        if reply.calls:
-            line["tool_calls"] = reply.tool_calls
-        line["stopped"] = ids[-1] in model.stops
-        if row.expected is not None:
-            line["expected"] = row.expected
-        for name, cell in row.columns.items():
+    for question, told in zip(questions, answers, strict=True):
+        line = {"source": question.source, "prompt": question.prompt_text} | told
+        if question.expected is not None:
+            line["expected"] = question.expected
+        for name, cell in question.columns.items():
             line[f"column_{name}" if name in line else name] = cell
         with tqdm.external_write_mode():  # so that a terminal's progress bar is not written over
             print(json.dumps(line, default=str), flush=True)
+
+
+def _answers(model: Model, questions: list[Question], options: Options) -> Iterator[dict[str, Any]]:
+    """What is told of each question's answer. An empty prompt is not asked."""
+    asked = [question for question in questions if question.tokens]
+    of_base = iter(list(_answers_of("base", model, asked, options)) if options.compare else [])
+    model.drop_copies()
+    of_tuned = _answers_of("tuned", model, asked, options)
+    for question in questions:
+        if not question.tokens:
+            yield {"answer": None}
+            continue
+        shown = {"full_prompt": model.tokenizer.decode(question.tokens)} if options.show_prompt else {}
+        yield shown | {f"base_{name}": value for name, value in next(of_base, {}).items()} | next(of_tuned)
+
+
+def _answers_of(stage: Stage, model: Model, questions: list[Question], options: Options) -> Iterator[dict[str, Any]]:
+    if model.labels:
+        for choice in model.choose_labels(questions, stage):
+            yield {"answer": choice.label, "confidence": choice.confidence}
+        return
+
+    stream = model.write([question.tokens for question in questions], options.sampling, stage)
+    for question, ids in zip(questions, whole_answers(stream, len(questions)), strict=True):
+        told: dict[str, Any] = {"answer": model.text_of(question.tokens, ids)}
+        reply = read_reply(question.tokens, ids, model.stops, model.encoder, question.tools)
+        if reply.reasoning:
+            told["reasoning"] = reply.reasoning
+        if reply.calls:
+            told["tool_calls"] = reply.tool_calls
+        yield told | {"stopped": ids[-1] in model.stops}
 
 
 def _typed_lines() -> Iterator[str]:

@@ -14,10 +14,10 @@ import torch
 from minitune.batch import Batch, Example
 from minitune.config import DataConfig, Source
 from minitune.data.cache import Examples
-from minitune.data.dataset import load_held_out
+from minitune.data.dataset import load_for, load_held_out
 from minitune.data.files.in_memory import write_rows
 from minitune.data.prompts import Prompt, Prompts, Tools
-from minitune.data.questions import find_questions
+from minitune.data.questions import Question, find_questions
 from minitune.data.report import describe
 from minitune.data.typed_columns import Columns
 from minitune.distributed.ranks import local_bytes
@@ -25,13 +25,14 @@ from minitune.errors import RunError, UserError, logger
 from minitune.export.folder import export
 from minitune.export.gguf.options import Options, choose_type
 from minitune.hardware import Hardware, detect
-from minitune.inference.scores import Scores, score, score_preferences
+from minitune.inference.scores import Scores, score
 from minitune.io.process import raising_on_signals
 from minitune.planner.planned_model import plan_for_inference
 from minitune.sampling.draw import Sampling
 from minitune.sampling.kv_cache import CacheView
 from minitune.sampling.sampler import Drawn, Sampler, most_slots_on, whole_answers
 from minitune.scorers.judge import Judge, means_of
+from minitune.scorers.labels import Choice, Labels, find_labels
 from minitune.scorers.scorer import Function, Scorer, as_settings, find_scorers
 from minitune.store.migrate import had_other_rules
 from minitune.store.origin import find_origin
@@ -76,8 +77,8 @@ class Model:
 
         `columns` are those of data.prompt and data.system, by name.
         """
-        tokens = self.prompts.encode(prompt, columns, tools=tools)
-        return self.stream_from(tokens, Sampling(**sampling), "base" if base else "tuned")
+        question = self.prompts.question(prompt, columns, tools=tools)
+        return self.stream_from(question, Sampling(**sampling), "base" if base else "tuned")
 
     def generate_many(
         self,
@@ -90,9 +91,9 @@ class Model:
         **sampling: Any,
     ) -> list[Any]:
         """An answer to each, written together. With `log_probabilities`, each is a pair: the text, and its tokens'."""
-        if isinstance(prompts, str | Mapping):
-            raise UserError("generate_many takes a list of prompts. For one, call generate.")
-        encoded = [self.prompts.encode(prompt, columns, tools=tools) for prompt in prompts]
+        if self.labels and not log_probabilities:
+            return [label for label, _ in self.classify(prompts, columns=columns, tools=tools, base=base)]
+        encoded = [question.tokens for question in self._questions(prompts, columns, tools)]
         settings = Sampling(**sampling)
         if not encoded:  # so that no weight is read
             return []
@@ -103,6 +104,18 @@ class Model:
         if not log_probabilities:
             return texts
         return [(text, [one.log_probability for one in own]) for text, own in zip(texts, drawn, strict=True)]
+
+    def classify(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        columns: Columns | None = None,
+        tools: Tools | None = None,
+        base: bool = False,
+    ) -> list[tuple[str, float]]:
+        """For each prompt, the likeliest of eval.labels, and its confidence."""
+        choices = self.choose_labels(self._questions(prompts, columns, tools), "base" if base else "tuned")
+        return [(choice.label, choice.confidence) for choice in choices]
 
     def full_prompt(self, prompt: Prompt, *, columns: Columns | None = None, tools: Tools | None = None) -> str:
         """All that `generate` gives the model, turn markers included. No weight is read."""
@@ -130,7 +143,7 @@ class Model:
         scorers = self.scorers(metrics)
         with tempfile.TemporaryDirectory(prefix="minitune-") as folder:
             file = data if data is None or isinstance(data, str | Path) else write_rows(data, "data", Path(folder))
-            examples = self.held_out(file, with_rows=bool(scorers))
+            examples = self.held_out(file, with_rows=bool(scorers or self.config.eval.labels))
             judge = self.judge(examples, scorers)
             reference = None
             if stage == "tuned" and self.origin.base and self.config.train.objective in ("dpo", "kto"):
@@ -176,35 +189,62 @@ class Model:
         return examples
 
     def judge(self, examples: Examples, scorers: list[Scorer]) -> Judge | None:
-        if not scorers and examples.form == "prompts":
-            raise UserError(
-                "prompts have no loss, so they need a scorer. Name one in eval.metrics=..., such as a reward."
-            )
-        if not scorers:
+        if self.config.eval.labels == "auto" and not self.config.data.train:  # there are only these answers to go by
+            self.labels = Labels(find_labels("auto", examples, self.encoder), self.encoder)
+        if not (scorers or self.labels):
+            if examples.form == "prompts":
+                raise UserError(
+                    "prompts have no loss, so they need a scorer. Name one in eval.metrics=..., such as a reward."
+                )
             return None
-        return Judge(find_questions(examples, self.encoder, examples.form), scorers, self.encoder, self.stops)
+        questions = find_questions(examples, self.encoder)
+        if self.labels:
+            self.labels.check(questions)
+        return Judge(questions, scorers, self.encoder, self.stops)
 
     def score(self, examples: Examples, stage: Stage, judge: Judge | None = None) -> Scores:
         trainer = self._trainer(stage)
         with self._as_stage(stage, trainer)():
-            if examples.form == "prompts":
-                scores = Scores(math.nan, math.nan, math.nan, tokens=0, examples=())
-            elif examples.form == "answers":
-                scores = score(trainer, examples)
-            else:
-                scores = score_preferences(trainer, examples, examples.form)
+            scores = score(trainer, examples)
         if scores.tokens and not math.isfinite(scores.loss):
             source = next(source for source, loss in scores.examples if not math.isfinite(loss))
             raise self._not_finite(f"loss on {source} is", stage)
         if judge is None:
             return scores
 
-        prompts = [question.tokens for question in judge.questions]
-        sampling = Sampling(judge.max_tokens(self.config.eval.max_tokens))
-        stream = self._sampler(stage, trainer).generate(prompts, self.stops, sampling)
-        answers = judge.judge(list(whole_answers(stream, len(prompts))))
+        if self.labels:
+            answers = judge.judge_labels(list(self.choose_labels(judge.questions, stage, trainer)))
+        else:
+            prompts = [question.tokens for question in judge.questions]
+            sampling = Sampling(judge.max_tokens(self.config.eval.max_tokens))
+            stream = self._sampler(stage, trainer).generate(prompts, self.stops, sampling)
+            answers = judge.judge(list(whole_answers(stream, len(prompts))))
         metrics = {name: mean.value for name, mean in means_of(answers).items()}
         return replace(scores, metrics=metrics, answers=tuple(answers))
+
+    @cached_property
+    def labels(self) -> Labels | None:
+        """A run has saved those that `auto` found."""
+        setting = self.config.eval.labels
+        if setting == "auto":
+            if not self.config.data.train:
+                raise UserError("eval.labels is auto, and there is no data.train to find them in. List them.")
+            examples = load_for(self.config, self.encoder).train
+            return Labels(find_labels(setting, examples, self.encoder), self.encoder)
+        return Labels(setting, self.encoder) if setting else None
+
+    def choose_labels(
+        self, questions: Sequence[Question], stage: Stage, trainer: Trainer | None = None
+    ) -> Iterator[Choice]:
+        if self.labels is None:
+            raise UserError("this model has no labels to choose from. Load it with eval.labels=[...].")
+
+        def log_probabilities(trees: Sequence[Example]) -> list[list[float]]:
+            loaded = trainer or self._trainer(stage)
+            with self._as_stage(stage, loaded)():
+                return loaded.log_probabilities(trees)
+
+        return self.labels.choose(questions, log_probabilities)
 
     def with_preference(self, scores: Scores, reference: Scores | None) -> Scores:
         """`reference` are those of the model as the run began."""
@@ -222,8 +262,14 @@ class Model:
             self._samplers = {one: sampler for one, sampler in self._samplers.items() if one == stage}
         return self._sampler(stage, self._trainer(stage)).generate(prompts, self.stops, sampling)
 
-    def stream_from(self, prompt: list[int], sampling: Sampling, stage: Stage) -> Generator[str, None, list[int]]:
+    def stream_from(self, question: Question, sampling: Sampling, stage: Stage) -> Generator[str, None, list[int]]:
         """Returns the answer's tokens."""
+        if self.labels:
+            (choice,) = self.choose_labels([question], stage)
+            yield choice.label
+            return choice.tokens
+
+        prompt = question.tokens
         ids = []
         shown = 0
         for drawn in self.write([prompt], sampling, stage):
@@ -251,6 +297,11 @@ class Model:
                 f"{', '.join(self.origin.unasked_scorers)}. Name them in eval.metrics=..., as file.py:function."
             )
         return find_scorers("eval.metrics", self.config.eval.metrics, {})
+
+    def _questions(self, prompts: Iterable[Prompt], columns: Columns | None, tools: Tools | None) -> list[Question]:
+        if isinstance(prompts, str | Mapping):
+            raise UserError("generate_many and classify take a list of prompts. For one, call generate.")
+        return [self.prompts.question(prompt, columns, tools=tools) for prompt in prompts]
 
     def _examples(self, file: str | Path | None, with_rows: bool = False) -> Examples:
         manifest = self.origin.manifest

@@ -10,12 +10,14 @@ from torch import Tensor
 
 from minitune.batch import Batch, Example
 from minitune.config.settings import Config
+from minitune.data.cache import Examples
 from minitune.data.preferences import judged_answers
 from minitune.errors import UserError
 from minitune.io.progress import progress
 from minitune.models.decoder import Decoder
 from minitune.ops.loss import CHUNK_TOKENS
-from minitune.scorers.judge import Answer, Mean, means_of
+from minitune.scorers.confusion import Confusion
+from minitune.scorers.judge import Answer, Mean, confusion_of, means_of
 from minitune.trainer import Trainer
 
 SCORED_AT_ONCE = 64  # examples, between two updates of the progress bar
@@ -74,6 +76,9 @@ class Scores:
     # On preference data, the figures above are of the chosen answers, and these compare them with the rejected.
     preference: dict[str, float] = field(default_factory=dict, hash=False)
     ranking: Ranking | None = field(default=None, repr=False, hash=False)
+    sources: dict[str, "Scores"] = field(
+        default_factory=dict, repr=False, hash=False
+    )  # each one's, if there are several
 
     @property
     def token_accuracy(self) -> float:
@@ -84,12 +89,27 @@ class Scores:
         return means_of(self.answers)
 
     @property
+    def confusion(self) -> Confusion | None:
+        """With eval.labels."""
+        return confusion_of(self.answers)
+
+    @property
     def intervals(self) -> dict[str, tuple[float, float]]:
         """Of each metric, at 95%."""
         return {name: (mean.low, mean.high) for name, mean in self.means.items() if mean.count}
 
 
-def score_preferences(trainer: Trainer, examples: Sequence[Example], form: str) -> Scores:
+def score(trainer: Trainer, examples: Examples) -> Scores:
+    if examples.form == "prompts":
+        return Scores(math.nan, math.nan, math.nan, tokens=0, examples=())
+
+    def scores_of(part: Examples) -> Scores:
+        return _score_answers(trainer, part) if part.form == "answers" else _score_preferences(trainer, part, part.form)
+
+    return replace(scores_of(examples), sources={name: scores_of(part) for name, part in examples.by_source().items()})
+
+
+def _score_preferences(trainer: Trainer, examples: Sequence[Example], form: str) -> Scores:
     judged = list(judged_answers(examples, form))
     chosen = [answer for answer, is_wanted in judged if is_wanted]
     rejected = [answer for answer, is_wanted in judged if not is_wanted]
@@ -100,12 +120,12 @@ def score_preferences(trainer: Trainer, examples: Sequence[Example], form: str) 
         lengths = [answer.n_supervised for answer in answers]
         return [(-loss * length, length) for (_, loss), length in zip(scores.examples, lengths, strict=True)]
 
-    scores = score(trainer, chosen)
-    of_rejected = sums(rejected, score(trainer, rejected)) if rejected else []
+    scores = _score_answers(trainer, chosen)
+    of_rejected = sums(rejected, _score_answers(trainer, rejected)) if rejected else []
     return replace(scores, ranking=Ranking(sums(chosen, scores), of_rejected, are_pairs=form == "pairs"))
 
 
-def score(trainer: Trainer, examples: Sequence[Example]) -> Scores:
+def _score_answers(trainer: Trainer, examples: Sequence[Example]) -> Scores:
     by_example = []
     total = 0.0
     n_right = 0

@@ -7,7 +7,7 @@ import torch
 
 from minitune.checks.choose import check_device
 from minitune.config import Config
-from minitune.data.dataset import load_dataset
+from minitune.data.dataset import load_for
 from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, counted
 from minitune.hardware import DTYPE_NAMES, detect
@@ -120,7 +120,7 @@ def _duration(seconds: float) -> str:
 def _sample(source: ModelSource) -> DataSample:
     config = source.config
     if config.data.train:
-        data = load_dataset(config.data, source.encoder(), config.train.seed, config.train.objective)
+        data = load_for(config, source.encoder())
         return DataSample.of(Schedule(config.train, data.train), data)
     return DataSample.assumed(config)
 

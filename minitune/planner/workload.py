@@ -43,8 +43,14 @@ class DataSample:
         """The first steps, and the longest examples."""
         n_steps = max(1, SAMPLED // schedule.config.batch_size)
         steps = [step.examples for step in islice(schedule.steps(), n_steps)]
-        held_out = [*_longest(data.eval), *data.eval[:SAMPLED]] if isinstance(data.eval, Examples) else []
+        held_out = [*_longest(data.eval), *data.eval[:SAMPLED]] if data.eval else []
         return cls(steps, _longest(data.train), held_out, total_steps=schedule.total)
+
+    def with_label_tree(self, tree: Example, form: str) -> Self:
+        """It is traced as one more held-out example, if the objective can take it for one."""
+        if form != "answers":
+            return self
+        return replace(self, held_out=[*self.held_out, replace(tree, columns=self.held_out[0].columns)])
 
     @property
     def about_the_longest(self) -> str:

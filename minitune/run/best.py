@@ -1,5 +1,6 @@
 """Which of a run's evaluations is its best."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +12,7 @@ from minitune.scorers.judge import Mean
 from minitune.scorers.scorer import REWARD
 
 LOSS = "eval_loss"
+OF_SOURCE = f"{LOSS}@"  # and then the name of one of data.eval's sources
 LOSSES = (LOSS, "eval_chosen_loss")
 
 
@@ -40,11 +42,16 @@ class Criterion:
     def of(cls, setting: str | None) -> Self:
         name = (setting or LOSS).removeprefix("-")
         key = name if name.startswith("eval_") else f"eval_{name}"
-        return cls(key, lowest=key in LOSSES or name != setting)
+        return cls(key, lowest=key.partition("@")[0] in LOSSES or name != setting)
 
     @classmethod
     def of_run(cls, config: Config) -> Self:
         return cls.of(config.eval.best or (REWARD if config.train.objective == "grpo" else None))
+
+    @property
+    def whole_key(self) -> str:
+        """Without the `.PART` of a score, or an `@SOURCE`."""
+        return re.split("[.@]", self.key)[0]
 
     @property
     def name(self) -> str:

@@ -12,7 +12,7 @@ import torch
 
 from minitune.errors import RunError, counted, first_line, logger
 from minitune.io.atomic import WriteError, write_text
-from minitune.run.best import LOSS, Criterion, Ending, Evaluation
+from minitune.run.best import LOSS, OF_SOURCE, Criterion, Ending, Evaluation
 from minitune.run.metrics import MetricsLog
 from minitune.run.saver import Saver, diverged
 from minitune.run.summary import headline_figures
@@ -104,6 +104,8 @@ class Evaluator:
             values = {LOSS: 0.0 - reward, f"eval_{REWARD}": reward}
         else:
             values = {f"eval_{name}": value for name, value in self.trainer.evaluate(job.data.eval).items()}
+            for name, examples in job.data.eval.by_source().items():
+                values[OF_SOURCE + name] = self.trainer.evaluate(examples)["loss"]
             means = means_of(self._judge(step)) if job.judge and math.isfinite(values[LOSS]) else {}
         values |= {f"eval_{name}": mean.value for name, mean in means.items()}
         shown = headline_figures(values) | {name: str(mean) for name, mean in means.items() if "." not in name}
@@ -127,10 +129,14 @@ class Evaluator:
         """The ranks share the writing, and rank 0 scores it all."""
         judge = self.job.judge
         assert judge is not None
-        prompts = [question.tokens for question in judge.questions]
-        sampling = Sampling(judge.max_tokens(self.config.max_tokens))
-        written = [answer.tokens for answer in self.trainer.generate(prompts, sampling)]
-        answers = judged_on_rank_0(lambda: judge.judge(written, step), self.ranks)
+        if self.job.labels:
+            choices = list(self.job.labels.choose(judge.questions, self.trainer.log_probabilities))
+            answers = judged_on_rank_0(lambda: judge.judge_labels(choices, step), self.ranks)
+        else:
+            prompts = [question.tokens for question in judge.questions]
+            sampling = Sampling(judge.max_tokens(self.config.max_tokens))
+            written = [answer.tokens for answer in self.trainer.generate(prompts, sampling)]
+            answers = judged_on_rank_0(lambda: judge.judge(written, step), self.ranks)
         if self.ranks.is_main:
             self._write_answers(step, answers)
 

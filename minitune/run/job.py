@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from minitune.batch import Example
 from minitune.config.settings import Config
-from minitune.data.dataset import Dataset, find_sources, load_dataset
+from minitune.data.dataset import Dataset, find_sources, load_for
 from minitune.data.encoder import Encoder
 from minitune.data.preferences import advice_on_balance
 from minitune.data.questions import find_questions
@@ -22,7 +22,8 @@ from minitune.run.best import LOSS, Criterion
 from minitune.run.folder import RunFolder
 from minitune.run.fork import Fork
 from minitune.scorers.judge import Judge, RewardJudge
-from minitune.scorers.scorer import REWARD, Scorer, find_scorers
+from minitune.scorers.labels import Labels, find_labels
+from minitune.scorers.scorer import LABEL_ACCURACY, MACRO_F1, REWARD, Scorer, find_scorers
 from minitune.store import migrate
 from minitune.store.changes import check_same_data, how_to_start_anew
 from minitune.store.earlier import open_source
@@ -46,6 +47,7 @@ class Job:
     schedule: Schedule
     planned: PlannedModel
     judge: Judge | None  # of the held-out answers
+    labels: Labels | None
 
 
 def prepare(folder: RunFolder, fork: Fork) -> Job:
@@ -67,6 +69,10 @@ def prepare(folder: RunFolder, fork: Fork) -> Job:
     folder.check_resumable(data, schedule.total)
 
     # Whatever the scorers cannot do with this data is refused now.
+    labels = None
+    if config.eval.labels:  # they are saved with the run, as `auto` has found them
+        labels = Labels(find_labels(config.eval.labels, data.train, encoder), encoder)
+        config = folder.config = source.config = config.with_labels(labels.as_written)
     stops = source.stop_tokens(encoder.template)
     judge = _held_out_judge(config, data, metrics, reward_scorers, encoder, stops)
     if judge:
@@ -79,6 +85,9 @@ def prepare(folder: RunFolder, fork: Fork) -> Job:
     # The model, with no weights in it yet, and how it will fit in memory.
     model = source.set_up(hardware, ranks)
     sample = DataSample.of(schedule, data)
+    if labels and judge:
+        labels.check(judge.questions)
+        sample = sample.with_label_tree(labels.tree(max(judge.questions, key=lambda one: len(one.tokens))), data.form)
 
     def planner(config: Config, hardware: Hardware) -> Planner:
         is_forked = fork.objective is not None
@@ -91,7 +100,7 @@ def prepare(folder: RunFolder, fork: Fork) -> Job:
     used_tokens = UsedTokens.of_examples(data.train)
     planned = PlannedModel(source, encoder, model, plan, hardware, ranks, objective, used_tokens, rewards)
 
-    job = Job(config, data, schedule, planned, judge)
+    job = Job(config, data, schedule, planned, judge, labels)
     _announce(job)
     folder.create()
     return job
@@ -157,11 +166,8 @@ def explaining_out_of_memory(plan: Plan) -> Iterator[None]:
 
 def _load_data(folder: RunFolder, encoder: Encoder, fork: Fork) -> Dataset:
     config = folder.config
-    asks_questions = bool(config.eval.metrics or config.train.samples)
     try:
-        return load_dataset(
-            config.data, encoder, config.train.seed, config.train.objective, fork.columns, asks_questions
-        )
+        return load_for(config, encoder, fork.columns)
     except UserError as error:
         if folder.progress and migrate.had_other_rules(folder.manifest):
             raise UserError(f"{error} {how_to_start_anew(folder.files, config)}") from None
@@ -190,17 +196,18 @@ def _find_scorers(config: Config, fork: Fork) -> tuple[list[Scorer], list[Scorer
     if fork.objective is None:
         own_figures = {"sft": (), "grpo": (REWARD,)}.get(config.train.objective, FIGURES)
         names = [*own_figures, *(scorer.name for scorer in (*rewards, *metrics))]
+        names += [LABEL_ACCURACY, MACRO_F1] if config.eval.labels else []
         criterion = Criterion.of(config.eval.best)
-        replace(criterion, key=criterion.key.partition(".")[0]).check([LOSS, *(f"eval_{name}" for name in names)])
+        replace(criterion, key=criterion.whole_key).check([LOSS, *(f"eval_{name}" for name in names)])
     return metrics, rewards
 
 
 def _held_out_judge(
     config: Config, data: Dataset, metrics: list[Scorer], rewards: list[Scorer], encoder: Encoder, stops: list[int]
 ) -> Judge | None:
-    if not data.eval or not (metrics or rewards):
+    if not data.eval or not (metrics or rewards or config.eval.labels):
         return None
-    questions = find_questions(data.eval, encoder, data.form)
+    questions = find_questions(data.eval, encoder)
     if rewards:
         return RewardJudge(questions, rewards, config.grpo.reward_weights, metrics, encoder, stops)
     return Judge(questions, metrics, encoder, stops)

@@ -1,4 +1,4 @@
-"""`loss.png`, drawn from `metrics.jsonl`, and the same curves for several runs at once."""
+"""`loss.png`, drawn from `metrics.jsonl`, the same curves for several runs at once, and a confusion matrix."""
 
 import math
 import re
@@ -10,6 +10,7 @@ import numpy as np
 
 from minitune.errors import printable
 from minitune.io.atomic import atomic_write
+from minitune.scorers.confusion import Confusion
 
 POINTS = 400  # a longer run is drawn as the means of this many stretches
 PANELS = {"loss": "loss", "lr": "learning rate", "grad_norm": "gradient norm", "speed": "tokens/s"}  # key: title
@@ -37,12 +38,13 @@ def draw(lines: Lines, path: Path) -> None:
     if "reward" in more:
         more["reward"] = more["reward"] + sorted(key for key in logged if re.fullmatch(r"reward\.[^.]+", key))
     drawn = {f"eval_{key}" for keys in more.values() for key in keys}
-    scores = [key for key in _score_keys([lines]) if key not in drawn]
+    scores = [key for key in _score_keys([lines]) if key not in drawn and not key.startswith("eval_loss@")]
     figure, panels = _figure(len(PANELS) + len(more) + bool(scores))
     for axes, key in zip(panels, PANELS, strict=False):
-        _curve(axes, lines, key, label="train")
-        if key == "loss" and _curve(axes, lines, "eval_loss", label="eval"):
-            axes.legend()
+        keys = [key, *sorted(one for one in logged if key == "loss" and one.partition("@")[0] == "eval_loss")]
+        curves = [_curve(axes, lines, one) for one in keys]
+        if len(keys) > 1:
+            _legend(axes, curves, ["train", *(one.replace("_loss", "", 1) for one in keys[1:])])
         _finish(axes, PANELS[key], is_loss=key == "loss")
     for axes, (title, keys) in zip(panels[len(PANELS) :], more.items(), strict=False):
         curves = [_curve(axes, lines, key, color=f"C{i}") for i, key in enumerate(keys)]
@@ -70,6 +72,25 @@ def draw_together(runs: Mapping[str, Lines], path: Path) -> None:
     _finish(losses, "loss: training, and held-out in dashes", is_loss=True)
     for axes, key in zip(panels, scores, strict=True):
         _finish(axes, key.removeprefix("eval_"))
+    _save(figure, path)
+
+
+def draw_confusion(confusion: Confusion, path: Path) -> None:
+    """A cell's colour is its share of its row, so that a rare label's mistakes show too."""
+    from matplotlib.figure import Figure
+
+    counts = np.array(confusion.matrix)
+    shares = counts / counts.sum(axis=1, keepdims=True).clip(min=1)
+    inches = min(5 + len(counts) / 5, 30)
+    figure = Figure(figsize=(inches, inches), layout="tight")
+    axes = figure.add_subplot(xlabel="the model's answer", ylabel="the right answer")
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    names = [printable(label[:40]) for label in confusion.labels]
+    axes.set_xticks(range(len(names)), names, rotation=90, parse_math=False)
+    axes.set_yticks(range(len(names)), names, parse_math=False)
+    for row, column in np.argwhere(counts):
+        colour = "white" if shares[row, column] > 0.5 else "black"
+        axes.text(column, row, str(counts[row, column]), color=colour, size=8, ha="center", va="center")
     _save(figure, path)
 
 

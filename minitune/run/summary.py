@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from minitune.config.objectives import GrpoConfig
 from minitune.errors import counted
-from minitune.run.best import Ending
+from minitune.run.best import OF_SOURCE, Ending
 from minitune.run.folder import RunFolder
 
 COLLAPSE = 0.5  # nats a token. The chosen answers' tokens are then 40% less likely than they were.
@@ -37,6 +37,9 @@ def summary(lines: list[dict[str, Any]], total_steps: int, folder: RunFolder, en
         said += reward_lines(steps, folder.config.grpo)
     elif evaluations:
         said.append(f"Eval loss {_course(evaluations, 'eval_loss', 0, total_steps)}.")
+        for key in (key for key in evaluations[-1] if key.startswith(OF_SOURCE)):
+            own = [line for line in evaluations if line.get(key) is not None]
+            said.append(f"  On {key.removeprefix(OF_SOURCE)}, it {_course(own, key, 0, total_steps)}.")
     elif steps:
         said.append(f"Training loss {_course(steps, 'loss', 1, total_steps)}.")
     said += preference_lines(steps, ending, folder.config.train.objective)
@@ -128,10 +131,11 @@ def _program() -> str:
 
 def headline_figures(values: Mapping[str, float]) -> dict[str, str]:
     """Of an evaluation, if it has them."""
+    losses = {key.removeprefix("eval_"): loss_text(loss) for key, loss in values.items() if key.startswith(OF_SOURCE)}
     if "eval_reward_accuracy" not in values:
-        return {}
+        return losses
     margin = values.get("eval_reward_margin", math.nan)
-    return {"reward accuracy": f"{values['eval_reward_accuracy']:.1%}", "margin": f"{margin:.4g}"}
+    return losses | {"reward accuracy": f"{values['eval_reward_accuracy']:.1%}", "margin": f"{margin:.4g}"}
 
 
 def preference_lines(steps: list[dict[str, Any]], ending: Ending, objective: str) -> list[str]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from statistics import fmean, stdev
 from typing import Any, Self
@@ -13,8 +13,19 @@ from minitune.data.questions import Question
 from minitune.errors import UserError, counted, logger
 from minitune.scorers.builtin import BUILT_IN, Scores, tool_call, valid_json
 from minitune.scorers.calls import Call
+from minitune.scorers.confusion import Confusion
+from minitune.scorers.labels import Choice
 from minitune.scorers.reply import THINK_TAGS, parse_reply, read_reply
-from minitune.scorers.scorer import ALWAYS_GIVEN, LARGEST, REWARD, Scorer, ScorerError, TrainerState
+from minitune.scorers.scorer import (
+    ALWAYS_GIVEN,
+    LABEL_ACCURACY,
+    LARGEST,
+    MACRO_F1,
+    REWARD,
+    Scorer,
+    ScorerError,
+    TrainerState,
+)
 
 Z = 1.959964  # 95% of a normal distribution lies within so many standard deviations
 LEAST_MAX_TOKENS = 256
@@ -42,6 +53,10 @@ class Mean:
         margin = Z * math.sqrt(n * mean * (1 - mean) + Z**2 / 4) / (n + Z**2)
         return cls(mean, n, max(0.0, centre - margin), min(1.0, centre + margin), is_rate=True)
 
+    @classmethod
+    def of_whole_set(cls, value: float) -> Self:
+        return cls(value, 0, value, value, is_rate=False)
+
     def __str__(self) -> str:
         if self.is_rate:
             right = round(self.value * self.count)
@@ -60,9 +75,12 @@ class Answer:
     stopped: bool  # by itself, and not at the limit
     scores: dict[str, float]
     figures: dict[str, float] = field(default_factory=dict, repr=False)  # of the whole set that it was scored in
+    dataset: str = ""  # as its question's
+    confidence: float | None = None  # if it is the likeliest of eval.labels
 
     def as_json(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if key != "figures"}
+        told = {key: getattr(self, key) for key in ("source", "prompt", "expected", "got", "stopped", "scores")}
+        return told if self.confidence is None else told | {"confidence": self.confidence}
 
 
 class Judge:
@@ -149,8 +167,18 @@ class Judge:
                     stopped,
                     scored,
                     figures,
+                    question.dataset,
                 )
             )
+        return answers
+
+    def judge_labels(self, choices: Sequence[Choice], step: int = 0) -> list[Answer]:
+        """The scorers see each label as if the model had written it."""
+        answers = []
+        for answer, choice in zip(self.judge([choice.tokens for choice in choices], step), choices, strict=True):
+            is_right = choice.label == (answer.expected or "").strip()
+            scores = {LABEL_ACCURACY: float(is_right)} | answer.scores
+            answers.append(replace(answer, got=choice.label, stopped=True, scores=scores, confidence=choice.confidence))
         return answers
 
     def max_tokens(self, setting: int | str) -> int:
@@ -177,10 +205,28 @@ class Judge:
 
 
 def means_of(answers: Sequence[Answer]) -> dict[str, Mean]:
+    """Of all the answers, and under NAME@SOURCE of each source's, if they come from several."""
+    figures = answers[0].figures if answers else {}
+    means = _means(answers) | {name: Mean.of_whole_set(value) for name, value in figures.items()}
+    datasets = dict.fromkeys(answer.dataset for answer in answers)
+    for dataset in datasets if len(datasets) > 1 else ():
+        own = _means([answer for answer in answers if answer.dataset == dataset])
+        means |= {f"{name}@{dataset}": mean for name, mean in own.items() if "." not in name}
+    return means
+
+
+def _means(answers: Sequence[Answer]) -> dict[str, Mean]:
     names = dict.fromkeys(name for answer in answers for name in answer.scores)
     means = {name: Mean.of([one.scores[name] for one in answers if name in one.scores]) for name in names}
-    figures = answers[0].figures if answers else {}
-    return means | {name: Mean(value, 0, value, value, is_rate=False) for name, value in figures.items()}
+    confusion = confusion_of(answers)
+    return means | {MACRO_F1: Mean.of_whole_set(confusion.macro_f1)} if confusion else means
+
+
+def confusion_of(answers: Sequence[Answer]) -> Confusion | None:
+    """None, unless they are labels."""
+    if not answers or answers[0].confidence is None:
+        return None
+    return Confusion(((answer.expected or "").strip(), answer.got) for answer in answers)
 
 
 class RewardJudge(Judge):

@@ -29,6 +29,8 @@ ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "expected", "trainer
 GIVEN_IF_NAMED = ("parsed_calls", "expected_calls")
 LARGEST = 1e30  # of a score, so that sums and squares of scores are finite
 TAKEN_NAMES = ("loss", "perplexity", "accuracy", "token_accuracy", "balance_loss", "intervals")
+LABEL_ACCURACY = "label_accuracy"
+MACRO_F1 = "macro_f1"
 REWARD = "reward"  # the weighted sum of grpo.rewards
 
 Function = Callable[..., Any]

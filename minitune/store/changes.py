@@ -18,7 +18,7 @@ LAYOUT_KEYS = DEVICE_KEYS | {"shard", "offload", "micro_tokens", "recompute", "m
 BACKEND_KEYS = {"kernels", "compile", "debug"}
 REPORTING_KEYS = {"save_every", "keep", "max_time", "eval_every", "samples", "report_to"}
 FREE_KEYS = {f"train.{key}" for key in LAYOUT_KEYS | BACKEND_KEYS | REPORTING_KEYS}
-FREE_KEYS |= {"eval.metrics", "eval.max_tokens"}
+FREE_KEYS |= {"eval.metrics", "eval.max_tokens", "eval.labels"}
 # And these change where the run ends, or what it ends with. So they open a finished run again.
 LENGTH_KEYS = {"train.steps", "train.epochs", "eval.best", "eval.patience"}
 

@@ -44,6 +44,7 @@ CHANGEABLE = (
     "train.memory",
     "eval.metrics",
     "eval.max_tokens",
+    "eval.labels",
 )
 # A run's layout was for another job, and perhaps another machine.
 FOR_USE = (
@@ -116,6 +117,8 @@ def find_origin(name: str, overrides: Sequence[str]) -> Origin:
     source = origin.source
     settings = PromptSettings.of(source.adapter.files if source.adapter else source.files, of_data)
     source.config = replace(source.config, data=settings.data)
+    if not any(setting.startswith("eval.labels") for setting in overrides):
+        source.config = source.config.with_labels(settings.labels)
     return replace(origin, settings=settings)
 
 

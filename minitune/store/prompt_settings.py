@@ -13,7 +13,7 @@ from minitune.config import DataConfig, as_sources
 from minitune.config.parsing import parse_override
 from minitune.config.reader import set_value
 from minitune.config.schema import VARIABLES_KEY, typed_value
-from minitune.config.settings import SHAPE_KEYS, Sources
+from minitune.config.settings import SHAPE_KEYS, EvalConfig, Sources
 from minitune.data.files.readers import read_records
 from minitune.data.files.record import column_spellings, folded, peek_records
 from minitune.data.files.sources import find_files
@@ -51,16 +51,20 @@ def write_prompt_settings(
     prompts: PromptFormat | None,
     card: str | None = None,
     weights: dict[str, Any] | None = None,
+    labels: object = None,
 ) -> None:
     """Only the settings that are not the defaults.
 
     `card` is the hash of an export's README.md, and `weights` has the checksums of a run's result.
+    `labels` is eval.labels, which is kept if it is a list.
     """
     defaults = DataConfig(train=())
     values = {key: getattr(data, key) for key in KEYS if getattr(data, key) != getattr(defaults, key)}
     if data.chat_template != "none":  # a template's file is saved with the tokenizer
         values.pop("chat_template", None)
-    about = {"format": FORMAT, "data": values, "prompts": prompts, "card": card}
+    about: dict[str, Any] = {"format": FORMAT, "data": values, "prompts": prompts, "card": card}
+    if isinstance(labels, tuple):
+        about["labels"] = labels
     write_json(folder / FILE, about | {"weights": weights})
 
 
@@ -71,12 +75,13 @@ class PromptSettings:
     data: DataConfig
     prompts: PromptFormat | None
     remembered: tuple[str, ...]  # the keys that came from the file
+    labels: tuple[str, ...] | None  # a classifier's
 
     @classmethod
     def of(cls, model: ModelFiles, overrides: Sequence[str]) -> Self:
         """`overrides` are the user's `data.key=value`."""
         path = model.find(FILE)
-        stored, prompts = _read(path) if path else ({}, None)
+        stored, prompts, labels = _read(path) if path else ({}, None, None)
         typed = {VARIABLES_KEY: stored["template_vars"]} if "template_vars" in stored else {}  # one may be set alone
         for setting in map(parse_override, overrides):
             set_value(typed, setting.key, setting.raw)
@@ -92,7 +97,7 @@ class PromptSettings:
         if any(given[key] != stored.get(key) for key in given.keys() & SHAPE_KEYS):
             prompts = None  # those were another mapping's columns
         values: dict[str, Any] = {"train": ()} | kept | given
-        return cls(DataConfig(**values), prompts, tuple(kept))
+        return cls(DataConfig(**values), prompts, tuple(kept), labels)
 
     def has_only_prompts(self, data: DataConfig) -> bool:
         """Whether it remembers a mapping with no answer in it, as GRPO's may be."""
@@ -141,8 +146,8 @@ def _columns_of(sources: Sources, wanted: set[str]) -> set[str]:
     return set(column_spellings(peek_records(records)[0]))
 
 
-def _read(path: Path) -> tuple[dict[str, Any], PromptFormat | None]:
-    """The settings, and the prompts' format."""
+def _read(path: Path) -> tuple[dict[str, Any], PromptFormat | None, tuple[str, ...] | None]:
+    """The settings, the prompts' format, and the labels."""
     if path.stat().st_size > MOST_BYTES:
         raise UserError(f"{path}: it is larger than {MOST_BYTES // 2**20} MiB. Delete the file.")
     try:
@@ -160,11 +165,13 @@ def _read(path: Path) -> tuple[dict[str, Any], PromptFormat | None]:
             raise UserError("format, data or prompts is missing or malformed.")
         values = {key: _checked(key, value) for key, value in stored.items()}
         DataConfig(train=(), **values)
+        labels = typed_value("eval.labels", about.get("labels"))
+        EvalConfig(labels=labels)
     except UserError as error:
         raise UserError(f"{path}: {error} Mend the file, or delete it.") from None
     if about.get("legacy") is True:
         values |= migrate.format_1_braces(values, prompts)
-    return values, prompts
+    return values, prompts, labels
 
 
 def _checked(key: str, value: Any) -> Any:

@@ -29,7 +29,10 @@ def write_result(
     if folder:
         save_tokenizer(folder, source.tokenizer, template)
         data = source.config.data
-        write_prompt_settings(folder, data.shared_mapping() or data, prompts, weights=checksums_of(folder))
+        labels = source.config.eval.labels
+        write_prompt_settings(
+            folder, data.shared_mapping() or data, prompts, weights=checksums_of(folder), labels=labels
+        )
 
 
 def checksums_of(result: Path) -> dict[str, dict[str, int]]:

@@ -118,6 +118,6 @@ def test_after_different_mappings_a_row_gets_the_one_that_fits_and_a_typed_promp
     run = minitune.train({"output": "run"}, f"model.name={tiny}", f"data.train=[b.jsonl, {MAPPED}}}]", "train.steps=1")
     model = minitune.load(run)
     assert "user\nQ: Hi<|end|>" in model.full_prompt({"q": "Hi"})
-    assert "user\nQ: q0<|end|>" in model.tokenizer.decode(next(model.prompts.of_file("a.csv")).tokens)
+    assert "user\nQ: q0<|end|>" in model.tokenizer.decode(next(model.prompts.of_file("a.csv")).question.tokens)
     assert "user\nHi<|end|>" in model.full_prompt("Hi") and "different mappings" in capsys.readouterr().err
     assert "user\nA: Hi<|end|>" in minitune.load(run, "data.prompt=A: {q}", "data.response={a}").full_prompt("Hi")

@@ -167,7 +167,7 @@ def test_numeric_columns_are_nothing_to_prompts(reader, tmp_path):
     assert prompt_format["columns"] == ["a", "q"]
     prompts = Prompts(DataConfig("", **settings), Encoder(DataConfig(""), reader.tokenizer), prompt_format)
     path = write_jsonl(tmp_path / "prompts.jsonl", [{"q": "Why?"}])
-    (asked,) = prompts.of_file(str(path))
+    ((asked, _),) = prompts.of_file(str(path))
     assert (asked.source, asked.prompt_text, asked.tokens) == (f"{path}:1", "Why?", prompts.encode("Why?"))
 
 

@@ -117,7 +117,7 @@ def test_grpos_prompts_are_those_that_evaluation_asks(rows, supervise):
     asked = []
     for objective in ("sft", "grpo"):
         data = rows.load(chats, objective, eval=str(rows.reader.path), supervise=supervise)
-        questions = find_questions(data.eval, Encoder(rows.config, rows.reader.tokenizer), data.form)
+        questions = find_questions(data.eval, Encoder(rows.config, rows.reader.tokenizer))
         asked.append([(one.tokens, one.prompt, one.expected, one.columns, one.n_calls) for one in questions])
     assert asked[0] == asked[1] and len(asked[0]) == (4 if supervise == "answers" else 2)
     assert supervise == "last_answer" or ("bolt 1" in asked[0][0][2] and asked[0][0][4] == 1)

@@ -24,7 +24,7 @@ def questions_of(tokenizer, path, **settings):
     config = DataConfig(str(path), **{"eval": str(path)} | settings)
     encoder = Encoder(config, tokenizer)
     data = load_dataset(config, encoder, seed=0, with_rows=True)
-    return find_questions(data.eval, encoder, data.form), data.eval, encoder
+    return find_questions(data.eval, encoder), data.eval, encoder
 
 
 @pytest.fixture
@@ -82,7 +82,7 @@ def test_rows_of_tokens_have_questions_too(ask):
 
 
 def test_plain_text_has_nothing_to_ask(ask, capsys):
-    with pytest.raises(UserError, match=r"eval\.metrics: no held-out row"):
+    with pytest.raises(UserError, match=r"no held-out row"):
         ask([{"text": "Once upon a time."}])
     assert len(ask([{"text": "Once upon a time."}, chat("Q", "A")])[0]) == 1
     assert "leaves out 1 example" in capsys.readouterr().err

@@ -46,6 +46,14 @@ def read_table(path: Path, name: str, kind: str, usable_columns: Collection[str]
         ) from None
 
 
+def whole_table(path: Path, kind: str) -> Any:
+    """As pyarrow has it, with its own types."""
+    import pyarrow
+
+    with open_bytes(path) as file:
+        return pyarrow.Table.from_batches(_parquet_batches(file) if kind == "Parquet" else _arrow_batches(file))
+
+
 def _parquet_batches(file: IO[bytes]) -> Iterator[Any]:
     from pyarrow import parquet
 

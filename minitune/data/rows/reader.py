@@ -101,6 +101,14 @@ class RowReader:
             choices = ", ".join(columns.values())
             raise UserError(f"{source}: data.messages names no column of this file. Use one of: {choices}.")
 
+    def prompt_columns(self) -> list[str]:
+        """Those of this file that a row's prompt can be made from."""
+        for key in ("prompt", "text"):
+            if key in self.mapping:
+                return [braces.column for braces in self.mapping.form(key).columns]
+        usual = [*CHAT_COLUMNS, spellings.GEMINI_CHAT_COLUMN, *ANSWER_COLUMNS, *spellings.INPUT_COLUMNS, "text"]
+        return [self.chat_column] if self.chat_column else [name for name in usual if name in self.file_columns]
+
     def read(self, cells: Cells) -> Row:
         if cells.record.problem:
             raise cells.error(cells.record.problem)
