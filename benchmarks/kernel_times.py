@@ -16,6 +16,7 @@ from minitune.checks.fast_paths import why_not
 from minitune.hardware import Hardware, detect
 from minitune.ops import fp8, nf4
 from minitune.ops.backend import COMPILABLE, Backend
+from minitune.ops.divergence import divergence
 from minitune.ops.loss import CHUNK_TOKENS, cross_entropy
 from minitune.ops.nf4 import dequantize
 from minitune.ops.rmsnorm import rmsnorm_backward, rmsnorm_forward
@@ -49,6 +50,7 @@ def print_kernel_times(hardware: Hardware, dtype: torch.dtype, rows: int = 2048)
         ("swiglu", swiglu_forward, (wide, wide.clone())),
         ("swiglu", swiglu_backward, (wide, wide.clone(), wide.clone())),
         ("cross_entropy", cross_entropy, (new(CHUNK_TOKENS, 128256), targets, targets.float())),
+        ("divergence", divergence, (*new(2, CHUNK_TOKENS, 128256), targets.float(), "reverse_kl")),
         ("nf4", dequantize, (*nf4.quantize(new(14336, 4096)), new(14336 * 4096))),
         ("fp8", fp8.to_fp8, (x.T, new(()).float().abs(), torch.empty(4096, rows, device=device, dtype=fp8.VALUES))),
     ]

@@ -1,13 +1,14 @@
-"""DPO and GRPO against TRL's trainers: speed and memory, with LoRA on SmolLM2-135M-Instruct.
+"""DPO, GRPO, reward models and on-policy distillation against TRL's trainers, with LoRA on SmolLM2-135M-Instruct.
 
     python benchmarks/post_training.py dpo --train gsm8k-train.jsonl      # github.com/openai/grade-school-math
     python benchmarks/post_training.py grpo --train gsm8k-train.jsonl --sizes 4 8 16
 
 A pair's prompt is a problem after some solved ones, about 400 tokens that no other pair shares. Its answers are its own
 solution and another problem's, about 100 tokens each. GRPO's reward differs within every group, so none is skipped.
+In distillation, SmolLM2-360M-Instruct corrects one answer to each problem, by reverse KL.
 
-The trainers take turns, each in a fresh process. TRL tries larger and larger passes until one is slower, and for GRPO a
-static cache, and keeps its fastest. On a CPU, it then runs with our allocator settings too.
+The trainers take turns, each in a fresh process. TRL tries larger and larger passes until one is slower, and a static
+cache if it samples, and keeps its fastest. On a CPU, it then runs with our allocator settings too.
 """
 
 import argparse
@@ -75,7 +76,7 @@ def fastest_of_trl(job: Job, sizes: list[int]) -> tuple[Job, Trial]:
             break
         best = way, trial
     assert best is not None
-    if job["objective"] == "grpo":
+    if job["objective"] in ("grpo", "distill"):
         way = best[0] | {"cache": "static"}
         best = min(best, (way, measure(way)), key=lambda one: seconds_a_step(one[1]))
     return best
@@ -83,9 +84,10 @@ def fastest_of_trl(job: Job, sizes: list[int]) -> tuple[Job, Trial]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("objective", choices=["dpo", "grpo"])
+    parser.add_argument("objective", choices=["dpo", "grpo", "reward", "distill"])
     parser.add_argument("--train", type=Path, required=True, help="JSONL with a `question` and an `answer` in each row")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--batch-size", type=int, default=BATCH, help="pairs, or prompts")
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--repeats", type=int, default=2)
@@ -95,18 +97,18 @@ def main() -> None:
     hardware = detect()
     dtype = DTYPE_NAMES[choose_dtype("auto", hardware, "auto")]
     problems = [json.loads(line) for line in args.train.read_text(encoding="utf-8").splitlines()]
-    if args.objective == "dpo":
+    if args.objective in ("dpo", "reward"):
         unit, per_step = "Pairs", args.batch_size
         source = pairs(problems, minitune.load(args.model))
     else:
-        unit, per_step = "Samples", args.batch_size * SAMPLES
+        unit, per_step = "Samples", args.batch_size * (SAMPLES if args.objective == "grpo" else 1)
         source = ({"prompt": [{"role": "user", "content": row["question"]}]} for row in problems)
     rows = list(islice(source, args.steps * args.batch_size))
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "rows.jsonl"
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
         job = {"objective": args.objective, "model": args.model, "rows": str(path), "nf4": False}
-        job |= {"device": hardware.kind, "dtype": dtype, "batch_size": args.batch_size}
+        job |= {"device": hardware.kind, "dtype": dtype, "batch_size": args.batch_size, "teacher": args.teacher}
         way, first = fastest_of_trl(job, args.sizes)
         ways = {
             f"TRL, {in_words(way)}": way,

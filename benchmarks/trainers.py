@@ -69,6 +69,8 @@ def settings_of(job: Job) -> list[str]:
         settings["train"] |= {"objective": job["objective"], "lr": POST_TRAINING_LR, "batch_size": job["batch_size"]}
     if job.get("objective") == "grpo":
         settings["grpo"] = {"rewards": f"{__file__}:distinct_share", "samples": SAMPLES, "max_tokens": MAX_TOKENS}
+    if job.get("objective") == "distill":
+        settings["distill"] = {"teacher": job["teacher"], "on_policy": True, "max_tokens": MAX_TOKENS}
     overrides = [f"{section}.{key}={value}" for section, keys in settings.items() for key, value in keys.items()]
     return [*overrides, f"train.device={job.get('device', 'auto')}", f"output={job['output']}"]
 

@@ -16,7 +16,7 @@ MAX_BLOCK = 8192
 
 
 @triton.jit
-def _capped(logits: tl.tensor, inside: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
+def capped(logits: tl.tensor, inside: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
     """CAP tanh(logits / CAP), if there is a cap. Columns past the row's end stay at -inf."""
     if CAP is not None:
         tanh = 2 * tl.sigmoid(logits * (2 / CAP)) - 1
@@ -45,7 +45,7 @@ def _cross_entropy(
     for start in range(0, VOCAB, BLOCK):
         cols = start + tl.arange(0, BLOCK)
         logits = tl.load(logits_ptr + cols, mask=cols < VOCAB, other=float("-inf")).to(tl.float32)
-        logits = _capped(logits, cols < VOCAB, CAP)
+        logits = capped(logits, cols < VOCAB, CAP)
         new_top = tl.maximum(top, tl.max(logits))
         total = total * tl.exp(top - new_top) + tl.sum(tl.exp(logits - new_top))
         top = new_top
@@ -58,7 +58,7 @@ def _cross_entropy(
         for start in range(0, VOCAB, BLOCK):
             cols = start + tl.arange(0, BLOCK)
             logits = tl.load(logits_ptr + cols, mask=cols < VOCAB, other=float("-inf")).to(tl.float32)
-            logits = _capped(logits, cols < VOCAB, CAP)
+            logits = capped(logits, cols < VOCAB, CAP)
             gradient = tl.exp(logits - top) / total - tl.where(cols == target, 1.0, 0.0)
             if CAP is not None:
                 tanh = tl.where(cols < VOCAB, logits / CAP, 0.0)

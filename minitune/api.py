@@ -12,7 +12,8 @@ from minitune.batch import Example as Example
 from minitune.config import TrainConfig as TrainConfig
 from minitune.config.reader import read_config
 from minitune.data.files.in_memory import write_rows
-from minitune.errors import UserError
+from minitune.errors import UserError, suggest
+from minitune.frozen.reward_scorer import RewardScorer
 from minitune.inference.model import Model
 from minitune.layers.experts import RoutedExperts as RoutedExperts
 from minitune.layers.linear import Linear as Linear
@@ -37,8 +38,8 @@ from minitune.ops.rope import rope as rope
 from minitune.run.fork import Fork
 from minitune.run.loop import run
 from minitune.run.saver import OnStep
-from minitune.scorers.scorer import Function, as_settings, without_functions
-from minitune.scorers.scorer import scorer as scorer
+from minitune.scorers.builtin import BUILT_IN
+from minitune.scorers.scorer import Function, as_settings, is_reward_model, without_functions
 from minitune.trainer import Trainer as Trainer
 from minitune.training.objective import Objective
 from minitune.training.objectives.grpo import Advantages
@@ -94,3 +95,13 @@ def train(
 def load(name: str | Path, *overrides: str) -> Model:
     """A run's folder, finished or stopped, a checkpoint, an adapter's folder, or any model."""
     return Model(name, overrides)
+
+
+def scorer(name: str | Path) -> Function:
+    """A built-in scorer or a reward model, as a function: `scorer("number")(completions=[...], expected=[...])`."""
+    name = str(name)
+    if is_reward_model(name):
+        return RewardScorer("scorer", name)
+    if name not in BUILT_IN:
+        raise UserError(f"there is no scorer {name}. {suggest(name, BUILT_IN)}")
+    return BUILT_IN[name]

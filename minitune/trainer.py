@@ -16,8 +16,7 @@ import weakref
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,9 +47,8 @@ from minitune.training.optimizer import MakeOptimizer, Optimizer
 from minitune.training.policy import Policy, run_prepare
 from minitune.training.reference_scores import ReferenceScores
 from minitune.training.schedule import seed_from
+from minitune.training.scoring import PACKED_AT_ONCE, score_branches
 from minitune.weights.start import StartingWeights
-
-PACKED_AT_ONCE = 256  # examples, when there is no backward. Packing is quadratic in their number.
 
 
 class Pass(NamedTuple):
@@ -107,9 +105,9 @@ class Trainer:
         self, rows: Iterable[Mapping[str, Any]], prompts: bool = False, columns: Sequence[str] = ()
     ) -> list[Example]:
         """Rows -> examples, as the config's `data` and `train.objective` read them. `columns` are read as numbers."""
-        form = "prompts" if prompts else ROW_FORMS[self.config.train.objective]
+        form = "prompts" if prompts else ROW_FORMS[self.config.objective]
         if form != "prompts":
-            check_mappings(self._rows.config, self.config.train.objective)
+            check_mappings(self._rows.config, self.config.objective)
         examples = self._rows.encode(rows, form, columns)
         if form == "prompts" and self.planned.rewards:
             self.planned.rewards.check(examples)
@@ -247,7 +245,6 @@ class Trainer:
         scores = self.score(examples, of_branches)
         return scores if per_token else [[float(score.sum()) for score in own] for own in scores]
 
-    @torch.no_grad()
     def score(
         self, examples: Sequence[Example], function: Callable[[Decoder, Batch], Iterable[Tensor]]
     ) -> list[list[Tensor]]:
@@ -257,18 +254,7 @@ class Trainer:
         """
         validate.check_examples(examples, may_be_empty=True)
         self._set_training(False)
-        mine = {}
-        for start in range(0, len(examples), PACKED_AT_ONCE):
-            group = [replace(example, columns={}) for example in examples[start : start + PACKED_AT_ONCE]]
-            for batch in self._pack(group):
-                on_device = self.root(function, batch.to(self.ranks.device))
-                values = (value.to("cpu", copy=True) for value in on_device)  # in the order of the batch's branches
-                for owner in batch.owners.unique_consecutive().tolist():
-                    branches = group[owner].branches
-                    mine[start + owner] = [next(values) if one.n_supervised else torch.empty(0) for one in branches]
-                del on_device, values  # or they would stay in memory during the next pass
-        scores = self.ranks.merge(mine)
-        return [scores.get(i) or [torch.empty(0)] * example.n_branches for i, example in enumerate(examples)]
+        return score_branches(examples, self._pack, partial(self.root, function), self.ranks)
 
     def keep_start(self) -> None:
         """Copies the trained weights, for `as_started`. It comes before the first update, or not at all."""
@@ -286,7 +272,7 @@ class Trainer:
     ) -> list[Example]:
         """Each prompt with a branch for each of `n` answers. What is not given is as the config's `grpo` has it."""
         validate.check_prompts(prompts, n)
-        settings = self.config.grpo
+        settings = self.config.sampled or self.config.grpo
         n = n or settings.samples
         max_tokens = settings.max_tokens if max_tokens is None else max_tokens
         temperature = settings.temperature if temperature is None else temperature
@@ -322,7 +308,7 @@ class Trainer:
     @cached_property
     def _writer(self) -> Writer:
         plan = self.planned.plan
-        memory = plan.sampling_memory(bytes_at_rest(self.model, self.ranks.device))
+        memory = plan.sampling_memory(bytes_at_rest(self.model, self.ranks.device) + plan.frozen_bytes)
         return Writer(self.root, self.ranks, plan.layout.shard, memory, plan.prefill_tokens)
 
     def decode(self, tokens: Iterable[int], skip_stop_tokens: bool = False) -> str:
@@ -361,7 +347,7 @@ class Trainer:
 
     @cached_property
     def _rows(self) -> RowEncoder:
-        data = self.config.data
+        data = self.config.data_to_train_on
         return RowEncoder(data.shared_mapping() or data, self.planned.encoder)
 
     @cached_property

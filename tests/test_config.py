@@ -59,6 +59,8 @@ def test_defaults(tmp_path):
         | {"good_weight": 1, "bad_weight": 1},
         "grpo": {"rewards": (), "reward_weights": (), "samples": 8, "max_tokens": 256, "temperature": 1, "beta": 0}
         | {"scale_rewards": True, "mask_truncated": False},
+        "distill": {"teacher": None, "quantize": "auto", "context": None, "on_policy": False, "loss": "auto"}
+        | {"temperature": 1, "max_tokens": 256},
         "output": "runs/job",
     }
 

@@ -36,7 +36,7 @@ TRAIN += ["max_grad_norm=null", "shuffle=false", "seed=7", "eval_every=1", "samp
 TRAIN += ["save_every=30min", "max_time=2h", "devices=all", "devices=2", "micro_tokens=64", "memory=22GiB", "keep=1"]
 TRAIN += ["context_parallel=1"]
 EVAL = ["metrics=exact_match", "max_tokens=3", "best=eval_loss", "patience=3", "labels=auto"]
-# These do not apply to SFT. tests/preferences/ and tests/grpo/ have what they do.
+# These do not apply to SFT. tests/preferences/, tests/grpo/ and tests/distillation/ have what they do.
 PREFERENCE = [
     "beta=0.2",
     "loss=ipo",
@@ -48,6 +48,8 @@ PREFERENCE = [
 ]
 GRPO = ["rewards=number", "reward_weights=[]", "samples=2", "max_tokens=3", "temperature=0.5", "beta=0.1"]
 GRPO += ["scale_rewards=false", "mask_truncated=true"]
+DISTILL = ["teacher=BASE", "quantize=auto", "context=Hush.", "on_policy=true", "loss=jsd", "temperature=2"]
+DISTILL += ["max_tokens=3"]
 CHOICES = {
     "objective": "sft",
     "method": "lora full",
@@ -71,6 +73,7 @@ SECTIONS = {
     "eval": EVAL,
     "preference": PREFERENCE,
     "grpo": GRPO,
+    "distill": DISTILL,
 }
 SETTINGS = [f"{section}.{setting}" for section, settings in SECTIONS.items() for setting in settings]
 QUICK = ["model.quantize=nf4", "train.method=full", "train.warmup_ratio=0.5"]  # the others run under `-m slow`

@@ -14,7 +14,19 @@ from tests.support import ROOT
 
 # Each may import those before it, and none after.
 ORDER = ["errors", "io", "hardware", "batch", "config", "data", "kernels", "ops", "layers", "models", "sampling"]
-ORDER += ["distributed", "checks", "weights", "scorers", "training", "store", "planner", "trainer", "run", "export"]
+ORDER += [
+    "distributed",
+    "checks",
+    "weights",
+    "scorers",
+    "training",
+    "store",
+    "frozen",
+    "planner",
+    "trainer",
+    "run",
+    "export",
+]
 ORDER += ["inference", "api", "cli"]
 MODELS = {"kernels", "ops", "layers", "models", "sampling"}
 SHIPPED = (".py", ".yaml", ".jsonl", ".csv")

@@ -359,7 +359,9 @@ def test_every_recipe_is_listed():
         *RECIPES,
         "quickstart",
         "quickstart-classify",
+        "quickstart-distill",
         "quickstart-dpo",
+        "quickstart-reward",
         "quickstart-grpo",
         "gsm8k-grpo",
     }

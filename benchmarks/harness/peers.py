@@ -73,12 +73,12 @@ def train_trl(job: Job, on_step: OnStep) -> None:
 
 
 def post_train_trl(job: Job, on_step: OnStep) -> None:
-    """TRL's `DPOTrainer` or `GRPOTrainer`, on the same rows."""
+    """TRL's trainer for the job's objective, on the same rows."""
+    import trl
     from datasets import Dataset
-    from transformers import AutoTokenizer, set_seed
-    from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
+    from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
 
-    from minitune.hardware import tune_for_cpu
+    from minitune.hardware import DTYPES, tune_for_cpu
 
     if job.get("tuned"):
         tune_for_cpu()
@@ -88,17 +88,21 @@ def post_train_trl(job: Job, on_step: OnStep) -> None:
     options = _common_settings(job) | {"max_steps": len(rows) // size, "learning_rate": POST_TRAINING_LR}
     parts = {"train_dataset": Dataset.from_list(rows), "processing_class": AutoTokenizer.from_pretrained(job["model"])}
     parts |= {"model": _peft_model(job), "callbacks": [_clock(on_step)]}
-    if job["objective"] == "dpo":
-        options |= {"gradient_accumulation_steps": size // job["micro_batch"], "train_sampling_strategy": "sequential"}
-        DPOTrainer(args=DPOConfig(**options), **parts).train()
-        return
-    options |= {"gradient_accumulation_steps": size * SAMPLES // job["micro_batch"], "shuffle_dataset": False}
-    options |= {
-        "num_generations": SAMPLES,
-        "max_completion_length": MAX_TOKENS,
-        "cache_implementation": job.get("cache"),
-    }
-    GRPOTrainer(args=GRPOConfig(**options), reward_funcs=distinct_share, **parts).train()
+    objective = job["objective"]
+    options["gradient_accumulation_steps"] = size * (SAMPLES if objective == "grpo" else 1) // job["micro_batch"]
+    sampling = {"shuffle_dataset": False, "max_completion_length": MAX_TOKENS, "cache_implementation": job.get("cache")}
+    if objective == "dpo":
+        trainer = trl.DPOTrainer(args=trl.DPOConfig(**options, train_sampling_strategy="sequential"), **parts)
+    elif objective == "reward":
+        trainer = trl.RewardTrainer(args=trl.RewardConfig(**options, train_sampling_strategy="sequential"), **parts)
+    elif objective == "grpo":
+        settings = trl.GRPOConfig(**options, **sampling, num_generations=SAMPLES)
+        trainer = trl.GRPOTrainer(args=settings, reward_funcs=distinct_share, **parts)
+    else:
+        teacher = AutoModelForCausalLM.from_pretrained(job["teacher"], dtype=DTYPES[job["dtype"]])
+        settings = trl.DistillationConfig(**options, **sampling, beta=1.0)
+        trainer = trl.DistillationTrainer(args=settings, teacher_model=teacher, **parts)
+    trainer.train()
 
 
 def _common_settings(job: Job) -> dict[str, Any]:
@@ -172,7 +176,7 @@ def train_plain_loop(job: Job, on_step: OnStep) -> None:
 def _peft_model(job: Job) -> Any:
     import torch
     from peft import LoraConfig, get_peft_model
-    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+    from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
 
     from minitune.hardware import DTYPES
 
@@ -187,9 +191,13 @@ def _peft_model(job: Job) -> Any:
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
         )
-    model = AutoModelForCausalLM.from_pretrained(job["model"], **options)
+    is_reward_model = job.get("objective") == "reward"
+    if is_reward_model:
+        model = AutoModelForSequenceClassification.from_pretrained(job["model"], num_labels=1, **options)
+    else:
+        model = AutoModelForCausalLM.from_pretrained(job["model"], **options)
     # Adapters in bf16 are faster than in fp32. In fp16 they could not be trained.
-    lora = LoraConfig(task_type="CAUSAL_LM", **ADAPTER)
+    lora = LoraConfig(task_type="SEQ_CLS" if is_reward_model else "CAUSAL_LM", **ADAPTER)
     return get_peft_model(model, lora, autocast_adapter_dtype=job["dtype"] == "fp16")
 
 

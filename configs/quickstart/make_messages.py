@@ -1,4 +1,4 @@
-"""Writes the classifier's synthetic data: messages to a cafe, and the topic of each.
+"""Writes synthetic messages to a cafe: with their topics for the classifier, and with two replies for the reward model.
 
 The last three wordings of each topic are only in the evaluation file, so it cannot be passed by learning them by heart.
 Run `python configs/quickstart/make_messages.py` to write the files again.
@@ -112,19 +112,39 @@ WORDINGS = {
         "What do members get for collecting stamps?",
     ],
 }
+REPLIES = {
+    "wrong_order": ["Sorry, we will make the right drink.", "We mixed up your order, and will remake it."],
+    "slow_service": ["Sorry about the long wait.", "We are hiring, so the queue will be shorter."],
+    "billing": ["We will check the payment.", "Send us the receipt, and we will correct the bill."],
+    "allergy": ["Our staff have a list of allergens.", "We will check the ingredients for you."],
+    "opening_hours": ["We are open from seven to six.", "Our opening hours are on the door."],
+    "lost_property": ["We will look in our lost property box.", "We found it, so come and collect it."],
+    "praise": ["Thank you for your kind words!", "We are glad that you liked it."],
+    "loyalty_card": ["Your points are in the rewards app.", "Ten stamps on your card earn a free drink."],
+}
 
 
-def write(name: str, wordings: slice, copies: int) -> None:
+def write(part: str, wordings: slice, copies: int) -> None:
     rng = random.Random(0)
     rows = {}  # by message, so that none comes twice
     for topic, own in WORDINGS.items():
         for wording in own[wordings] * copies:
             text = wording.format(drink=rng.choice(DRINKS), thing=rng.choice(THINGS), day=rng.choice(DAYS))
             rows[rng.choice(OPENINGS) + text + rng.choice(ENDINGS)] = topic
+    write_csv(f"messages-{part}.csv", [("message", "topic"), *rows.items()])
+
+    pairs = []
+    for message, topic in rows.items():
+        other = rng.choice([other for other in REPLIES if other != topic])
+        pairs.append((message, rng.choice(REPLIES[topic]), rng.choice(REPLIES[other])))
+    write_csv(f"replies-{part}.csv", [("message", "fitting", "off_topic"), *pairs])
+
+
+def write_csv(name: str, rows: list[tuple[str, ...]]) -> None:
     with Path(__file__).with_name(name).open("w", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows([("message", "topic"), *rows.items()])
+        csv.writer(file, lineterminator="\n").writerows(rows)
 
 
 if __name__ == "__main__":
-    write("messages-train.csv", slice(-HELD_OUT), copies=8)
-    write("messages-eval.csv", slice(-HELD_OUT, None), copies=3)
+    write("train", slice(-HELD_OUT), copies=8)
+    write("eval", slice(-HELD_OUT, None), copies=3)

@@ -72,7 +72,9 @@ def checked_backend(
         backend = backend.without({"fp8"})
     if config.train.optimizer != "adamw8bit":
         backend = backend.without({"adamw8bit"})
-    if not (generates or config.train.samples or config.eval.metrics or config.train.objective == "grpo"):
+    if config.train.objective != "distill":
+        backend = backend.without({"divergence"})
+    if not (generates or config.train.samples or config.eval.metrics or config.sampled):
         backend = backend.without({CACHED, CASCADE, ONEDNN})
     if not spec.has_experts:
         backend = backend.without({GROUPED})

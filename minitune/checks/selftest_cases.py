@@ -21,6 +21,7 @@ from minitune.ops import adamw8bit, fp8, onednn
 from minitune.ops.attention import attention
 from minitune.ops.backend import BF16_SCORES, CACHED, CASCADE, FLASH, GROUPED, ONEDNN, SINKS, Backend
 from minitune.ops.delta_rule import gated_delta_rule
+from minitune.ops.divergence import Predictions, fused_divergences
 from minitune.ops.grouped_matmul import Stack, grouped_matmul, grouped_outer
 from minitune.ops.loss import fused_token_losses
 from minitune.ops.mxfp4 import as_nf4_parts
@@ -168,6 +169,19 @@ def _cross_entropy(bench: Bench) -> list[Tensor]:
         with torch.no_grad():
             results.append(losses(hidden, head, targets, bench.backend))
         results += bench.forward_and_backward(losses, [hidden, head], targets)
+    return results
+
+
+def _divergence(bench: Bench) -> list[Tensor]:
+    vocab = bench.widths.vocab
+    hidden, head = bench.random(4, 16), bench.random(vocab, 16) / 2
+    teacher = Predictions(bench.random(4, 32), bench.random(vocab, 32) / 2, None)
+    results = []
+    for kind in ("forward_kl", "reverse_kl", "jsd"):
+        losses = partial(fused_divergences, cap=bench.widths.logit_cap)
+        with torch.no_grad():
+            results.append(losses(hidden, head, teacher, kind, bench.backend))
+        results += bench.forward_and_backward(losses, [hidden, head], teacher, kind)
     return results
 
 
@@ -339,6 +353,7 @@ CASES: dict[str, Callable[[Bench], list[Tensor]]] = {
     "lora": _lora,
     "adamw8bit": _adamw8bit,
     "cross_entropy": _cross_entropy,
+    "divergence": _divergence,
     "delta_rule": _delta_rule,
     CACHED: _cached_attention,
     CASCADE: _cached_attention,

@@ -15,6 +15,8 @@ AUTO_LR = {
     "simpo": {"lora": 1e-5, "full": 1e-6},
     "kto": {"lora": 1e-5, "full": 1e-6},
     "grpo": {"lora": 1e-5, "full": 1e-6},
+    "distill": {"lora": 1e-4, "full": 2e-5},
+    "reward": {"lora": 1e-4, "full": 1e-5},
 }
 
 
@@ -76,3 +78,32 @@ class GrpoConfig:
             )
         if self.reward_weights and not any(self.reward_weights):
             raise UserError("every one of grpo.reward_weights is 0, so nothing would be learned. Raise one.")
+
+
+@dataclass(frozen=True)
+class DistillConfig:
+    """`distill:` the teacher, whose answers it judges, and how its predictions are compared with the student's."""
+
+    teacher: str | None = None
+    quantize: Literal["auto", "nf4", "none"] = "auto"
+    context: str | None = None
+    on_policy: bool = False
+    loss: Literal["auto", "forward_kl", "reverse_kl", "jsd"] = "auto"
+    temperature: Positive = 1.0
+    max_tokens: Count = 256
+
+    def __post_init__(self) -> None:
+        if self.teacher is None and self.quantize != "auto":
+            raise UserError(
+                "distill.quantize is set, and distill.teacher is not. Name a teacher, or set model.quantize."
+            )
+        if self.max_tokens > MOST_GROUP_TOKENS:
+            raise UserError(
+                f"distill.max_tokens is {self.max_tokens:,}, and the most is {MOST_GROUP_TOKENS:,}. Lower it."
+            )
+
+    @property
+    def divergence(self) -> str:
+        if self.loss != "auto":
+            return self.loss
+        return "reverse_kl" if self.on_policy else "forward_kl"

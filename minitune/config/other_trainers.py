@@ -87,8 +87,10 @@ KEYS = {
     "ref_model precompute_ref_log_probs": "nothing: the reference is the model as the run began",
     "reward_funcs": "`grpo.rewards`",
     "num_generations": "`grpo.samples`",
-    "max_completion_length": "`grpo.max_tokens`",
+    "max_completion_length": "`grpo.max_tokens`, or `distill.max_tokens`",
     "mask_truncated_completions": "`grpo.mask_truncated`",
+    "teacher_model teacher_model_name_or_path": "`distill.teacher`, with `train.objective=distill`",
+    "lmbda": "`distill.on_policy`, which is true or false",
     "use_vllm vllm_mode fast_inference": "nothing: the model that is trained does the sampling",
     # What happens between steps.
     "output_dir": "`output`",

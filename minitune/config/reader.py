@@ -69,7 +69,7 @@ def read_config(
             raise UserError(f"{key} is not set. Set it to {example}, in the config or as {key}=...")
     config = _build_config(values)
     if needs_data:
-        check_mappings(config.data, config.train.objective)
+        check_mappings(config.data, config.objective)
     return config
 
 

@@ -3,7 +3,12 @@
 from minitune.config.settings import DataConfig, Source
 from minitune.errors import UserError
 
-ROW_FORMS = {"sft": "answers", "dpo": "pairs", "orpo": "pairs", "simpo": "pairs", "kto": "labels", "grpo": "prompts"}
+ROW_FORMS = {
+    **dict.fromkeys(["sft", "distill"], "answers"),
+    **dict.fromkeys(["dpo", "orpo", "simpo", "reward"], "pairs"),
+    **dict.fromkeys(["kto"], "labels"),
+    **dict.fromkeys(["grpo", "on-policy distill"], "prompts"),
+}
 
 
 def check_mappings(data: DataConfig, objective: str) -> None:
@@ -19,7 +24,7 @@ def check_mappings(data: DataConfig, objective: str) -> None:
 def _what_does_not_suit(data: DataConfig, objective: str) -> str | None:
     form = ROW_FORMS[objective]
     if data.chosen is not None and form not in ("pairs", "labels"):
-        return f"data.chosen is set, and train.objective is {objective}. Set that to dpo, orpo, simpo or kto."
+        return f"data.chosen is set, and train.objective is {objective}. Set that to dpo, orpo, simpo, kto or reward."
     if data.label is not None and form != "labels":
         return f"data.label is set, and train.objective is {objective}. Set that to kto, or remove data.label."
     if form == "pairs" and data.response is not None:
@@ -35,5 +40,6 @@ def _what_does_not_suit(data: DataConfig, objective: str) -> str | None:
     if form == "labels" and data.prompt is not None and data.response is None and data.label is not None:
         return "data.prompt is set, and nothing says where the answer is. Set data.response."
     if form == "answers" and data.prompt is not None and data.response is None:
-        return "data.prompt is set and data.response is not. Set both, or neither."
+        on_policy = " With no answers, set distill.on_policy=true." if objective == "distill" else ""
+        return f"data.prompt is set and data.response is not. Set both, or neither.{on_policy}"
     return None

@@ -26,7 +26,7 @@ from minitune.config.kinds import (
     Time,
     Variables,
 )
-from minitune.config.objectives import AUTO_LR, GrpoConfig, PreferenceConfig
+from minitune.config.objectives import AUTO_LR, DistillConfig, GrpoConfig, PreferenceConfig
 from minitune.errors import UserError, counted, logger, suggest
 
 SECONDS_PER_UNIT = {"s": 1, "min": 60, "m": 60, "h": 3600, "d": 86400}
@@ -203,10 +203,19 @@ class DataConfig:
 
 
 @dataclass(frozen=True)
+class DataWithContext(DataConfig):
+    """`data`, and distill.context, which is filled from a row's columns as data.system is."""
+
+    context: str | None = None
+
+
+@dataclass(frozen=True)
 class TrainConfig:
     """`train:` the updates, what happens between them, and how they are laid out on the hardware."""
 
-    objective: Literal["sft", "dpo", "orpo", "simpo", "kto", "grpo"] = field(default="sft", kw_only=True)
+    objective: Literal["sft", "dpo", "orpo", "simpo", "kto", "grpo", "distill", "reward"] = field(
+        default="sft", kw_only=True
+    )
     method: Literal["lora", "full"] = "lora"
     batch_size: Count = 8
     epochs: Positive = 1
@@ -304,6 +313,7 @@ class Config:
     eval: EvalConfig = field(default_factory=EvalConfig)
     preference: PreferenceConfig = field(default_factory=PreferenceConfig)
     grpo: GrpoConfig = field(default_factory=GrpoConfig)
+    distill: DistillConfig = field(default_factory=DistillConfig)
 
     def __post_init__(self) -> None:
         if self.train.method == "full" and self.model.quantize == "nf4":
@@ -319,6 +329,30 @@ class Config:
         for key in ("eval_every", "samples"):
             if getattr(self.train, key) and self.data.eval is None:
                 raise UserError(f"train.{key} needs held-out data. Set data.eval, or remove train.{key}.")
+        if self.train.objective == "reward" and (self.train.samples or self.eval.metrics or self.eval.labels):
+            raise UserError(
+                "train.objective is reward, and a reward model writes no answers. "
+                "Remove train.samples, eval.metrics and eval.labels."
+            )
+
+    @property
+    def objective(self) -> str:
+        """train.objective, with the two kinds of distillation told apart, since they read rows in two ways."""
+        is_on_policy = self.train.objective == "distill" and self.distill.on_policy
+        return "on-policy distill" if is_on_policy else self.train.objective
+
+    @property
+    def sampled(self) -> GrpoConfig | None:
+        """What each step samples for a prompt, if it samples."""
+        if self.objective == "on-policy distill":
+            return GrpoConfig(samples=1, max_tokens=self.distill.max_tokens, temperature=self.distill.temperature)
+        return self.grpo if self.objective == "grpo" else None
+
+    @property
+    def data_to_train_on(self) -> DataConfig:
+        if self.train.objective != "distill" or self.distill.context is None:
+            return self.data
+        return DataWithContext(**vars(self.data), context=self.distill.context)
 
     def with_labels(self, labels: tuple[str, ...] | None) -> Self:
         return replace(self, eval=replace(self.eval, labels=labels))
@@ -335,6 +369,8 @@ class Config:
         objective = self.train.objective
         if objective != "grpo" and self.grpo != GrpoConfig():
             logger.warning(f"train.objective is {objective}, so the grpo settings do not apply.")
+        if objective != "distill" and self.distill != DistillConfig():
+            logger.warning(f"train.objective is {objective}, so the distill settings do not apply.")
         for key in self.preference.unused_by(objective):
             unless = " unless preference.loss is robust" if (objective, key) == ("dpo", "label_smoothing") else ""
             logger.warning(f"train.objective is {objective}, so preference.{key} does not apply{unless}.")

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import re
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib import metadata
@@ -14,7 +15,7 @@ import numpy as np
 from minitune.batch import Example
 from minitune.config import Config, DataConfig, Source, as_sources
 from minitune.config.row_forms import ROW_FORMS, check_mappings
-from minitune.config.settings import SHAPE_KEYS
+from minitune.config.settings import SHAPE_KEYS, DataWithContext
 from minitune.data.cache import Examples, Prepared, entry_folder, open_cache, write_cache
 from minitune.data.encoder import Encoder
 from minitune.data.files.in_memory import records_of
@@ -64,9 +65,9 @@ class Wanted:
 def load_for(config: Config, encoder: Encoder, columns: Sequence[str] = ()) -> Dataset:
     """A run's data, as its objective and its evaluation need it."""
     asks_questions = bool(config.eval.metrics or config.train.samples)
-    all_with_rows = bool(config.eval.labels)
-    seed = config.train.seed
-    return load_dataset(config.data, encoder, seed, config.train.objective, columns, asks_questions, all_with_rows)
+    data = config.data_to_train_on
+    all_with_rows = bool(config.eval.labels) or isinstance(data, DataWithContext)
+    return load_dataset(data, encoder, config.train.seed, config.objective, columns, asks_questions, all_with_rows)
 
 
 def load_dataset(
@@ -206,11 +207,15 @@ def _prepare(key: str, sources: list[SourceFiles], encoder: Encoder, wanted: Wan
     notes = Notes()
     preparer = Preparer(encoder, wanted.form, wanted.numbers, notes)
     sizes = [0] * len(sources)
+    contexts = 0  # a checksum of them, since they are in no example's tokens
 
     def examples() -> Iterator[Prepared]:
+        nonlocal contexts
         for number, source in enumerate(sources):
             for example, prompts in preparer.of_source(source):
                 sizes[number] += 1
+                if example.row and example.row.context is not None:
+                    contexts = zlib.crc32(ascii(example.row.context).encode(), contexts)
                 yield example if wanted.with_rows else replace(example, row=None), prompts
 
     def finish(count: int) -> dict[str, Any]:
@@ -221,6 +226,7 @@ def _prepare(key: str, sources: list[SourceFiles], encoder: Encoder, wanted: Wan
             "skipped": preparer.n_skipped,
             "rows": preparer.n_rows,
             "source_sizes": sizes,
+            "contexts": str(contexts or ""),
             "notes": notes.lines(),
             "prompts": preparer.prompt_format,
             "taken_columns": sorted(preparer.taken_columns),
@@ -240,7 +246,7 @@ def _fingerprint(sources: list[SourceFiles], encoder: Encoder, wanted: Wanted) -
     """Of all that decides the examples. That includes this folder's code, so a fork never meets a stale cache."""
     tokenizer = encoder.tokenizer
     template = encoder.template
-    facts: list[object] = [wanted.form, wanted.with_rows, wanted.numbers.names and wanted.numbers, encoder.max_length]
+    facts: list[object] = [wanted.form, wanted.with_rows, wanted.numbers.names and wanted.numbers, encoder.facts]
     for source in sources:
         facts.append([(file.name, file.version) for file in source.files])
         facts += [source.limit, replace(source.config, weight=None), source.borrowed]
@@ -288,6 +294,7 @@ def _check_weights(weight: str, train: Examples, held_out: Examples | None) -> N
 
 def _hash(examples: Examples) -> str:
     digest = hashlib.sha256(examples.column("hash").tobytes())
+    digest.update(examples.about["contexts"].encode())
     for name in examples.number_names:
         digest.update(ascii(name).encode())
         digest.update(examples.numbers(name).tobytes())

@@ -58,6 +58,11 @@ class Encoder:
         self.max_length = max_positions if config.max_length == "auto" else config.max_length
         self.pieces = PieceEncoder(tokenizer, self.template.any_marker if self.template else None)
 
+    @property
+    def facts(self) -> object:
+        """What decides its tokens, besides the config, the tokenizer and the template."""
+        return self.max_length
+
     # Text.
 
     def render(self, conversation: Chat | Text, source: str, notes: Notes) -> Rendered:

@@ -58,6 +58,7 @@ class Row:
     expected: str | None = None  # the right answer to its last prompt, if that is given apart from the conversation
     n_calls: int = 0  # of tools, in `expected`
     prompt_is_text: bool = False  # it was text in a column `prompt`, which TRL's rewards expect to get as text
+    context: str | None = None  # distill.context with its columns filled, if it has any
 
     def as_json(self) -> str:
         return json.dumps(vars(self) | {"conversations": list(map(vars, self.conversations))}, default=str)

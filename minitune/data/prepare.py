@@ -248,7 +248,7 @@ class Preparer:
             written, answers = draft.texts[0].branches[0]
             self.n_more_with_space += 1 if written[: answers[0][0] if answers else None].endswith(" ") else -1
 
-        if self.form == "pairs" and text:
+        if self.form == "pairs" and text and draft.texts[0].branches[0].answers:  # a reward model's have none marked
             branches = with_one_start(branches, has_prompt=bool(text.prompt))
         branches = self.lengths.fit(branches, is_judged=self.form != "answers")
         if self.form == "pairs" and branches and np.array_equal(branches[0].tokens, branches[1].tokens):

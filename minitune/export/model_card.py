@@ -16,7 +16,9 @@ def model_card(origin: Origin, prompts: Prompts, stops: list[int], base: str) ->
     source = origin.source
     data = source.config.data
     name = (origin.base or source.config).model.name
-    front = {"library_name": "transformers", "pipeline_tag": "text-generation"}
+    is_reward_model = source.spec.reward_head is not None
+    task = "text-classification" if is_reward_model else "text-generation"
+    front = {"library_name": "transformers", "pipeline_tag": task}
     if HUB_ID.fullmatch(name) and not name.startswith(".") and not Path(name).is_dir():
         front["base_model"] = name
     else:
@@ -34,7 +36,7 @@ def model_card(origin: Origin, prompts: Prompts, stops: list[int], base: str) ->
     if data.prompt:
         facts.append(f"Trained on prompts of the form {as_code(repr(data.prompt))}.")
     stop_tokens = ", ".join(as_code(source.tokenizer.decode([i])) for i in stops)
-    facts.append(f"It stops at {stop_tokens or 'no token'}.")
+    facts.append("It is a reward model." if is_reward_model else f"It stops at {stop_tokens or 'no token'}.")
     facts.append("The licence of the base model applies.")
 
     listed = "".join(f"- {fact}\n" for fact in facts)

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import math
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,9 @@ def show_scores(model: Model, data: str | None, n_listed: int, as_json: bool, pi
         print(json.dumps(_as_json(scores, last, worst), allow_nan=False))
         return
 
+    if model.is_reward_model:
+        _show_reward_model(last, worst)
+        return
     if last.tokens:  # prompts alone have no loss
         _show_losses(model, scores, worst)
     if last.answers:
@@ -41,6 +45,16 @@ def show_scores(model: Model, data: str | None, n_listed: int, as_json: bool, pi
         _show_wrong(_wrong(last), n_listed)
     else:
         print("\nToken accuracy does not say how many whole answers are right. For that, add eval.metrics=exact_match.")
+
+
+def _show_reward_model(scores: Scores, worst: list[int]) -> None:
+    rows = [["", "pairs", "loss", "reward accuracy", "reward margin"]]
+    for name, one in {"all": scores, **scores.sources}.items():
+        accuracy, margin = one.preference["reward_accuracy"], one.preference["reward_margin"]
+        rows.append([name, f"{len(one.examples):,}", f"{one.loss:.4f}", f"{accuracy:.1%}", f"{margin:.4g}"])
+    print(f"{aligned(rows)}\n\nThe worst pairs, by loss:")
+    for source, loss in (scores.examples[i] for i in worst):
+        print(f"{_figure(loss, 8, 4)}  {printable(source)}")
 
 
 def _show_losses(model: Model, scores: dict[str, Scores], worst: list[int]) -> None:
@@ -160,7 +174,7 @@ def _score_each_stage(model: Model, data: str | None) -> dict[str, Scores]:
     scorers = model.scorers()
     examples = model.held_out(data, with_rows=bool(scorers or model.config.eval.labels))
     judge = model.judge(examples, scorers)
-    if model.origin.base is None:
+    if model.origin.base is None or model.is_reward_model:
         return {"model": model.score(examples, "tuned", judge)}
     start = {}
     if model.origin.start:  # first, so that its memory is free again when the others are loaded
@@ -177,7 +191,8 @@ def _as_json(scores: dict[str, Scores], last: Scores, worst: list[int]) -> dict[
     figures: dict[str, Any] = {}
     for label, one in scores.items():
         losses = {"loss": one.loss, "perplexity": one.perplexity, "accuracy": one.accuracy}
-        figures[label] = (losses if one.tokens else dict.fromkeys(losses)) | one.metrics | one.preference
+        figures[label] = {name: None if math.isnan(value) else value for name, value in losses.items()}
+        figures[label] |= one.metrics | one.preference
         figures[label] |= {f"loss@{name}": own.loss for name, own in one.sources.items()}
     listed = []
     for i in worst:

@@ -24,9 +24,11 @@ from minitune.distributed.ranks import local_bytes
 from minitune.errors import RunError, UserError, logger
 from minitune.export.folder import export
 from minitune.export.gguf.options import Options, choose_type
+from minitune.frozen.reward_scorer import RewardScorer, open_reward_models
 from minitune.hardware import Hardware, detect
 from minitune.inference.scores import Scores, score
 from minitune.io.process import raising_on_signals
+from minitune.models.reward_model import WRITES_NO_TEXT
 from minitune.planner.planned_model import plan_for_inference
 from minitune.sampling.draw import Sampling
 from minitune.sampling.kv_cache import CacheView
@@ -57,8 +59,10 @@ class Model:
         self.prompts = Prompts(self.config.data, self.encoder, self.origin.prompts)
         asked = "".join(one for one in overrides if one.startswith("data.template_vars"))
         self.prompts.switches = {name: on for name, on in self.prompts.switches.items() if name not in asked}
+        self.is_reward_model = source.spec.reward_head is not None
         self.stops = source.stop_tokens(self.encoder.template)
         self._samplers: dict[Stage, Sampler] = {}
+        self._reward_models: dict[str, RewardScorer] = {}
 
     def generate(self, prompt: Prompt, **options: Any) -> str:
         """The answer, without its stop token. The options are `stream`'s."""
@@ -191,6 +195,8 @@ class Model:
     def judge(self, examples: Examples, scorers: list[Scorer]) -> Judge | None:
         if self.config.eval.labels == "auto" and not self.config.data.train:  # there are only these answers to go by
             self.labels = Labels(find_labels("auto", examples, self.encoder), self.encoder)
+        if self.is_reward_model and (scorers or self.labels):
+            raise UserError(WRITES_NO_TEXT)
         if not (scorers or self.labels):
             if examples.form == "prompts":
                 raise UserError(
@@ -206,7 +212,7 @@ class Model:
         trainer = self._trainer(stage)
         with self._as_stage(stage, trainer)():
             scores = score(trainer, examples)
-        if scores.tokens and not math.isfinite(scores.loss):
+        if scores.examples and not math.isfinite(scores.loss):
             source = next(source for source, loss in scores.examples if not math.isfinite(loss))
             raise self._not_finite(f"loss on {source} is", stage)
         if judge is None:
@@ -218,7 +224,10 @@ class Model:
             prompts = [question.tokens for question in judge.questions]
             sampling = Sampling(judge.max_tokens(self.config.eval.max_tokens))
             stream = self._sampler(stage, trainer).generate(prompts, self.stops, sampling)
-            answers = judge.judge(list(whole_answers(stream, len(prompts))))
+            written = list(whole_answers(stream, len(prompts)))
+            if self._reward_models:  # which may not be loaded yet
+                self.drop_copies()
+            answers = judge.judge(written)
         metrics = {name: mean.value for name, mean in means_of(answers).items()}
         return replace(scores, metrics=metrics, answers=tuple(answers))
 
@@ -254,6 +263,8 @@ class Model:
 
     def write(self, prompts: Sequence[list[int]], sampling: Sampling, stage: Stage) -> Iterator[Drawn]:
         """The answers' tokens. Adapters are on again between tokens, so two calls may be interleaved."""
+        if self.is_reward_model:
+            raise UserError(WRITES_NO_TEXT)
         spec = self.origin.source.spec
         longest = max(map(len, prompts), default=0)
         if longest > spec.max_positions:
@@ -290,13 +301,17 @@ class Model:
 
     def scorers(self, metrics: Sequence[str | Function] | None = None) -> list[Scorer]:
         if metrics is not None:
-            return find_scorers("metrics", *as_settings(metrics))
+            return self._find_scorers("metrics", *as_settings(metrics))
         if self.origin.unasked_scorers:
             logger.warning(
                 "A run's own code is not run unless it is named again, so its scorers are left out: "
                 f"{', '.join(self.origin.unasked_scorers)}. Name them in eval.metrics=..., as file.py:function."
             )
-        return find_scorers("eval.metrics", self.config.eval.metrics, {})
+        return self._find_scorers("eval.metrics", self.config.eval.metrics, {})
+
+    def _find_scorers(self, key: str, names: Sequence[str], functions: dict[str, Function]) -> list[Scorer]:
+        self._reward_models = open_reward_models(self.config, {key: names})
+        return find_scorers(key, names, {**functions, **self._reward_models})
 
     def _questions(self, prompts: Iterable[Prompt], columns: Columns | None, tools: Tools | None) -> list[Question]:
         if isinstance(prompts, str | Mapping):
@@ -308,8 +323,10 @@ class Model:
         columns = manifest.columns if manifest else []
         split_by_rows = manifest is not None and had_other_rules(manifest)
         settings = self._settings_to_score(file)
-        objective = self.config.train.objective
-        if objective == "sft" and settings.chosen is not None:  # a model that has left its run knows only its mapping
+        objective = self.config.objective
+        if self.is_reward_model:
+            objective = "reward"
+        elif objective == "sft" and settings.chosen is not None:  # a model that has left its run knows only its mapping
             objective = "dpo"
         elif objective == "sft" and self.origin.settings and self.origin.settings.has_only_prompts(settings):
             objective = "grpo"
@@ -347,6 +364,8 @@ class Model:
         trained = self.origin.source.trained
         if stage == "tuned":
             return self._tuned
+        if self.is_reward_model:
+            raise UserError("a reward model's base has no head to score with. Ask for the model itself.")
         if self.origin.base is None:
             raise UserError(f"{self.config.model.name} is not a run or an adapter, so it has no base to compare with.")
         if stage == "start":  # it is not kept, since it is only ever scored
@@ -367,6 +386,7 @@ class Model:
         tensors = [x for one in held for x in (*one.model.parameters(), *one.model.buffers())]
         in_use = local_bytes(tensors, trainer.ranks.device)
         in_use += sum(one.copies.n_bytes for one in self._samplers.values() if one.copies and one is not sampler)
+        in_use += sum(one.n_bytes for one in self._reward_models.values() if one.ranks)
         sampler.memory = trainer.planned.plan.sampling_memory(in_use)
         return sampler
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from minitune.batch import Batch, Example
@@ -19,6 +20,7 @@ from minitune.ops.loss import CHUNK_TOKENS
 from minitune.scorers.confusion import Confusion
 from minitune.scorers.judge import Answer, Mean, confusion_of, means_of
 from minitune.trainer import Trainer
+from minitune.training.objectives.reward import branch_rewards, reading_last_tokens
 
 SCORED_AT_ONCE = 64  # examples, between two updates of the progress bar
 
@@ -104,9 +106,23 @@ def score(trainer: Trainer, examples: Examples) -> Scores:
         return Scores(math.nan, math.nan, math.nan, tokens=0, examples=())
 
     def scores_of(part: Examples) -> Scores:
+        if trainer.model.spec.reward_head:
+            return _score_reward_model(trainer, part)
         return _score_answers(trainer, part) if part.form == "answers" else _score_preferences(trainer, part, part.form)
 
     return replace(scores_of(examples), sources={name: scores_of(part) for name, part in examples.by_source().items()})
+
+
+def _score_reward_model(trainer: Trainer, pairs: Sequence[Example]) -> Scores:
+    """Its loss is a mean over pairs, and it has no figure of tokens."""
+    margins = []
+    for start in progress(range(0, len(pairs), SCORED_AT_ONCE), "scoring"):
+        rewards = trainer.score(reading_last_tokens(pairs[start : start + SCORED_AT_ONCE]), branch_rewards)
+        margins += [float(chosen - rejected) for chosen, rejected in rewards]
+    losses = (-F.logsigmoid(torch.tensor(margins))).tolist()
+    by_pair = tuple((pair.source, loss) for pair, loss in zip(pairs, losses, strict=True))
+    figures = {"reward_accuracy": fmean(margin > 0 for margin in margins), "reward_margin": fmean(margins)}
+    return Scores(fmean(losses), math.nan, math.nan, tokens=0, examples=by_pair, preference=figures)
 
 
 def _score_preferences(trainer: Trainer, examples: Sequence[Example], form: str) -> Scores:

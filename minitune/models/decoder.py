@@ -108,7 +108,7 @@ class Decoder(CanBeReference):
 
     def token_losses(self, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
         """The cross-entropy of each hidden state against its target: [supervised], in fp32."""
-        if not self._can_fuse_head:
+        if not self.can_fuse_head:
             return reference_token_losses(self.logits(hidden).float() / temperature, targets)
         if adapter_on(self.lm_head):
             return chunked_losses(lambda chunk: self.logits(chunk) / temperature, hidden, targets)
@@ -118,16 +118,16 @@ class Decoder(CanBeReference):
         if temperature != 1:  # the head is linear, so this divides the logits
             hidden = hidden / temperature
             cap = cap and cap / temperature
-        new = self._new_head_rows
+        new = self.new_head_rows
         new_ids, new_weights = (new.ids, new.rows) if new else (None, None)
         return fused_token_losses(hidden, self.head, targets, self.backend, CHUNK_TOKENS, new_ids, new_weights, cap)
 
-    @reference("cross_entropy", checksum="99d1535c")
+    @reference("cross_entropy", checksum="bbe9aea1")
     def logits(self, hidden: Tensor) -> Tensor:
         """[tokens, vocabulary]. For generating, and for the reference loss."""
-        logits = self.merged.logits(hidden, self.head) if self.merged and self._can_fuse_head else self.lm_head(hidden)
-        if self._new_head_rows:
-            logits = self._new_head_rows.put_into(logits, hidden)
+        logits = self.merged.logits(hidden, self.head) if self.merged and self.can_fuse_head else self.lm_head(hidden)
+        if self.new_head_rows:
+            logits = self.new_head_rows.put_into(logits, hidden)
         lora = adapter_on(self.lm_head)
         if lora is not None:
             logits = lora.adapt(logits, hidden, self.head)
@@ -175,12 +175,12 @@ class Decoder(CanBeReference):
         return matrices
 
     @property
-    def _new_head_rows(self) -> TokenRows | None:
+    def new_head_rows(self) -> TokenRows | None:
         new = self.embedding_rows if self.spec.tied else self.head_rows
         return new if new and new.enabled else None
 
     @property
-    def _can_fuse_head(self) -> bool:
+    def can_fuse_head(self) -> bool:
         return is_stock([self.lm_head], Head, "cross_entropy") and not self.backend.plain
 
     @property

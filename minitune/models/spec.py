@@ -30,6 +30,13 @@ class ModuleNames(NamedTuple):
         return f"{self.embedding_module}.weight"
 
 
+class RewardHead(NamedTuple):
+    """See reward_model.py."""
+
+    is_stored: bool  # in the checkpoint. A new one starts at zero.
+    pad_token: int | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Spec(ABC):
     """What every family has. A family is a subclass, with its own fields, `read` and `make_block`."""
@@ -55,6 +62,7 @@ class Spec(ABC):
     multimodal: bool = False  # this is the text model of a checkpoint that has others too
     extra_tokens: int = 0  # rows that the embedding and the head have beyond the checkpoint's `vocab`, or lack
     untied: bool = False  # the checkpoint has one matrix for both, and an adapter makes two of it
+    reward_head: RewardHead | None = None  # in place of the head for tokens
 
     @classmethod
     @abstractmethod

@@ -20,7 +20,8 @@ from minitune.ops.edits import Function, edited_ops, is_edited
 
 CACHED = "cached_attention"
 GROUPED = "grouped_experts"
-COMPILABLE = frozenset({"rmsnorm", "rope", "swiglu", "cross_entropy", "fp8"})  # the others fall back to Python loops
+# The other kernels fall back to Python loops.
+COMPILABLE = frozenset({"rmsnorm", "rope", "swiglu", "cross_entropy", "divergence", "fp8"})
 KERNELS = (*sorted(COMPILABLE), "nf4", "lora", "adamw8bit", "delta_rule", CACHED, GROUPED)  # the files of kernels/
 FLASH = "flash_attention"
 SINKS = "flash_sinks"

@@ -12,6 +12,7 @@ so a head that is trained computes its logits twice.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,6 +27,8 @@ FALLBACK_TOKENS = 32  # PyTorch makes several passes in fp32, and so few tokens'
 # Most probabilities are too small for fp16, and forward does not know the loss scale yet. So it finds
 # gradients that are this many times too large. It is a power of two, which costs no rounding.
 GRADIENT_SCALE = 1024.0
+
+Loss = Callable[..., tuple[Tensor, Tensor]]  # such as `cross_entropy`, below
 
 
 @reference("cross_entropy", checksum="74f716bb")
@@ -54,8 +57,12 @@ def fused_token_losses(
 
     Usually there are no `new_ids`. They are tokens that were added to a frozen head, and `new_weights` are their rows.
     """
-    has_backward = torch.is_grad_enabled()
-    return ChunkedLoss.apply(hidden, head, new_weights, new_ids, targets, cap, backend, chunk_tokens, has_backward)
+    kernel = pick_loss("cross_entropy", cross_entropy, backend)
+
+    def losses_of(logits: Tensor, chunk: slice, scales: Tensor | None) -> tuple[Tensor, Tensor]:
+        return kernel(logits, targets[chunk], scales, cap)
+
+    return ChunkedLoss.apply(hidden, head, new_weights, new_ids, losses_of, chunk_tokens, torch.is_grad_enabled())
 
 
 class ChunkedLoss(torch.autograd.Function):
@@ -68,17 +75,12 @@ class ChunkedLoss(torch.autograd.Function):
         head: Tensor,
         new_weights: Tensor | None,
         new_ids: Tensor | None,
-        targets: Tensor,
-        cap: float | None,
-        backend: Backend,
+        losses_of: Callable[[Tensor, slice, Tensor | None], tuple[Tensor, Tensor]],
         chunk_tokens: int,
         has_backward: bool,
     ) -> Tensor:
         assert new_weights is None or not head.requires_grad
-        ctx.kernel = backend.pick("cross_entropy", cross_entropy)
-        if ctx.kernel is cross_entropy:  # there is no Triton kernel
-            ctx.kernel = _cross_entropy_in_small_chunks
-        ctx.cap = cap
+        ctx.losses_of = losses_of
         ctx.chunks = _chunks(len(hidden), chunk_tokens)
 
         weight = head.to(hidden.dtype)
@@ -93,11 +95,11 @@ class ChunkedLoss(torch.autograd.Function):
 
             # The losses and d_logits, and from those dh.
             scales = torch.full_like(losses[chunk], GRADIENT_SCALE) if has_backward else None
-            losses[chunk], d_logits = ctx.kernel(logits, targets[chunk], scales, cap)
+            losses[chunk], d_logits = losses_of(logits, chunk, scales)
 
             if d_hidden is None:
                 continue
-            if new_weights is None or d_new_logits is None:  # as usual
+            if new_ids is None or new_weights is None or d_new_logits is None:  # as usual
                 torch.mm(d_logits, weight, out=d_hidden[chunk])
             else:
                 d_new_logits[chunk] = d_logits[:, new_ids]
@@ -105,12 +107,12 @@ class ChunkedLoss(torch.autograd.Function):
                 d_hidden[chunk] = d_logits @ weight + d_new_logits[chunk] @ new_weights.to(hidden.dtype)
 
         _, train_head, train_new = ctx.needs_input_grad[:3]
-        ctx.save_for_backward(d_hidden, d_new_logits, hidden if train_head or train_new else None, head, targets)
+        ctx.save_for_backward(d_hidden, d_new_logits, hidden if train_head or train_new else None, head)
         return losses
 
     @staticmethod
     def backward(ctx: Any, d_losses: Tensor) -> tuple[Tensor | None, ...]:
-        d_hidden, d_new_logits, hidden, head, targets = ctx.saved_tensors
+        d_hidden, d_new_logits, hidden, head = ctx.saved_tensors
         _, train_head, train_new = ctx.needs_input_grad[:3]
         token_weights = (d_losses / GRADIENT_SCALE)[:, None]
         d_hidden = (d_hidden * token_weights).to(d_hidden.dtype)
@@ -122,10 +124,10 @@ class ChunkedLoss(torch.autograd.Function):
             weight = head.to(hidden.dtype)
             d_head = torch.zeros_like(head, dtype=torch.float32)  # in 16 bits, each chunk would add error
             for chunk in ctx.chunks:
-                _, d_logits = ctx.kernel(hidden[chunk] @ weight.T, targets[chunk], d_losses[chunk], ctx.cap)
+                _, d_logits = ctx.losses_of(hidden[chunk] @ weight.T, chunk, d_losses[chunk])
                 d_head += d_logits.T @ hidden[chunk]
                 del d_logits
-        return d_hidden, d_head, d_new_weights, None, None, None, None, None, None
+        return d_hidden, d_head, d_new_weights, None, None, None, None
 
 
 def cross_entropy(
@@ -153,15 +155,19 @@ def cross_entropy(
     return losses[:, 0], logits
 
 
-def _cross_entropy_in_small_chunks(
-    logits: Tensor, targets: Tensor, scales: Tensor | None, cap: float | None
-) -> tuple[Tensor, Tensor]:
-    losses = []
-    for chunk in _chunks(len(logits), FALLBACK_TOKENS):
-        chunk_scales = None if scales is None else scales[chunk]
-        chunk_losses, _ = cross_entropy(logits[chunk], targets[chunk], chunk_scales, cap)
-        losses.append(chunk_losses)
-    return torch.cat(losses), logits
+def pick_loss(name: str, fallback: Loss, backend: Backend) -> Loss:
+    """Its kernel or, where there is none, the fallback on a few tokens at a time."""
+
+    def in_small_chunks(logits: Tensor, targets: Tensor, scales: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
+        losses = []
+        for chunk in _chunks(len(logits), FALLBACK_TOKENS):
+            chunk_scales = None if scales is None else scales[chunk]
+            chunk_losses, _ = fallback(logits[chunk], targets[chunk], chunk_scales, *rest)
+            losses.append(chunk_losses)
+        return torch.cat(losses), logits
+
+    kernel = backend.pick(name, fallback)
+    return in_small_chunks if kernel is fallback else kernel
 
 
 def _chunks(n_tokens: int, size: int) -> list[slice]:

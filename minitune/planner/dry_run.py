@@ -12,6 +12,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import cloudpickle
@@ -41,10 +42,15 @@ from minitune.training.policy import Policy
 class StandInPolicy(Policy):
     """It gives every branch a score of -1, and samples the longest answers, all different. No scorer is called."""
 
-    def __init__(self, settings: GrpoConfig) -> None:
+    def __init__(self, settings: GrpoConfig, teacher: object) -> None:
         super().__init__(trainer=None, step=1)
         self.settings = settings
+        self.stand_in_teacher = teacher
         self.passes: list[bool] = []  # whether each was `as_started`
+
+    @property
+    def teacher(self) -> Any:
+        return self.stand_in_teacher
 
     def log_probabilities(
         self, examples: Sequence[Example], as_started: bool = False, per_token: bool = False
@@ -68,22 +74,26 @@ class StandInPolicy(Policy):
         return [[float(i == 0) for i in range(group.n_branches)] for group in groups]
 
 
-def dry_run(objective: Objective, sample: DataSample, config: Config) -> tuple[Objective, DataSample, bool]:
+def dry_run(
+    objective: Objective, sample: DataSample, config: Config, teacher: object
+) -> tuple[Objective, DataSample, bool]:
     """The objective to trace, the sample as it is packed, and whether the starting weights are needed."""
     prepare = objective.prepare
     if prepare is None:
         return objective, sample, False
 
+    new_policy = partial(StandInPolicy, config.sampled or config.grpo, teacher)
+
     def prepared(examples: Sequence[Example], policy: Policy | None = None) -> list[Example]:
         if not examples:
             return []
-        found = validate.checked_examples(prepare(policy or StandInPolicy(config.grpo), examples), "prepare")
+        found = validate.checked_examples(prepare(policy or new_policy(), examples), "prepare")
         validate.check_columns(found)
         return found
 
-    if config.train.objective == "grpo":  # its steps are large and all alike, and its evaluations only generate
+    if config.sampled:  # its steps are large and all alike, and so are its evaluations
         sample = replace(sample, steps=sample.steps[:2], held_out=())
-    policy = StandInPolicy(config.grpo)
+    policy = new_policy()
     steps = [prepared(sample.steps[0], policy), *map(prepared, sample.steps[1:])]
     sample = replace(sample, steps=steps, longest=prepared(sample.longest), held_out=prepared(sample.held_out))
     is_scored_in_advance = objective.reference is not None and config.train.method == "full"
@@ -96,7 +106,8 @@ def dry_run(objective: Objective, sample: DataSample, config: Config) -> tuple[O
         return objective.loss(model, batch)
 
     has_kl_term = config.train.objective == "grpo" and config.grpo.beta > 0
-    return replace(objective, loss=loss, prepare=None), sample, any(passes) or has_kl_term
+    teaches_itself = config.train.objective == "distill" and config.distill.teacher is None
+    return replace(objective, loss=loss, prepare=None), sample, any(passes) or has_kl_term or teaches_itself
 
 
 class InventedValues(TorchDispatchMode):

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -16,12 +17,13 @@ from minitune.models.decoder import Decoder
 from minitune.ops import adamw8bit
 from minitune.ops.backend import GROUPED, Backend
 from minitune.ops.edits import Function
-from minitune.ops.loss import FALLBACK_TOKENS, cross_entropy
+from minitune.ops.loss import FALLBACK_TOKENS, Loss
 from minitune.planner.few_experts import N_RUN, FewExperts, is_long_loop
 from minitune.planner.work import work_of_grouped_matmul
 
 # These kernels write into tensors that they are given, and allocate nothing.
 IN_PLACE = {"dequantize_into", "split_gradients", "to_fp8", "update"}
+LOSSES = ("cross_entropy", "divergence")
 NF4_ALIGN = 16  # FSDP shards the parts of an NF4 weight end to end, each padded to a multiple of this many bytes
 
 
@@ -40,10 +42,10 @@ class TracedBackend(Backend):
         elif is_in_place or kernel == "nf4":  # whose fallback has a fixed few MB of scratch
             stand_in = self.tracker.as_one_op(_nothing)
         elif is_kernel:
-            stand_in = self.tracker.as_one_op(_losses if kernel == "cross_entropy" else fallback)
+            stand_in = self.tracker.as_one_op(_losses if kernel in LOSSES else fallback)
         # These fallbacks are loops. Each turn needs the same memory, and tracing them all would be most of a trace.
-        elif kernel == "cross_entropy":
-            stand_in = _cross_entropy_of_first_rows
+        elif kernel in LOSSES:
+            stand_in = partial(_loss_of_first_rows, fallback)
         elif kernel == "adamw8bit":
             stand_in = _update_of_first_rows
         return cast(Function, stand_in)
@@ -57,13 +59,12 @@ def _losses(logits: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     return logits.new_empty(len(logits), dtype=torch.float32), logits
 
 
-def _cross_entropy_of_first_rows(
-    logits: Tensor, targets: Tensor, scales: Tensor | None, cap: float | None
+def _loss_of_first_rows(
+    fallback: Loss, logits: Tensor, targets: Tensor, scales: Tensor | None, *rest: Any
 ) -> tuple[Tensor, Tensor]:
     result = _losses(logits)
-    cross_entropy(
-        logits[:FALLBACK_TOKENS], targets[:FALLBACK_TOKENS], None if scales is None else scales[:FALLBACK_TOKENS], cap
-    )
+    first = slice(FALLBACK_TOKENS)
+    fallback(logits[first], targets[first], None if scales is None else scales[first], *rest)
     return result
 
 

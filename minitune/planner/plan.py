@@ -16,11 +16,13 @@ from typing import Any, Self
 
 from minitune.checks.patches import find_patches
 from minitune.config import Config
+from minitune.config.objectives import GrpoConfig
 from minitune.config.settings import TrainConfig, size_in_bytes
 from minitune.data.packing import Packing
 from minitune.distributed.context_parallel import check_context_parallel
 from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, first_line, logger
+from minitune.frozen.models import FrozenModels
 from minitune.hardware import Hardware
 from minitune.io.process import paused_gc
 from minitune.models.decoder import Decoder
@@ -30,6 +32,7 @@ from minitune.planner.depth import stand_ins
 from minitune.planner.dry_run import dry_run, isolated_copy
 from minitune.planner.estimate import Estimator
 from minitune.planner.fakes import fake_mesh
+from minitune.planner.frozen_memory import FrozenMemory, StandInTeacher, plan_frozen
 from minitune.planner.gpus import rates_of
 from minitune.planner.layout import Layout, candidate_layouts
 from minitune.planner.memory_tracker import HOST
@@ -65,8 +68,13 @@ class Plan:
     tokens_a_rank: int = 0  # those that a device computes
     work: Work = field(default_factory=Work)
     launches_a_block: int = 0  # the median
-    sampling: SamplingPlan | None = None  # GRPO's
+    sampling: SamplingPlan | None = None  # if each step samples
     advice: str = ""  # on what would keep the weights on the GPUs
+    frozen: FrozenMemory = field(default_factory=FrozenMemory)
+
+    @property
+    def frozen_bytes(self) -> int:
+        return self.frozen.beside.total()
 
     @property
     def at_peak(self) -> Counter[str]:
@@ -107,6 +115,7 @@ class Planner:
         ranks: Ranks,
         objective: Objective,
         is_forked: bool = False,
+        frozen: FrozenModels | None = None,
     ) -> None:
         """`is_forked` says that the objective is not one of ours, so anything may happen in it."""
         self.settings = config
@@ -116,6 +125,8 @@ class Planner:
         self.ranks = ranks
         self.objective = objective
         self.is_forked = is_forked
+        self.frozen = frozen or FrozenModels()
+        self.frozen_memory = FrozenMemory()
         # Adapters are cheap to copy. Other weights are copied only if the trace sees `as_started` called.
         self.keeps_start = is_forked and model.trains_only_adapters
         self.goes_by_time = hardware.kind == "cuda"
@@ -129,6 +140,16 @@ class Planner:
 
     @paused_gc()  # the first trace imports much of torch
     def plan(self) -> Plan:
+        if not self.config.debug:
+            self.frozen_memory = plan_frozen(self.frozen, self.model, self.workloads.sample, self.settings)
+        plan = replace(self._plan_training(), frozen=self.frozen_memory)
+        if plan.frozen.teachers_phase > self.budget:
+            needed = plan.frozen.teachers_phase / GIB
+            problem = f"the teacher alone needs {needed:.2f} GiB, and train.memory is {self.budget / GIB:.2f} GiB"
+            return replace(plan, problem=problem)
+        return plan
+
+    def _plan_training(self) -> Plan:
         if self.is_forked and self.config.debug:  # then it meets only real tensors
             self.objective = choose_objective(self.settings, None)
         if self.config.debug or not self.is_forked:
@@ -162,7 +183,8 @@ class Planner:
     def _dry_run(self) -> None:
         """Runs the objective's `prepare` stage, if it has one."""
         workloads = self.workloads
-        self.objective, sample, needs_start = dry_run(self.objective, workloads.sample, self.settings)
+        teacher = self.frozen.teacher and StandInTeacher(self.frozen.teacher)
+        self.objective, sample, needs_start = dry_run(self.objective, workloads.sample, self.settings, teacher)
         self.keeps_start |= needs_start
         self.workloads = Workloads(sample, workloads.shortcuts, workloads.backend, workloads.world_size)
         self._forget_traces()
@@ -291,8 +313,8 @@ class Planner:
             work=traces[0].work_of_pass() + self.estimator.work_of_attention(batch, layout),
             launches_a_block=round(median_high(launches or [0])),
         )
-        if self.config.objective == "grpo":
-            plan = self._with_sampling(plan)
+        if self.settings.sampled:
+            plan = self._with_sampling(plan, self.settings.sampled)
         return replace(plan, problem=self._problem(plan))
 
     def _problem(self, plan: Plan) -> str | None:
@@ -303,14 +325,14 @@ class Planner:
             return f"offloading needs {plan.host_bytes / GIB:.1f} GiB of RAM a device, which is more than there is"
         return None
 
-    def _with_sampling(self, plan: Plan) -> Plan:
+    def _with_sampling(self, plan: Plan, sampled: GrpoConfig) -> Plan:
         sample = self.workloads.sample
         n_prompts = math.ceil(len(sample.steps[0]) / self.ranks.world_size)
-        prompt_tokens = len(sample.longest[0].branches[0]) - self.settings.grpo.max_tokens
+        prompt_tokens = len(sample.longest[0].branches[0]) - sampled.max_tokens
         job = SamplingJob(n_prompts, prompt_tokens, *self.cache_sizes)
         at_rest = _on_device(plan.trace.at_rest) if self.hardware.kind == "cuda" else plan.trace.at_rest
         memory = plan.sampling_memory(at_rest.total())
-        sampling = plan_sampling(self.settings.grpo, job, self.model, self.hardware, memory, plan.layout.shard)
+        sampling = plan_sampling(sampled, job, self.model, self.hardware, memory, plan.layout.shard)
         while_sampling = at_rest.total() + sampling.parts.total()
         return replace(plan, sampling=sampling, peak_bytes=max(plan.peak_bytes, while_sampling))
 
@@ -361,7 +383,8 @@ class Planner:
 
     def _tracer(self, shard: bool, offload: str) -> Tracer:
         mesh = self.mesh() if shard else None
-        return Tracer(self.model, self.stand_ins, self.objective, self.config, offload, mesh, self.keeps_start)
+        beside = self.frozen_memory.beside
+        return Tracer(self.model, self.stand_ins, self.objective, self.config, offload, mesh, self.keeps_start, beside)
 
     def _mesh(self) -> Any:
         return self.meshes.enter_context(fake_mesh(self.ranks))

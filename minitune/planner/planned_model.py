@@ -4,7 +4,7 @@ All that can be refused is refused here, before any weight is fetched. A `Traine
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,10 @@ from minitune.distributed.group import only_main_prints
 from minitune.distributed.launch import join_ranks
 from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, logger
+from minitune.frozen.models import FrozenModels
 from minitune.hardware import DTYPE_NAMES, Hardware, detect, device_kind, tune_for_cpu, tune_for_cuda, weakest
 from minitune.models.decoder import Decoder
+from minitune.planner.frozen_memory import TEACHER
 from minitune.planner.layout import Layout, place
 from minitune.planner.plan import GIB, Plan, Planner, budget_of, shortcuts_of
 from minitune.planner.timeline import Trace
@@ -50,6 +52,7 @@ class PlannedModel:
     objective: Objective
     used_tokens: UsedTokens | None  # None for a model that is not to be trained
     rewards: Rewards | None = None
+    frozen: FrozenModels = field(default_factory=FrozenModels)
 
     def load(self, root: Root, mesh: Any, stacks_adapters: bool) -> None:
         """Fetches the weights, and puts each where the plan keeps it. `mesh` is what FSDP shards over, or None."""
@@ -61,6 +64,7 @@ class PlannedModel:
                 f"Starting from {source.adapter.files.name}: rank {lora.rank}, alpha {lora.alpha:g}, "
                 f"{len(lora.targets):,} layers, and lora.dropout {lora.dropout:g}{in_full}"
             )
+        self.frozen.load(self.ranks)
         device = self.ranks.device
         load = partial(source.load, self.model, device, self.used_tokens)
         place(root, self.plan.layout, device, mesh, load, stacks_adapters)
@@ -105,21 +109,24 @@ def plan_without_data(origin: str | Path | Mapping[str, Any], overrides: Sequenc
     with only_main_prints(ranks):
         hardware = check_machine(config, ranks)
         objective = replace(choose_objective(config, None), reference=None)  # with no data, none is scored in advance
-        scorers = find_rewards(config, functions)
         with ranks.main_first():
             source = open_source(config)
             encoder = source.encoder()
+            frozen = FrozenModels.of(source, encoder, has_schedule=False)
+        scorers = find_rewards(config, {**functions, **frozen.reward_models})
         stops = source.stop_tokens(encoder.template)
         rewards = Rewards(scorers, config.grpo.reward_weights, encoder, stops, ranks) if scorers else None
 
         model = source.set_up(hardware, ranks, generates=True)
         sample = DataSample.assumed(config)
-        plan = agreed_plan(Planner(config, model, sample, hardware, ranks, objective).plan(), source, ranks, sample)
+        frozen.set_up(hardware, ranks)
+        planner = Planner(config, model, sample, hardware, ranks, objective, frozen=frozen)
+        plan = agreed_plan(planner.plan(), source, ranks, sample)
         if config.train.micro_tokens == "auto":  # the longest example fits, so shorter ones may fill as much
             plan = plan.with_micro_tokens(max(plan.layout.micro_tokens, config.data.planned_length))
         plan = replace(plan, keeps_start=plan.keeps_start or model.trains_only_adapters)
         used_tokens = UsedTokens.of_template(encoder.template, source.tokenizer)
-        planned = PlannedModel(source, encoder, model, plan, hardware, ranks, objective, used_tokens, rewards)
+        planned = PlannedModel(source, encoder, model, plan, hardware, ranks, objective, used_tokens, rewards, frozen)
         planned.announce()
     return planned
 
@@ -153,7 +160,7 @@ def agreed_plan(own: Plan, source: ModelSource, ranks: Ranks, sample: DataSample
     """Rank 0's, if it fits."""
     plan = ranks.all_gather(own)[0]
     if plan.problem:
-        advice = what_to_lower(source.config, source.nf4, plan.at_peak, sample)
+        advice = what_to_lower(source.config, source.nf4, plan, sample)
         raise UserError(f"this job does not fit: {plan.problem}. {advice}")
     return plan
 
@@ -162,9 +169,14 @@ LAYOUT_KEYS = ("shard", "offload", "micro_tokens", "recompute", "kernels")
 LEANEST = {"shard": "all", "offload": "all", "recompute": "all", "kernels": "triton"}  # auto is no leaner than these
 
 
-def what_to_lower(config: Config, nf4: bool, at_peak: dict[str, int], sample: DataSample) -> str:
+def what_to_lower(config: Config, nf4: bool, plan: Plan, sample: DataSample) -> str:
     """The settings that would shrink the largest part of the peak."""
+    smaller_teacher = "choose a smaller teacher" if config.distill.quantize == "nf4" else "set distill.quantize=nf4"
+    if plan.frozen.teachers_phase > plan.budget:
+        return f"Every device holds all of it. To fit, {smaller_teacher}, or lower data.max_length."
+
     train = config.train
+    at_peak = plan.at_peak
     total = sum(at_peak.values())
     for_trained_weights = sum(at_peak.get(part, 0) for part in ("optimizer", "gradients"))
     for_tokens = sum(at_peak.get(part, 0) for part in ("activations", "backward", "attention's scratch"))
@@ -174,7 +186,10 @@ def what_to_lower(config: Config, nf4: bool, at_peak: dict[str, int], sample: Da
         if getattr(train, key) not in ("auto", LEANEST.get(key)):
             fixes.append(f"leave train.{key} at auto")
     if for_tokens + at_peak.get("KV cache", 0) > total / 4:
-        fixes.append("lower grpo.max_tokens or grpo.samples" if train.objective == "grpo" else "lower data.max_length")
+        lengths = {"grpo": "grpo.max_tokens or grpo.samples", "on-policy distill": "distill.max_tokens"}
+        fixes.append(f"lower {lengths.get(config.objective, 'data.max_length')}")
+    if at_peak[TEACHER] > total / 4 and config.distill.teacher:
+        fixes.append(smaller_teacher)
     if train.method == "full":
         if train.optimizer == "adamw":
             fixes.append("set train.optimizer=adamw8bit")

@@ -8,8 +8,10 @@ import torch
 from minitune.checks.choose import check_device
 from minitune.config import Config
 from minitune.data.dataset import load_for
+from minitune.data.tokenizer.files import find_vocabulary
 from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, counted
+from minitune.frozen.models import FrozenModels
 from minitune.hardware import DTYPE_NAMES, detect
 from minitune.io.process import paused_gc
 from minitune.planner.estimate import LONG
@@ -42,7 +44,9 @@ def show_plan(config: Config, gpu: str | None, as_json: bool) -> None:
     model = source.set_up(hardware, None)
     ranks = Ranks(torch.device("cpu"), world_size=devices)
     sample = _sample(source)
-    planner = Planner(config, model, sample, hardware, ranks, choose_objective(config, None))
+    frozen = FrozenModels.of(source, source.encoder() if find_vocabulary(source.tokenizer_files) else None)
+    frozen.set_up(hardware, None)
+    planner = Planner(config, model, sample, hardware, ranks, choose_objective(config, None), frozen=frozen)
     plan = planner.plan()
     if not plan.is_traced:
         raise UserError("this model cannot be traced, so there is no plan. Train it for a step, and see what it takes.")
@@ -51,8 +55,10 @@ def show_plan(config: Config, gpu: str | None, as_json: bool) -> None:
     if plan.sampling:
         seconds += plan.sampling.seconds(planner.estimator.rates)
     assumption = planner.estimator.rates.assumption
+    if plan.frozen_bytes:
+        assumption += ", and leaves out the passes of a teacher or a reward model"
     dtype = DTYPE_NAMES[model.dtype]
-    advice = what_to_lower(config, source.nf4, plan.at_peak, sample) if plan.problem else plan.advice or None
+    advice = what_to_lower(config, source.nf4, plan, sample) if plan.problem else plan.advice or None
     if as_json:
         about: dict[str, object] = {"device": hardware.name, "devices": devices, "dtype": dtype, "advice": advice}
         blocks = planner.estimator.probe(LONG, False).work_of_blocks()
@@ -70,6 +76,9 @@ def show_plan(config: Config, gpu: str | None, as_json: bool) -> None:
         print(f"With no data, this is the worst case for examples of up to {config.data.planned_length:,} tokens.")
     print(f"{'The leanest layout' if plan.problem else 'Fits'}: {plan.layout.describe(source.spec.layers)}\n")
     print(_table(plan), end="\n\n")
+    if plan.frozen.teachers_phase:
+        on_disk = f" Its states take {plan.frozen.on_disk / GIB:,.2f} GiB of disk." if plan.frozen.on_disk else ""
+        print(f"Before that, the teacher runs alone, in {plan.frozen.teachers_phase / GIB:,.2f} GiB.{on_disk}")
     if plan.problem:
         print(f"It does not fit: {plan.problem}. {advice}")
         return
@@ -133,7 +142,7 @@ def _parts(plan: Plan) -> dict[str, int]:
 def _figures(plan: Plan, layers: int) -> dict[str, object]:
     return {
         "fits": not plan.problem,
-        "peak_bytes": plan.peak_bytes,
+        "peak_bytes": max(plan.peak_bytes, plan.frozen.teachers_phase),
         "host_bytes": plan.host_bytes,
         "memory": plan.budget,
         "flops_per_token": plan.flops_per_token,
@@ -149,4 +158,6 @@ def _figures(plan: Plan, layers: int) -> dict[str, object]:
         "offload": plan.layout.offload,
         "at_peak": _parts(plan),
         "kv_cache_bytes": plan.sampling.parts[KV_CACHE] if plan.sampling else 0,
+        "teacher_peak_bytes": plan.frozen.teachers_phase,
+        "teacher_disk_bytes": plan.frozen.on_disk,
     }

@@ -1,4 +1,4 @@
-"""What GRPO's sampling takes. It comes before a step's training passes, so the step's peak is the larger of the two.
+"""What a step's sampling takes. It comes before a step's training passes, so the step's peak is the larger of the two.
 
 The sampler takes as much of the spare memory as it can use, and this works out the same shares.
 """

@@ -15,6 +15,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from minitune.batch import Batch
 from minitune.config import TrainConfig
 from minitune.distributed.context_parallel import busiest_part
 from minitune.distributed.ranks import is_sharded, local_shard
@@ -50,8 +51,13 @@ class Tracer:
         offload: str,
         mesh: Any,
         keeps_start: bool,
+        beside: Counter[str] | None = None,
     ) -> None:
-        """`model` is on the meta device, and is not changed. `mesh` is what FSDP shards over, or None."""
+        """`model` is on the meta device, and is not changed. `mesh` is what FSDP shards over, or None.
+
+        `beside` are the bytes of other models on the device.
+        """
+        self.beside = beside or Counter()
         self.model = model
         self.stand_ins = stand_ins
         self.traced_blocks = sorted(set(stand_ins))
@@ -82,7 +88,7 @@ class Tracer:
             self.root.model.recomputed = len(self.traced_blocks) if recompute else 0
             in_pass = self._pass(self.root, workload)
 
-        at_rest = self.at_rest + Counter(self.update.at_end)
+        at_rest = self.at_rest + Counter(self.update.at_end) + self.beside
         if self.keeps_start or self.uses_start:
             at_rest[HOST if self.on_host else "starting weights"] += self._trained_bytes()
         scratch = Stretch(UPDATE, None, {}, self.update.at_peak, self.update.host_peak, self.update.work)
@@ -104,6 +110,16 @@ class Tracer:
                 for stored in (view.cache.keys_and_values, view.cache.states)
             )
         return row_bytes, state_bytes
+
+    def forward_bytes(self, batch: Batch) -> int:
+        """The peak of a pass with no backward and no head, beyond the weights."""
+        with self._fake_mode, InventedValues(), self.tracker, torch.no_grad():
+            model = fake_copy(self.model, self.traced_blocks, self.backend, 1).eval()
+            _announce_weights(model, lambda name: None)
+            self.tracker.next_part()
+            weights = self.tracker.live.total()
+            model.hidden_states(model.embed(batch.tokens), batch)
+        return self.tracker.at_peak.total() - weights
 
     @cached_property
     def _fake_mode(self) -> QuickFakeMode:

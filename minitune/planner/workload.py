@@ -37,6 +37,7 @@ class DataSample:
     held_out: Sequence[Example] = ()
     is_assumed: bool = False  # there is no data, so the plan must hold for any
     total_steps: int | None = None  # of the run, if that is known
+    supervised_tokens: int | None = None  # about how many the run will meet, if each example counts once
 
     @classmethod
     def of(cls, schedule: Schedule, data: Dataset) -> Self:
@@ -44,13 +45,13 @@ class DataSample:
         n_steps = max(1, SAMPLED // schedule.config.batch_size)
         steps = [step.examples for step in islice(schedule.steps(), n_steps)]
         held_out = [*_longest(data.eval), *data.eval[:SAMPLED]] if data.eval else []
-        return cls(steps, _longest(data.train), held_out, total_steps=schedule.total)
+        distinct = data.train.at(np.unique(data.train.places()))
+        share_met = min(1, schedule.total * schedule.config.batch_size / len(distinct))
+        supervised = share_met * distinct.column("supervised").sum() + data.eval.column("supervised").sum()
+        return cls(steps, _longest(data.train), held_out, total_steps=schedule.total, supervised_tokens=int(supervised))
 
-    def with_label_tree(self, tree: Example, form: str) -> Self:
-        """It is traced as one more held-out example, if the objective can take it for one."""
-        if form != "answers":
-            return self
-        return replace(self, held_out=[*self.held_out, replace(tree, columns=self.held_out[0].columns)])
+    def with_held_out(self, example: Example) -> Self:
+        return replace(self, held_out=[*self.held_out, replace(example, columns=self.held_out[0].columns)])
 
     @property
     def about_the_longest(self) -> str:
@@ -66,7 +67,7 @@ class DataSample:
     def assumed(cls, config: Config) -> Self:
         """One step of examples that are as long as any may be."""
         columns = {} if config.data.weight is None else {config.data.weight: 1.0}
-        form = ROW_FORMS[config.train.objective]
+        form = ROW_FORMS[config.objective]
         if form == "labels":
             columns[LABEL] = 1.0
         if form == "prompts":

@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch
 
 from minitune.errors import RunError, counted, first_line, logger
-from minitune.io.atomic import WriteError, write_text
+from minitune.io.atomic import WriteError, discard, write_text
 from minitune.run.best import LOSS, OF_SOURCE, Criterion, Ending, Evaluation
 from minitune.run.metrics import MetricsLog
 from minitune.run.saver import Saver, diverged
@@ -74,6 +74,8 @@ class Evaluator:
             )
         self.saver.finish(chosen)
         self._keep_only_the_best_as_of([last_step])
+        if self.ranks.is_main:
+            discard(self.folder.files.teacher_states)
         best_path = self.folder.best.path(best.step) if best and best.step in self.kept_steps else None
         return Ending(last_step, chosen, self.evaluations, self.criterion, best_path)
 
@@ -98,7 +100,7 @@ class Evaluator:
 
     def _evaluate(self, step: int) -> None:
         job = self.job
-        if job.data.form == "prompts":  # GRPO's own loss says nothing of how good the answers are
+        if job.config.objective == "grpo":  # its own loss says nothing of how good the answers are
             means = means_of(self._judge(step))
             reward = means[REWARD].value if REWARD in means else 0.0
             values = {LOSS: 0.0 - reward, f"eval_{REWARD}": reward}

@@ -51,7 +51,7 @@ class RunFolder:
         self._lock: FileLock | None = None
         try:
             if ranks.is_main:
-                self.files.keep_others_safe(config.model, "output")
+                self.files.keep_others_safe(config, "output")
                 self._take_lock()
                 if self.files.manifest.exists() and not restart:
                     self._look_at_earlier_run()

@@ -13,6 +13,7 @@ from minitune.data.preferences import advice_on_balance
 from minitune.data.questions import find_questions
 from minitune.data.rows.numbers import LABEL
 from minitune.errors import RunError, UserError, counted, first_line, logger
+from minitune.frozen.models import FrozenModels
 from minitune.hardware import Hardware, is_out_of_memory
 from minitune.io.progress import progress
 from minitune.planner.plan import GIB, Plan, Planner, plan_as_before
@@ -30,12 +31,13 @@ from minitune.store.earlier import open_source
 from minitune.store.files import tokenizer_hash
 from minitune.trainer import Trainer
 from minitune.training import validate
-from minitune.training.objectives import choose_objective
-from minitune.training.objectives.preference import FIGURES
+from minitune.training.objectives import choose_objective, preference, reward
 from minitune.training.reference_scores import ReferenceScores
 from minitune.training.rewards import Rewards, find_rewards
 from minitune.training.schedule import Schedule
 from minitune.weights.new_tokens import UsedTokens
+
+FIGURES = {"sft": (), "distill": (), "grpo": (REWARD,), "reward": reward.FIGURES}  # that eval.best may name
 
 
 @dataclass(frozen=True)
@@ -51,18 +53,19 @@ class Job:
 
 
 def prepare(folder: RunFolder, fork: Fork) -> Job:
-    # The settings, against this machine. A mistake in a scorer's name is refused before any data is read.
+    # The settings, against this machine.
     config = folder.config
     ranks = folder.ranks
     hardware = check_machine(config, ranks)
     _check_trackers(config.train.report_to)
     objective = choose_objective(config, fork.objective, fork.advantages)
-    metrics, reward_scorers = _find_scorers(config, fork)
 
-    # The small files: config.json, the tokenizer and the data.
+    # The small files: config.json, the tokenizer and the data. A mistake in a scorer's name is refused before that.
     with ranks.main_first():
         source = open_source(config)
         encoder = source.encoder(folder.started)
+        frozen = FrozenModels.of(source, encoder)
+        metrics, reward_scorers = _find_scorers(config, fork, frozen)
         data = _load_data(folder, encoder, fork)
     ranks.check_same(data.hashes, "data", SAME_FILES)
     schedule = Schedule(config.train, data.train)
@@ -84,21 +87,23 @@ def prepare(folder: RunFolder, fork: Fork) -> Job:
 
     # The model, with no weights in it yet, and how it will fit in memory.
     model = source.set_up(hardware, ranks)
+    frozen.set_up(hardware, ranks)
     sample = DataSample.of(schedule, data)
     if labels and judge:
         labels.check(judge.questions)
-        sample = sample.with_label_tree(labels.tree(max(judge.questions, key=lambda one: len(one.tokens))), data.form)
+    if labels and judge and config.objective == "sft":  # whose loss can take the labels' tree for one more example
+        sample = sample.with_held_out(labels.tree(max(judge.questions, key=lambda one: len(one.tokens))))
 
     def planner(config: Config, hardware: Hardware) -> Planner:
         is_forked = fork.objective is not None
         traced = objective if is_forked else choose_objective(config, None)  # `advantages` gets only real rewards
-        return Planner(config, model, sample, hardware, ranks, traced, is_forked)
+        return Planner(config, model, sample, hardware, ranks, traced, is_forked, frozen)
 
     if folder.progress is None:
         folder.manifest = replace(folder.manifest, in_use=hardware.in_use, tokenizer=tokenizer_hash(encoder))
     plan = agreed_plan(plan_as_before(planner, config, hardware, folder.manifest.in_use), source, ranks, sample)
     used_tokens = UsedTokens.of_examples(data.train)
-    planned = PlannedModel(source, encoder, model, plan, hardware, ranks, objective, used_tokens, rewards)
+    planned = PlannedModel(source, encoder, model, plan, hardware, ranks, objective, used_tokens, rewards, frozen)
 
     job = Job(config, data, schedule, planned, judge, labels)
     _announce(job)
@@ -180,7 +185,7 @@ def _check_trackers(names: tuple[str, ...]) -> None:
             raise UserError(f"train.report_to has {name}, which is not installed. Run `pip install {name}`.")
 
 
-def _find_scorers(config: Config, fork: Fork) -> tuple[list[Scorer], list[Scorer]]:
+def _find_scorers(config: Config, fork: Fork, frozen: FrozenModels) -> tuple[list[Scorer], list[Scorer]]:
     """Those of eval.metrics, and those of grpo.rewards."""
     config.check_eval()
     is_grpo = config.train.objective == "grpo"
@@ -189,12 +194,12 @@ def _find_scorers(config: Config, fork: Fork) -> tuple[list[Scorer], list[Scorer
             "train.objective is grpo, and grpo.rewards is empty. "
             "Name a built-in scorer, such as number or exact_match, or your own, as file.py:function."
         )
-    metrics = find_scorers("eval.metrics", config.eval.metrics, fork.scorers, is_grpo)
-    rewards = find_rewards(config, fork.rewards)
+    metrics = find_scorers("eval.metrics", config.eval.metrics, {**fork.scorers, **frozen.reward_models}, is_grpo)
+    rewards = find_rewards(config, {**fork.rewards, **frozen.reward_models})
 
     # A fork's objective may log figures of its own, and a scorer's parts show only when it runs.
     if fork.objective is None:
-        own_figures = {"sft": (), "grpo": (REWARD,)}.get(config.train.objective, FIGURES)
+        own_figures = FIGURES.get(config.train.objective, preference.FIGURES)
         names = [*own_figures, *(scorer.name for scorer in (*rewards, *metrics))]
         names += [LABEL_ACCURACY, MACRO_F1] if config.eval.labels else []
         criterion = Criterion.of(config.eval.best)

@@ -30,6 +30,7 @@ from minitune.store.checkpoint import Checkpoints, write_together
 from minitune.store.result import write_result
 from minitune.trainer import Trainer
 from minitune.training.objective import Objective
+from minitune.training.objectives.reward import reward_objective
 from minitune.training.schedule import Step
 
 OnStep = Callable[[dict[str, Any]], object]
@@ -177,7 +178,8 @@ class Saver:
         if name is not None:
             raise diverged(self.trainer, f"{name} is not finite")
         # Not by a fork's objective, which may count its calls or draw random numbers.
-        loss = self.trainer.evaluate([_with_targets(example) for example in examples], Objective())["loss"]
+        objective = reward_objective(None) if self.trainer.model.spec.reward_head else Objective()
+        loss = self.trainer.evaluate([_with_targets(example) for example in examples], objective)["loss"]
         if not math.isfinite(loss):
             raise diverged(self.trainer, "the loss after this update is not finite")
 

@@ -49,13 +49,13 @@ def summary(lines: list[dict[str, Any]], total_steps: int, folder: RunFolder, en
     program = _program()
     run = shlex.quote(str(folder.path))
     merged = shlex.quote(f"{folder.path}/merged")
-    said += [
-        f"Saved {folder.result}\n",
-        "Next:",
-        f"  {program} generate {run}",
-        f"  {program} eval {run}",
-        f"  {program} export {run} --to {merged}",
-    ]
+    commands = {"generate": run, "eval": run, "export": f"{run} --to {merged}"}
+    config = folder.config
+    if config.objective == "reward":
+        del commands["generate"]
+    if config.objective == "on-policy distill" and not (config.eval.metrics or config.eval.labels):
+        del commands["eval"]  # prompts have no loss
+    said += [f"Saved {folder.result}\n", "Next:", *(f"  {program} {name} {rest}" for name, rest in commands.items())]
     return "\n".join(said)
 
 

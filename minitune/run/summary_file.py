@@ -104,7 +104,7 @@ def _what_auto_became(job: Job) -> dict[str, Any]:
         "train.memory": f"{job.planned.plan.budget / 2**30:.2f}GiB",
         "train.kernels": str(job.planned.model.backend),
     }
-    if job.data.form in ("pairs", "labels"):
+    if job.data.form in ("pairs", "labels") and job.config.objective != "reward":
         settled["preference.beta"] = job.config.preference.beta_for(job.config.train.objective)
     settings = asdict(job.config)
     return {key: value for key, value in settled.items() if settings[key.split(".")[0]][key.split(".")[1]] == "auto"}

@@ -7,7 +7,7 @@ Both are the attention seam again: a segment has its new tokens as queries, and 
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
@@ -52,6 +52,11 @@ class Running:
 
 
 def prefill(forward: Forward, spans: Iterable[Span], cache: KVCache, most_tokens: int) -> None:
+    for batch, view in prefill_passes(spans, cache, most_tokens):
+        forward(batch, view)
+
+
+def prefill_passes(spans: Iterable[Span], cache: KVCache, most_tokens: int) -> Iterator[tuple[Batch, CacheView]]:
     """A span that does not fit in one pass goes on in the next, so a long prompt needs no more memory than a short."""
     waiting = deque(spans)
     while waiting:
@@ -65,7 +70,7 @@ def prefill(forward: Forward, spans: Iterable[Span], cache: KVCache, most_tokens
                 span = span._replace(tokens=span.tokens[:room], rows=span.rows[:-n_left])
             taken.append(span)
             room -= len(span.tokens)
-        forward(*_prefill_pass(taken, cache))
+        yield _prefill_pass(taken, cache)
 
 
 def idle_pass(device: torch.device) -> tuple[Batch, CacheView]:

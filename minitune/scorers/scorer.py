@@ -8,6 +8,8 @@ import asyncio
 import importlib.util
 import inspect
 import math
+import os
+import re
 import sys
 import threading
 import traceback
@@ -31,6 +33,7 @@ LARGEST = 1e30  # of a score, so that sums and squares of scores are finite
 TAKEN_NAMES = ("loss", "perplexity", "accuracy", "token_accuracy", "balance_loss", "intervals")
 LABEL_ACCURACY = "label_accuracy"
 MACRO_F1 = "macro_f1"
+OTHERS = "Your own is named as file.py:function, and a reward model by its folder or hub id."
 REWARD = "reward"  # the weighted sum of grpo.rewards
 
 Function = Callable[..., Any]
@@ -181,11 +184,12 @@ def without_functions(config: Any, key: str) -> tuple[Any, dict[str, Function]]:
     return (named if functions else config), functions
 
 
-def scorer(name: str) -> Function:
-    """A built-in scorer, as a function: `scorer("number")(completions=[...], expected=[...])`."""
-    if name not in BUILT_IN:
-        raise UserError(f"there is no scorer {name}. {suggest(name, BUILT_IN)}")
-    return BUILT_IN[name]
+def is_reward_model(setting: str) -> bool:
+    """Whether a scorer's name is a folder or a hub id. Whoever calls `find_scorers` opens those."""
+    file = setting.rpartition(":")[0]
+    if setting in BUILT_IN or file == IN_PYTHON or ".py" in (file[-3:], setting[-3:]):
+        return False
+    return "/" in setting or os.path.isdir(setting)
 
 
 def find_scorers(
@@ -198,6 +202,8 @@ def find_scorers(
         file, _, name = setting.rpartition(":")
         if setting in BUILT_IN or setting in functions:
             function = BUILT_IN.get(setting) or functions[setting]
+            if is_reward_model(setting):
+                name = re.sub(r"[^\w-]", "_", Path(setting).name)  # a dot would mark a part of a score
         elif file == IN_PYTHON:
             raise UserError(f"{key}: {name} was a function in a program. Pass it again, or name it as file.py:{name}.")
         elif file.endswith(".py"):
@@ -205,7 +211,7 @@ def find_scorers(
                 modules[file] = _run_file(key, Path(file).expanduser())
             function = _function_in(key, modules[file], file, name)
         else:
-            raise UserError(f"{key} has {setting}. {suggest(setting, BUILT_IN)} Your own is named as file.py:function.")
+            raise UserError(f"{key} has {setting}. {suggest(setting, BUILT_IN)} {OTHERS}")
 
         if are_rewards and name in (*TAKEN_NAMES, REWARD):  # TRL's rewards must work as they are
             name = f"{name}_score"

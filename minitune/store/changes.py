@@ -29,7 +29,7 @@ MOST_LISTED = 10
 def changed_keys(stored: Config, asked: Config) -> list[str]:
     """The keys that would change the result."""
     changed = []
-    for section in ("model", "lora", "data", "train", "eval", "preference", "grpo"):
+    for section in ("model", "lora", "data", "train", "eval", "preference", "grpo", "distill"):
         stored_values = vars(getattr(stored, section))
         for name, value in vars(getattr(asked, section)).items():
             key = f"{section}.{name}"

@@ -9,12 +9,13 @@ from typing import Self
 
 from minitune import __version__
 from minitune.config.reader import read_config
-from minitune.config.settings import Config, ModelConfig
+from minitune.config.settings import Config
 from minitune.data.encoder import Encoder
 from minitune.data.questions import PromptFormat
 from minitune.errors import UserError
 from minitune.io.atomic import write_json
 from minitune.io.files import read_json
+from minitune.scorers.scorer import is_reward_model
 
 FORMAT = 6  # migrate.py brings an earlier one forward
 
@@ -62,6 +63,11 @@ class RunFiles:
         return self.path / "reference.npz"
 
     @property
+    def teacher_states(self) -> Path:
+        """In distillation on fixed data, until the run has finished."""
+        return self.path / "teacher-states"
+
+    @property
     def plot(self) -> Path:
         return self.path / "loss.png"
 
@@ -104,9 +110,13 @@ class RunFiles:
     def read_settings(self, overrides: Sequence[str] = ()) -> Config:
         return read_config(self.settings, overrides, needs_data=False)
 
-    def keep_others_safe(self, model: ModelConfig, what: str) -> None:
+    def keep_others_safe(self, config: Config, what: str) -> None:
         """Before a run writes here. `what` is the setting or the call that named this folder."""
-        for kind, name in (("model", model.name), ("adapter", model.adapter)):
+        inputs = [("model", config.model.name), ("adapter", config.model.adapter), ("teacher", config.distill.teacher)]
+        inputs += [
+            ("reward model", name) for name in (*config.grpo.rewards, *config.eval.metrics) if is_reward_model(name)
+        ]
+        for kind, name in inputs:
             if name is None:
                 continue
             start = Path(name).expanduser().resolve()
@@ -115,6 +125,7 @@ class RunFiles:
                     f"{what}: {self.path} holds the {kind} that this run starts from. Choose another folder."
                 )
         ours = [self.settings, self.metrics, self.checkpoints, self.tensorboard, self.plot, self.examples]
+        ours += [self.teacher_states]
         ours += [self.summary, self.data_report, self.samples, self.answers, self.reference, self.rollouts]
         ours += sorted(self.best.glob(f"step-{9 * '[0-9]'}"), reverse=True)
         taken = [path for path in [*ours, *self.results] if path.exists()]
@@ -137,6 +148,7 @@ class Manifest:
     data: dict[str, str] | None = None  # a hash of the train and of the eval examples
     revision: str | None = None  # model.revision as it was asked for. config.yaml has the commit that it led to.
     tokenizer: str | None = None  # a hash of its vocabulary and of the chat template, which no checkpoint holds
+    teacher: str | None = None  # distill.teacher's identity
     in_use: int = 0  # bytes of the GPU that something else held, which the layout was planned around
     minitune: str = __version__
     format: int = FORMAT

@@ -19,7 +19,9 @@ from minitune.config.settings import SHAPE_KEYS
 from minitune.data.files.in_memory import is_written_rows
 from minitune.data.questions import PromptFormat
 from minitune.errors import UserError
+from minitune.models.reward_model import SCORE
 from minitune.scorers.builtin import BUILT_IN
+from minitune.scorers.scorer import is_reward_model
 from minitune.store import migrate
 from minitune.store.checkpoint import run_of, trained_tensors
 from minitune.store.earlier import open_source, with_base
@@ -109,9 +111,20 @@ def find_origin(name: str, overrides: Sequence[str]) -> Origin:
     path = Path(name).expanduser()
     _check_keys(path, [parse_override(override) for override in overrides])
     run = run_of(path)
-    if run:
-        return _of_run(RunFiles(run), path, overrides)
+    origin = _of_run(RunFiles(run), path, overrides) if run else _with_its_settings(name, overrides)
 
+    source = origin.source
+    head = source.spec.reward_head
+    has_learned_one = bool(head and head.is_stored) or bool(source.trained and SCORE in source.trained.keys)
+    if (head is not None) != has_learned_one:
+        what = "a" if has_learned_one else "no"
+        raise UserError(
+            f"train.objective is {source.config.train.objective}, and {name} is {what} reward model. Remove it."
+        )
+    return origin
+
+
+def _with_its_settings(name: str, overrides: Sequence[str]) -> Origin:
     of_data = [setting for setting in overrides if setting.startswith("data.")]
     origin = _of_model(name, [setting for setting in overrides if setting not in of_data])
     source = origin.source
@@ -176,7 +189,7 @@ def _of_run(files: RunFiles, named: Path, overrides: Sequence[str]) -> Origin:
     if config.train.objective == "grpo" and "eval.metrics" not in keys:  # its prompts are scored by its rewards
         scorers = tuple(dict.fromkeys([*config.grpo.rewards, *config.eval.metrics]))
         config = replace(config, eval=replace(config.eval, metrics=scorers))
-    unasked = [] if "eval.metrics" in keys else [name for name in config.eval.metrics if name not in BUILT_IN]
+    unasked = [] if "eval.metrics" in keys else [name for name in config.eval.metrics if _is_code(name)]
     metrics = tuple(name for name in config.eval.metrics if name not in unasked)
     config = replace(config, eval=replace(config.eval, metrics=metrics))
     is_lora = config.train.method == "lora"
@@ -207,6 +220,10 @@ def _of_run(files: RunFiles, named: Path, overrides: Sequence[str]) -> Origin:
         manifest=manifest,
         unasked_scorers=unasked,
     )
+
+
+def _is_code(scorer: str) -> bool:
+    return scorer not in BUILT_IN and not is_reward_model(scorer)
 
 
 def _with_sources_mapping(data: DataConfig, given_keys: list[str]) -> DataConfig:
@@ -268,4 +285,14 @@ def _with_paths_from(directory: Path, config: Config, files: RunFiles, given_key
             changes[part] = tuple(replace(one, path=moved(key, one.path)) for one in sources)
     if config.data.chat_template not in ("auto", "none"):
         changes["chat_template"] = moved("data.chat_template", config.data.chat_template)
-    return replace(config, model=model, data=replace(config.data, **changes))
+
+    def moved_models(key: str, scorers: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(name if name in BUILT_IN else moved(key, name) for name in scorers)
+
+    return replace(
+        config,
+        model=model,
+        data=replace(config.data, **changes),
+        eval=replace(config.eval, metrics=moved_models("eval.metrics", config.eval.metrics)),
+        grpo=replace(config.grpo, rewards=moved_models("grpo.rewards", config.grpo.rewards)),
+    )

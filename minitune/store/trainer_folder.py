@@ -102,7 +102,7 @@ class TrainerFolder:
     def _check_is_free(self, files: RunFiles) -> None:
         if files.path.is_file():
             raise UserError(f"trainer.save: {files.path} is a file. Name a folder.")
-        files.keep_others_safe(self.source.config.model, "trainer.save")
+        files.keep_others_safe(self.source.config, "trainer.save")
         if files.manifest.exists() and not OWN_LOOP.items() <= Manifest.read(files.manifest).replaced.items():
             raise UserError(f"trainer.save: {files.path} holds a run of `minitune train`. Choose another folder.")
 

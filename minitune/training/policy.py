@@ -33,6 +33,13 @@ class Policy:
         """Such as `decode`."""
         return getattr(vars(self).get("trainer"), name)
 
+    @property
+    def teacher(self) -> Any:
+        """See minitune/frozen/teacher.py."""
+        if self.trainer.planned.frozen.teacher is None:
+            raise UserError("policy.teacher: there is none. Set train.objective=distill, and distill.teacher.")
+        return self.trainer.planned.frozen.teacher
+
     def log_probabilities(
         self, examples: Sequence[Example], as_started: bool = False, per_token: bool = False
     ) -> list[list[Any]]:

@@ -16,6 +16,7 @@ from minitune.io.hub import ModelFiles
 from minitune.models.adapt import AdapterSize, matches, with_joined_names
 from minitune.models.decoder import Decoder
 from minitune.models.fields import Fields
+from minitune.models.reward_model import SCORE
 from minitune.models.spec import Spec
 from minitune.weights.identity import NAME_THE_BASE, TrainedOn
 from minitune.weights.key_mapping import HEAD, TOWER, text_name
@@ -72,6 +73,12 @@ class Adapter:
                 f"{self.files.name} has {counted(len(names) - len(self.stored), 'tensor')} for the model's towers. "
                 "Text does not pass through those, so they are left out, here and in whatever is saved from this."
             )
+        if spec.reward_head:  # it has no head for tokens
+            self.stored = {name: key for name, key in self.stored.items() if not name.startswith("lm_head.")}
+
+    @property
+    def is_reward_model(self) -> bool:
+        return self.fields.values.get("task_type") == "SEQ_CLS"
 
     # What the model must be like to take it.
 
@@ -158,7 +165,7 @@ class Adapter:
 
     def unties(self, spec: Spec) -> bool:
         """Whether it makes two matrices of a tied model's one. PEFT adapts or copies each of the two on its own."""
-        if not spec.tied:
+        if not spec.tied or spec.reward_head:
             return False
         embedding = spec.names.embedding_module
         if embedding in self.sizes or "lm_head" in self.sizes:
@@ -251,6 +258,8 @@ class Adapter:
 
         needed = (".lora.A", ".lora.B", ".lora.magnitude_vector")
         missing = [key for key in tensors if our_name(key).endswith(needed) and our_name(key) not in self.stored]
+        if self.is_reward_model and SCORE not in self.stored:
+            missing.append(SCORE)
         if missing:
             raise self._fault(f"{missing[0]} is missing")
 
@@ -263,7 +272,7 @@ class Adapter:
 
 def _refuse_what_is_not_implemented(fields: Fields) -> None:
     fields.require("peft_type", "LORA")
-    fields.require("task_type", "CAUSAL_LM")
+    fields.require("task_type", "CAUSAL_LM", "SEQ_CLS")
     fields.require("bias", "none")
     # The other ways to start an adapter (PiSSA, OLoRA, LoftQ, ...) change the base's weights too.
     fields.require("init_lora_weights", True, False, "gaussian", "eva", "orthogonal")

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from minitune.hardware import CPU
+from minitune.models.reward_model import SCORE
 from minitune.models.spec import Spec
 from minitune.ops.backend import Backend
 from minitune.ops.nf4 import BLOCK, NF4Parts, NF4Weight, block_scales
@@ -72,7 +73,8 @@ class KeyMapping:
         self.spec = spec
         self.stored = {text_name(name).removesuffix(MXFP4_CODES): name for name in stored_names}
         self.pieces = {name: self._find(name) for name in weights}
-        self.missing = [name for name, pieces in self.pieces.items() if not pieces]
+        self.new = [SCORE] if spec.reward_head and not spec.reward_head.is_stored else []
+        self.missing = [name for name, pieces in self.pieces.items() if not pieces and name not in self.new]
 
         used = {piece.stored for pieces in self.pieces.values() for piece in pieces}
         self.loaded = used | ({self.stored[HEAD]} if HEAD in self.stored else set())  # a tied head is compared
@@ -83,8 +85,8 @@ class KeyMapping:
 
     def stored_name(self, name: str) -> str:
         """With the checkpoint's prefix, whether or not it has such a tensor."""
-        if name in self.stored:
-            return self.stored[name]
+        if name in self.stored or name == SCORE:
+            return self.stored.get(name, name)
         norm = self.stored.get("model.norm.weight", "")
         if norm.startswith(IN_WRAPPER):
             return in_wrapper(name)
@@ -143,6 +145,8 @@ class StoredWeights(KeyMapping):
 
     def read(self, name: str, device: torch.device) -> Weight:
         """A dense tensor may still be a view of the file."""
+        if name in self.new:
+            return torch.zeros(1, self.spec.hidden, device=device)
         first, *others = (self._read_piece(piece, device) for piece in self.pieces[name])
         return _one_below_the_other(first, *others) if others else first
 
@@ -169,7 +173,7 @@ class StoredWeights(KeyMapping):
         """The whole of a dense checkpoint. What is carried is copied, or made `dtype` if it was quantised."""
         contents = defaultdict(list)  # for each tensor to write: the weights that go in it
         slots = {}
-        own_matrices = {self.spec.names.embedding_weight, HEAD}
+        own_matrices = {self.spec.names.embedding_weight, HEAD, SCORE}
         shapes = self.expected_shapes({name: tuple(x.shape) for name, x in weights.slots.items()})
         for name, slot in weights.slots.items():
             pieces = [Piece(self.stored_name(name))] if name in own_matrices else self.pieces[name]

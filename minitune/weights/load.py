@@ -136,7 +136,8 @@ def check_checkpoint(model: Decoder, checkpoint: Checkpoint) -> StoredWeights:
         shape = checkpoint.shape(name)
         if shape != expected:
             raise checkpoint.fault(name, f"has the shape {list(shape)}, and config.json implies {list(expected)}")
-    if (model.spec.tied or model.spec.untied) and HEAD in stored.stored and embedding in stored.stored:
+    is_one_matrix = (model.spec.tied or model.spec.untied) and not model.spec.reward_head
+    if is_one_matrix and HEAD in stored.stored and embedding in stored.stored:
         head, matrix = (dense(checkpoint.read(stored.stored_name(name), CPU)) for name in (HEAD, embedding))
         if not torch.equal(head, matrix):
             path = checkpoint.shards.path(stored.stored_name(HEAD))

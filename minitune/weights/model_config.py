@@ -9,6 +9,7 @@ from minitune.io.atomic import write_json
 from minitune.io.files import read_json
 from minitune.io.hub import ModelFiles
 from minitune.models.decoder import Decoder
+from minitune.models.reward_model import ARCHITECTURE
 from minitune.models.rotary import Rotary
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")  # the towers'
@@ -45,8 +46,18 @@ def write_model_config(folder: Path, model: Decoder, base: ModelFiles, bos: int 
     _copy_code(code_files(config), base, folder)
     if model.spec.multimodal:
         _copy_processor(base, folder)
+    if model.spec.reward_head:
+        write_json(folder / "config.json", config | _as_reward_model(config))
+        return
     write_json(folder / "config.json", config)
     write_json(folder / "generation_config.json", _with_real_padding(_generation_config(base), vocab) | token_ids)
+
+
+def _as_reward_model(config: dict[str, Any]) -> dict[str, Any]:
+    (name, *_) = config.get("architectures") or ["AutoModelForCausalLM"]
+    text = "Text" if config["model_type"].endswith("_text") else ""  # as in Gemma3TextForSequenceClassification
+    name = re.sub("For(CausalLM|ConditionalGeneration)$", text + ARCHITECTURE, name)
+    return {"architectures": [name], "id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
 
 
 def _with_real_padding(settings: dict[str, Any], vocab: int) -> dict[str, Any]:

@@ -36,7 +36,7 @@ def adapter_tensors(model: Decoder) -> dict[str, Tensor]:
     dense = {name: weight for name, weight in base_weights(model).items() if isinstance(weight, Tensor)}
     trained = _trained_in_full(model)
     tensors = {name: weight for name, weight in dense.items() if name.rpartition(".")[0] in trained}  # buffers too
-    if model.spec.tied and model.head.requires_grad:
+    if _trains_tied_head(model):
         tensors[HEAD] = model.head  # PEFT replaces each of the two modules on its own
     loras = model.loras()
     for layer, lora in loras.items():
@@ -48,6 +48,10 @@ def adapter_tensors(model: Decoder) -> dict[str, Tensor]:
         if name in loras:  # it is frozen, but may have other rows than the base's
             tensors[f"{name}.base_layer.weight"] = matrix
     return tensors
+
+
+def _trains_tied_head(model: Decoder) -> bool:
+    return model.spec.tied and model.head.requires_grad and not model.spec.reward_head
 
 
 def _trained_in_full(model: Decoder) -> set[str]:
@@ -81,11 +85,11 @@ def write_adapter(
     loras = model.loras()
     modules, parameters = _targets(model)
     whole = _trained_in_full(model)
-    if model.spec.tied and model.head.requires_grad:
+    if _trains_tied_head(model):
         whole.add("lm_head")
     config: dict[str, Any] = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": "SEQ_CLS" if model.spec.reward_head else "CAUSAL_LM",
         "base_model_name_or_path": base.name if base.on_hub else str(base.folder.resolve()),
         "revision": base.revision,
         **_sizes(model, modules | parameters),
@@ -185,6 +189,8 @@ def _warn_who_cannot_load_it(model: Decoder, config: dict[str, Any], model_type:
     is_variant = any(key in config for key in ("use_dora", "rank_pattern", "alpha_pattern"))
     modules, _ = _targets(model)
     _warn_what_peft_cannot_load(config, model_type, is_variant and any(".experts." in name for name in modules))
+    if model.spec.reward_head:
+        return
     if model.spec.multimodal:
         logger.info("In transformers, put this adapter on the model that AutoModelForImageTextToText loads.")
 

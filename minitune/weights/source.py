@@ -15,17 +15,21 @@ from minitune.checks.choose import checked_backend, choose_dtype
 from minitune.config import Config, LoraConfig
 from minitune.config.settings import BaseOfAdapter
 from minitune.data.encoder import Encoder
+from minitune.data.reward_encoder import RewardEncoder
 from minitune.data.templates.template import ChatTemplate
 from minitune.data.tokenizer.files import find_vocabulary
 from minitune.data.tokenizer.tokenizer import Tokenizer, stop_ids
 from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, logger
 from minitune.hardware import Hardware, seeded
+from minitune.io.files import read_json
 from minitune.io.hub import ModelFiles
 from minitune.io.process import paused_gc
 from minitune.models.adapt import add_lora, set_storage
 from minitune.models.decoder import Decoder
 from minitune.models.families import make_decoder, read_spec
+from minitune.models.fields import Fields
+from minitune.models.reward_model import with_reward_head
 from minitune.ops.backend import Backend
 from minitune.weights.adapter import Adapter
 from minitune.weights.bundled import holds_both, report_which_is_used
@@ -58,6 +62,10 @@ class ModelSource:
         adapter_name = config.model.adapter if frozen else self.starting_adapter(config)
         report_which_is_used(self.files, adapter_name, is_for_training=not frozen)
         self.adapter = adapter or (Adapter(adapter_name) if adapter_name else None)
+        is_reward_model = config.train.objective == "reward" or (self.adapter and self.adapter.is_reward_model)
+        if is_reward_model and not self.spec.reward_head:
+            fields = Fields(read_json(self.files.config), str(self.files.config))
+            self.spec = with_reward_head(self.spec, fields, is_stored=False)
         if self.adapter:
             self.adapter.read_names(self.spec)
         if self.adapter and self.adapter.unties(self.spec):
@@ -159,7 +167,12 @@ class ModelSource:
 
     def encoder(self, now: datetime | None = None) -> Encoder:
         """`now` is the date that a chat template may write."""
-        return Encoder(self.config.data, self.tokenizer, now, self.vocab, self.spec.max_positions)
+        arguments = self.config.data, self.tokenizer, now, self.vocab, self.spec.max_positions
+        if self.spec.reward_head is None:
+            return Encoder(*arguments)
+        encoder = RewardEncoder(*arguments)
+        encoder.pad_token = self.spec.reward_head.pad_token
+        return encoder
 
     @cached_property
     def new_tokens(self) -> list[str]:
@@ -183,10 +196,9 @@ class ModelSource:
     def _add_lora(self, model: Decoder) -> None:
         lora = self._lora_settings()
         sizes = self.adapter.sizes if self.adapter else None
+        in_full = [*lora.also_train, "score"] if self.spec.reward_head else lora.also_train
         try:
-            add_lora(
-                model, lora.rank, lora.alpha, lora.dropout, lora.targets, lora.also_train, lora.rslora, lora.dora, sizes
-            )
+            add_lora(model, lora.rank, lora.alpha, lora.dropout, lora.targets, in_full, lora.rslora, lora.dora, sizes)
         except UserError as error:
             if self.adapter is None:
                 raise

@@ -24,6 +24,7 @@ LAUNCHES = {
     "lora._join",
     "lora._split",
     "cross_entropy._cross_entropy",
+    "divergence._divergence",
     "cached_attention._attend",
     "cached_attention._join",
 }

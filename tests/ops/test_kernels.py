@@ -6,6 +6,7 @@ import torch
 from minitune import rope
 from minitune.layers.lora import join_adapters, side_by_side, split_gradients
 from minitune.ops import nf4
+from minitune.ops.divergence import divergence
 from minitune.ops.loss import cross_entropy
 from minitune.ops.nf4 import dequantize_into
 from minitune.ops.rmsnorm import FusedAddRMSNorm, add_rmsnorm_forward, rmsnorm, rmsnorm_backward, rmsnorm_forward
@@ -143,6 +144,7 @@ def calls(new, n=6):
         "swiglu_forward": ("swiglu", swiglu_forward, (new(n, 16), new(n, 16))),
         "swiglu_backward": ("swiglu", swiglu_backward, (new(n, 16), new(n, 16), new(n, 16))),
         "cross_entropy": ("cross_entropy", cross_entropy, (new(n, 16), (new(n).abs() * 3).long(), new(n))),
+        "divergence": ("divergence", divergence, (new(n, 16), new(n, 16), new(n), "jsd")),
     }
 
 
@@ -256,6 +258,7 @@ def test_the_last_row_is_right_past_2_to_the_31(backend, device, name, only_the_
         "swiglu_forward": lambda: (huge(width), huge(width)),
         "swiglu_backward": lambda: (huge(width), huge(width), huge(width)),
         "cross_entropy": lambda: (huge(width), torch.full((rows,), width - 1, device=device), table[:, 0]),
+        "divergence": lambda: (huge(width), huge(width), table[:, 0], "jsd"),
     }[name]()
     kernel, twin, _ = calls(torch.randn)[name]
     last = [x[-1:] if isinstance(x, torch.Tensor) and len(x) == rows else x for x in arguments]

@@ -166,7 +166,7 @@ def test_the_table(monkeypatch, capsys):
     table = capsys.readouterr().out
     assert (
         torch.__version__.split("+")[0] in table
-        and table.count(" ok\n") == 34 + 2 * detect().bf16
+        and table.count(" ok\n") == 37 + 2 * detect().bf16
         and table.count("not used") == 14 - 2 * detect().bf16
     )
 

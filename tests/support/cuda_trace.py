@@ -26,7 +26,7 @@ from minitune.layers.linear import Linear, project
 from minitune.layers.lora import LoRA
 from minitune.models.block import MLP
 from minitune.models.families import read_spec
-from minitune.ops.backend import GROUPED
+from minitune.ops.backend import GROUPED, kernel_file
 from minitune.sampling.kv_cache import KVCache
 from minitune.sampling.passes import Running, Span, decode, prefill
 from minitune.sampling.prefixes import Prefix
@@ -70,7 +70,7 @@ def resources(name, kernel):
 
 
 def launch_the_rest(backend, dtype):
-    """What those steps leave out: joined adapters over two passes, 8-bit AdamW, and experts."""
+    """What those steps leave out: joined adapters over two passes, 8-bit AdamW, distillation and experts."""
     with torch.device("meta"):
         linears = [Linear(4096, outputs, False, backend).requires_grad_(False) for outputs in (4096, 1024, 1024)]
         for linear, rank in zip(linears, (16, 8, 1), strict=True):
@@ -81,6 +81,9 @@ def launch_the_rest(backend, dtype):
     for weight in weights:
         weight.grad = torch.empty_like(weight)
     AdamW8bit([{"params": weights}], backend).step()
+    logits = torch.empty(256, 128256, dtype=dtype, device="meta")
+    for kind, cap in (("forward_kl", None), ("reverse_kl", None), ("jsd", 30.0)):
+        kernel_file("divergence").divergence(logits, logits, logits.new_empty(256, dtype=torch.float32), kind, cap, cap)
     if GROUPED in backend.fast:
         launch_experts(backend, dtype)
 

@@ -16,7 +16,8 @@ from minitune.data.rows.cells import Cells
 from minitune.data.rows.json_cells import Place, find_places, write_cell
 from minitune.errors import UserError, closest
 
-KEYS = ("prompt", "response", "reasoning", "text", "system", "chosen", "rejected")
+KEYS = ("prompt", "response", "reasoning", "text", "system", "chosen", "rejected", "context")
+SYSTEM_TURNS = ("system", "context")  # the second is distill.context
 
 
 @dataclass
@@ -36,7 +37,7 @@ class ColumnMapping:
     def __init__(self, config: DataConfig, trained_columns: Collection[str] | None = None) -> None:
         """`trained_columns` are those that a run's data had, folded, for generating with that run."""
         self.trained_columns = trained_columns
-        self.settings: dict[str, str] = {key: getattr(config, key) for key in KEYS if getattr(config, key) is not None}
+        self.settings: dict[str, str] = {key: getattr(config, key) for key in KEYS if vars(config).get(key) is not None}
         self.braces = {key: find_braces(setting) for key, setting in self.settings.items()}
         pairs = [braces for own in self.braces.values() for braces in own]
         self.placeholders = {
@@ -98,7 +99,7 @@ class ColumnMapping:
             if cell is None:
                 cells.note(f"{braces.name} is null or missing, and is read as {written or 'empty'}.")
             elif place != "text" and written != as_text(cell):
-                cells.note(f"{braces.written} in data.{key} is inside JSON, so its cell is escaped or quoted.")
+                cells.note(f"{braces.written} in {full_key(key)} is inside JSON, so its cell is escaped or quoted.")
             pieces += [written, text_after]
         return "".join(pieces)
 
@@ -129,7 +130,7 @@ class ColumnMapping:
         form.texts[-1] += setting[position:]
         form.places = find_places(form.texts)
         if '{{"' in setting:  # as Python's `format` would want it
-            form.notes.append(f"data.{key} has JSON in double braces, which stay double. JSON needs no escape.")
+            form.notes.append(f"{full_key(key)} has JSON in double braces, which stay double. JSON needs no escape.")
         return form
 
     # What is a column.
@@ -160,24 +161,25 @@ class ColumnMapping:
             match = closest(braces.column, unused_columns)
             if match and not braces.is_doubled:
                 raise UserError(
-                    f"{source}: data.{key} has {braces.written}, which is no column. "
+                    f"{source}: {full_key(key)} has {braces.written}, which is no column. "
                     f"Did you mean {{{self.columns[match]}}}? {self._how_to_keep(key, braces)}"
                 )
 
         # A system turn may be the same for every row, and so may a prompt that has nothing like a column's name.
         missing = [braces for braces in self.needed(key) if not self._is_column(braces)]
         doubtful = missing + suspects
-        may_be_constant = key == "system" or (key == "prompt" and not doubtful)
+        may_be_constant = key in SYSTEM_TURNS or (key == "prompt" and not doubtful)
         choices = ", ".join(f"{{{column}}}" for column in self.columns.values())
         if not form.columns and not may_be_constant:
-            message = f"{source}: data.{key} names no column of this file. Use one or more of: {choices}."
+            message = f"{source}: {full_key(key)} names no column of this file. Use one or more of: {choices}."
             if doubtful:
                 message += f" {doubtful[0].written} is none of them. {self._how_to_keep(key, doubtful[0])}"
             raise UserError(message)
         if missing:
             raise UserError(
-                f"{source}: data.{key} has {missing[0].written}, which is no column of this file's first rows. Use one "
-                f"of {choices}, or give it to the first row, if only as null. {self._how_to_keep(key, missing[0])}"
+                f"{source}: {full_key(key)} has {missing[0].written}, which is no column of this file's first rows. "
+                f"Use one of {choices}, or give it to the first row, if only as null. "
+                f"{self._how_to_keep(key, missing[0])}"
             )
 
     def _check_against_earlier_files(self, key: str, source: str) -> None:
@@ -188,23 +190,29 @@ class ColumnMapping:
             if is_column != was_column:
                 with_it, without_it = (source, earlier) if is_column else (earlier, source)
                 raise UserError(
-                    f"{without_it}: data.{key} has {braces.written}, which is a column at {with_it} and not in this "
-                    f"file. Give it to both. To keep it as text, write {as_literal(braces)}."
+                    f"{without_it}: {full_key(key)} has {braces.written}, which is a column at {with_it} and not "
+                    f"in this file. Give it to both. To keep it as text, write {as_literal(braces)}."
                 )
 
     def _check_late_column(self, key: str, braces: Braces, cells: Cells) -> None:
         if cells.has_column(braces.column):
             raise cells.error(
-                f"{braces.written} in data.{key} is a column only from here on. Give it to the first row too."
+                f"{braces.written} in {full_key(key)} is a column only from here on. Give it to the first row too."
             )
         if not self.columns and braces in self.needed(key):  # there were no good rows to check the setting against
-            raise cells.error(f"data.{key} has {braces.written}, which is no column. {self._how_to_keep(key, braces)}")
+            raise cells.error(
+                f"{full_key(key)} has {braces.written}, which is no column. {self._how_to_keep(key, braces)}"
+            )
 
     def _how_to_keep(self, key: str, braces: Braces) -> str:
         is_inside_another = self.settings[key].endswith("{", 0, braces.start)
-        is_enough_to_double = not is_inside_another and (key == "system" or self.form(key).columns)
+        is_enough_to_double = not is_inside_another and (key in SYSTEM_TURNS or self.form(key).columns)
         escaped = "{" + braces.written + "}" if is_enough_to_double else as_literal(braces)
         return f"To keep it as text, write {escaped}."
+
+
+def full_key(key: str) -> str:
+    return "distill.context" if key == "context" else f"data.{key}"
 
 
 def column_named(setting: str) -> str:
@@ -222,16 +230,16 @@ def _note_on(key: str, braces: Braces, is_column: bool) -> str | None:
     double = "{" + single + "}"
     if is_column and braces.kind == "argument":
         return (
-            f"{single} in data.{key} is a column, so its cell replaces it, braces and all. "
+            f"{single} in {full_key(key)} is a column, so its cell replaces it, braces and all. "
             f"Write {double} for the cell in braces, or {as_literal(braces)} for the text."
         )
     if is_column and braces.is_doubled:
         return (
-            f"{double} in data.{key} is a column, so it gives the cell in braces. "
+            f"{double} in {full_key(key)} is a column, so it gives the cell in braces. "
             f"Write {single} for the cell alone, or {as_literal(braces)} for the text."
         )
     if is_column or not braces.may_be_meant_as_column:
         return None
     if braces.is_doubled:
-        return f"{double} in data.{key} is no column, so it gives the text {single}."
-    return f"{single} in data.{key} is no column, so it stays as text."
+        return f"{double} in {full_key(key)} is no column, so it gives the text {single}."
+    return f"{single} in {full_key(key)} is no column, so it stays as text."

@@ -13,7 +13,7 @@ All of the row that bears on the answer is used, or the row is refused.
 
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from os.path import commonprefix
 from typing import Any
 
@@ -120,13 +120,26 @@ class RowReader:
         else:
             conversations = [self._read_single(row)]
         conversations = [self._completed(one, row) for one in conversations]
+        context = self._read_context(conversations[0], row)
         self._refuse_media(conversations[0], row)
         self._refuse_left_out(conversations[0], row)
         self.used_columns.update(map(folded, cells.taken))
 
         if self.form == "prompts":
-            return self._as_prompts(conversations[0], cells)
-        return Row(conversations, cells.record.columns)
+            return replace(self._as_prompts(conversations[0], cells), context=context)
+        return Row(conversations, cells.record.columns, context=context)
+
+    def _read_context(self, conversation: Chat | Text, row: Place) -> str | None:
+        """It may be a whole manual, so it is not kept with each row unless the row changes it."""
+        if "context" not in self.mapping:
+            return None
+        if isinstance(conversation, Text):
+            raise row.cells.error(
+                "distill.context is a system turn, and this row goes through no chat template. "
+                "Give it a prompt, and the model a template in data.chat_template."
+            )
+        context = self._fill("context", row)
+        return None if context == self.mapping.settings["context"] else context
 
     def _as_prompts(self, conversation: Chat | Text, cells: Cells) -> Row:
         """Each of a chat's answers is asked for, unless it ends in a question or a column has the right answer."""

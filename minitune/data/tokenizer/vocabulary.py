@@ -36,6 +36,7 @@ class Vocabulary(Protocol):
     def encode_many(self, texts: list[str]) -> list[list[int]]: ...
     def decode(self, ids: Sequence[int]) -> str: ...
     def token_to_id(self, token: str) -> int | None: ...
+    def tokens(self) -> dict[str, int]: ...
     def added(self) -> dict[int, AddedToken]: ...
     def add(self, token: AddedToken) -> None: ...
     def adds_bos(self, bos: int) -> bool: ...
@@ -108,6 +109,9 @@ class JsonVocabulary:
 
     def token_to_id(self, token: str) -> int | None:
         return self.backend.token_to_id(token)
+
+    def tokens(self) -> dict[str, int]:
+        return dict(self.backend.get_vocab())
 
     def added(self) -> dict[int, AddedToken]:
         return self.backend.get_added_tokens_decoder()
@@ -213,6 +217,9 @@ class SentencePieceVocabulary:
 
     def token_to_id(self, token: str) -> int | None:
         return self.ids.get(token)
+
+    def tokens(self) -> dict[str, int]:
+        return self.ids
 
     def added(self) -> dict[int, AddedToken]:
         return {self.ids[text]: token for text, token in self.added_tokens.items()}

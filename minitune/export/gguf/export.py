@@ -40,6 +40,8 @@ def export_gguf(
     options: Options,
 ) -> None:
     source = origin.source
+    if source.spec.reward_head:
+        raise UserError("--to: a reward model cannot be written as a GGUF. Name a folder.")
     if not to.name.isprintable() or '"' in to.name:
         raise UserError(f"--to: a Modelfile cannot name {to.name}. Choose a name with no quote or control character.")
     stops = [token_id for token_id in stops if token_id < source.vocab]  # the model can write no other

@@ -26,6 +26,7 @@ from minitune.models.families.qwen3_moe import Qwen3MoeSpec
 from minitune.models.families.smollm3 import SmolLM3Spec
 from minitune.models.fields import Fields
 from minitune.models.forks import BUILD_RULE, FORWARD_RULE, READ_RULE, explaining_mistakes, is_ours
+from minitune.models.reward_model import ARCHITECTURE, RewardModel, with_reward_head
 from minitune.models.spec import Spec
 from minitune.ops.backend import Backend
 
@@ -67,6 +68,12 @@ def register_family(model_type: str, spec: type[Spec]) -> None:
 
 def read_spec(path: Path) -> Spec:
     fields = Fields(read_json(path), str(path))
+    if any(str(name).endswith(ARCHITECTURE) for name in fields.get("architectures", list, [])):
+        return with_reward_head(_read_text_model(fields.replacing(architectures=None)), fields, is_stored=True)
+    return _read_text_model(fields)
+
+
+def _read_text_model(fields: Fields) -> Spec:
     model_type = fields.get("model_type", str)
     if model_type in WRAPPERS and model_type not in FAMILIES:
         return replace(_read_family(text_fields(fields, WRAPPERS[model_type])), multimodal=True)
@@ -83,7 +90,7 @@ def _read_family(fields: Fields) -> Spec:
         )
     architectures = fields.get("architectures", list, [])
     if architectures and not any(str(name).endswith("ForCausalLM") for name in architectures):
-        raise fields.refuse("architectures", "a causal language model")
+        raise fields.refuse("architectures", "a causal language model, or a reward model")
 
     family = FAMILIES[model_type]
     with explaining_mistakes(family, READ_RULE):
@@ -95,6 +102,8 @@ def _read_family(fields: Fields) -> Spec:
 
 def make_decoder(spec: Spec, dtype: torch.dtype, backend: Backend) -> Decoder:
     with explaining_mistakes(type(spec), BUILD_RULE):
+        if spec.reward_head:
+            return RewardModel(spec, dtype, backend)
         return (Decoder if is_ours(type(spec)) else ForkedDecoder)(spec, dtype, backend)
 
 

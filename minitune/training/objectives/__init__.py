@@ -1,11 +1,14 @@
 """Built-in objectives besides the default. They use nothing that a fork's cannot."""
 
 from minitune.config import Config
+from minitune.config.row_forms import ROW_FORMS
 from minitune.errors import UserError
 from minitune.training.objective import Objective
+from minitune.training.objectives.distill import Distillation
 from minitune.training.objectives.grpo import GRPO, Advantages, centred, normalised
 from minitune.training.objectives.kto import KTO
 from minitune.training.objectives.preference import pair_objective
+from minitune.training.objectives.reward import reward_objective
 from minitune.training.objectives.weighted import weighted_by
 
 
@@ -16,7 +19,7 @@ def choose_objective(config: Config, given: Objective | None, advantages: Advant
     if advantages is not None and (name != "grpo" or given is not None):
         raise UserError("advantages is a part of the built-in GRPO. Set train.objective=grpo, and pass no objective.")
     if given is not None:
-        _check(given, name, weight)
+        _check(given, config.objective, weight)
         return given
     if name == "sft":
         return Objective() if weight is None else weighted_by(weight)
@@ -26,6 +29,10 @@ def choose_objective(config: Config, given: Objective | None, advantages: Advant
     if name == "grpo":
         usual = normalised if config.grpo.scale_rewards else centred
         return GRPO(config.grpo, advantages or usual, weight).objective
+    if name == "distill":
+        return Distillation(config.distill, weight).objective
+    if name == "reward":
+        return reward_objective(weight)
     return pair_objective(name, config.preference, weight)
 
 
@@ -35,8 +42,8 @@ def _check(given: Objective, name: str, weight: str | None) -> None:
             f"data.weight is set, and the objective that was passed in does not read {weight}. "
             f"Remove data.weight, or give the objective columns=[{weight!r}] and weight its loss there."
         )
-    if name == "grpo" and given.prepare is None:
+    if ROW_FORMS[name] == "prompts" and given.prepare is None:
         raise UserError(
-            "train.objective is grpo, so the examples are prompts with nothing to learn. "
+            f"train.objective is {name}, so the examples are prompts with nothing to learn. "
             "Give the objective a prepare stage that calls policy.sample."
         )

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from minitune.batch import Batch, Example
 from minitune.models.decoder import Decoder
-from minitune.training.objective import Metrics, Objective, token_losses
+from minitune.training.objective import Metrics, Objective, supervised_tokens, token_losses
 
 
 def weighted_by(column: str) -> Objective:
@@ -20,11 +20,14 @@ def weighted_by(column: str) -> Objective:
         weights = batch.columns[column][batch.owners]  # each token gets its example's
         return (weights * losses).sum(), {}
 
-    def weighted_tokens(examples: Sequence[Example]) -> float:
-        total = sum(example.columns[column] * example.n_supervised for example in examples)
-        return total or 1.0  # if every weight is zero, so is the loss
+    return Objective(weighted_loss, weighted_tokens(column), columns=[column])
 
-    return Objective(weighted_loss, weighted_tokens, columns=[column])
+
+def weighted_tokens(column: str | None) -> Callable[[Sequence[Example]], float]:
+    """The denominator of a mean over tokens. If every weight is zero, so is the loss."""
+    if column is None:
+        return supervised_tokens
+    return lambda examples: sum(example.columns[column] * example.n_supervised for example in examples) or 1.0
 
 
 def total_weight(column: str | None) -> Callable[[Sequence[Example]], float]:
