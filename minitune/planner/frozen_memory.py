@@ -57,9 +57,7 @@ def plan_frozen(frozen: FrozenModels, student: Decoder, sample: DataSample, conf
         n_context = _context_tokens(teacher, sample)
         reader = teacher.frozen.model if teacher.frozen else student
         row_bytes, state_bytes = _tracer(reader, config).cache_sizes()
-        n_bytes += (n_context + max(PASS_TOKENS, longest)) * row_bytes + (
-            SLOTS + 2
-        ) * state_bytes
+        n_bytes += (n_context + max(PASS_TOKENS, longest)) * row_bytes + (SLOTS + 2) * state_bytes
     if n_context + longest > teacher.spec.max_positions and not sample.is_assumed:
         logger.warning(
             f"The teacher reads up to {n_context + longest:,} tokens, and was made for {teacher.spec.max_positions:,}."
