@@ -129,7 +129,7 @@ def test_positions_256_and_257_differ_in_a_bf16_model(tiny):
     ("change", "words"),
     [
         ({"model_type": "gpt2"}, "model_type is gpt2"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "architectures"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, 'rope_scaling: type is "dynamic"'),
         ({"rope_parameters": {"rope_type": "longrope"}}, 'rope_type is "longrope"'),
         ({"rope_scaling": {"factor": 2}}, "type is missing"),

@@ -133,7 +133,7 @@ def test_each_family_through_the_kernels_gives_what_the_reference_code_does(vari
         (newer.PHI3, {"partial_rotary_factor": 0.4}),
         (newer.PHI3, {"attention_bias": True}),
         (newer.MINISTRAL3, {"partial_rotary_factor": 0.5}),
-        (VARIANTS["devstral"], {"architectures": ["Mistral3ForSequenceClassification"]}),
+        (VARIANTS["devstral"], {"architectures": ["Mistral3ForTokenClassification"]}),
     ],
     ids=lambda value: json.dumps(value) if len(value) == 1 else "",
 )

@@ -74,7 +74,7 @@ def test_a_kernel_that_fails_at_start_up_falls_back_to_pytorch(fault, tiny, monk
     monkeypatch.setattr("minitune.kernels.swiglu.swiglu_backward", broken)
     where = A100, ON_CPU, torch.float16, read_spec(tiny / "config.json")
     with flash_on_cpu():
-        unused = {"adamw8bit", "delta_rule", "cached_attention"}
+        unused = {"adamw8bit", "delta_rule", "cached_attention", "divergence"}
         assert checked_backend(settings("auto"), *where).fast == {*USUAL, FLASH} - {"swiglu", GROUPED, *unused}
         said = capsys.readouterr().err
         assert "swiglu" in said and words in said

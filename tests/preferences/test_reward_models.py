@@ -11,6 +11,7 @@ from minitune.cli import main
 from tests.preferences.conftest import PAIRS
 from tests.preferences.test_runs import SGD, Killed, kill_before
 from tests.support import assert_all_close, newer, real, slow_but
+from tests.support.checkpoints import edit_config
 from tests.support.jobs import write_jsonl
 from tests.support.tiny import LLAMA, write_config, write_model, write_tokenizer
 from tests.training.test_ranks import METHODS, assert_agrees_with_one_rank
@@ -89,7 +90,8 @@ RESULTS = [(family, method) for family in FAMILIES for method in ("lora", "full"
 def test_its_result_and_its_export_score_the_same_in_transformers(job, case, tmp_path):
     family, method = case
     base = (write_model if "llama" in family else newer.write)(tmp_path / "base", FAMILIES[family])
-    job.train(job.given("reward"), f"model.name={base}", f"train.method={method}", "train.lr=3e-3")
+    edit_config(base, architectures=[type(newer.load(base)).__name__])  # as a real one has
+    job.train(job.given("reward"), f"model.name={base}", f"train.method={method}", "train.lr=3e-3", "train.steps=12")
     assert job.metrics("loss")[0] == pytest.approx(math.log(2)) and job.metrics("eval_loss")[-1] < 0.6
     result = job.output / ("adapter" if method == "lora" else "model")
     if method == "lora":
