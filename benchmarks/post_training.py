@@ -82,6 +82,34 @@ def fastest_of_trl(job: Job, sizes: list[int]) -> tuple[Job, Trial]:
     return best
 
 
+def compare(job: Job, rows: list[Row], unit: str, per_step: int, sizes: list[int], repeats: int) -> str:
+    """A table of the trainers. A step has `per_step` of the `unit`."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "rows.jsonl"
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        job = job | {"rows": str(path), "nf4": False}
+        way, first = fastest_of_trl(job, sizes)
+        ways = {
+            f"TRL, {in_words(way)}": way,
+            "TRL, with our allocator settings": way | {"tuned": True},
+            "minitune": job,
+        }
+        if job["device"] != "cpu":
+            del ways["TRL, with our allocator settings"]
+        trials: dict[str, list[Trial]] = {name: [] for name in ways}
+        for repeat in range(repeats):
+            for name, one in ways.items():
+                trials[name].append(first if one is way and repeat == 0 else measure(one))
+
+    speeds = [median(per_step / seconds_a_step(trial) for trial in own) for own in trials.values()]
+    peaks = [median(trial.measured["peak"] for trial in own) / GIB for own in trials.values()]
+    lines = [
+        [name, f"{speed:.2f} ({speed / speeds[0]:.2f}x)", f"{peak:.2f} GiB ({peak / peaks[0]:.0%})"]
+        for name, speed, peak in zip(trials, speeds, peaks, strict=True)
+    ]
+    return f"{detect().name}, {job['dtype']}\n\n{table(['', f'{unit}/s', 'Peak memory'], lines)}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("objective", choices=["dpo", "grpo", "reward", "distill"])
@@ -104,31 +132,9 @@ def main() -> None:
         unit, per_step = "Samples", args.batch_size * (SAMPLES if args.objective == "grpo" else 1)
         source = ({"prompt": [{"role": "user", "content": row["question"]}]} for row in problems)
     rows = list(islice(source, args.steps * args.batch_size))
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "rows.jsonl"
-        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-        job = {"objective": args.objective, "model": args.model, "rows": str(path), "nf4": False}
-        job |= {"device": hardware.kind, "dtype": dtype, "batch_size": args.batch_size, "teacher": args.teacher}
-        way, first = fastest_of_trl(job, args.sizes)
-        ways = {
-            f"TRL, {in_words(way)}": way,
-            "TRL, with our allocator settings": way | {"tuned": True},
-            "minitune": job,
-        }
-        if hardware.kind != "cpu":
-            del ways["TRL, with our allocator settings"]
-        trials: dict[str, list[Trial]] = {name: [] for name in ways}
-        for repeat in range(args.repeats):
-            for name, one in ways.items():
-                trials[name].append(first if one is way and repeat == 0 else measure(one))
-
-    speeds = [median(per_step / seconds_a_step(trial) for trial in own) for own in trials.values()]
-    peaks = [median(trial.measured["peak"] for trial in own) / GIB for own in trials.values()]
-    lines = [
-        [name, f"{speed:.2f} ({speed / speeds[0]:.2f}x)", f"{peak:.2f} GiB ({peak / peaks[0]:.0%})"]
-        for name, speed, peak in zip(trials, speeds, peaks, strict=True)
-    ]
-    print(f"{hardware.name}, {dtype}\n\n{table(['', f'{unit}/s', 'Peak memory'], lines)}")
+    job = {"objective": args.objective, "model": args.model, "teacher": args.teacher, "batch_size": args.batch_size}
+    job |= {"device": hardware.kind, "dtype": dtype}
+    print(compare(job, rows, unit, per_step, args.sizes, args.repeats))
 
 
 if __name__ == "__main__":

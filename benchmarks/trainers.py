@@ -6,6 +6,7 @@ Nothing is imported before the trainer asks for it, since the time to the first 
 """
 
 import json
+import random
 import sys
 import time
 import traceback
@@ -22,6 +23,7 @@ LR = 2e-4
 POST_TRAINING_LR = 1e-5
 SAMPLES = 8  # for each of GRPO's prompts
 MAX_TOKENS = 128
+WORDS = ["river", "stone", "cloud", "field", "tower", "bridge", "forest", "harbour", "valley", "meadow"]
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 TARGETS += ["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"]  # Qwen3.5's
 IGNORED = -100  # transformers' label for a token that is not supervised
@@ -57,6 +59,17 @@ def distinct_share(completion_ids: list[list[int]], **_: Any) -> list[float]:
     return [len(set(ids)) / len(ids) for ids in completion_ids]
 
 
+def read_page(page: int) -> str:
+    """Reads a page, which names the next.
+
+    Args:
+        page: Its number.
+    """
+    words = " ".join(random.choices(WORDS, k=12))
+    pages_left = page // 100 - 1
+    return f"{words}. Go to page {100 * pages_left + random.randrange(100)}." if pages_left > 0 else f"{words}."
+
+
 def settings_of(job: Job) -> list[str]:
     settings: dict[str, dict[str, Any]] = {
         "model": {"name": job["model"], "quantize": "nf4" if job["nf4"] else "none", "dtype": job["dtype"]},
@@ -69,6 +82,13 @@ def settings_of(job: Job) -> list[str]:
         settings["train"] |= {"objective": job["objective"], "lr": POST_TRAINING_LR, "batch_size": job["batch_size"]}
     if job.get("objective") == "grpo":
         settings["grpo"] = {"rewards": f"{__file__}:distinct_share", "samples": SAMPLES, "max_tokens": MAX_TOKENS}
+    if job.get("tools"):
+        settings["grpo"] |= {
+            "tools": f"{__file__}:read_page",
+            "max_turns": 4,
+            "max_tokens": 64,
+            "max_result_tokens": 48,
+        }
     if job.get("objective") == "distill":
         settings["distill"] = {"teacher": job["teacher"], "on_policy": True, "max_tokens": MAX_TOKENS}
     overrides = [f"{section}.{key}={value}" for section, keys in settings.items() for key, value in keys.items()]

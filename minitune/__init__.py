@@ -19,12 +19,14 @@ __version__ = "0.1.0"
 
 _TO_RUN = ["train", "load", "Model", "UserError", "RunError"]
 _FOR_LOOPS = ["Trainer", "Schedule", "scorer"]
+_FOR_AGENTS = ["EndEpisode", "tool_schema"]
 _FOR_OBJECTIVES = ["Objective", "Batch", "Decoder", "Example", "Policy"]
 _FOR_OPTIMIZERS = ["Parameters", "TrainConfig"]
 _FOR_LAYERS = ["Linear", "LoRA", "RMSNorm", "Backend", "project", "attention", "rope"]
 _FOR_FAMILIES = ["register_family", "Spec", "LlamaSpec", "Fields", "Rotary", "ModuleNames"]
 _FOR_BLOCKS = ["Block", "Attention", "MLP", "Context", "BlockOutput", "RoutedExperts"]
-__all__ = _TO_RUN + _FOR_LOOPS + _FOR_OBJECTIVES + _FOR_OPTIMIZERS + _FOR_LAYERS + _FOR_FAMILIES + _FOR_BLOCKS
+__all__ = _TO_RUN + _FOR_LOOPS + _FOR_AGENTS + _FOR_OBJECTIVES + _FOR_OPTIMIZERS
+__all__ += _FOR_LAYERS + _FOR_FAMILIES + _FOR_BLOCKS
 
 
 def __getattr__(name: str) -> Any:

@@ -1,12 +1,13 @@
 """The Python API: the commands, as functions, and the types that forks need. docs/python.md describes it."""
 
 import gc
-import json
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from minitune.agents.schema import tool_schema as tool_schema
+from minitune.agents.toolbox import EndEpisode as EndEpisode
 from minitune.batch import Batch as Batch
 from minitune.batch import Example as Example
 from minitune.config import TrainConfig as TrainConfig
@@ -39,7 +40,8 @@ from minitune.run.fork import Fork
 from minitune.run.loop import run
 from minitune.run.saver import OnStep
 from minitune.scorers.builtin import BUILT_IN
-from minitune.scorers.scorer import Function, as_settings, is_reward_model, without_functions
+from minitune.scorers.scorer import is_reward_model
+from minitune.scorers.user_code import Function, as_overrides, without_functions
 from minitune.trainer import Trainer as Trainer
 from minitune.training.objective import Objective
 from minitune.training.objectives.grpo import Advantages
@@ -61,20 +63,21 @@ def train(
     metrics: Sequence[str | Function] | None = None,
     rewards: Sequence[str | Function] | None = None,
     advantages: Advantages | None = None,
+    tools: Sequence[str | Function] | None = None,
+    environment: str | Function | None = None,
 ) -> Path:
     """Trains or resumes, and returns the run's folder. `config` is a YAML file, a recipe's name, or a dict.
 
     `data` and `eval_data` are rows in memory, in place of data.train and data.eval. `on_step` gets each step's line of
     metrics.jsonl. `metrics` and `rewards` are scorers, in place of eval.metrics and grpo.rewards, which in a dict may
-    hold functions too. `advantages` turns the rewards of one of GRPO's groups into a number for each.
+    hold functions too. `advantages` turns the rewards of one of GRPO's groups into a number for each. `tools` and
+    `environment` are an agent's, in place of grpo.tools and grpo.environment.
     """
-    functions = {}
-    for key, scorers in (("eval.metrics", metrics), ("grpo.rewards", rewards)):
-        config, functions[key] = without_functions(config, key)
-        if scorers is not None:
-            names, functions[key] = as_settings(scorers)
-            overrides += (f"{key}={json.dumps(names)}",)
-    fork = Fork(objective, optimizer, functions["eval.metrics"], functions["grpo.rewards"], advantages)
+    arguments = {"eval.metrics": metrics, "grpo.rewards": rewards, "grpo.tools": tools, "grpo.environment": environment}
+    config, in_config = without_functions(config, arguments)
+    named, passed = as_overrides(arguments)
+    overrides += tuple(named)
+    fork = Fork(objective, optimizer, in_config | passed, advantages)
     if on_step is not None and not callable(on_step):
         raise UserError(f"on_step is a {type(on_step).__name__}. Pass a function that takes a dict, such as print.")
 
@@ -92,9 +95,18 @@ def train(
     return Path(settings.output).expanduser()
 
 
-def load(name: str | Path, *overrides: str) -> Model:
-    """A run's folder, finished or stopped, a checkpoint, an adapter's folder, or any model."""
-    return Model(name, overrides)
+def load(
+    name: str | Path,
+    *overrides: str,
+    tools: Sequence[str | Function] | None = None,
+    environment: str | Function | None = None,
+) -> Model:
+    """A run's folder, finished or stopped, a checkpoint, an adapter's folder, or any model.
+
+    With `tools` or an `environment` it is an agent, and its answers are whole episodes.
+    """
+    named, passed = as_overrides({"grpo.tools": tools, "grpo.environment": environment})
+    return Model(name, [*overrides, *named], passed)
 
 
 def scorer(name: str | Path) -> Function:

@@ -170,12 +170,16 @@ def _preview(args: argparse.Namespace) -> int:
     config = read_config(args.config, args.overrides)
     if args.eval and config.data.eval is None:
         raise UserError("--eval needs held-out data. Set data.eval.")
+    from minitune.agents.agent import find_agent
     from minitune.data.dataset import load_for
     from minitune.data.preview import preview
+    from minitune.scorers.user_code import UserCode
     from minitune.store.earlier import open_source, with_base
 
     source = open_source(with_base(config))
-    data = load_for(config, source.encoder())
+    encoder = source.encoder()
+    find_agent(config.sampled, UserCode(), encoder, stops=[])  # whose prompts list its tools
+    data = load_for(config, encoder)
     preview(data.eval if args.eval else data.train, source.tokenizer, args.limit, args.json, data.form)
     return 0
 

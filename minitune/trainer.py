@@ -28,6 +28,7 @@ from minitune.batch import Batch, Example
 from minitune.config.row_forms import ROW_FORMS, check_mappings
 from minitune.data.dataset import RowEncoder
 from minitune.data.packing import pack
+from minitune.data.questions import Question
 from minitune.distributed.context_parallel import ContextGroup
 from minitune.distributed.group import mesh_of
 from minitune.errors import RunError, UserError
@@ -35,17 +36,20 @@ from minitune.hardware import seeded
 from minitune.models.decoder import Decoder
 from minitune.planner.planned_model import PlannedModel, plan_without_data
 from minitune.sampling.draw import Sampling, random_streams
+from minitune.scorers.transcript import Transcript
 from minitune.store.checkpoint import Checkpoints, Progress
 from minitune.store.files import Manifest
 from minitune.store.trainer_folder import TrainerFolder
 from minitune.store.training_state import TrainingState
 from minitune.training import validate
 from minitune.training.custom_optimizer import CustomOptimizer, check_make_optimizer
-from minitune.training.generation import Writer, Written, as_group, bytes_at_rest, write_answers
+from minitune.training.episodes import as_played
+from minitune.training.generation import Writer, Written, as_group, bytes_at_rest, play_episodes, write_answers
 from minitune.training.objective import Metrics, Objective, Root, checked_objective, supervised_tokens, token_losses
 from minitune.training.optimizer import MakeOptimizer, Optimizer
 from minitune.training.policy import Policy, run_prepare
 from minitune.training.reference_scores import ReferenceScores
+from minitune.training.rewards import question_of
 from minitune.training.schedule import seed_from
 from minitune.training.scoring import PACKED_AT_ONCE, score_branches
 from minitune.weights.start import StartingWeights
@@ -164,15 +168,23 @@ class Trainer:
         lr = validate.checked_lr(self.config.train.peak_lr if lr is None else lr)
         if not self._passes and all(parameter.grad is None for parameter in self.optimizer.parameters):
             raise UserError("optim_step has no gradients to apply. Call forward_backward before each one.")
+        metrics: dict[str, float] = {}
         try:
             self._stop_unless_finite("loss", self._loss)
-            grad_norm = self.optimizer.step(lr, self._run_again)
-            self._stop_unless_finite("gradient", grad_norm)
+            grad_norm = self._update(lr)
+            for _ in range(1, max((one.objective.updates for one in self._passes), default=1)):  # only in GRPO
+                metrics = self._run_again()
+                grad_norm = self._update(lr)
         finally:
             self._clear()
         self.steps_done += 1
+        return metrics | {"grad_norm": grad_norm, "lr": lr}
+
+    def _update(self, lr: float) -> float:
+        grad_norm = self.optimizer.step(lr, lambda: self._run_again()["loss"])
+        self._stop_unless_finite("gradient", grad_norm)
         self._start.is_past = True
-        return {"grad_norm": grad_norm, "lr": lr}
+        return grad_norm
 
     def _pack(self, examples: Sequence[Example]) -> list[Batch]:
         """This rank's micro-batches."""
@@ -193,11 +205,13 @@ class Trainer:
         self._loss = 0.0
         self._n_sample_calls = 0
 
-    def _run_again(self) -> float:
+    def _run_again(self) -> dict[str, float]:
         self.optimizer.zero_grad()
-        loss = sum(self._run(one)["loss"] for one in self._passes)
-        self._stop_unless_finite("loss", loss)
-        return loss
+        metrics: dict[str, float] = {"loss": 0.0}
+        for one in self._passes:
+            _add_to(metrics, self._run(one))
+        self._stop_unless_finite("loss", metrics["loss"])
+        return metrics
 
     def _stop_unless_finite(self, what: str, value: float) -> None:
         if math.isfinite(value):
@@ -232,13 +246,13 @@ class Trainer:
         return {"loss": 0.0} | self.ranks.add_up(sums) | logged
 
     def log_probabilities(
-        self, examples: Sequence[Example], as_started: bool = False, per_token: bool = False
+        self, examples: Sequence[Example], as_started: bool = False, per_token: bool = False, temperature: float = 1.0
     ) -> list[list[Any]]:
         """For each example, for each branch: the sum over its supervised tokens, or a tensor with each token's."""
 
         def of_branches(model: Decoder, batch: Batch) -> Iterable[Tensor]:
             with model.as_started() if as_started else nullcontext():
-                values = -token_losses(model, batch)
+                values = -token_losses(model, batch, temperature)
             # Summed as a loss sums them, so that at the first step the model and its reference agree to the last bit.
             return values.split(batch.branches.sizes) if per_token else batch.branches.sum(values)
 
@@ -285,13 +299,31 @@ class Trainer:
         else:  # a prompt's answers follow from it and the seed alone
             streams = [stream for ids in all_ids for stream in random_streams([ids] * n, seed)]
 
-        answers = self._write(all_ids, n, Sampling(max_tokens, temperature, seed=seed), streams)
+        sampling = Sampling(max_tokens, temperature, seed=seed)
+        if self.planned.agent:  # each answer is a whole episode
+            episodes = self._play([question_of(prompt) for prompt in prompts], n, sampling, streams)
+            return [as_played(prompt, own) for prompt, own in zip(prompts, episodes, strict=True)]
+        answers = self._write(all_ids, n, sampling, streams)
         return [as_group(prompt, own, self.stop_tokens) for prompt, own in zip(prompts, answers, strict=True)]
 
     def generate(self, prompts: Sequence[list[int]], sampling: Sampling) -> list[Written]:
         """An answer to each prompt, as token ids."""
         streams = list(random_streams(prompts, sampling.seed))
         return [answer for (answer,) in self._write(prompts, 1, sampling, streams)]
+
+    def play(self, questions: Sequence[Question], sampling: Sampling) -> list[Transcript]:
+        """An agent's episode for each."""
+        streams = list(random_streams([question.tokens for question in questions], sampling.seed))
+        return [episode for (episode,) in self._play(questions, 1, sampling, streams)]
+
+    def _play(
+        self, questions: Sequence[Question], n: int, sampling: Sampling, streams: list[np.random.Generator]
+    ) -> list[list[Transcript]]:
+        assert self.planned.agent is not None
+        if self.ranks.world_size > 1:
+            self._check_same_on_every_rank(np.array(question.tokens) for question in questions)
+        self._set_training(False)
+        return play_episodes(self.planned.agent, self._writer, questions, n, sampling, streams, self.ranks)
 
     def _write(
         self, prompts: Sequence[list[int]], n: int, sampling: Sampling, streams: list[np.random.Generator]
@@ -359,6 +391,6 @@ class Trainer:
         self.ranks.check_same([zlib.crc32(array.tobytes()) for array in arrays], "the step's examples", fix)
 
 
-def _add_to(sums: Metrics, metrics: Metrics) -> None:
+def _add_to(sums: dict[str, Any], metrics: Mapping[str, Any]) -> None:
     for name, value in metrics.items():
         sums[name] = sums.get(name, 0.0) + value

@@ -58,7 +58,9 @@ def test_defaults(tmp_path):
         "preference": {"beta": "auto", "loss": "sigmoid", "label_smoothing": 0, "sft_weight": 0, "margin": 0.5}
         | {"good_weight": 1, "bad_weight": 1},
         "grpo": {"rewards": (), "reward_weights": (), "samples": 8, "max_tokens": 256, "temperature": 1, "beta": 0}
-        | {"scale_rewards": True, "mask_truncated": False},
+        | {"scale_rewards": True, "mask_truncated": False, "updates": 1, "loss": "dapo"}
+        | {"tools": (), "environment": None, "max_turns": 8, "max_result_tokens": 256}
+        | {"max_episode_tokens": "auto", "tool_seconds": 60},
         "distill": {"teacher": None, "quantize": "auto", "context": None, "on_policy": False, "loss": "auto"}
         | {"temperature": 1, "max_tokens": 256},
         "output": "runs/job",

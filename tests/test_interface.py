@@ -48,6 +48,8 @@ PREFERENCE = [
 ]
 GRPO = ["rewards=number", "reward_weights=[]", "samples=2", "max_tokens=3", "temperature=0.5", "beta=0.1"]
 GRPO += ["scale_rewards=false", "mask_truncated=true"]
+GRPO += ["updates=2", "loss=gspo", "tools=mine.py:f", "environment=mine.py:Game", "max_turns=2", "max_result_tokens=9"]
+GRPO += ["max_episode_tokens=999", "tool_seconds=1"]
 DISTILL = ["teacher=BASE", "quantize=auto", "context=Hush.", "on_policy=true", "loss=jsd", "temperature=2"]
 DISTILL += ["max_tokens=3"]
 CHOICES = {

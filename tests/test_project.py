@@ -19,6 +19,7 @@ ORDER += [
     "checks",
     "weights",
     "scorers",
+    "agents",
     "training",
     "store",
     "frozen",
@@ -29,7 +30,7 @@ ORDER += [
 ]
 ORDER += ["inference", "api", "cli"]
 MODELS = {"kernels", "ops", "layers", "models", "sampling"}
-SHIPPED = (".py", ".yaml", ".jsonl", ".csv")
+SHIPPED = (".py", ".yaml", ".jsonl", ".csv", ".jinja")
 REFERENCES = ["transformers", "peft", "trl", "bitsandbytes", "accelerate"]
 ENTRIES = {
     "train.py": [sys.executable, "train.py"],
@@ -59,6 +60,7 @@ def test_the_wheel_runs_the_quickstart_without_the_references_extras_or_triton(t
     with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as wheel:
         wheel.extractall(unpacked)
     expected = {p.relative_to(ROOT) for p in ROOT.glob("minitune/**/*.py")} - {Path("minitune/kernels/__init__.py")}
+    expected |= {Path("minitune/data/templates/chatml.jinja")}
     expected |= {"minitune" / p.relative_to(ROOT) for p in ROOT.glob("kernels/*.py")}
     expected |= {"minitune" / p.relative_to(ROOT) for p in ROOT.glob("configs/**/*") if p.suffix in SHIPPED}
     assert {p.relative_to(unpacked) for p in unpacked.glob("**/*") if p.suffix in SHIPPED} == expected

@@ -363,7 +363,10 @@ def test_every_recipe_is_listed():
         "quickstart-dpo",
         "quickstart-reward",
         "quickstart-grpo",
+        "quickstart-tools",
+        "quickstart-agent",
         "gsm8k-grpo",
+        "gsm8k-agent",
     }
 
 

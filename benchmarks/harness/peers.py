@@ -96,6 +96,9 @@ def post_train_trl(job: Job, on_step: OnStep) -> None:
     elif objective == "reward":
         trainer = trl.RewardTrainer(args=trl.RewardConfig(**options, train_sampling_strategy="sequential"), **parts)
     elif objective == "grpo":
+        if job.get("tools"):  # its limit is on a whole episode
+            sampling |= {"max_completion_length": 4 * (64 + 48), "max_tool_calling_iterations": 3}
+            parts["tools"] = [read_page]
         settings = trl.GRPOConfig(**options, **sampling, num_generations=SAMPLES)
         trainer = trl.GRPOTrainer(args=settings, reward_funcs=distinct_share, **parts)
     else:

@@ -1,5 +1,6 @@
 """The settings of the objectives besides SFT, and the learning rate that suits each."""
 
+import json
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,6 +9,7 @@ from minitune.errors import UserError
 
 MOST_SAMPLES = 1024
 MOST_GROUP_TOKENS = 2**20  # planning for so many takes a minute
+MARKER_TOKENS = 32  # about the most that a template writes around a call and its result
 AUTO_LR = {
     "sft": {"lora": 2e-4, "full": 2e-5},
     "dpo": {"lora": 1e-5, "full": 1e-6},
@@ -62,15 +64,27 @@ class GrpoConfig:
     beta: NonNegative = 0.0
     scale_rewards: bool = True
     mask_truncated: bool = False
+    updates: Count = 1
+    loss: Literal["dapo", "gspo", "cispo"] = "dapo"
+    # An agent's.
+    tools: tuple[str, ...] = ()
+    environment: str | None = None
+    max_turns: Count = 8
+    max_result_tokens: Count = 256
+    max_episode_tokens: Auto | Count = "auto"
+    tool_seconds: Positive = 60.0
 
     def __post_init__(self) -> None:
         if self.samples > MOST_SAMPLES:
             raise UserError(f"grpo.samples is {self.samples:,}, and the most is {MOST_SAMPLES:,}. Lower it.")
-        if self.samples * self.max_tokens > MOST_GROUP_TOKENS:
+        if self.samples * self.longest_answer > MOST_GROUP_TOKENS:
+            key = "grpo.max_episode_tokens" if self.is_agent else "grpo.max_tokens"
             raise UserError(
-                f"grpo.samples times grpo.max_tokens is {self.samples * self.max_tokens:,}, and a group's answers, "
-                f"which are trained in one pass, may have {MOST_GROUP_TOKENS:,} tokens. Lower one."
+                f"grpo.samples times {key} is {self.samples * self.longest_answer:,}, and a group's answers "
+                f"may have {MOST_GROUP_TOKENS:,} tokens. Lower one."
             )
+        if self.longest_answer < self.max_tokens:
+            raise UserError("grpo.max_episode_tokens leaves no room for one turn of grpo.max_tokens. Raise it.")
         if self.reward_weights and len(self.reward_weights) != len(self.rewards):
             raise UserError(
                 f"grpo.reward_weights has {len(self.reward_weights)} numbers, and grpo.rewards has "
@@ -78,6 +92,25 @@ class GrpoConfig:
             )
         if self.reward_weights and not any(self.reward_weights):
             raise UserError("every one of grpo.reward_weights is 0, so nothing would be learned. Raise one.")
+
+    @property
+    def is_agent(self) -> bool:
+        return bool(self.tools or self.environment)
+
+    @property
+    def agent_overrides(self) -> dict[str, str]:
+        """The `key=value` that names each part of an agent's code, by its key."""
+        values = {"grpo.tools": self.tools, "grpo.environment": self.environment}
+        return {key: f"{key}={json.dumps(value)}" for key, value in values.items() if value}
+
+    @property
+    def longest_answer(self) -> int:
+        """The most tokens that follow a prompt: one answer's, or a whole episode's."""
+        if not self.is_agent:
+            return self.max_tokens
+        if self.max_episode_tokens != "auto":
+            return self.max_episode_tokens
+        return self.max_turns * (self.max_tokens + self.max_result_tokens + MARKER_TOKENS)
 
 
 @dataclass(frozen=True)

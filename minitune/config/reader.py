@@ -29,7 +29,7 @@ __all__ = ["KEYS", "config_as_yaml", "read_config", "set_value"]
 REQUIRED = {"model.name": "a hub id or a folder", "data.train": "a file, a folder or a hub data set"}
 NEED_HELD_OUT = ("eval.metrics", "eval.max_tokens", "eval.best", "eval.patience")
 MOST_PROBLEMS = 50
-SAMPLE_PATH = re.compile(r"^(?P<key>  \w+: )configs/(?P<path>\S+)$", re.MULTILINE)  # in a recipe
+SAMPLE_PATH = re.compile(r"^(?P<key>  \w+: |    - )configs/(?P<path>\S+)$", re.MULTILINE)  # in a recipe
 
 
 def read_config(

@@ -143,7 +143,7 @@ class DataConfig:
     text: str | None = None
     system: str | None = None
     weight: str | None = None
-    chat_template: Literal["auto", "none"] | str = "auto"
+    chat_template: Literal["auto", "none", "chatml"] | str = "auto"
     supervise: Literal["answers", "last_answer", "all"] = "answers"
     max_length: Auto | Length = "auto"
     too_long: Literal["truncate", "drop", "error"] = "drop"
@@ -329,6 +329,8 @@ class Config:
         for key in ("eval_every", "samples"):
             if getattr(self.train, key) and self.data.eval is None:
                 raise UserError(f"train.{key} needs held-out data. Set data.eval, or remove train.{key}.")
+        if self.grpo.is_agent and self.eval.labels:
+            raise UserError("eval.labels are scored with no turn played, and grpo has tools. Remove eval.labels.")
         if self.train.objective == "reward" and (self.train.samples or self.eval.metrics or self.eval.labels):
             raise UserError(
                 "train.objective is reward, and a reward model writes no answers. "

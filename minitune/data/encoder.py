@@ -57,11 +57,12 @@ class Encoder:
         self.vocab = vocab
         self.max_length = max_positions if config.max_length == "auto" else config.max_length
         self.pieces = PieceEncoder(tokenizer, self.template.any_marker if self.template else None)
+        self.tools: list[dict[str, Any]] | None = None  # an agent's, which its prompts list in place of a row's own
 
     @property
     def facts(self) -> object:
         """What decides its tokens, besides the config, the tokenizer and the template."""
-        return self.max_length
+        return self.max_length, self.tools
 
     # Text.
 

@@ -11,7 +11,7 @@ import numpy as np
 from minitune.batch import Example
 from minitune.data.cache import Examples
 from minitune.data.encoder import Encoder
-from minitune.data.messages import Chat, Message, Row, Text
+from minitune.data.messages import Chat, Message, Row, Text, as_context
 from minitune.data.notes import Notes
 from minitune.data.rows.numbers import LABEL
 from minitune.errors import UserError, counted, logger
@@ -70,6 +70,8 @@ class Question:
 def prompts_of(row: Row, encoder: Encoder, source: str, last_only: bool = False) -> Iterator[Row]:
     """For each answer that the row has, the turns before it. A row that has none is one prompt."""
     conversation = row.conversations[0]
+    if encoder.tools is not None:
+        conversation = _as_task(conversation, encoder.tools, source)
     if isinstance(conversation, Text):
         own = conversation.answer.removesuffix(encoder.tokenizer.named.get("eos_token", ""))
         expected = row.expected or (own if conversation.prompt and own else None)
@@ -90,6 +92,16 @@ def prompts_of(row: Row, encoder: Encoder, source: str, last_only: bool = False)
             prompt.expected = _written_answer(conversation, i, encoder, source)
             prompt.n_calls = len(turns[i].get("tool_calls", ()))
         yield prompt
+
+
+def _as_task(conversation: Chat | Text, tools: list[dict[str, Any]], source: str) -> Chat:
+    """An agent is asked the last question, and makes its own calls. Of the row's turns after that, the answer stays."""
+    if isinstance(conversation, Text):
+        raise UserError(f"{source}: an agent needs a chat, and this row is plain text. Map it in data.prompt.")
+    turns = conversation.messages
+    end = max((i + 1 for i, turn in enumerate(turns) if turn["role"] in ("system", "user")), default=0)
+    answer = [turn for turn in turns[end:][-1:] if turn["role"] == "assistant" and "tool_calls" not in turn]
+    return Chat([*as_context(turns[:end]), *answer], tools or None, conversation.variables)
 
 
 def _written_answer(chat: Chat, i: int, encoder: Encoder, source: str) -> str:

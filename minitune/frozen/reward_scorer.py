@@ -11,6 +11,7 @@ from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError
 from minitune.frozen.model import FrozenModel
 from minitune.hardware import detect
+from minitune.scorers.builtin import last_answer
 from minitune.scorers.scorer import is_reward_model
 from minitune.training.objectives.reward import branch_rewards, reading_last_tokens
 
@@ -45,7 +46,7 @@ class RewardScorer(FrozenModel):
 
     def _conversation(self, prompt: Turns, completion: Turns) -> Chat | Text:
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        answer = completion if isinstance(completion, str) else completion[-1]["content"]  # any calls are in it
+        answer = last_answer(completion)  # any calls of a single turn are in it
         if self.encoder.template is None:
             return Text("\n\n".join(turn["content"] for turn in turns), answer)
         return Chat([*turns, {"role": "assistant", "content": answer}])

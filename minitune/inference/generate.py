@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,14 @@ from minitune.data.prompts import Tools
 from minitune.data.questions import Question
 from minitune.data.typed_columns import Columns
 from minitune.errors import UserError, counted, first_line, logger, printable
+from minitune.inference.agent_chat import show_episode, told_of
 from minitune.inference.answers_table import AnswersTable
 from minitune.inference.model import Model, Stage
 from minitune.io.files import read_text
 from minitune.sampling.draw import Sampling
 from minitune.sampling.sampler import whole_answers
 from minitune.scorers.reply import Reply, read_reply
+from minitune.scorers.transcript import Transcript
 
 
 @dataclass(frozen=True)
@@ -40,15 +42,17 @@ class Options:
 
 def generate(model: Model, prompt: str | None, file: str | None, column_flags: Sequence[str], options: Options) -> None:
     """Answers the file, or the prompt, or the columns if they are a whole prompt. With none of those, it is a chat."""
+    if model.agent and options.tools:
+        raise UserError("--tools lists tools that are not run, and this model has grpo.tools. Leave one out.")
     columns: Columns = {}
     for flag in column_flags:
         columns = _with_column(model, columns, flag)
     if file is not None:
         answer_file(model, file, columns, options)
     elif prompt is not None:
-        answer(model, model.prompts.question(prompt, columns, strict=True, tools=options.tools), options)
+        respond(model, model.prompts.question(prompt, columns, strict=True, tools=options.tools), columns, options)
     elif model.prompts.typed.fill_the_prompt(columns):
-        answer(model, model.prompts.question(columns, tools=options.tools), options)
+        respond(model, model.prompts.question(columns, tools=options.tools), columns, options)
     else:
         chat(model, columns, options)
 
@@ -76,12 +80,24 @@ def _with_column(model: Model, columns: Columns, flag: str) -> Columns:
     return {**columns, folded(name): text}
 
 
-def answer(model: Model, question: Question, options: Options) -> Reply:
-    """Streams the answer, after the base's if they are compared, and returns it."""
-    prompt = question.tokens
+def respond(
+    model: Model, question: Question, columns: Columns, options: Options, environment: Any = None
+) -> Reply | Transcript:
+    """Shows the answer, after the base's if they are compared, and returns it. A chat keeps its `environment`."""
     if options.show_prompt:
-        logger.info(f"--- the prompt, {counted(len(prompt), 'token')} ---")
-        logger.info(printable(model.tokenizer.decode(prompt)) + "--- end ---")
+        logger.info(f"--- the prompt, {counted(len(question.tokens), 'token')} ---")
+        logger.info(printable(model.tokenizer.decode(question.tokens)) + "--- end ---")
+    if not model.agent:
+        return _stream_answer(model, question, options)
+    question = replace(question, columns={**columns, **question.columns})  # for the environment's `reset`
+    for stage in options.stages:
+        (episode,) = model.play([question], options.sampling, stage, environment if stage == "tuned" else None)
+        show_episode(episode, f"{stage + ':':<7}" if options.compare else "")
+    return episode
+
+
+def _stream_answer(model: Model, question: Question, options: Options) -> Reply:
+    prompt = question.tokens
     for stage in options.stages:
         stream = model.stream_from(question, options.sampling, stage)
         try:
@@ -110,19 +126,25 @@ def chat(model: Model, columns: Columns, options: Options) -> None:
         logger.info(f"A line fills the first of {', '.join(unfilled)} that is not set. Set one with /column NAME=TEXT.")
 
     messages: list[dict[str, Any]] = []
+    environment = None
     for line in _typed_lines():
         if line == "/new":
             messages = []
+            environment = None
         elif line.startswith("/column "):
             columns = _set_in_chat(model, columns, line.removeprefix("/column "))
         elif prompts.is_chat:
             text, row = prompts.wrap(line, columns)
             question = {"role": "user", "content": text}
-            reply = answer(model, prompts.of_messages([*messages, question], row, options.tools), options)
-            if reply.answer and not model.labels:  # a classifier takes each line alone
+            asked = prompts.of_messages([*messages, question], row, options.tools)
+            reply = respond(model, asked, row, options, environment)
+            if isinstance(reply, Transcript):
+                messages = [turn for turn in reply.history if turn["role"] != "system"]
+                environment = reply.environment
+            elif reply.answer and not model.labels:  # a classifier takes each line alone
                 messages += [question, {"role": "assistant", "content": reply.content}]
         else:
-            answer(model, prompts.question(line, columns, tools=options.tools), options)
+            respond(model, prompts.question(line, columns, tools=options.tools), columns, options)
 
 
 def _set_in_chat(model: Model, columns: Columns, flag: str) -> Columns:
@@ -147,7 +169,8 @@ def answer_file(model: Model, path: str, columns: Columns, options: Options) -> 
         raise UserError(f"{path}:1: the file has no prompts. Add some.")
     questions = [row.question for row in rows]
     table = options.to and AnswersTable(path, [row.cells for row in rows], options.to, options.overwrite)
-    answers = _answers(model, questions, options)
+    with_cells = [replace(row.question, columns={**columns, **row.cells}) for row in rows]  # for an environment
+    answers = _answers(model, with_cells, options)
     if table:
         finished = list(answers)
         table.write(finished)
@@ -185,6 +208,9 @@ def _answers_of(stage: Stage, model: Model, questions: list[Question], options: 
     if model.labels:
         for choice in model.choose_labels(questions, stage):
             yield {"answer": choice.label, "confidence": choice.confidence}
+        return
+    if model.agent:
+        yield from map(told_of, model.play(questions, options.sampling, stage))
         return
 
     stream = model.write([question.tokens for question in questions], options.sampling, stage)

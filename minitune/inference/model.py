@@ -1,6 +1,7 @@
 """A run or a model, ready to use. This is what `minitune.load` returns, and what the commands call."""
 
 import math
+import shlex
 import tempfile
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -11,6 +12,7 @@ from typing import Any, Literal
 
 import torch
 
+from minitune.agents.agent import find_agent
 from minitune.batch import Batch, Example
 from minitune.config import DataConfig, Source
 from minitune.data.cache import Examples
@@ -33,9 +35,11 @@ from minitune.planner.planned_model import plan_for_inference
 from minitune.sampling.draw import Sampling
 from minitune.sampling.kv_cache import CacheView
 from minitune.sampling.sampler import Drawn, Sampler, most_slots_on, whole_answers
-from minitune.scorers.judge import Judge, means_of
+from minitune.scorers.judge import Judge, Written, means_of
 from minitune.scorers.labels import Choice, Labels, find_labels
-from minitune.scorers.scorer import Function, Scorer, as_settings, find_scorers
+from minitune.scorers.scorer import Scorer, find_scorers
+from minitune.scorers.transcript import Transcript
+from minitune.scorers.user_code import Function, Passed, UserCode, as_settings
 from minitune.store.migrate import had_other_rules
 from minitune.store.origin import find_origin
 from minitune.trainer import Trainer
@@ -49,7 +53,7 @@ Stage = Literal["base", "start", "tuned"]
 class Model:
     """A trained run, an adapter or a plain model, to generate with, evaluate or export."""
 
-    def __init__(self, name: str | Path, overrides: Sequence[str] = ()) -> None:
+    def __init__(self, name: str | Path, overrides: Sequence[str] = (), functions: Passed | None = None) -> None:
         """No weight is read until one is needed."""
         self.origin = find_origin(str(name), overrides)
         source = self.origin.source
@@ -61,6 +65,10 @@ class Model:
         self.prompts.switches = {name: on for name, on in self.prompts.switches.items() if name not in asked}
         self.is_reward_model = source.spec.reward_head is not None
         self.stops = source.stop_tokens(self.encoder.template)
+        self._code = UserCode(functions)
+        self.agent = None
+        if not self.origin.unasked_tools:
+            self.agent = find_agent(self.config.grpo, self._code, self.encoder, self.stops)
         self._samplers: dict[Stage, Sampler] = {}
         self._reward_models: dict[str, RewardScorer] = {}
 
@@ -97,6 +105,8 @@ class Model:
         """An answer to each, written together. With `log_probabilities`, each is a pair: the text, and its tokens'."""
         if self.labels and not log_probabilities:
             return [label for label, _ in self.classify(prompts, columns=columns, tools=tools, base=base)]
+        if self.agent and not log_probabilities:
+            return [episode.answer for episode in self.episodes(prompts, columns=columns, base=base, **sampling)]
         encoded = [question.tokens for question in self._questions(prompts, columns, tools)]
         settings = Sampling(**sampling)
         if not encoded:  # so that no weight is read
@@ -108,6 +118,15 @@ class Model:
         if not log_probabilities:
             return texts
         return [(text, [one.log_probability for one in own]) for text, own in zip(texts, drawn, strict=True)]
+
+    def episodes(
+        self, prompts: Iterable[Prompt], *, columns: Columns | None = None, base: bool = False, **sampling: Any
+    ) -> list[Transcript]:
+        """An agent's, one for each prompt. Each has its `messages`, its `ending` and its `answer`."""
+        questions = [
+            replace(one, columns={**(columns or {}), **one.columns}) for one in self._questions(prompts, columns, None)
+        ]
+        return self.play(questions, Sampling(**sampling), "base" if base else "tuned")
 
     def classify(
         self,
@@ -223,8 +242,12 @@ class Model:
         else:
             prompts = [question.tokens for question in judge.questions]
             sampling = Sampling(judge.max_tokens(self.config.eval.max_tokens))
-            stream = self._sampler(stage, trainer).generate(prompts, self.stops, sampling)
-            written = list(whole_answers(stream, len(prompts)))
+            sampler = self._sampler(stage, trainer)
+            written: Sequence[Written]
+            if self.agent:
+                written = self.agent.play(sampler, judge.questions, sampling)
+            else:
+                written = list(whole_answers(sampler.generate(prompts, self.stops, sampling), len(prompts)))
             if self._reward_models:  # which may not be loaded yet
                 self.drop_copies()
             answers = judge.judge(written)
@@ -265,6 +288,7 @@ class Model:
         """The answers' tokens. Adapters are on again between tokens, so two calls may be interleaved."""
         if self.is_reward_model:
             raise UserError(WRITES_NO_TEXT)
+        self._check_tools_are_named()
         spec = self.origin.source.spec
         longest = max(map(len, prompts), default=0)
         if longest > spec.max_positions:
@@ -273,12 +297,32 @@ class Model:
             self._samplers = {one: sampler for one, sampler in self._samplers.items() if one == stage}
         return self._sampler(stage, self._trainer(stage)).generate(prompts, self.stops, sampling)
 
+    def play(
+        self, questions: Sequence[Question], sampling: Sampling, stage: Stage, environment: Any = None
+    ) -> list[Transcript]:
+        self._check_tools_are_named()
+        if self.agent is None:
+            raise UserError("this model has no tools. Load it with tools=[...] or environment=....")
+        sampler = self._sampler(stage, self._trainer(stage))
+        return self.agent.play(sampler, questions, sampling, environment=environment)
+
+    def _check_tools_are_named(self) -> None:
+        if self.origin.unasked_tools:
+            raise UserError(
+                "this run is an agent's, and a run's own code is not run unless it is named again. If you trust it, "
+                f"add {shlex.join(self.origin.unasked_tools)}. To go without, add grpo.tools=[] grpo.environment=null."
+            )
+
     def stream_from(self, question: Question, sampling: Sampling, stage: Stage) -> Generator[str, None, list[int]]:
         """Returns the answer's tokens."""
         if self.labels:
             (choice,) = self.choose_labels([question], stage)
             yield choice.label
             return choice.tokens
+        if self.agent:
+            (episode,) = self.play([question], sampling, stage)
+            yield episode.answer
+            return episode.tokens
 
         prompt = question.tokens
         ids = []
@@ -300,6 +344,7 @@ class Model:
         self._samplers.clear()
 
     def scorers(self, metrics: Sequence[str | Function] | None = None) -> list[Scorer]:
+        self._check_tools_are_named()
         if metrics is not None:
             return self._find_scorers("metrics", *as_settings(metrics))
         if self.origin.unasked_scorers:
@@ -311,7 +356,8 @@ class Model:
 
     def _find_scorers(self, key: str, names: Sequence[str], functions: dict[str, Function]) -> list[Scorer]:
         self._reward_models = open_reward_models(self.config, {key: names})
-        return find_scorers(key, names, {**functions, **self._reward_models})
+        scorers = find_scorers(key, names, {**functions, **self._reward_models}, code=self._code)
+        return scorers + self.agent.toolbox.scorers if self.agent else scorers
 
     def _questions(self, prompts: Iterable[Prompt], columns: Columns | None, tools: Tools | None) -> list[Question]:
         if isinstance(prompts, str | Mapping):
@@ -326,6 +372,8 @@ class Model:
         objective = self.config.objective
         if self.is_reward_model:
             objective = "reward"
+        elif self.agent:
+            objective = "grpo"
         elif objective == "sft" and settings.chosen is not None:  # a model that has left its run knows only its mapping
             objective = "dpo"
         elif objective == "sft" and self.origin.settings and self.origin.settings.has_only_prompts(settings):

@@ -13,9 +13,11 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import cloudpickle
+import numpy as np
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
@@ -33,10 +35,14 @@ from minitune.config.settings import Config
 from minitune.distributed.ranks import is_sharded
 from minitune.models.decoder import Decoder
 from minitune.planner.workload import DataSample
+from minitune.scorers.transcript import Transcript
 from minitune.training import validate
+from minitune.training.episodes import as_played, by_episode
 from minitune.training.generation import Written, as_group
 from minitune.training.objective import Metrics, Objective, token_losses
 from minitune.training.policy import Policy
+
+MOST_FORKS = 8
 
 
 class StandInPolicy(Policy):
@@ -53,7 +59,7 @@ class StandInPolicy(Policy):
         return self.stand_in_teacher
 
     def log_probabilities(
-        self, examples: Sequence[Example], as_started: bool = False, per_token: bool = False
+        self, examples: Sequence[Example], as_started: bool = False, per_token: bool = False, temperature: float = 1.0
     ) -> list[list[Any]]:
         if examples:
             self.passes.append(as_started)
@@ -62,16 +68,29 @@ class StandInPolicy(Policy):
         return [[-1.0] * example.n_branches for example in examples]
 
     def sample(self, prompts: Sequence[Example], **options: Any) -> list[Example]:
+        if self.settings.is_agent:
+            return [self._longest_episodes(prompt, options.get("n") or self.settings.samples) for prompt in prompts]
         length = options.get("max_tokens") or self.settings.max_tokens
         answers = [Written([i] * length, [-1.0] * length) for i in range(options.get("n") or self.settings.samples)]
         return [as_group(prompt, answers, stops=list(range(len(answers)))) for prompt in prompts]
+
+    def _longest_episodes(self, prompt: Example, n: int) -> Example:
+        """Each forks at several turns, since every branch gathers the keys of its whole history."""
+        ends = np.linspace(0, self.settings.longest_answer, 1 + min(self.settings.max_turns, MOST_FORKS), dtype=int)
+        episodes = []
+        for i in range(n):
+            tokens = np.concatenate([prompt.tokens, np.full(ends[-1], i)])
+            turns = pairwise(len(prompt) + ends)
+            branches = [Example(tokens[:end], np.arange(end) >= start) for start, end in turns]
+            episodes.append(Transcript([], branches=branches, log_probability=[-1.0] * len(branches)))
+        return as_played(prompt, episodes)
 
     def decode(self, tokens: Iterable[int], skip_stop_tokens: bool = False) -> str:
         return ""
 
     def rewards(self, groups: Sequence[Example]) -> list[list[float | None]]:
         """None of them is its group's mean, so every answer is trained."""
-        return [[float(i == 0) for i in range(group.n_branches)] for group in groups]
+        return [[float(i == 0) for i in range(len(by_episode(group)))] for group in groups]
 
 
 def dry_run(

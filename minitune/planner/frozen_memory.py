@@ -45,7 +45,7 @@ def plan_frozen(frozen: FrozenModels, student: Decoder, sample: DataSample, conf
     longest = max(len(branch) for example in examples for branch in example.branches)
     beside: Counter[str] = Counter()
     for model in frozen.reward_models.values():  # only rank 0 has them, and all ranks take one layout
-        beside["reward models"] += _in_use(model, longest + config.grpo.max_tokens, config)
+        beside["reward models"] += _in_use(model, longest + config.grpo.longest_answer, config)
 
     teacher = frozen.teacher
     if teacher is None:

@@ -328,7 +328,10 @@ class Planner:
     def _with_sampling(self, plan: Plan, sampled: GrpoConfig) -> Plan:
         sample = self.workloads.sample
         n_prompts = math.ceil(len(sample.steps[0]) / self.ranks.world_size)
-        prompt_tokens = len(sample.longest[0].branches[0]) - sampled.max_tokens
+        longest = len(sample.longest[0].branches[-1])
+        prompt_tokens = longest - sampled.longest_answer
+        if sampled.is_agent and self.settings.train.micro_tokens == "auto":  # most episodes are far shorter, and share
+            plan = plan.with_micro_tokens(max(plan.layout.micro_tokens, longest))
         job = SamplingJob(n_prompts, prompt_tokens, *self.cache_sizes)
         at_rest = _on_device(plan.trace.at_rest) if self.hardware.kind == "cuda" else plan.trace.at_rest
         memory = plan.sampling_memory(at_rest.total())

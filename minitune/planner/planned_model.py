@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from minitune.agents.agent import Agent, find_agent
 from minitune.checks.choose import check_device
 from minitune.config.reader import read_config
 from minitune.config.settings import Config
@@ -27,7 +28,7 @@ from minitune.planner.layout import Layout, place
 from minitune.planner.plan import GIB, Plan, Planner, budget_of, shortcuts_of
 from minitune.planner.timeline import Trace
 from minitune.planner.workload import DataSample
-from minitune.scorers.scorer import without_functions
+from minitune.scorers.user_code import UserCode, without_functions
 from minitune.store.earlier import open_source, with_base
 from minitune.training.objective import Objective, Root
 from minitune.training.objectives import choose_objective
@@ -53,6 +54,7 @@ class PlannedModel:
     used_tokens: UsedTokens | None  # None for a model that is not to be trained
     rewards: Rewards | None = None
     frozen: FrozenModels = field(default_factory=FrozenModels)
+    agent: Agent | None = None
 
     def load(self, root: Root, mesh: Any, stacks_adapters: bool) -> None:
         """Fetches the weights, and puts each where the plan keeps it. `mesh` is what FSDP shards over, or None."""
@@ -102,7 +104,7 @@ class PlannedModel:
 
 def plan_without_data(origin: str | Path | Mapping[str, Any], overrides: Sequence[str]) -> PlannedModel:
     """For a program's own loop. It is planned for any examples of up to data.max_length."""
-    origin, functions = without_functions(origin, "grpo.rewards")
+    origin, functions = without_functions(origin, ["grpo.rewards", "grpo.tools", "grpo.environment"])
     config = read_config(origin if isinstance(origin, Mapping) else Path(origin), overrides, needs_data=False)
     config = with_base(config)
     ranks = join_ranks(config.train)
@@ -113,8 +115,10 @@ def plan_without_data(origin: str | Path | Mapping[str, Any], overrides: Sequenc
             source = open_source(config)
             encoder = source.encoder()
             frozen = FrozenModels.of(source, encoder, has_schedule=False)
-        scorers = find_rewards(config, {**functions, **frozen.reward_models})
         stops = source.stop_tokens(encoder.template)
+        code = UserCode(functions)
+        agent = find_agent(config.sampled, code, encoder, stops)
+        scorers = find_rewards(config, code, frozen.reward_models, agent)
         rewards = Rewards(scorers, config.grpo.reward_weights, encoder, stops, ranks) if scorers else None
 
         model = source.set_up(hardware, ranks, generates=True)
@@ -126,7 +130,9 @@ def plan_without_data(origin: str | Path | Mapping[str, Any], overrides: Sequenc
             plan = plan.with_micro_tokens(max(plan.layout.micro_tokens, config.data.planned_length))
         plan = replace(plan, keeps_start=plan.keeps_start or model.trains_only_adapters)
         used_tokens = UsedTokens.of_template(encoder.template, source.tokenizer)
-        planned = PlannedModel(source, encoder, model, plan, hardware, ranks, objective, used_tokens, rewards, frozen)
+        planned = PlannedModel(
+            source, encoder, model, plan, hardware, ranks, objective, used_tokens, rewards, frozen, agent
+        )
         planned.announce()
     return planned
 
@@ -187,7 +193,10 @@ def what_to_lower(config: Config, nf4: bool, plan: Plan, sample: DataSample) -> 
             fixes.append(f"leave train.{key} at auto")
     if for_tokens + at_peak.get("KV cache", 0) > total / 4:
         lengths = {"grpo": "grpo.max_tokens or grpo.samples", "on-policy distill": "distill.max_tokens"}
-        fixes.append(f"lower {lengths.get(config.objective, 'data.max_length')}")
+        is_agent = config.sampled and config.sampled.is_agent
+        fixes.append(
+            f"lower {'grpo.max_episode_tokens' if is_agent else lengths.get(config.objective, 'data.max_length')}"
+        )
     if at_peak[TEACHER] > total / 4 and config.distill.teacher:
         fixes.append(smaller_teacher)
     if train.method == "full":

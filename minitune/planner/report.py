@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from minitune.agents.agent import find_agent
 from minitune.checks.choose import check_device
 from minitune.config import Config
 from minitune.data.dataset import load_for
@@ -20,6 +21,7 @@ from minitune.planner.plan import GIB, Plan, Planner
 from minitune.planner.planned_model import what_to_lower
 from minitune.planner.sampling import KV_CACHE
 from minitune.planner.workload import DataSample
+from minitune.scorers.user_code import UserCode
 from minitune.store.earlier import open_source, with_base
 from minitune.training.objectives import choose_objective
 from minitune.training.schedule import Schedule
@@ -129,7 +131,9 @@ def _duration(seconds: float) -> str:
 def _sample(source: ModelSource) -> DataSample:
     config = source.config
     if config.data.train:
-        data = load_for(config, source.encoder())
+        encoder = source.encoder()
+        find_agent(config.sampled, UserCode(), encoder, stops=[])  # whose prompts list its tools
+        data = load_for(config, encoder)
         return DataSample.of(Schedule(config.train, data.train), data)
     return DataSample.assumed(config)
 

@@ -53,7 +53,7 @@ def plan_sampling(
     if is_sharded:
         parts += Counter({"gathered weights": bytes_kept_whole(model, memory)})  # which leaves out a zero
     cache_memory = max(0, memory - parts.total())
-    slot_bytes = config.max_tokens * job.row_bytes + job.state_bytes
+    slot_bytes = config.longest_answer * job.row_bytes + job.state_bytes
     slot_scratch = scratch_bytes(model.spec, job.state_bytes)
 
     # The prompts take at most half of it, or else they are sampled a few at a time.
@@ -69,7 +69,8 @@ def plan_sampling(
     if _gets_copies(model):
         in_experts = sum(one.inputs * one.outputs for linears, *_ in grouped_projections(model) for one in linears)
         parts["dense copies"] = min(dense_bytes - in_experts * model.dtype.itemsize, max(0, memory - parts.total()))
-    decoding_steps = math.ceil(job.n_prompts * config.samples / slots) * config.max_tokens
+    n_turns = config.max_turns if config.is_agent else 1
+    decoding_steps = math.ceil(job.n_prompts * config.samples / slots) * config.max_tokens * n_turns
     return SamplingPlan(parts, slots, decoding_steps, dense_bytes + parts[KV_CACHE] // 2)
 
 

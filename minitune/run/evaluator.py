@@ -6,6 +6,7 @@ evaluations up to its step, so a resumed run goes on to choose, and to stop, jus
 
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -17,7 +18,7 @@ from minitune.run.metrics import MetricsLog
 from minitune.run.saver import Saver, diverged
 from minitune.run.summary import headline_figures
 from minitune.sampling.draw import Sampling
-from minitune.scorers.judge import Answer, means_of
+from minitune.scorers.judge import Answer, Written, means_of
 from minitune.scorers.scorer import REWARD
 from minitune.training.rewards import judged_on_rank_0
 
@@ -137,7 +138,11 @@ class Evaluator:
         else:
             prompts = [question.tokens for question in judge.questions]
             sampling = Sampling(judge.max_tokens(self.config.max_tokens))
-            written = [answer.tokens for answer in self.trainer.generate(prompts, sampling)]
+            written: Sequence[Written]
+            if self.job.planned.agent:
+                written = self.trainer.play(judge.questions, sampling)
+            else:
+                written = [answer.tokens for answer in self.trainer.generate(prompts, sampling)]
             answers = judged_on_rank_0(lambda: judge.judge(written, step), self.ranks)
         if self.ranks.is_main:
             self._write_answers(step, answers)

@@ -9,7 +9,7 @@ from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, logger
 from minitune.models.families import FAMILIES
 from minitune.models.spec import Spec
-from minitune.scorers.scorer import Function
+from minitune.scorers.user_code import Passed
 from minitune.store.files import name_of
 from minitune.training.custom_optimizer import check_make_optimizer
 from minitune.training.objective import Objective, checked_objective
@@ -23,8 +23,7 @@ class Fork:
 
     objective: Objective | None = None
     make_optimizer: MakeOptimizer | None = None
-    scorers: dict[str, Function] = field(default_factory=dict)  # by what eval.metrics calls them
-    rewards: dict[str, Function] = field(default_factory=dict)  # and by what grpo.rewards calls them
+    functions: Passed = field(default_factory=dict)  # scorers and tools
     advantages: Advantages | None = None
     patches: list[Patch] = field(default_factory=find_patches)
     constants: list[Patch] = field(default_factory=find_constants)

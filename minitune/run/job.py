@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from minitune.agents.agent import Agent, find_agent
 from minitune.batch import Example
 from minitune.config.settings import Config
 from minitune.data.dataset import Dataset, find_sources, load_for
@@ -25,6 +26,7 @@ from minitune.run.fork import Fork
 from minitune.scorers.judge import Judge, RewardJudge
 from minitune.scorers.labels import Labels, find_labels
 from minitune.scorers.scorer import LABEL_ACCURACY, MACRO_F1, REWARD, Scorer, find_scorers
+from minitune.scorers.user_code import UserCode
 from minitune.store import migrate
 from minitune.store.changes import check_same_data, how_to_start_anew
 from minitune.store.earlier import open_source
@@ -65,7 +67,10 @@ def prepare(folder: RunFolder, fork: Fork) -> Job:
         source = open_source(config)
         encoder = source.encoder(folder.started)
         frozen = FrozenModels.of(source, encoder)
-        metrics, reward_scorers = _find_scorers(config, fork, frozen)
+        stops = source.stop_tokens(encoder.template)
+        code = UserCode(fork.functions)
+        agent = find_agent(config.sampled, code, encoder, stops)
+        metrics, reward_scorers = _find_scorers(config, fork, code, frozen, agent)
         data = _load_data(folder, encoder, fork)
     ranks.check_same(data.hashes, "data", SAME_FILES)
     schedule = Schedule(config.train, data.train)
@@ -76,7 +81,6 @@ def prepare(folder: RunFolder, fork: Fork) -> Job:
     if config.eval.labels:  # they are saved with the run, as `auto` has found them
         labels = Labels(find_labels(config.eval.labels, data.train, encoder), encoder)
         config = folder.config = source.config = config.with_labels(labels.as_written)
-    stops = source.stop_tokens(encoder.template)
     judge = _held_out_judge(config, data, metrics, reward_scorers, encoder, stops)
     if judge:
         judge.follow(schedule.total, schedule.per_epoch)
@@ -103,7 +107,9 @@ def prepare(folder: RunFolder, fork: Fork) -> Job:
         folder.manifest = replace(folder.manifest, in_use=hardware.in_use, tokenizer=tokenizer_hash(encoder))
     plan = agreed_plan(plan_as_before(planner, config, hardware, folder.manifest.in_use), source, ranks, sample)
     used_tokens = UsedTokens.of_examples(data.train)
-    planned = PlannedModel(source, encoder, model, plan, hardware, ranks, objective, used_tokens, rewards, frozen)
+    planned = PlannedModel(
+        source, encoder, model, plan, hardware, ranks, objective, used_tokens, rewards, frozen, agent
+    )
 
     job = Job(config, data, schedule, planned, judge, labels)
     _announce(job)
@@ -121,7 +127,9 @@ def check_finished(folder: RunFolder, fork: Fork) -> None:
         for key in ("data.train", "data.eval"):
             find_sources(key, config.data)
         files_are_there = True
-        data = _load_data(folder, source.encoder(folder.started), fork)
+        encoder = source.encoder(folder.started)
+        find_agent(config.sampled, UserCode(fork.functions), encoder, stops=[])  # whose prompts list its tools
+        data = _load_data(folder, encoder, fork)
     except UserError as error:
         if files_are_there and not migrate.had_other_rules(folder.manifest):
             raise
@@ -185,17 +193,19 @@ def _check_trackers(names: tuple[str, ...]) -> None:
             raise UserError(f"train.report_to has {name}, which is not installed. Run `pip install {name}`.")
 
 
-def _find_scorers(config: Config, fork: Fork, frozen: FrozenModels) -> tuple[list[Scorer], list[Scorer]]:
+def _find_scorers(
+    config: Config, fork: Fork, code: UserCode, frozen: FrozenModels, agent: Agent | None
+) -> tuple[list[Scorer], list[Scorer]]:
     """Those of eval.metrics, and those of grpo.rewards."""
     config.check_eval()
     is_grpo = config.train.objective == "grpo"
-    if is_grpo and not config.grpo.rewards:
+    rewards = find_rewards(config, code, frozen.reward_models, agent)
+    if is_grpo and not rewards:
         raise UserError(
             "train.objective is grpo, and grpo.rewards is empty. "
             "Name a built-in scorer, such as number or exact_match, or your own, as file.py:function."
         )
-    metrics = find_scorers("eval.metrics", config.eval.metrics, {**fork.scorers, **frozen.reward_models}, is_grpo)
-    rewards = find_rewards(config, {**fork.rewards, **frozen.reward_models})
+    metrics = find_scorers("eval.metrics", config.eval.metrics, frozen.reward_models, is_grpo, code)
 
     # A fork's objective may log figures of its own, and a scorer's parts show only when it runs.
     if fork.objective is None:

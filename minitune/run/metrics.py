@@ -116,7 +116,7 @@ class RolloutsFile:
             return
         first = group[0]
         line = {"step": step, "source": first.source, "prompt": first.prompt, "expected": first.expected}
-        samples = [{"text": answer.got, "stopped": answer.stopped, "scores": answer.scores} for answer in group]
+        samples = [{"text": one.got, "stopped": one.stopped, "scores": one.scores} | one.episode for one in group]
         try:
             with self.path.open("a", encoding="utf-8") as file:
                 file.write(json.dumps(line | {"samples": samples}) + "\n")

@@ -49,8 +49,9 @@ def summary(lines: list[dict[str, Any]], total_steps: int, folder: RunFolder, en
     program = _program()
     run = shlex.quote(str(folder.path))
     merged = shlex.quote(f"{folder.path}/merged")
-    commands = {"generate": run, "eval": run, "export": f"{run} --to {merged}"}
     config = folder.config
+    with_tools = shlex.join([str(folder.path), *config.grpo.agent_overrides.values()])
+    commands = {"generate": with_tools, "eval": with_tools, "export": f"{run} --to {merged}"}
     if config.objective == "reward":
         del commands["generate"]
     if config.objective == "on-policy distill" and not (config.eval.metrics or config.eval.labels):

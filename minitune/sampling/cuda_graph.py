@@ -33,7 +33,9 @@ class GraphedSteps:
     def __call__(self, forward: Forward, running: list[Running], cache: KVCache) -> Tensor:
         by_slot = {sequence.slot: sequence for sequence in running}
         zeros = cache.state_after[None]
-        every_slot = [by_slot.get(slot) or Running(slot, None, zeros, 0, 0) for slot in range(cache.n_slots)]
+        every_slot = [
+            by_slot.get(slot) or Running(slot, None, zeros, 0, 0, is_idle=True) for slot in range(cache.n_slots)
+        ]
         inputs = decode_inputs(every_slot, cache)
 
         if self.replay is None:

@@ -1,7 +1,7 @@
 """What generating remembers between tokens. Each layer has one tensor of keys and one of values, which never move.
 
-    rows      | slot 0 ....... | slot 1 ....... | ... | prefix | prefix |
-    states    | slot 0 | slot 1 | ... | prefix | prefix | zeros |
+    rows      | slot 0 ....... | slot 1 ....... | ... | prefix | prefix | spare |
+    states    | slot 0 | slot 1 | ... | prefix | prefix | zeros | spare |
 
 A running sequence has a slot, for the part of its prompt that it shares with no other, and for its answer. A recurrent
 layer has no rows: it keeps a state for each slot, and for the end of each prefix. Whatever a layer hands over is stored
@@ -34,10 +34,12 @@ class KVCache:
         self.device = device
         self.is_long = is_long
 
-        *starts, self.n_rows = accumulate((len(p.tokens) - p.start for p in prefixes), initial=n_slots * slot_rows)
+        *starts, self.spare_row = accumulate((len(p.tokens) - p.start for p in prefixes), initial=n_slots * slot_rows)
         self.first_row = dict(zip(prefixes, starts, strict=True))
         self.state_after: dict[Prefix | None, int] = {p: n_slots + i for i, p in enumerate([*prefixes, None])}
-        self.n_states = n_slots + len(prefixes) + 1
+        self.spare_state = n_slots + len(prefixes) + 1  # nothing reads the spare ones: see `Running.is_idle`
+        self.n_rows = self.spare_row + 1
+        self.n_states = self.spare_state + 1
 
         # A layer's tensors are allocated when it first runs, since only it knows their shapes.
         self.keys_and_values: dict[Key, Tensor] = {}

@@ -44,6 +44,7 @@ class Running:
     state: int  # its slot's, or its prefix's until it has one of its own
     token: int
     position: int
+    is_idle: bool = False  # a CUDA graph runs every slot, and must not write in one whose episode waits for a tool
 
     def advance(self, token: int) -> None:
         self.state = self.slot
@@ -110,13 +111,16 @@ def decode(forward: Forward, running: Sequence[Running], cache: KVCache) -> Tens
 
 def decode_inputs(running: Sequence[Running], cache: KVCache) -> Tensor:
     """All that changes from one step to the next, sent to the device as one tensor."""
-    rows = [s.slot * cache.slot_rows + s.position - length_of(s.prefix) for s in running]
-    columns = [(s.token, s.position, s.slot, row, s.state) for s, row in zip(running, rows, strict=True)]
+    columns = []
+    for s in running:
+        row = s.slot * cache.slot_rows + s.position - length_of(s.prefix)
+        written_to = (cache.spare_row, cache.spare_state) if s.is_idle else (row, s.slot)
+        columns.append((s.token, s.position, s.slot, s.state, *written_to))
     return to_device(torch.tensor(columns).T.contiguous(), cache.device)
 
 
 def decode_pass(running: Sequence[Running], inputs: Tensor, cache: KVCache) -> tuple[Batch, CacheView]:
-    tokens, positions, slots, rows, states_from = inputs
+    tokens, positions, slots, states_from, rows, states_to = inputs
     key_rows = [cache.host_table[s.slot, : s.position + 1] for s in running]
     key_index = torch.from_numpy(np.concatenate(key_rows, dtype=np.int64))
     gathering = Segments.of([1] * len(running), [len(rows) for rows in key_rows], key_index).to(cache.device)
@@ -124,7 +128,7 @@ def decode_pass(running: Sequence[Running], inputs: Tensor, cache: KVCache) -> t
     segments = CachedSegments(**vars(gathering), table=cache.table, slots=slots, positions=positions, blocks=blocks)
     every_row = torch.arange(len(running), device=cache.device)
     batch = Batch(tokens, positions, segments, segments, every_row, tokens[:0], tokens[:0], len(running))
-    return batch, CacheView(cache, rows, states_from, slots, is_decoding=True)
+    return batch, CacheView(cache, rows, states_from, states_to, is_decoding=True)
 
 
 def _slot_blocks(running: Sequence[Running], cache: KVCache) -> list[KeyBlock]:

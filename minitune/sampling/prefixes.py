@@ -42,7 +42,7 @@ def path_to(prefix: Prefix | None) -> list[Prefix]:
 
 def longest_shared(sequences: Sequence[Tokens]) -> list[Prefix | None]:
     """Each sequence's last node. They must be sorted, so that those which begin alike are neighbours."""
-    with_next = np.array([_common_length(a, b) for a, b in pairwise(sequences)], dtype=np.int64)
+    with_next = np.array([common_length(a, b) for a, b in pairwise(sequences)], dtype=np.int64)
     found: list[Prefix | None] = [None] * len(sequences)
     groups: list[tuple[int, int, Prefix | None]] = [(0, len(sequences), None)]  # from, up to, and their node so far
     while groups:
@@ -60,6 +60,6 @@ def longest_shared(sequences: Sequence[Tokens]) -> list[Prefix | None]:
     return found
 
 
-def _common_length(a: Tokens, b: Tokens) -> int:
+def common_length(a: Tokens, b: Tokens) -> int:
     differs = a[: len(b)] != b[: len(a)]
     return int(differs.argmax()) if differs.any() else len(differs)

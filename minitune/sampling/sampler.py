@@ -7,6 +7,10 @@ many run together as the cache has slots, and when one ends, a waiting one takes
     prefill    put each shared prefix in the cache, and each prompt's own part as it gets a slot (passes.py)
     decode     run each sequence's last token through the model, and draw its next (draw.py)
 
+In an episode, an answer may be followed by a tool's result and another answer. It keeps its slot while it waits, and
+the others go on. When none of them can, all that wait take their next turn. It never goes by which tool was quickest,
+since the size of a batch changes the rounding, and so at times a token.
+
 Memory goes to the cache first, since a step's cost is shared among its slots. What that leaves is for dense copies of
 the weights (minitune/layers/merged.py).
 """
@@ -14,7 +18,7 @@ the weights (minitune/layers/merged.py).
 import math
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby, islice
 from typing import NamedTuple
@@ -33,10 +37,11 @@ from minitune.sampling.cuda_graph import GraphedSteps, can_replay, passes_its_ch
 from minitune.sampling.draw import Sampling, draw, random_streams
 from minitune.sampling.kv_cache import CacheView, KVCache
 from minitune.sampling.passes import Forward, Running, Span, decode, idle_pass, prefill
-from minitune.sampling.prefixes import Prefix, length_of, longest_shared, path_to
+from minitune.sampling.prefixes import Prefix, common_length, length_of, longest_shared, path_to
 
 GROUP = 1024  # prompts that are planned together
 LONGEST_STRETCH = 4096  # new tokens that a slot has room for. An answer that needs more goes on in a new cache.
+MAY_BE_REWRITTEN = 8  # tokens at the end of an episode's prompt, such as an empty thought. They are not shared.
 SLOTS = 64
 GPU_SLOTS = 256
 LOGITS_BYTES = 32  # for each logit, while a token is drawn
@@ -60,6 +65,17 @@ class Request:
     tokens: list[int]
     limit: int  # the most that there may come to be of those
     stream: np.random.Generator
+    is_over: bool = False
+
+
+class Turns(NamedTuple):
+    """What makes episodes of the answers."""
+
+    next_prompt: Callable[[int], list[int] | None]  # for a sequence whose answer has ended. It may wait for a tool.
+    most_tokens: int  # that an episode adds to its first prompt
+
+
+Sequences = dict[Request, Running]
 
 
 @dataclass
@@ -82,6 +98,7 @@ class Sampler:
         stops: Collection[int],
         sampling: Sampling,
         streams: Iterable[np.random.Generator] | None = None,
+        turns: Turns | None = None,
     ) -> Iterator[Drawn]:
         """Each answer's tokens, up to and with a stop token, as they are drawn. `streams` replace the seed's."""
         numbered = enumerate(zip(prompts, streams or random_streams(prompts, sampling.seed), strict=True))
@@ -91,33 +108,47 @@ class Sampler:
             while unfinished:
                 unfinished.sort(key=lambda request: (self._is_long(request), request.tokens))
                 for _, alike in groupby(unfinished, key=self._is_long):
-                    yield from self._write(list(alike), stops, sampling)
-                unfinished = [r for r in unfinished if r.tokens[-1] not in stops and len(r.tokens) < r.limit]
+                    yield from self._write(list(alike), stops, sampling, turns)
+                unfinished = [request for request in unfinished if not request.is_over]
 
-    def _write(self, requests: list[Request], stops: Collection[int], sampling: Sampling) -> Iterator[Drawn]:
+    def _write(
+        self, requests: list[Request], stops: Collection[int], sampling: Sampling, turns: Turns | None
+    ) -> Iterator[Drawn]:
         """Takes each request on until it ends, or fills its slot."""
         # Plan. A prompt's last token is left for the first decoding step.
-        prefixes = longest_shared([np.array(request.tokens[:-1], dtype=np.int64) for request in requests])
+        n_unshared = MAY_BE_REWRITTEN if turns else 1
+        prefixes = longest_shared([np.array(request.tokens[:-n_unshared], dtype=np.int64) for request in requests])
         prefix_of = dict(zip(requests, prefixes, strict=True))
-        pause_at = {request: self._pause_at(request) for request in requests}
+        pause_at = {request: self._pause_at(request, turns) for request in requests}
         cache = self._cache_for(prefix_of, pause_at)
         if cache is None:
-            yield from self._write(requests[: len(requests) // 2], stops, sampling)
-            yield from self._write(requests[len(requests) // 2 :], stops, sampling)
+            yield from self._write(requests[: len(requests) // 2], stops, sampling, turns)
+            yield from self._write(requests[len(requests) // 2 :], stops, sampling, turns)
             return
         step: Callable[[Forward, list[Running], KVCache], Tensor] = GraphedSteps() if self.uses_graph else decode
         forward = self._with_copies(self.memory - self._bytes_of(cache))
         self._prefill_prefixes(forward, cache)
 
         waiting = deque(sorted(requests, key=lambda request: request.number))
-        running: dict[Request, Running] = {}
-        while waiting or running:
+        running: Sequences = {}
+        between_turns: Sequences = {}
+        while waiting or running or between_turns:
             # Fill the free slots. A prefill costs a pass, so it waits until there are a few.
-            if waiting and cache.n_slots - len(running) >= math.ceil(cache.n_slots / 8):
-                free = sorted(set(range(cache.n_slots)) - {sequence.slot for sequence in running.values()})
-                admitted = [waiting.popleft() for _ in free[: len(waiting)]]
-                running |= self._admit(forward, dict(zip(admitted, free, strict=False)), prefix_of, cache)
-                running = dict(sorted(running.items(), key=lambda item: item[1].slot))
+            starting: Sequences = {}
+            taken = {sequence.slot for sequence in (*running.values(), *between_turns.values())}
+            if waiting and cache.n_slots - len(taken) >= math.ceil(cache.n_slots / 8):
+                for slot in sorted(set(range(cache.n_slots)) - taken)[: len(waiting)]:
+                    request = waiting.popleft()
+                    cache.assign(slot, prefix_of[request])
+                    starting[request] = _after_prefix(slot, prefix_of[request], cache)
+            elif turns and not running:
+                starting = self._next_turns(between_turns, turns, sampling, pause_at, cache)
+                between_turns = {}
+            if starting:
+                self._prefill_prompts(forward, starting, cache)
+                running = dict(sorted((running | starting).items(), key=lambda item: item[1].slot))
+            if not running:
+                continue
 
             # Draw each sequence's next token.
             logits = step(forward, list(running.values()), cache)
@@ -130,7 +161,10 @@ class Sampler:
                 request.tokens.append(token)
                 running[request].advance(token)
                 is_last = token in stops or len(request.tokens) == request.limit
-                if is_last or len(request.tokens) == pause_at[request]:
+                if is_last and turns:
+                    between_turns[request] = running.pop(request)
+                elif is_last or len(request.tokens) == pause_at[request]:
+                    request.is_over = is_last
                     del running[request]
                 yield Drawn(request.number, token, log_probability, is_last)
 
@@ -142,23 +176,42 @@ class Sampler:
             spans = [Span(p.tokens[p.start :], cache.rows_of(p), after[p.parent], after[p]) for p in level]
             prefill(forward, spans, cache, self.prefill_tokens)
 
-    def _admit(
-        self, forward: Forward, slots: dict[Request, int], prefix_of: dict[Request, Prefix | None], cache: KVCache
-    ) -> dict[Request, Running]:
-        admitted = {}
+    def _prefill_prompts(self, forward: Forward, sequences: Sequences, cache: KVCache) -> None:
+        """Each has its tokens up to `position` in the cache. This adds all the rest but the last."""
         spans = []
-        for request, slot in slots.items():
-            prefix = prefix_of[request]
-            rows = cache.assign(slot, prefix)
-            state = cache.state_after[prefix]
+        for request, sequence in sequences.items():
             *earlier, last_token = request.tokens
-            own_tokens = np.array(earlier[length_of(prefix) :], dtype=np.int64)
-            if len(own_tokens):
-                spans.append(Span(own_tokens, rows[: len(earlier)], state, slot))
-                state = slot
-            admitted[request] = Running(slot, prefix, state, last_token, len(earlier))
+            new_tokens = np.array(earlier[sequence.position :], dtype=np.int64)
+            if len(new_tokens):
+                rows = cache.host_table[sequence.slot, : len(earlier)].astype(np.int64)
+                spans.append(Span(new_tokens, rows, sequence.state, sequence.slot))
+                sequence.state = sequence.slot
+            sequence.token = last_token
+            sequence.position = len(earlier)
         prefill(forward, spans, cache, self.prefill_tokens)
-        return admitted
+
+    def _next_turns(
+        self, ended: Sequences, turns: Turns, sampling: Sampling, pause_at: dict[Request, int], cache: KVCache
+    ) -> Sequences:
+        """Those that go on in their slots. Each keeps as much of its cache as its next prompt begins with."""
+        going_on = {}
+        for request, sequence in ended.items():
+            prompt = turns.next_prompt(request.number)
+            if prompt is None:
+                request.is_over = True
+                continue
+            n_kept = common_length(np.array(request.tokens[:-1]), np.array(prompt[:-1]))
+            request.tokens = list(prompt)
+            request.limit = len(prompt) + sampling.max_tokens
+
+            fits = len(prompt) < pause_at[request] and self._is_long(request) == cache.is_long
+            if not fits or n_kept < length_of(sequence.prefix):  # it goes on in a new cache
+                continue
+            if cache.states and n_kept < sequence.position:  # a recurrent state cannot be rewound
+                going_on[request] = _after_prefix(sequence.slot, sequence.prefix, cache)
+            else:
+                going_on[request] = replace(sequence, position=n_kept)
+        return going_on
 
     # How a pass runs.
 
@@ -192,9 +245,10 @@ class Sampler:
     def _is_long(self, request: Request) -> bool:
         return self.model.spec.long_after is not None and len(request.tokens) > self.model.spec.long_after
 
-    def _pause_at(self, request: Request) -> int:
+    def _pause_at(self, request: Request, turns: Turns | None) -> int:
         """The length at which it leaves this cache. Past the spec's `long_after`, the keys there would be wrong."""
-        length = min(request.limit, len(request.tokens) + LONGEST_STRETCH)
+        n_to_come = turns.most_tokens if turns else request.limit - len(request.tokens)
+        length = len(request.tokens) + min(n_to_come, LONGEST_STRETCH)
         if self.model.spec.long_after is None or self._is_long(request):
             return length
         return min(length, self.model.spec.long_after + 1)
@@ -203,7 +257,8 @@ class Sampler:
         """With as many slots as fit, or None if these prompts' prefixes would take over half of the memory."""
         row_bytes, state_bytes = self._sizes
         prefixes = list(dict.fromkeys(node for prefix in prefix_of.values() for node in path_to(prefix)))
-        shared_bytes = state_bytes + sum(state_bytes + (len(p.tokens) - p.start) * row_bytes for p in prefixes)
+        shared_bytes = row_bytes + 2 * state_bytes  # the spare ones, and the zeros
+        shared_bytes += sum(state_bytes + (len(p.tokens) - p.start) * row_bytes for p in prefixes)
         if shared_bytes > self.memory / 2 and len(set(prefix_of.values())) > 1:
             return None
 
@@ -233,6 +288,11 @@ class Sampler:
         if not (cache.keys_and_values or cache.states):
             raise UserError("this model cannot generate. Pass its keys and values through context.update_kv_cache.")
         return cache.bytes_per_row, cache.bytes_per_state
+
+
+def _after_prefix(slot: int, prefix: Prefix | None, cache: KVCache) -> Running:
+    """A sequence that has nothing of its own in the cache yet."""
+    return Running(slot, prefix, cache.state_after[prefix], token=0, position=length_of(prefix))
 
 
 def scratch_bytes(spec: Spec, state_bytes: int) -> int:

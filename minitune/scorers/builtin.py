@@ -14,7 +14,7 @@ from minitune.scorers import maths
 from minitune.scorers.calls import BEGINS_A_CALL, Call, calls_in
 from minitune.scorers.reply import parse_reply
 
-Completion = str | list[Message]  # a text, or for a chat a list that holds the assistant's message
+Completion = str | list[Message]  # a text, or for a chat a list of the turns after the prompt
 Scores = list[float | None]
 Expected = Sequence[Any]  # texts. For a row of prompts it may be any cell, or None.
 
@@ -76,9 +76,15 @@ BUILT_IN: dict[str, Callable[..., Scores]] = {
 }
 
 
+def last_answer(completion: Completion) -> str:
+    """An episode that ends in a tool's result has none."""
+    if isinstance(completion, str):
+        return completion
+    return str(completion[-1]["content"]) if completion[-1].get("role", "assistant") == "assistant" else ""
+
+
 def _answers(completions: list[Completion], expected: Expected) -> list[tuple[str, str]]:
-    texts = [one if isinstance(one, str) else one[0]["content"] for one in completions]
-    pairs = zip(texts, map(as_text, expected), strict=True)
+    pairs = zip(map(last_answer, completions), map(as_text, expected), strict=True)
     return [(parse_reply(got).answer, parse_reply(wanted).answer) for got, wanted in pairs]
 
 

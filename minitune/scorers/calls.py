@@ -52,10 +52,19 @@ Found = Iterator[tuple[int, Call]]  # each with its place in the text
 
 
 def calls_in(text: str, tools: Tools = None) -> list[Call]:
-    """One that is cut off or malformed is left out. The form that comes first counts: an argument may quote another."""
+    """One that is cut off or malformed is left out."""
+    return [call for _, call in _find(text, tools)]
+
+
+def text_before_calls(text: str) -> str:
+    starts = [start for start, _ in _find(text, None)] + [match.start() for match in BEGINS_A_CALL.finditer(text)]
+    return text[: min(starts, default=len(text))]
+
+
+def _find(text: str, tools: Tools) -> list[tuple[int, Call]]:
+    """The form that comes first counts: an argument may quote another."""
     forms = [_named_json(text), _tagged(text, tools), _gemma(text), _python(text), _json(text)]
-    found = min(filter(None, map(list, forms)), key=lambda calls: calls[0][0], default=[])
-    return [call for _, call in found]
+    return min(filter(None, map(list, forms)), key=lambda calls: calls[0][0], default=[])
 
 
 def _named_json(text: str) -> Found:

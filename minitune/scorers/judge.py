@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import groupby
 from statistics import fmean, stdev
 from typing import Any, Self
@@ -26,10 +27,13 @@ from minitune.scorers.scorer import (
     ScorerError,
     TrainerState,
 )
+from minitune.scorers.transcript import Transcript
 
 Z = 1.959964  # 95% of a normal distribution lies within so many standard deviations
 LEAST_MAX_TOKENS = 256
 ROOM = 1.5  # a right answer may be longer than the expected one
+
+Written = list[int] | Transcript  # an answer's tokens, or a whole episode
 
 
 @dataclass(frozen=True)
@@ -77,9 +81,11 @@ class Answer:
     figures: dict[str, float] = field(default_factory=dict, repr=False)  # of the whole set that it was scored in
     dataset: str = ""  # as its question's
     confidence: float | None = None  # if it is the likeliest of eval.labels
+    episode: dict[str, Any] = field(default_factory=dict, repr=False)  # an agent's `messages`, and its `ending`
 
     def as_json(self) -> dict[str, Any]:
         told = {key: getattr(self, key) for key in ("source", "prompt", "expected", "got", "stopped", "scores")}
+        told |= self.episode
         return told if self.confidence is None else told | {"confidence": self.confidence}
 
 
@@ -120,24 +126,14 @@ class Judge:
         self.max_steps = max_steps
         self.steps_per_epoch = steps_per_epoch
 
-    def judge(self, written: Sequence[list[int]], step: int = 0, asked: list[Question] | None = None) -> list[Answer]:
-        """`written` are the tokens of the answer to each of the questions, or to each of those that were `asked`."""
+    def judge(self, written: Sequence[Written], step: int = 0, asked: list[Question] | None = None) -> list[Answer]:
+        """`written` has the answer to each of the questions, or to each of those that were `asked`."""
         questions = self.questions if asked is None else asked
-        pairs = list(zip(questions, written, strict=True))
-        replies = [
-            read_reply(question.tokens, ids, self.stops, self.encoder, question.tools, question.expected or "")
-            for question, ids in pairs
-        ]
+        readings = [self._read(question, one) for question, one in zip(questions, written, strict=True)]
         names = dict.fromkeys([*self.columns, *(name for question in questions for name in question.columns)])
         lists: dict[str, list[Any]] = {name: [one.columns.get(name) for one in questions] for name in names}
-        lists["prompts"] = [question.prompt for question in questions]
-        lists["completions"] = [
-            reply.content if isinstance(question.prompt, str) else [reply.message]
-            for question, reply in zip(questions, replies, strict=True)
-        ]
-        lists["completion_ids"] = list(written)
+        lists |= {name: [told[name] for told, _ in readings] for name in readings[0][0]}
         lists["expected"] = list(map(self.expected_of, questions))
-        lists["parsed_calls"] = [reply.calls for reply in replies]
         lists["expected_calls"] = list(map(self._expected_calls, questions))
         epochs = math.ceil(self.max_steps / self.steps_per_epoch)
         state = TrainerState(step, self.max_steps, step / self.steps_per_epoch, epochs)
@@ -151,26 +147,32 @@ class Judge:
             if all(score is None for score in by_name[scorer.name]) and scorer.name not in self.said_to_score_none:
                 self.said_to_score_none.add(scorer.name)
                 logger.warning(
-                    f"{scorer.name} scored none of the {counted(len(replies), 'answer')}. Check that it suits the data."
+                    f"{scorer.name} scored none of the {counted(len(written), 'answer')}. Check that it suits the data."
                 )
         answers = []
-        for i, (question, ids) in enumerate(pairs):
+        for i, (_, answer) in enumerate(readings):
             own = {name: scores[i] for name, scores in by_name.items()}
             scored = {name: score for name, score in own.items() if score is not None}
-            stopped = ids[-1] in self.stops
-            answers.append(
-                Answer(
-                    question.source,
-                    question.prompt_text,
-                    question.expected,
-                    replies[i].content,
-                    stopped,
-                    scored,
-                    figures,
-                    question.dataset,
-                )
-            )
+            answers.append(replace(answer, scores=scored, figures=figures))
         return answers
+
+    def _read(self, question: Question, written: Written) -> tuple[dict[str, Any], Answer]:
+        """What scorers are told of one answer, and that answer with no scores yet."""
+        told: dict[str, Any]
+        answer = partial(Answer, question.source, expected=question.expected, scores={}, dataset=question.dataset)
+        if isinstance(written, Transcript):
+            calls = [Call(**call["function"]) for turn in written.messages for call in turn.get("tool_calls", ())]
+            told = {"prompts": written.prompt, "completions": written.messages, "completion_ids": written.tokens}
+            told |= {"parsed_calls": calls, "environments": written.environment, "episodes": written}
+            episode = {"messages": written.messages, "ending": written.ending}
+            stopped = written.ending != "max_tokens"
+            return told, answer(written.prompt[-1]["content"], got=written.answer, stopped=stopped, episode=episode)
+
+        reply = read_reply(question.tokens, written, self.stops, self.encoder, question.tools, question.expected or "")
+        completion = reply.content if isinstance(question.prompt, str) else [reply.message]
+        told = {"prompts": question.prompt, "completions": completion, "completion_ids": written}
+        told |= {"parsed_calls": reply.calls}
+        return told, answer(question.prompt_text, got=reply.content, stopped=written[-1] in self.stops)
 
     def judge_labels(self, choices: Sequence[Choice], step: int = 0) -> list[Answer]:
         """The scorers see each label as if the model had written it."""
@@ -241,11 +243,12 @@ class RewardJudge(Judge):
         encoder: Encoder,
         stops: list[int],
     ) -> None:
-        self.weights = dict(zip([scorer.name for scorer in rewards], weights or [1.0] * len(rewards), strict=True))
+        names = [scorer.name for scorer in rewards]  # the last may be an environment's own, which is given no weight
+        self.weights = dict.fromkeys(names, 1.0) | dict(zip(names, weights, strict=False))
         others = [scorer for scorer in metrics if scorer.name not in self.weights]
         super().__init__(questions, rewards + others, encoder, stops)
 
-    def judge(self, written: Sequence[list[int]], step: int = 0, asked: list[Question] | None = None) -> list[Answer]:
+    def judge(self, written: Sequence[Written], step: int = 0, asked: list[Question] | None = None) -> list[Answer]:
         try:
             answers = super().judge(written, step, asked)
         except ScorerError as error:
@@ -264,7 +267,7 @@ class RewardJudge(Judge):
         return replace(answer, scores=answer.scores | {REWARD: sum(parts)}) if parts else answer
 
     def _with_its_row(
-        self, error: ScorerError, written: Sequence[list[int]], step: int, asked: list[Question]
+        self, error: ScorerError, written: Sequence[Written], step: int, asked: list[Question]
     ) -> ScorerError:
         """A scorer gets all the answers at once. To find the row that it fails on, it gets each row's alone."""
         sources = list(dict.fromkeys(question.source for question in asked))

@@ -4,39 +4,31 @@ def has_no_digits(completions, **columns):
     return [not any(c.isdigit() for c in completion[0]["content"]) for completion in completions]
 """
 
-import asyncio
-import importlib.util
 import inspect
 import math
 import os
 import re
-import sys
-import threading
-import traceback
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from statistics import fmean
-from types import ModuleType
 from typing import Any, NamedTuple
 
-from minitune.errors import RunError, UserError, counted, first_line, suggest
+from minitune.errors import RunError, UserError, counted, suggest
 from minitune.scorers.builtin import BUILT_IN, Scores
+from minitune.scorers.user_code import IN_PYTHON, Function, UserCode, described, start_async
 
-IN_PYTHON = "python"  # what a config has in place of the file, for a function that a program passed in
 ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "expected", "trainer_state", "log_extra", "log_metric")
-GIVEN_IF_NAMED = ("parsed_calls", "expected_calls")
+GIVEN_IF_NAMED = ("parsed_calls", "expected_calls", "episodes")
+NOT_COPIED = ("environments", "episodes")  # only an agent's answers have these
 LARGEST = 1e30  # of a score, so that sums and squares of scores are finite
 TAKEN_NAMES = ("loss", "perplexity", "accuracy", "token_accuracy", "balance_loss", "intervals")
 LABEL_ACCURACY = "label_accuracy"
 MACRO_F1 = "macro_f1"
 OTHERS = "Your own is named as file.py:function, and a reward model by its folder or hub id."
 REWARD = "reward"  # the weighted sum of grpo.rewards
-
-Function = Callable[..., Any]
 
 
 class ScorerError(RunError):
@@ -74,7 +66,7 @@ class Scorer:
         for parameter in inspect.signature(self.function).parameters.values():
             is_needed = parameter.default is parameter.empty
             is_one = parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-            if is_one and is_needed and parameter.name not in (*ALWAYS_GIVEN, *GIVEN_IF_NAMED, *columns):
+            if is_one and is_needed and parameter.name not in (*ALWAYS_GIVEN, *GIVEN_IF_NAMED, *NOT_COPIED, *columns):
                 raise UserError(
                     f"the scorer {self.name} takes `{parameter.name}`, which is no column of the data. "
                     f"{suggest(parameter.name, [*ALWAYS_GIVEN[:4], *columns])}"
@@ -97,13 +89,14 @@ class Scorer:
         parameters = inspect.signature(self.function).parameters
         takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
         wanted = [name for name in offered if name in parameters or (takes_all and name not in GIVEN_IF_NAMED)]
-        arguments = {name: deepcopy(offered[name]) for name in wanted}  # a scorer may change what it is given
+        # A scorer may change what it is given.
+        arguments = {name: offered[name] if name in NOT_COPIED else deepcopy(offered[name]) for name in wanted}
         try:
             returned = self.function(**arguments)
             if inspect.isawaitable(returned):
-                returned = _wait_for(returned)
+                returned = start_async(returned).result()
         except (Exception, SystemExit) as error:  # exit() would end the run as if all were well
-            raise ScorerError(f"the scorer {self.name} raised {_described(error)}. Mend it, and run again.") from error
+            raise ScorerError(f"the scorer {self.name} raised {described(error)}. Mend it, and run again.") from error
         scores = {self.name: self._checked(returned, sources)} | parts
         return Scored(scores, {name: fmean(values) for name, values in figures.items()})
 
@@ -124,66 +117,6 @@ class Scorer:
         return [None if value is None else float(value) for value in values]
 
 
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, since a semaphore or a client belongs to the loop that first used it.
-
-    It has a thread of its own, since a notebook's has a loop running.
-    """
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
-
-
-def _wait_for(awaitable: Awaitable[Any]) -> Any:
-    async def outcome() -> Any:
-        try:
-            return await awaitable
-        except SystemExit as error:  # which would stop the loop, and leave us waiting
-            return error
-
-    result = asyncio.run_coroutine_threadsafe(outcome(), _event_loop()).result()
-    if isinstance(result, SystemExit):
-        raise result
-    return result
-
-
-def _name_of(function: Function) -> str:
-    inner = getattr(function, "func", function)  # inside a `partial`
-    return str(getattr(inner, "__name__", type(inner).__name__)).strip("<>")
-
-
-def as_settings(scorers: Any) -> tuple[list[str], dict[str, Function]]:
-    """Names and functions, or one alone -> what a config calls each, and the functions by that."""
-    listed = scorers if isinstance(scorers, list | tuple) else [scorers]
-    names = [one.rpartition(":")[2] for one in listed if isinstance(one, str)]
-    settings = []
-    for one in listed:
-        if not callable(one):
-            settings.append(str(one))
-            continue
-        name = _name_of(one)
-        names.append(name)
-        number = f"_{names.count(name)}" if names.count(name) > 1 else ""  # as two lambdas need
-        settings.append(f"{IN_PYTHON}:{name}{number}")
-    return settings, {setting: one for setting, one in zip(settings, listed, strict=True) if callable(one)}
-
-
-def without_functions(config: Any, key: str) -> tuple[Any, dict[str, Function]]:
-    """A config's settings are text, so each function under this key is replaced by a name."""
-    if not isinstance(config, Mapping):
-        return config, {}
-    section_name, name = key.split(".")
-    section = config.get(section_name)
-    if isinstance(section, Mapping):
-        names, functions = as_settings(section.get(name))
-        named = {**config, section_name: {**section, name: names}}
-    else:
-        names, functions = as_settings(config.get(key))
-        named = {**config, key: names}
-    return (named if functions else config), functions
-
-
 def is_reward_model(setting: str) -> bool:
     """Whether a scorer's name is a folder or a hub id. Whoever calls `find_scorers` opens those."""
     file = setting.rpartition(":")[0]
@@ -193,10 +126,14 @@ def is_reward_model(setting: str) -> bool:
 
 
 def find_scorers(
-    key: str, settings: Sequence[str], functions: Mapping[str, Function], are_rewards: bool = False
+    key: str,
+    settings: Sequence[str],
+    functions: Mapping[str, Function],
+    are_rewards: bool = False,
+    code: UserCode | None = None,
 ) -> list[Scorer]:
-    """`settings` are the value of `key`. This runs any file that they name."""
-    modules: dict[str, ModuleType] = {}
+    """`settings` are the value of `key`. This runs any file that they name, unless `code` has run it."""
+    code = code or UserCode()
     scorers: list[Scorer] = []
     for setting in settings:
         file, _, name = setting.rpartition(":")
@@ -204,12 +141,8 @@ def find_scorers(
             function = BUILT_IN.get(setting) or functions[setting]
             if is_reward_model(setting):
                 name = re.sub(r"[^\w-]", "_", Path(setting).name)  # a dot would mark a part of a score
-        elif file == IN_PYTHON:
-            raise UserError(f"{key}: {name} was a function in a program. Pass it again, or name it as file.py:{name}.")
-        elif file.endswith(".py"):
-            if file not in modules:
-                modules[file] = _run_file(key, Path(file).expanduser())
-            function = _function_in(key, modules[file], file, name)
+        elif file == IN_PYTHON or file.endswith(".py"):
+            function = code.find(key, setting)
         else:
             raise UserError(f"{key} has {setting}. {suggest(setting, BUILT_IN)} {OTHERS}")
 
@@ -219,39 +152,6 @@ def find_scorers(
             raise UserError(f"{key}: another figure is called {name} already. Rename the function, or list it once.")
         scorers.append(Scorer(name, function))
     return scorers
-
-
-def _run_file(key: str, path: Path) -> ModuleType:
-    """As Python runs a script, it may import the files beside it."""
-    if not path.is_file():
-        raise UserError(f"{key}: {path}: no such file. Relative paths start at {Path.cwd()}.")
-    spec = importlib.util.spec_from_file_location(f"minitune_scorers_{path.stem}", path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    folder = str(path.resolve().parent)
-    if folder not in sys.path:
-        sys.path.append(folder)
-    try:
-        exec(compile(path.read_bytes(), path, "exec"), vars(module))  # an import might take stale bytecode
-    except (Exception, SystemExit) as error:
-        raise UserError(f"{key}: {path} raised {_described(error)}. Mend it.") from error
-    return module
-
-
-def _function_in(key: str, module: ModuleType, file: str, name: str) -> Function:
-    functions: dict[str, Function] = {its_name: value for its_name, value in vars(module).items() if callable(value)}
-    if name not in functions:
-        choices = suggest(name, functions) if functions else "Define it there."
-        raise UserError(f"{key}: {file} has no function {name}. {choices}")
-    return functions[name]
-
-
-def _described(error: BaseException) -> str:
-    """With its innermost place that is outside the libraries."""
-    frames = traceback.extract_tb(error.__traceback__)[1:]
-    own = [frame for frame in frames if not frame.filename.startswith((sys.prefix, sys.base_prefix))] or frames
-    place = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
-    return f"{type(error).__name__}{place} ({first_line(error)})"
 
 
 def _is_score(value: Any) -> bool:

@@ -18,6 +18,7 @@ from minitune.config.schema import KEYS, typed_value
 from minitune.config.settings import SHAPE_KEYS
 from minitune.data.files.in_memory import is_written_rows
 from minitune.data.questions import PromptFormat
+from minitune.data.templates.template import CHATML
 from minitune.errors import UserError
 from minitune.models.reward_model import SCORE
 from minitune.scorers.builtin import BUILT_IN
@@ -47,6 +48,12 @@ CHANGEABLE = (
     "eval.metrics",
     "eval.max_tokens",
     "eval.labels",
+    "grpo.tools",
+    "grpo.environment",
+    "grpo.max_turns",
+    "grpo.max_result_tokens",
+    "grpo.max_episode_tokens",
+    "grpo.tool_seconds",
 )
 # A run's layout was for another job, and perhaps another machine.
 FOR_USE = (
@@ -72,6 +79,7 @@ class Origin:
     manifest: Manifest | None = None  # the run's
     settings: PromptSettings | None = None  # of a model or an adapter that is used without its run
     unasked_scorers: Sequence[str] = ()  # the run's own code, which never runs just because its folder was opened
+    unasked_tools: Sequence[str] = ()  # likewise, each as the `key=value` that would name it again
 
     @property
     def prompts(self) -> PromptFormat | None:
@@ -192,6 +200,7 @@ def _of_run(files: RunFiles, named: Path, overrides: Sequence[str]) -> Origin:
     unasked = [] if "eval.metrics" in keys else [name for name in config.eval.metrics if _is_code(name)]
     metrics = tuple(name for name in config.eval.metrics if name not in unasked)
     config = replace(config, eval=replace(config.eval, metrics=metrics))
+    unasked_tools = [override for key, override in config.grpo.agent_overrides.items() if key not in keys]
     is_lora = config.train.method == "lora"
     result = files.result(config.train.method)
     is_result = named == files.path and result.exists()
@@ -219,6 +228,7 @@ def _of_run(files: RunFiles, named: Path, overrides: Sequence[str]) -> Origin:
         result=result if is_result else None,
         manifest=manifest,
         unasked_scorers=unasked,
+        unasked_tools=unasked_tools,
     )
 
 
@@ -283,7 +293,7 @@ def _with_paths_from(directory: Path, config: Config, files: RunFiles, given_key
             key = f"data.{part}"
             sources = as_sources(sources, Path() if key in given_keys else directory)
             changes[part] = tuple(replace(one, path=moved(key, one.path)) for one in sources)
-    if config.data.chat_template not in ("auto", "none"):
+    if config.data.chat_template not in ("auto", "none", CHATML):
         changes["chat_template"] = moved("data.chat_template", config.data.chat_template)
 
     def moved_models(key: str, scorers: tuple[str, ...]) -> tuple[str, ...]:

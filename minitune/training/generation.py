@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from minitune.agents.agent import Agent
 from minitune.batch import Batch, Example
+from minitune.data.questions import Question
 from minitune.distributed.ranks import Ranks, local_bytes
 from minitune.io.progress import ProgressBar
 from minitune.models.decoder import Decoder
@@ -17,6 +19,8 @@ from minitune.sampling.draw import Sampling
 from minitune.sampling.kv_cache import CacheView
 from minitune.sampling.passes import idle_pass
 from minitune.sampling.sampler import Sampler, most_slots_on
+from minitune.scorers.scorer import ScorerError
+from minitune.scorers.transcript import Transcript
 from minitune.training.objective import Root
 
 COPIES_OF_TRAINED = 4  # beside each trained parameter: its gradient, AdamW's two moments, and `as_started`'s copy
@@ -86,9 +90,7 @@ def write_answers(
     ranks: Ranks,
 ) -> dict[int, list[Written]]:
     """`n` answers to each of this rank's prompts, by the prompt's place."""
-    # Neighbours in sorted order share the most, so they go to one rank.
-    order = sorted(range(len(prompts)), key=prompts.__getitem__)
-    mine = order[len(order) * ranks.rank // ranks.world_size : len(order) * (ranks.rank + 1) // ranks.world_size]
+    mine = share_of(prompts, ranks)
     streams = [stream for place in mine for stream in all_streams[n * place : n * (place + 1)]]
     repeated = [prompts[place] for place in mine for _ in range(n)]
 
@@ -101,6 +103,38 @@ def write_answers(
             if drawn.is_last:
                 bar.update()
     return written
+
+
+def play_episodes(
+    agent: Agent,
+    writer: Writer,
+    questions: Sequence[Question],
+    n: int,
+    sampling: Sampling,
+    all_streams: list[np.random.Generator],
+    ranks: Ranks,
+) -> list[list[Transcript]]:
+    """`n` for each question. Each rank plays a share, with its own tools, and all get them all, or any one's error."""
+    mine = share_of([question.tokens for question in questions], ranks)
+    repeated = [questions[place] for place in mine for _ in range(n)]
+    streams = [stream for place in mine for stream in all_streams[n * place : n * (place + 1)]]
+    failure = None
+    with writer.ready() as sampler:
+        try:
+            episodes = agent.play(sampler, repeated, sampling, streams)
+        except ScorerError as error:
+            failure = error
+    for problem in filter(None, ranks.all_gather(failure and str(failure))):
+        raise failure or ScorerError(problem)
+
+    groups = ranks.merge({place: episodes[n * i : n * (i + 1)] for i, place in enumerate(mine)})
+    return [groups[place] for place in range(len(questions))]
+
+
+def share_of(prompts: Sequence[list[int]], ranks: Ranks) -> list[int]:
+    """The places of this rank's. Neighbours in sorted order have the most in common, so they go to one rank."""
+    order = sorted(range(len(prompts)), key=prompts.__getitem__)
+    return order[len(order) * ranks.rank // ranks.world_size : len(order) * (ranks.rank + 1) // ranks.world_size]
 
 
 def as_group(prompt: Example, answers: list[Written], stops: list[int]) -> Example:

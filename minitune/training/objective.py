@@ -49,6 +49,7 @@ class Objective:
     prepare: Prepare | None = None
     # The same examples -> those that `prepare` will score `as_started`, if they can be known before training.
     reference: Callable[[Sequence[Example]], Sequence[Example]] | None = None
+    updates: int = 1  # that a step makes from its examples, which are prepared once
 
     def __post_init__(self) -> None:
         validate.check_objective(self.loss, self.denominator, self.columns, self.prepare, self.reference)

@@ -15,6 +15,7 @@ from minitune.batch import Example
 from minitune.errors import UserError
 from minitune.hardware import seeded
 from minitune.training import validate
+from minitune.training.episodes import Played, by_episode, figures_of
 from minitune.training.reference_scores import ReferenceScores
 from minitune.training.schedule import seed_from
 
@@ -41,10 +42,10 @@ class Policy:
         return self.trainer.planned.frozen.teacher
 
     def log_probabilities(
-        self, examples: Sequence[Example], as_started: bool = False, per_token: bool = False
+        self, examples: Sequence[Example], as_started: bool = False, per_token: bool = False, temperature: float = 1.0
     ) -> list[list[Any]]:
-        if self.known is None or per_token or not as_started:
-            return list(self.trainer.log_probabilities(examples, as_started, per_token))
+        if self.known is None or per_token or not as_started or temperature != 1:
+            return list(self.trainer.log_probabilities(examples, as_started, per_token, temperature))
         missing = self.known.missing(examples)
         self.known.add(missing, self.trainer.log_probabilities(missing, as_started))
         return [self.known.of(example) for example in examples]
@@ -53,18 +54,22 @@ class Policy:
         started = time.perf_counter()
         options.setdefault("seed", seed_from(self.config.train.seed, self.step))
         groups: list[Example] = self.trainer.sample(prompts, **options)
-        answers = [answer for group in groups for answer in group.branches]
-        n_tokens = sum(answer.n_supervised for answer in answers)
+        answers = [answer for group in groups for answer in by_episode(group)]
+        branches = [branch for answer in answers for branch in answer]
+        n_tokens = sum(branch.n_supervised for branch in branches)
         if answers:
             self.log("answer_length", n_tokens / len(answers))
-            self.log("cut_off_share", 1 - fmean(answer.columns["stopped"] for answer in answers))
+            self.log("cut_off_share", 1 - fmean(answer[0].columns["stopped"] for answer in answers))
             # The tokens were drawn from the model, so the mean of their -log p estimates its entropy, at no cost.
-            self.log("entropy", -sum(answer.columns["log_probability"] for answer in answers) / n_tokens)
+            self.log("entropy", -sum(branch.columns["log_probability"] for branch in branches) / n_tokens)
             self.log("sampling_seconds", time.perf_counter() - started)
+        episodes = [episode for group in groups if isinstance(group, Played) for episode in group.episodes]
+        if episodes:
+            self.logged |= figures_of(episodes)
         return groups
 
     def rewards(self, groups: Sequence[Example]) -> list[list[float | None]]:
-        """For each answer of each group from `sample`: the sum of grpo.rewards, or None if none of them scored it."""
+        """For each answer or episode of each group from `sample`: the sum of grpo.rewards, or None if none scored."""
         if self.trainer.planned.rewards is None:
             raise UserError("policy.rewards has no scorer to call. Set train.objective=grpo, and grpo.rewards.")
         rewards: list[list[float | None]]

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import accumulate, pairwise
 from statistics import fmean, stdev
 
+from minitune.agents.agent import Agent
 from minitune.batch import Example
 from minitune.config.settings import Config
 from minitune.data.encoder import Encoder
@@ -13,8 +14,10 @@ from minitune.data.preferences import answer_start
 from minitune.data.questions import Question
 from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, counted
-from minitune.scorers.judge import Answer, Judge, RewardJudge, means_of
-from minitune.scorers.scorer import REWARD, Function, Scorer, ScorerError, find_scorers
+from minitune.scorers.judge import Answer, Judge, RewardJudge, Written, means_of
+from minitune.scorers.scorer import REWARD, Scorer, ScorerError, find_scorers
+from minitune.scorers.user_code import Function, UserCode
+from minitune.training.episodes import Played
 
 FEW_UNSCORED = 8
 MANY_UNSCORED = 64
@@ -38,18 +41,18 @@ class Rewards:
     def check(self, prompts: Sequence[Example]) -> Judge:
         """Whatever the scorers cannot do with the first prompts' rows is refused now."""
         if self.judge is None:
-            self.judge = self.make_judge(list(map(_question, prompts)))
+            self.judge = self.make_judge(list(map(question_of, prompts)))
         return self.judge
 
     def score(self, groups: Sequence[Example], step: int) -> tuple[list[list[float | None]], dict[str, float]]:
         """Each answer's reward, and the figures to log."""
-        branches = [branch for group in groups for branch in group.branches]
-        asked = list(map(_question, branches))
-        written = [branch.tokens[answer_start(branch) :].tolist() for branch in branches]
+        asked_and_written = list(map(_to_judge, groups))
+        asked = [question for own in asked_and_written for question, _ in own]
+        written = [answer for own in asked_and_written for _, answer in own]
         assert self.judge is not None
         answers = judged_on_rank_0(partial(self.judge.judge, written, step - 1, asked), self.ranks)
 
-        bounds = accumulate((group.n_branches for group in groups), initial=0)
+        bounds = accumulate(map(len, asked_and_written), initial=0)
         by_group = [answers[start:end] for start, end in pairwise(bounds)]
         spreads = [_spread(group) for group in by_group]
         with_signal = [group for group, spread in zip(by_group, spreads, strict=True) if spread > 0]
@@ -79,16 +82,26 @@ class Rewards:
             )
 
 
-def _question(branch: Example) -> Question:
+def _to_judge(group: Example) -> list[tuple[Question, Written]]:
+    if isinstance(group, Played):
+        return [(question_of(group.branches[0]), episode) for episode in group.episodes]
+    return [(question_of(branch), branch.tokens[answer_start(branch) :].tolist()) for branch in group.branches]
+
+
+def question_of(branch: Example) -> Question:
     if branch.row is None:
         raise UserError(f"{branch.source}: grpo.rewards need this prompt's row. Make it with trainer.encode.")
-    return Question.of(branch.row, branch.source, branch.tokens[: answer_start(branch)].tolist())
+    prompt = branch.tokens[: answer_start(branch)] if branch.n_supervised else branch.tokens
+    return Question.of(branch.row, branch.source, prompt.tolist())
 
 
-def find_rewards(config: Config, functions: Mapping[str, Function]) -> list[Scorer]:
-    """`functions` are those that a program passed in, by what grpo.rewards calls them."""
+def find_rewards(
+    config: Config, code: UserCode, reward_models: Mapping[str, Function], agent: Agent | None
+) -> list[Scorer]:
+    """Those of grpo.rewards, and then an environment's own."""
     names = config.grpo.rewards if config.train.objective == "grpo" else ()
-    return find_scorers("grpo.rewards", names, functions, are_rewards=True)
+    scorers = find_scorers("grpo.rewards", names, reward_models, are_rewards=True, code=code)
+    return scorers + agent.toolbox.scorers if agent else scorers
 
 
 def judged_on_rank_0(judge: Callable[[], list[Answer]], ranks: Ranks) -> list[Answer]:

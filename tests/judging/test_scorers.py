@@ -12,7 +12,8 @@ import torch
 from minitune import UserError
 from minitune.scorers.builtin import BUILT_IN
 from minitune.scorers.judge import Mean
-from minitune.scorers.scorer import Scorer, ScorerError, TrainerState, as_settings, find_scorers
+from minitune.scorers.scorer import Scorer, ScorerError, TrainerState, find_scorers
+from minitune.scorers.user_code import as_settings
 
 CALL = '<tool_call>{"name": "f", "arguments": {"a": 1, "b": "x"}}</tool_call>'
 OTHER_CALL = '<tool_call>{"name": "g", "arguments": {}}</tool_call>'
@@ -152,7 +153,7 @@ async def exits_later(completions):
         (lambda completions: [1.0, math.nan], "rows.csv:3: the scorer it returned nan"),
         (lambda completions: [1e308, 1e308], r"rows.csv:2: the scorer it returned 1e\+308. Return a finite"),
         (lambda completions: sys.exit(), "it raised SystemExit"),
-        (exits_later, "it raised SystemExit"),
+        (exits_later, r"test_scorers.py:\d+ \(it called exit"),
         (lambda completions: ["1", 1], "rows.csv:2: the scorer it returned '1'"),
     ],
 )

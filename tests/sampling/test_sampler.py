@@ -172,7 +172,7 @@ class Passes:
 
     def __call__(self, batch, view):
         logits = self.model.next_logits(batch, view)
-        if view.cache.n_rows > 1:  # not the one token that shows the sizes
+        if view.cache.spare_row > 1:  # not the one token that shows the sizes
             (self.decoded if view.is_decoding else self.prefilled).append(len(batch.tokens))
             stored = [*view.cache.keys_and_values.values(), *view.cache.states.values()]
             self.caches.append({tensor.data_ptr(): tensor.nbytes for tensor in stored})
@@ -189,7 +189,7 @@ def test_what_is_shared_is_computed_and_stored_once_in_a_cache_that_never_moves(
     assert sum(passes.prefilled) == 200 + 3 * 30 and passes.decoded == [6] * 20
     assert all(cache == passes.caches[0] for cache in passes.caches)
     row_bytes, state_bytes = sampler._sizes
-    assert sum(passes.caches[0].values()) == (200 + 3 * 30 + 6 * 10) * row_bytes + (6 + 4 + 1) * state_bytes
+    assert sum(passes.caches[0].values()) == (200 + 3 * 30 + 6 * 10 + 1) * row_bytes + (6 + 4 + 2) * state_bytes
 
 
 @pytest.mark.parametrize("name", ["mistral", "v2-lite", "gpt-oss"])

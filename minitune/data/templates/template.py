@@ -25,6 +25,7 @@ from minitune.errors import UserError, closest, first_line, logger
 from minitune.io.files import read_text
 
 SETTING = "data.chat_template"
+CHATML = "chatml"  # with tools, for a model whose own template has none
 QUESTION = "sample question"
 USER_TURN = {"role": "user", "content": QUESTION}
 ASSISTANT_TURN = {"role": "assistant", "content": ANSWER}
@@ -97,7 +98,10 @@ class ChatTemplate:
         for name in chat.variables.keys() - self.program.names:
             notes.add(source, f"chat_template_kwargs: {self.unread(name)}")
         if chat.tools and self._drops_tools:
-            raise self.error(source, "drops the list of tools. Choose a model whose template has tools")
+            raise UserError(
+                f"{source}: the chat template in {self.name} drops the list of tools. Choose a model whose template "
+                f"has tools, or set data.chat_template={CHATML}, which is minitune's own."
+            )
         chat = replace(chat, messages=[self._with_think_tags(turn, source, notes) for turn in chat.messages])
         self._check_turns(chat, source, notes)
 
@@ -385,9 +389,11 @@ def _read_template(config: DataConfig, tokenizer: Tokenizer, now: datetime) -> C
     if setting == "none":
         return None
     if setting != "auto":
-        path = Path(setting).expanduser()
+        path = Path(__file__).with_name("chatml.jinja") if setting == CHATML else Path(setting).expanduser()
         if not path.is_file():
-            raise UserError(f"data.chat_template: there is no file {setting}. Set it to auto, none or a .jinja file.")
+            raise UserError(
+                f"data.chat_template: there is no file {setting}. Set it to auto, none, {CHATML} or a .jinja file."
+            )
         return ChatTemplate(read_text(path), setting, tokenizer, now, config.template_vars)
 
     own = tokenizer.chat_templates()

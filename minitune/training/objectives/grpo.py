@@ -3,11 +3,12 @@
     advantage = (reward - the group's mean) / the group's standard deviation
     loss      = the sum over the answers' tokens of -advantage x log-probability, divided by the step's answer tokens
 
-The group's mean does the work of the value model that PPO trains. Each batch of samples gives one update, so the model
-that is trained is the one that sampled, and there is nothing to clip. A group is one example with a branch for each
-answer, so its prompt is computed once.
+The group's mean does the work of the value model that PPO trains. A group is a tree with a branch for each answer, so
+its prompt is computed once. An agent's answer is a whole episode. By default each batch of samples gives one update, so
+the model that is trained is the one that sampled, and there is nothing to clip. For more, see policy_losses.py.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, stdev
@@ -19,7 +20,9 @@ from minitune.batch import Batch, Example
 from minitune.config.objectives import GrpoConfig
 from minitune.models.decoder import Decoder
 from minitune.training import validate
+from minitune.training.episodes import by_episode, one_example_each
 from minitune.training.objective import Metrics, Objective, token_losses
+from minitune.training.objectives.policy_losses import LOSSES, Sampled
 from minitune.training.policy import Policy
 
 Advantages = Callable[[list[float]], Sequence[float]]  # a group's rewards, at least two -> a number for each
@@ -48,14 +51,23 @@ class GRPO:
 
     @property
     def objective(self) -> Objective:
-        return Objective(self.loss, answer_tokens, prepare=self.prepare)
+        return Objective(self.loss, denominator, prepare=self.prepare, updates=self.settings.updates)
 
     def prepare(self, policy: Policy, prompts: Sequence[Example]) -> list[Example]:
         groups = policy.sample(prompts)
         rewards = policy.rewards(groups)
-        return [self.with_advantages(group, own) for group, own in zip(groups, rewards, strict=True)]
+        groups = [self.with_advantages(group, rewards[i], place=i) for i, group in enumerate(groups)]
+        if self.settings.is_agent:
+            groups = [episode for group in groups for episode in one_example_each(group)]
+        if self.settings.updates == 1:
+            return groups
 
-    def with_advantages(self, group: Example, rewards: list[float | None]) -> Example:
+        # The sampler's own figures are rounded differently, by more than GSPO's range. These come from a training pass.
+        old = policy.log_probabilities(groups, per_token=True, temperature=self.settings.temperature)
+        return [group.with_columns(old_log_p=own) for group, own in zip(groups, old, strict=True)]
+
+    def with_advantages(self, group: Example, rewards: list[float | None], place: int) -> Example:
+        """`place` is the group's, in its step."""
         # An answer that no reward scored has no say in the others' advantages, and has none of its own.
         scored = {i: reward for i, reward in enumerate(rewards) if reward is not None}
         advantages = [0.0] * len(rewards)
@@ -65,17 +77,21 @@ class GRPO:
                 advantages[i] = advantage
 
         # An answer with no advantage has no gradient but the KL term's. It still counts in the denominator.
-        n_tokens = 0
-        answers = []
-        for answer, advantage in zip(group.branches, advantages, strict=True):
-            counts = answer.columns["stopped"] or not self.settings.mask_truncated
-            if counts:
-                n_tokens += answer.n_supervised
-            is_trained = counts and (advantage != 0 or self.settings.beta > 0)
-            answers.append(answer if is_trained else replace(answer, supervised=np.zeros_like(answer.supervised)))
-
+        branches = []
+        columns = defaultdict(list)
         weight = group.columns[self.weight] if self.weight else 1.0
-        return group.with_branches(answers).with_columns(advantage=advantages, answer_tokens=weight * n_tokens)
+        for number, (answer, advantage) in enumerate(zip(by_episode(group), advantages, strict=True)):
+            counts = answer[0].columns["stopped"] or not self.settings.mask_truncated
+            is_trained = counts and (advantage != 0 or self.settings.beta > 0)
+            is_a_mean = self.settings.loss == "gspo"  # over each answer's tokens, and then over all the answers
+            token_weight = weight / sum(branch.n_supervised for branch in answer) if is_a_mean else weight
+            for branch in answer:
+                branches.append(branch if is_trained else replace(branch, supervised=np.zeros_like(branch.supervised)))
+                columns["advantage"].append(advantage)
+                columns["episode"].append(place * len(rewards) + number)
+                columns["token_weight"].append(token_weight)
+                columns["in_denominator"].append(token_weight * branch.n_supervised if counts or is_a_mean else 0.0)
+        return group.with_branches(branches).with_columns(**columns)
 
     def loss(self, model: Decoder, batch: Batch) -> tuple[Tensor, Metrics]:
         def log_probabilities() -> Tensor:
@@ -87,19 +103,23 @@ class GRPO:
                 at_start = log_probabilities()
         now = log_probabilities()
 
-        # This is p / p_sampling. It is 1, and its gradient is that of log p.
-        ratios = (now - now.detach()).exp()
-        weights = batch.columns[self.weight][batch.owners] if self.weight else 1.0
-        advantages = batch.branches.columns["advantage"][batch.branches.index]
-        loss = -(weights * ratios * advantages).sum()
+        # With one update this is 0, and its gradient is that of log p.
+        log_r = now - (batch.token_columns["old_log_p"] if self.settings.updates > 1 else now.detach())
+        branches = batch.branches
+        weights = branches.columns["token_weight"][branches.index]
+        advantages = branches.columns["advantage"][branches.index]
+        losses, is_clipped = LOSSES[self.settings.loss](Sampled(now, log_r, advantages, branches))
+        loss = (weights * losses).sum()
+        metrics = {"clipped_share": (weights * is_clipped).sum()} if self.settings.updates > 1 else {}
         if not self.settings.beta:
-            return loss, {}
+            return loss, metrics
 
-        # With r = p_start / p, the mean of r - 1 - log r is the KL divergence from the start.
-        log_r = at_start - now
-        kl = (weights * ratios * (log_r.expm1() - log_r)).sum()
-        return loss + self.settings.beta * kl, {"kl": kl}
+        # With q = p_start / p, the mean of q - 1 - log q is the KL divergence from the start.
+        log_q = at_start - now
+        kl = (weights * log_r.exp() * (log_q.expm1() - log_q)).sum()
+        return loss + self.settings.beta * kl, metrics | {"kl": kl}
 
 
-def answer_tokens(groups: Sequence[Example]) -> float:
-    return sum(group.columns["answer_tokens"] for group in groups) or 1.0
+def denominator(groups: Sequence[Example]) -> float:
+    """The step's sampled tokens, or for GSPO its answers."""
+    return sum(sum(group.columns["in_denominator"]) for group in groups) or 1.0
