@@ -21,6 +21,7 @@ from trainers import (
     TARGETS,
     Job,
     distinct_share,
+    read_page,
 )
 
 ADAPTER = {"r": RANK, "lora_alpha": ALPHA, "target_modules": TARGETS}
