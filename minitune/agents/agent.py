@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -73,7 +74,7 @@ class Agent:
             environments.append(toolbox.own_result("__init__", made, question.source))
             resets.append(self._reset(environments[-1], question))
         seen = [toolbox.own_result("reset", reset, one.source) for reset, one in zip(resets, questions, strict=True)]
-        return [(one, None if text is None else str(text)) for one, text in zip(environments, seen, strict=True)]
+        return list(zip(environments, seen, strict=True))
 
     def _reset(self, environment: Any, question: Question) -> Future[Any]:
         """With a copy of the row's columns: all of them, or those that it names."""
@@ -81,7 +82,7 @@ class Agent:
         parameters = inspect.signature(environment.reset).parameters
         if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters.values()):
             row = {name: cell for name, cell in row.items() if name in parameters}
-        return self.toolbox.runner.start(environment.reset, **row)
+        return self.toolbox.runner.start(partial(environment.reset, **row), as_text=True)
 
 
 def find_agent(settings: GrpoConfig | None, code: UserCode, encoder: Encoder, stops: list[int]) -> Agent | None:

@@ -13,7 +13,9 @@ often to drop its reasoning. The episode then forks, and what the branches share
 
 import math
 from concurrent.futures import Future
+from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,7 +28,7 @@ from minitune.data.packing import common_length
 from minitune.data.questions import Question
 from minitune.errors import UserError, logger
 from minitune.sampling.sampler import Drawn
-from minitune.scorers.calls import BEGINS_A_CALL
+from minitune.scorers.calls import begins_a_call
 from minitune.scorers.scorer import ScorerError
 from minitune.scorers.transcript import Transcript
 
@@ -85,7 +87,7 @@ class Episode:
         self.transcript.messages.append(message)
         self.chat.messages.append(self.writer.as_served(message))
         self.calls = [call["function"] for call in message.get("tool_calls", ())]
-        self.is_unreadable = bool(self.tools and not self.calls and BEGINS_A_CALL.search(answer))
+        self.is_unreadable = bool(self.tools and not self.calls and begins_a_call(answer, self.tools))
 
         if tokens[-1] not in self.writer.stops:
             self._end("max_tokens")
@@ -94,7 +96,7 @@ class Episode:
         elif self.is_unreadable:
             self.pending = []
         elif hasattr(self.environment, "on_message"):
-            self.pending = [self.runner.start(self.environment.on_message, answer)]
+            self.pending = [self.runner.start(partial(self.environment.on_message, answer), as_text=True)]
         else:
             self._end("answer")
 
@@ -156,7 +158,7 @@ class Episode:
 
     def _start_call(self, name: str, arguments: dict[str, Any]) -> Future[Any]:
         if name in self.tools:
-            return self.runner.start(self.tools[name], **arguments)
+            return self.runner.start(partial(self.tools[name], **deepcopy(arguments)), as_text=True)
         unknown: Future[Any] = Future()
         unknown.set_result(_error(f"Tool {name} not found."))
         self.transcript.n_errors += 1
@@ -184,6 +186,8 @@ class Episode:
             except EndEpisode as end:
                 result = str(end)
                 is_ended = True
+            except ScorerError:
+                raise
             except (Exception, SystemExit) as error:
                 result = _error(str(error))
                 self.transcript.n_errors += 1
@@ -192,8 +196,8 @@ class Episode:
         if is_ended:
             self._end("tool")
 
-    def _reply(self, message: Message, content: object) -> None:
-        text = self.writer.shortened(str(content), self.settings.max_result_tokens)
+    def _reply(self, message: Message, content: str) -> None:
+        text = self.writer.shortened(content, self.settings.max_result_tokens)
         self.transcript.messages.append(message | {"content": text})
         self.chat.messages.append(message | {"content": self.writer.as_text(text)})
 

@@ -13,9 +13,14 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
-from minitune.scorers.user_code import Function, start_async
+from minitune.scorers.scorer import ScorerError
+from minitune.scorers.user_code import is_loop_blocked, start_async
 
 Job = tuple[Future[Any], Callable[[], Any]]
+BLOCKED = (
+    "an async tool waits without `await`, as time.sleep and requests do, which holds up every other. "
+    "Await what it waits for, or make it an ordinary function."
+)
 
 
 class Runner:
@@ -26,16 +31,27 @@ class Runner:
         self.jobs: SimpleQueue[Job] = SimpleQueue()
         self._start_worker()
 
-    def start(self, function: Function, /, *arguments: Any, **named: Any) -> Future[Any]:
-        async def call_async() -> Any:
-            return await function(*arguments, **named)
+    def start(self, call: Callable[[], Any], as_text: bool = False) -> Future[Any]:
+        """`as_text`: a result other than None is made text at once, before a later call can change it."""
 
-        if inspect.iscoroutinefunction(function):
+        def finish(result: Any) -> Any:
+            return str(result) if as_text and result is not None else result
+
+        async def call_async() -> Any:
+            return finish(await call())
+
+        def call_in_turn() -> Any:
+            result = call()
+            if inspect.isawaitable(result):  # an async function, inside an ordinary decorator
+                result = start_async(result).result()
+            return finish(result)
+
+        if inspect.iscoroutinefunction(call):
             future = start_async(call_async())
             self._limit_time(future, future.cancel)
         else:
             future = Future()
-            self.jobs.put((future, lambda: function(*arguments, **named)))
+            self.jobs.put((future, call_in_turn))
         return future
 
     def result(self, future: Future[Any]) -> Any:
@@ -43,6 +59,8 @@ class Runner:
         try:
             return future.result()
         except CancelledError:
+            if is_loop_blocked(self.seconds):
+                raise ScorerError(BLOCKED) from None
             raise TimeoutError(f"It took longer than {self.seconds:g} s.") from None
 
     def _start_worker(self) -> None:

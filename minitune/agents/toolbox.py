@@ -66,6 +66,8 @@ class Toolbox:
         """Of one of NOT_TOOLS. Its fault is not the model's, so it stops the run, as a scorer's does."""
         try:
             return self.runner.result(future)
+        except ScorerError:
+            raise
         except (Exception, SystemExit) as error:
             problem = f"the environment's {method} raised {described(error)}"
             raise ScorerError(f"{source}: {problem}. Mend it, and run again.") from error

@@ -329,6 +329,11 @@ class Config:
         for key in ("eval_every", "samples"):
             if getattr(self.train, key) and self.data.eval is None:
                 raise UserError(f"train.{key} needs held-out data. Set data.eval, or remove train.{key}.")
+        if self.grpo.updates > 1 and self.lora.dropout:
+            raise UserError(
+                "grpo.updates compares each pass with the one that sampled, and lora.dropout would pass for a change "
+                "of the model. Set lora.dropout=0, or grpo.updates=1."
+            )
         if self.grpo.is_agent and self.eval.labels:
             raise UserError("eval.labels are scored with no turn played, and grpo has tools. Remove eval.labels.")
         if self.train.objective == "reward" and (self.train.samples or self.eval.metrics or self.eval.labels):

@@ -20,6 +20,7 @@ class TypedColumns:
     def __init__(self, config: DataConfig, trained_columns: Collection[str] | None) -> None:
         self.mapping = ColumnMapping(config, trained_columns)
         self.names = {key: self._names_in(key) for key in ("prompt", "system")}
+        self.keeps_others = False  # as an agent's environment does
         self._said: set[str] = set()
 
     def _names_in(self, key: str) -> dict[str, str]:
@@ -29,15 +30,20 @@ class TypedColumns:
             pairs = [braces for braces in self.mapping.braces.get(key, []) if braces.may_be_meant_as_column]
         return {braces.column: braces.name.strip() for braces in pairs}
 
+    @property
+    def _choices(self) -> list[str]:
+        pairs = [braces for key in self.names for braces in self.mapping.braces.get(key, [])]
+        needed = [*self.names["prompt"].values(), *self.names["system"].values()]
+        return needed + [braces.name for braces in pairs if braces.may_be_meant_as_column and not braces.is_doubled]
+
+    def has_place_for(self, name: str) -> bool:
+        return folded(name) in map(folded, self._choices)
+
     def check(self, given: Columns) -> None:
         """A column that no setting has a place for would be dropped."""
-        pairs = [braces for key in self.names for braces in self.mapping.braces.get(key, [])]
-        choices = [*self.names["prompt"].values(), *self.names["system"].values()]
-        choices += [braces.name for braces in pairs if braces.may_be_meant_as_column and not braces.is_doubled]
-        known = {folded(name) for name in choices}
         for name in given:
-            if not isinstance(name, str) or folded(name) not in known:
-                advice = suggest(str(name), choices) if choices else "They have none, so leave it out."
+            if not isinstance(name, str) or not (self.keeps_others or self.has_place_for(name)):
+                advice = suggest(str(name), self._choices) if self._choices else "They have none, so leave it out."
                 raise UserError(f"{name} is no column of data.prompt or data.system. {advice}")
 
     def not_given(self, key: str, given: Columns) -> list[str]:

@@ -77,7 +77,12 @@ def _with_column(model: Model, columns: Columns, flag: str) -> Columns:
     if not equals:
         raise UserError(f'{flag}: a column is given as NAME=TEXT, as in "channel=email".')
     model.prompts.typed.check({name: text})
-    return {**columns, folded(name): text}
+    if model.prompts.typed.has_place_for(name):
+        return {**columns, folded(name): text}
+    try:  # it is an environment's, which may want a number or a list
+        return {**columns, name: json.loads(text)}
+    except ValueError:
+        return {**columns, name: text}
 
 
 def respond(

@@ -69,6 +69,7 @@ class Model:
         self.agent = None
         if not self.origin.unasked_tools:
             self.agent = find_agent(self.config.grpo, self._code, self.encoder, self.stops)
+            self.prompts.typed.keeps_others = self.config.grpo.environment is not None
         self._samplers: dict[Stage, Sampler] = {}
         self._reward_models: dict[str, RewardScorer] = {}
 

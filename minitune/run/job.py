@@ -231,10 +231,14 @@ def _held_out_judge(
 def _announce(job: Job) -> None:
     job.planned.announce(f", {counted(job.schedule.total, 'step')}, lr {job.schedule.peak_lr:g}")
     longest = job.data.longest
+    with_answer = longest + (job.config.sampled.longest_answer if job.config.sampled else 0)
     max_positions = job.planned.model.spec.max_positions
     micro_tokens = job.planned.plan.layout.micro_tokens
-    if longest > max_positions:
-        logger.warning(f"The longest example has {longest:,} tokens, and the model was made for {max_positions:,}.")
+    if with_answer > max_positions:
+        has = "has" if with_answer == longest else "may come to have"
+        logger.warning(
+            f"The longest example {has} {with_answer:,} tokens, and the model was made for {max_positions:,}."
+        )
     if job.config.train.micro_tokens != "auto" and longest > micro_tokens:
         logger.warning(
             f"train.micro_tokens is {micro_tokens:,} and the longest example has {longest:,} tokens. "

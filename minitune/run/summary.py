@@ -15,6 +15,7 @@ from minitune.config.objectives import GrpoConfig
 from minitune.errors import counted
 from minitune.run.best import OF_SOURCE, Ending
 from minitune.run.folder import RunFolder
+from minitune.scorers.user_code import IN_PYTHON
 
 COLLAPSE = 0.5  # nats a token. The chosen answers' tokens are then 40% less likely than they were.
 EARLY = 2  # the step after which a run with no signal is told so
@@ -50,7 +51,8 @@ def summary(lines: list[dict[str, Any]], total_steps: int, folder: RunFolder, en
     run = shlex.quote(str(folder.path))
     merged = shlex.quote(f"{folder.path}/merged")
     config = folder.config
-    with_tools = shlex.join([str(folder.path), *config.grpo.agent_overrides.values()])
+    tools = [one.replace(f'"{IN_PYTHON}:', '"FILE.py:') for one in config.grpo.agent_overrides.values()]
+    with_tools = shlex.join([str(folder.path), *tools])
     commands = {"generate": with_tools, "eval": with_tools, "export": f"{run} --to {merged}"}
     if config.objective == "reward":
         del commands["generate"]

@@ -80,7 +80,8 @@ def last_answer(completion: Completion) -> str:
     """An episode that ends in a tool's result has none."""
     if isinstance(completion, str):
         return completion
-    return str(completion[-1]["content"]) if completion[-1].get("role", "assistant") == "assistant" else ""
+    last = next(turn for turn in reversed(completion) if turn.get("role") != "user")
+    return str(last["content"]) if last.get("role", "assistant") == "assistant" else ""
 
 
 def _answers(completions: list[Completion], expected: Expected) -> list[tuple[str, str]]:

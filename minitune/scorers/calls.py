@@ -12,7 +12,7 @@ Between tags, `1` may be a number or a text. Only the tool's schema tells which.
 import ast
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 NAME = r"([\w.\-]+)"
@@ -54,6 +54,12 @@ Found = Iterator[tuple[int, Call]]  # each with its place in the text
 def calls_in(text: str, tools: Tools = None) -> list[Call]:
     """One that is cut off or malformed is left out."""
     return [call for _, call in _find(text, tools)]
+
+
+def begins_a_call(text: str, names: Collection[str]) -> bool:
+    """Llama's call is bare JSON, which only a tool's name tells from an answer."""
+    bare = re.match(rf'\s*\{{\s*"name":\s*"{NAME}"', text)
+    return bool(BEGINS_A_CALL.search(text) or (bare and bare[1] in names))
 
 
 def text_before_calls(text: str) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 import importlib.util
 import json
+import os
 import sys
 import threading
 import traceback
@@ -68,8 +69,8 @@ def _run_file(key: str, path: Path) -> ModuleType:
 
 def described(error: BaseException) -> str:
     """With its innermost place that is outside the libraries."""
-    frames = traceback.extract_tb(error.__traceback__)[1:]
-    own = [frame for frame in frames if not frame.filename.startswith((sys.prefix, sys.base_prefix))] or frames
+    libraries = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]) + os.sep)
+    own = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
     place = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
     return f"{type(error).__name__}{place} ({first_line(error)})"
 
@@ -135,6 +136,12 @@ def start_async(awaitable: Awaitable[Any]) -> Future[Any]:
             raise RuntimeError(f"it called exit({error.code!r})").with_traceback(error.__traceback__) from None
 
     return asyncio.run_coroutine_threadsafe(outcome(), _event_loop())
+
+
+def is_loop_blocked(seconds: float) -> bool:
+    has_run = threading.Event()
+    _event_loop().call_soon_threadsafe(has_run.set)
+    return not has_run.wait(seconds)
 
 
 @cache

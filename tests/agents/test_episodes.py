@@ -236,3 +236,57 @@ def test_refusals(chatml, settings, message):
 def test_a_template_that_drops_tools_is_refused_with_ours(tiny):
     with pytest.raises(minitune.UserError, match=r"drops the list of tools.*data.chat_template=chatml"):
         minitune.Trainer(config_for(tiny))
+
+
+def test_a_result_is_what_the_tool_returned_at_the_time_and_its_call_stays_as_written(play):
+    seen = []
+
+    def keep(part):
+        part.sort()
+        seen.append(part)
+        return seen
+
+    two_calls = calling(arguments='{"part": [2, 1]}', end="\n") + calling(arguments='{"part": [3]}')
+    (episode,) = play([two_calls, ANSWER], tools=[tool_that(keep)])
+    assert [text for _, text in contents(episode)[1:3]] == ["[[1, 2]]", "[[1, 2], [3]]"]
+    assert episode.messages[0]["tool_calls"][0]["function"]["arguments"] == {"part": [2, 1]}
+
+
+def test_an_async_tool_inside_an_ordinary_function_is_awaited(play):
+    (episode,) = play([calling(), ANSWER], tools=[tool_that(lambda part: asyncio.sleep(0, part.upper()))])
+    assert contents(episode)[1] == ("tool", "BOLT")
+
+
+def test_an_async_tool_that_blocks_stops_the_run(play):
+    release = threading.Event()
+
+    async def stock(part: str) -> None:
+        """Counts.
+
+        Args:
+            part: Its name.
+        """
+        release.wait()
+
+    try:
+        with pytest.raises(ScorerError, match="waits without `await`"):
+            play([calling(), ANSWER], tools=[stock], tool_seconds=0.2)
+    finally:
+        release.set()
+
+
+@pytest.mark.parametrize(("name", "n_errors"), [("stock", 1), ("Bob", 0)])
+def test_broken_bare_json_is_a_call_only_if_it_names_a_tool(play, name, n_errors):
+    (episode,) = play([f'{{"name": "{name}", "parameters": {{"part": bolt}}}}{END}', ANSWER])
+    assert episode.n_errors == n_errors
+
+
+def test_the_last_answer_counts_though_a_user_replies_to_it(play):
+    doubter = type("Doubter", (), {"reset": lambda self: None, "on_message": lambda self, text: "Are you sure?"})
+    play([ANSWER] * 2, environment=doubter, max_turns=2)
+    assert minitune.Policy(play.trainer, 1).rewards([play.group]) == [[1]]
+
+
+def test_dropout_is_refused_with_several_updates(chatml):
+    with pytest.raises(minitune.UserError, match=r"Set lora\.dropout=0"):
+        minitune.Trainer(config_for(chatml, updates=2), "lora.dropout=0.1")

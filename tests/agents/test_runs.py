@@ -144,3 +144,11 @@ def test_the_example(chatml, script, tmp_path, monkeypatch):
     runpy.run_path(str(path), run_name="__main__")
     (step,) = map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines())
     assert (step["reward"], step["ended.tool"]) == (pytest.approx(0.9 / 2), 0.5) and step["grad_norm"] > 0
+
+
+def test_typed_columns_go_to_reset(chatml, script, capsys):
+    script(minitune.load(chatml).tokenizer, [calling("guess", '{"number": 5}')])
+    environment = f"grpo.environment={ROOT}/examples/guess_the_number.py:GuessTheNumber"
+    columns = ["--column", "secret=5", "--column", "highest=9"]
+    assert main(["generate", str(chatml), environment, "--prompt", "Find it.", *columns]) == 0
+    assert "Right!" in capsys.readouterr().err
