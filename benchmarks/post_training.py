@@ -64,6 +64,8 @@ def measure(job: Job) -> Trial:
 
 
 def seconds_a_step(trial: Trial) -> float:
+    if "began" in trial.measured:  # what comes before the first step counts too
+        return float(trial.measured["times"][-1] - trial.measured["began"]) / len(trial.step_seconds)
     return sum(trial.step_seconds[WARM_UP:]) / len(trial.step_seconds[WARM_UP:])
 
 

@@ -89,6 +89,9 @@ def settings_of(job: Job) -> list[str]:
             "max_tokens": 64,
             "max_result_tokens": 48,
         }
+    if "image_tokens" in job:
+        settings["data"]["max_image_tokens"] = job["image_tokens"]
+        settings["train"]["epochs"] = job["epochs"]
     if job.get("objective") == "distill":
         settings["distill"] = {"teacher": job["teacher"], "on_policy": True, "max_tokens": MAX_TOKENS}
     overrides = [f"{section}.{key}={value}" for section, keys in settings.items() for key, value in keys.items()]
@@ -111,6 +114,8 @@ def train_minitune(job: Job, recorder: Recorder) -> None:
         prepared = prepare(*arguments)
         plan, model = prepared.planned.plan, prepared.planned.model
         recorder.note(planned=plan.peak_bytes, settings=f"{plan.layout.describe(model.spec.layers)}; {model.backend}")
+        if "image_tokens" in job:
+            recorder.note(began=time.time())
         return prepared
 
     def on_step(line: dict[str, Any]) -> None:
@@ -136,6 +141,9 @@ def train_peer(job: Job, recorder: Recorder) -> None:
     # Now that minitune is found, the checkout leaves the path. Where the package `kernels` is not installed,
     # transformers would take our folder of that name for it.
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
+    if "image_tokens" in job:
+        peers.train_trl_on_images(job, recorder.step, lambda: recorder.note(began=time.time()))
+        return
     train = peers.train_plain_loop if job.get("plain_loop") else peers.train_trl
     if "objective" in job:
         train = peers.post_train_trl

@@ -219,6 +219,7 @@ class Batch:
     branches: Branches = NO_BRANCHES
     columns: Columns = field(default_factory=Columns)  # each is [the step's examples], so `owners` indexes it
     token_columns: Columns = field(default_factory=Columns)  # each is [supervised, ...], in step with `targets`
+    image_ids: Any = None  # if there are images: `tokens` on the host, with the ids of minitune/image_ids.py
     # This rank's, under context parallelism: see minitune/distributed/context_parallel.py. `replace` does not copy it,
     # so a batch that an objective has changed is computed whole.
     part: Any = field(default=None, init=False)

@@ -209,6 +209,7 @@ def _generate_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace the file that --to names")
     column_help = "a column of data.prompt or data.system; may be repeated"
     parser.add_argument("--column", action="append", default=[], metavar="NAME=TEXT", help=column_help)
+    parser.add_argument("--image", action="append", default=[], metavar="FILE", help="to ask about; may be repeated")
     parser.add_argument("--tools", type=Path, metavar="FILE", help="JSON: the tools that the model may call")
     parser.add_argument("--show-prompt", action="store_true", help="show all that the model is given")
     parser.add_argument("--compare", action="store_true", help="give the base model's answer too")
@@ -233,7 +234,8 @@ def _generate(args: argparse.Namespace) -> int:
     sampling = Sampling(args.max_tokens, args.temperature, args.top_k, args.top_p, args.seed)
     model = Model(args.run, args.overrides)
     tools = read_tools_file(args.tools) if args.tools else None
-    options = Options(sampling, args.compare, args.show_prompt, tools, args.to and args.to.expanduser(), args.overwrite)
+    to = args.to and args.to.expanduser()
+    options = Options(sampling, args.compare, args.show_prompt, tools, to, args.overwrite, args.image)
     generate(model, args.prompt, args.file, args.column, options)
     return 0
 

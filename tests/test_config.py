@@ -30,15 +30,17 @@ def test_defaults(tmp_path):
             "dtype": "auto",
             "quantize": "auto",
             "fp8": False,
+            "train_vision": False,
         },
         "eval": {"metrics": (), "max_tokens": "auto", "best": None, "patience": None, "labels": None},
         "lora": {"rank": 16, "alpha": 32, "dropout": 0.0, "targets": "all", "also_train": ()}
         | {"rslora": False, "dora": False},
         "data": dict.fromkeys(["eval", "prompt", "response", "reasoning", "text", "system", "weight", "messages"])
-        | dict.fromkeys(["chosen", "rejected", "label"])
+        | dict.fromkeys(["chosen", "rejected", "label", "images"])
         | {"ignore_keys": (), "template_vars": {}, "earlier_reasoning": "train"}
         | {"train": "t.jsonl", "chat_template": "auto", "supervise": "answers"}
-        | {"max_length": "auto", "too_long": "drop", "bad_rows": "error", "encoding": "auto"},
+        | {"max_length": "auto", "too_long": "drop", "bad_rows": "error", "encoding": "auto"}
+        | {"max_image_tokens": "auto"},
         "train": dict.fromkeys(
             ["lr", "device", "shard", "offload", "micro_tokens", "recompute", "memory", "kernels"], "auto"
         )

@@ -13,6 +13,7 @@ from tests.support.tiny import TEMPLATE, load_model
 
 MODEL = ["dtype=auto", "dtype=bf16", "dtype=fp16", "dtype=fp32", "quantize=auto", "quantize=nf4", "quantize=none"]
 MODEL += ["name=BASE", "revision=null", "adapter=ADAPTER", "fp8=true", "fp8=false", "add_tokens=[follows]"]
+MODEL += ["train_vision=false"]
 LORA = ["rank=2", "alpha=3", "dropout=0.1", "targets=all", "targets=[q_proj, v_proj]", "also_train=[norm]"]
 LORA += ["rslora=true", "dora=true"]
 DATA = ["train=DATA", "train={path: DATA, limit: 5}", "train=[DATA, DATA]", "train={path: FOLDER, split: train}"]
@@ -27,7 +28,7 @@ DATA += [
     "max_length=60",
 ]
 DATA += [f"supervise={x}" for x in ("answers", "last_answer", "all")] + ["bad_rows=error", "bad_rows=skip"]
-DATA += ["encoding=cp1252", "max_length=auto"]
+DATA += ["encoding=cp1252", "max_length=auto", "images=null", "max_image_tokens=auto"]
 DATA += ["messages=null", "ignore_keys=[rating]", "template_vars={}", "train={path: DATA, repeat: 1.5}"]
 DATA += [f"too_long={x}" for x in ("truncate", "drop", "error")]
 DATA += ["earlier_reasoning=drop", "chosen=null", "rejected=null", "label=null"]

@@ -13,7 +13,20 @@ import pytest
 from tests.support import ROOT
 
 # Each may import those before it, and none after.
-ORDER = ["errors", "io", "hardware", "batch", "config", "data", "kernels", "ops", "layers", "models", "sampling"]
+ORDER = [
+    "errors",
+    "io",
+    "hardware",
+    "image_ids",
+    "batch",
+    "config",
+    "data",
+    "kernels",
+    "ops",
+    "layers",
+    "models",
+    "sampling",
+]
 ORDER += [
     "distributed",
     "checks",

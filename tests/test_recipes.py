@@ -365,6 +365,8 @@ def test_every_recipe_is_listed():
         "quickstart-grpo",
         "quickstart-tools",
         "quickstart-agent",
+        "quickstart-images",
+        "qwen3.5-9b-images",
         "gsm8k-grpo",
         "gsm8k-agent",
     }

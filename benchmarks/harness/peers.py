@@ -109,6 +109,39 @@ def post_train_trl(job: Job, on_step: OnStep) -> None:
     trainer.train()
 
 
+def train_trl_on_images(job: Job, on_step: OnStep, on_start: Callable[[], None]) -> None:
+    """With adapters on the text model alone, so the tower has no backward pass."""
+    import trl
+    from datasets import Dataset, Image
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForImageTextToText, AutoProcessor, set_seed
+
+    from minitune.hardware import DTYPES, tune_for_cpu
+
+    if job.get("tuned"):
+        tune_for_cpu()
+    set_seed(0)
+    rows = [json.loads(line) for line in Path(job["rows"]).read_text().splitlines()]
+    data = Dataset.from_list(rows).cast_column("image", Image())
+    sizes = {"size": {"longest_edge": job["image_side"]}}
+    processor = AutoProcessor.from_pretrained(job["model"], **sizes)
+    model = AutoModelForImageTextToText.from_pretrained(job["model"], dtype=DTYPES[job["dtype"]])
+    lora = LoraConfig(**ADAPTER | {"target_modules": rf".*text_model.*\.({'|'.join(TARGETS)})"})
+    model = get_peft_model(model, lora, autocast_adapter_dtype=job["dtype"] == "fp16")
+    settings = trl.SFTConfig(
+        **_common_settings(job),
+        gradient_accumulation_steps=job["batch_size"] // job["micro_batch"],
+        num_train_epochs=job["epochs"],
+        learning_rate=POST_TRAINING_LR,
+        max_length=None,
+    )
+    trainer = trl.SFTTrainer(
+        model, settings, train_dataset=data, processing_class=processor, callbacks=[_clock(on_step)]
+    )
+    on_start()
+    trainer.train()
+
+
 def _common_settings(job: Job) -> dict[str, Any]:
     return {
         "output_dir": job["output"],

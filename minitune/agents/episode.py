@@ -25,7 +25,7 @@ from minitune.agents.turns import TurnWriter
 from minitune.batch import Example
 from minitune.data.messages import Chat, Message
 from minitune.data.packing import common_length
-from minitune.data.questions import Question
+from minitune.data.questions import Question, as_told
 from minitune.errors import UserError, logger
 from minitune.sampling.sampler import Drawn
 from minitune.scorers.calls import begins_a_call
@@ -63,7 +63,9 @@ class Episode:
     def begin(self, observation: str | None) -> list[int]:
         """The first prompt. `observation` is what the environment's `reset` returned."""
         *earlier, last = self.chat.messages
-        self.transcript.prompt = [*earlier, last | {"content": last["content"] + (observation or "")}]
+        self.transcript.prompt = list(
+            map(as_told, [*earlier, last | {"content": last["content"] + (observation or "")}])
+        )
         self.chat.messages[-1] = last | {"content": last["content"] + self.writer.as_text(observation or "")}
         self.text, self.prompt = self.writer.prompt(self.chat, self.source)
         if not self._has_room():

@@ -66,6 +66,7 @@ class ModelConfig:
     quantize: Literal["auto", "nf4", "none"] = "auto"
     fp8: bool = False
     add_tokens: tuple[str, ...] = ()
+    train_vision: bool = False
 
 
 @dataclass(frozen=True)
@@ -156,6 +157,8 @@ class DataConfig:
     rejected: str | None = None
     label: str | None = None
     encoding: Literal["auto"] | str = "auto"
+    images: str | None = None
+    max_image_tokens: Auto | Count = "auto"
 
     def __post_init__(self) -> None:
         if (self.chosen is None) != (self.rejected is None):

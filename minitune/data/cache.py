@@ -6,6 +6,7 @@
     numbers.bin   float64, [examples, numeric columns]
     prompts.bin   uint64, each example's prompts as hashes, by which a fraction is held out
     rows.bin      JSON, each example's row, if scorers will need it
+    images.bin    JSON, the images that the tokens stand for, if there are any: see images/stored.py
     about.json    the files' and the numeric columns' names, the notes, and which token ids occur
     checksum      of those. A folder that the disk has damaged is made again.
 
@@ -23,7 +24,7 @@ import shutil
 import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self, overload
@@ -34,15 +35,18 @@ from numpy.typing import NDArray
 
 from minitune.batch import Example
 from minitune.data.held_out import prompt_groups
+from minitune.data.images.stored import StoredImages, any_file_has_changed
+from minitune.data.images.table import ImageTable
 from minitune.data.messages import Row
 from minitune.data.packing import Packing, Tree
 from minitune.errors import logger
+from minitune.image_ids import Ids, is_image, text_ids
 from minitune.io.atomic import atomic_write, discard, write_json
 from minitune.io.files import cache_folder, read_json
 
 ENTRIES = "tokens"  # two folders, side by side in the cache
 LOCKS = "locks"
-PARTS = ("tokens.bin", "index.bin", "numbers.bin", "prompts.bin", "rows.bin")
+PARTS = ("tokens.bin", "index.bin", "numbers.bin", "prompts.bin", "rows.bin", "images.bin")
 CHECKSUM = "checksum"
 TOKEN = np.dtype("<u4")
 HASH = np.dtype("<u8")
@@ -72,8 +76,10 @@ Prepared = tuple[Example, list[int]]  # with its `prompt_hashes`
 class Examples(Sequence[Example]):
     """The examples of a cache folder, or those of them that `order` lists."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, table: ImageTable | None = None) -> None:
         self.folder = folder
+        listed = (folder / "images.bin").read_bytes()
+        self.images = StoredImages.from_json(listed, table) if listed and table else None
         self.order: NDArray[np.int64] | None = None
         self.source_names: list[str] = []  # only if its sources are to be reported one by one
         self.about = read_json(folder / "about.json")
@@ -103,12 +109,16 @@ class Examples(Sequence[Example]):
         end, _, row_end, _, length, longest, _, _, file, line = self.entries[place].item()
         row = self._rows[self.entries["row_end"][place - 1] if place else 0 : row_end].tobytes()
         stored = np.asarray(self.tokens[end - length : end])
+        tokens = (stored & ~(SUPERVISED | NEW_BRANCH)).astype(np.int32)
+        cuts = np.flatnonzero(stored & NEW_BRANCH).tolist() if longest < length else []
+        if self.images:
+            tokens = np.concatenate([self.images.with_ids(branch) for branch in np.split(tokens, cuts)])
         return Example(
-            tokens=(stored & ~(SUPERVISED | NEW_BRANCH)).astype(np.int32),
+            tokens=tokens,
             supervised=stored >= SUPERVISED,
             source=f"{self.about['files'][file]}:{line}",
             columns=dict(zip(self.number_names, self._numbers[place].tolist(), strict=True)),
-            cuts=tuple(np.flatnonzero(stored & NEW_BRANCH).tolist()) if longest < length else (),
+            cuts=tuple(cuts),
             row=Row.from_json(row) if row else None,
         )
 
@@ -177,13 +187,17 @@ def _can_write(folder: Path) -> bool:
     return os.access(folder, os.W_OK)
 
 
-def open_cache(folder: Path) -> Examples | None:
-    """None if it is not there, or is not what was written."""
+def open_cache(folder: Path, table: ImageTable | None = None) -> Examples | None:
+    """None if it is not there, or is not what was written, or if an image's file has changed."""
+    is_usable = _is_intact(folder) and not any_file_has_changed((folder / "images.bin").read_bytes())
+    return Examples(folder, table) if is_usable else None
+
+
+def _is_intact(folder: Path) -> bool:
     try:
-        is_intact = (folder / CHECKSUM).read_bytes() == _checksum(folder)
+        return (folder / CHECKSUM).read_bytes() == _checksum(folder)
     except OSError:
-        return None
-    return Examples(folder) if is_intact else None
+        return False
 
 
 def _checksum(folder: Path) -> bytes:
@@ -196,23 +210,27 @@ def _checksum(folder: Path) -> bytes:
 
 
 def write_cache(
-    folder: Path, examples: Iterable[Prepared], number_names: list[str], finish: Callable[[int], dict[str, Any]]
+    folder: Path,
+    examples: Iterable[Prepared],
+    number_names: list[str],
+    finish: Callable[[int], dict[str, Any]],
+    table: ImageTable | None = None,
 ) -> Examples:
     """`finish` gets the number of examples, and returns more to keep in about.json. If it raises, nothing is kept."""
     _remove_abandoned(folder.parent)
     with _only_writer(folder):
-        written_meanwhile = open_cache(folder)
+        written_meanwhile = open_cache(folder, table)
         if written_meanwhile is not None:
             return written_meanwhile
-        if folder.exists():
+        if folder.exists() and not _is_intact(folder):
             logger.warning(f"The token cache in {folder} is damaged. Making it again.")
-        with atomic_write(folder) as new:
+        with atomic_write(folder) as new, table.numbering_for_a_while() if table else nullcontext():
             new.mkdir(mode=0o700)  # the tokens are the user's data
-            about = _write_examples(new, iter(examples), number_names)
+            about = _write_examples(new, iter(examples), number_names, table)
             about |= finish(about["examples"])
             write_json(new / "about.json", about)
             (new / CHECKSUM).write_bytes(_checksum(new))
-    return Examples(folder)
+    return Examples(folder, table)
 
 
 def _lock(folder: Path) -> FileLock:
@@ -242,23 +260,25 @@ def _remove_abandoned(parent: Path) -> None:
             discard(partial)
 
 
-def _write_examples(folder: Path, examples: Iterator[Prepared], number_names: list[str]) -> dict[str, Any]:
+def _write_examples(
+    folder: Path, examples: Iterator[Prepared], number_names: list[str], table: ImageTable | None
+) -> dict[str, Any]:
     """Writes the .bin files, and returns what about.json must say of them."""
     files: dict[str, int] = {}  # a file's name -> its place in the list
     kinds: dict[object, int] = {}  # the first example of each
     usage = TokenUsage()
+    images = StoredImages(table) if table else None
     count = 0
     ends = [0, 0, 0]  # of the tokens, the prompts and the rows
     with ExitStack() as stack:
-        tokens_file, index_file, numbers_file, prompts_file, rows_file = (
+        tokens_file, index_file, numbers_file, prompts_file, rows_file, images_file = (
             stack.enter_context((folder / name).open("wb")) for name in PARTS
         )
         while block := list(islice(examples, BLOCK)):
             index = []
             numbers = []
             for example, prompts in block:
-                stored = _as_bytes(example)
-                digest = int.from_bytes(hashlib.blake2b(stored, digest_size=8).digest())
+                stored, digest = _as_stored(example, images)
                 ends[0] += tokens_file.write(stored) // TOKEN.itemsize
                 ends[1] += prompts_file.write(np.array(prompts or [digest], HASH).tobytes()) // HASH.itemsize
                 if example.row is not None:
@@ -275,6 +295,8 @@ def _write_examples(folder: Path, examples: Iterator[Prepared], number_names: li
             index_file.write(np.array(index, INDEX).tobytes())
             numbers_file.write(np.array(numbers, NUMBER).tobytes())
             usage.add([branch for example, _ in block for branch in (example.branches if example.cuts else [example])])
+        if images and images.table.versions:
+            images_file.write(images.as_json())
 
     return {
         "examples": count,
@@ -287,8 +309,18 @@ def _write_examples(folder: Path, examples: Iterator[Prepared], number_names: li
     }
 
 
-def _as_bytes(example: Example) -> bytes:
-    stored = example.tokens.astype(TOKEN) | example.supervised * SUPERVISED
+def _as_stored(example: Example, images: StoredImages | None) -> tuple[bytes, int]:
+    """Its bytes, and a hash of them. In that, an image counts by its contents, wherever it is in the folder's list."""
+    stored = hashed = _as_bytes(example, example.tokens)
+    if images and is_image(example.tokens).any():
+        tokens, keys = images.to_store(example.tokens)
+        stored = _as_bytes(example, tokens)
+        hashed = _as_bytes(example, text_ids(example.tokens)) + keys
+    return stored, int.from_bytes(hashlib.blake2b(hashed, digest_size=8).digest())
+
+
+def _as_bytes(example: Example, tokens: Ids) -> bytes:
+    stored = tokens.astype(TOKEN) | example.supervised * SUPERVISED
     for cut in example.cuts:
         stored[cut] |= NEW_BRANCH
     return stored.tobytes()
@@ -312,7 +344,7 @@ class TokenUsage:
 
     def add(self, block: list[Example]) -> None:
         # NumPy is called once for the block: for each example, the calls would cost more than the work.
-        tokens = np.concatenate([example.tokens for example in block])
+        tokens = text_ids(np.concatenate([example.tokens for example in block]))
         supervised = np.concatenate([example.supervised for example in block])
         lengths = [len(example) for example in block]
 
@@ -329,6 +361,6 @@ class TokenUsage:
             self.largest_source = next(example.source for example in block if largest in example.tokens)
 
 
-def _distinct(ids: NDArray[np.int32]) -> list[int]:
+def _distinct(ids: Ids) -> list[int]:
     """Counting is quicker than the sort in `np.unique`."""
     return np.flatnonzero(np.bincount(ids)).tolist()

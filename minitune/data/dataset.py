@@ -21,6 +21,7 @@ from minitune.data.encoder import Encoder
 from minitune.data.files.in_memory import records_of
 from minitune.data.files.sources import find_files
 from minitune.data.held_out import split
+from minitune.data.images.files import Image
 from minitune.data.notes import Notes
 from minitune.data.preferences import check_labels
 from minitune.data.prepare import Preparer, SourceFiles
@@ -28,6 +29,7 @@ from minitune.data.questions import ROW_HASH, PromptFormat
 from minitune.data.report import report
 from minitune.data.rows.numbers import LABEL, NumericColumns
 from minitune.errors import RunError, UserError, first_line, logger
+from minitune.image_ids import text_ids
 from minitune.io.progress import progress
 
 OWN_NUMBERS = {"labels": [LABEL], "prompts": [ROW_HASH]}  # what a form of row adds to `Example.columns`
@@ -51,6 +53,11 @@ class Dataset:
     def parts(self) -> list[Examples]:
         """The training examples, and the held-out ones if there are any."""
         return [self.train, self.eval] if self.eval else [self.train]
+
+    @property
+    def images(self) -> list[Image]:
+        """Each distinct one."""
+        return list({image.key: image for part in self.parts if part.images for image in part.images.images}.values())
 
 
 @dataclass(frozen=True)
@@ -99,6 +106,8 @@ def load_dataset(
     train = _repeated(train, [source.repeat for source in as_sources(config.train)], seed)
     if config.weight is not None:
         _check_weights(config.weight, train, held_out)
+    if config.images and not train.images:
+        raise UserError(f"data.images is {config.images}, and no row of data.train has an image there. Check its name.")
     if form == "labels":
         check_labels(train.numbers(LABEL))
 
@@ -155,7 +164,7 @@ class RowEncoder:
         if not examples:
             raise UserError(f"{notes.first_left_out} No example is left.")
         for example in examples:
-            self.encoder.check_in_vocabulary(int(example.tokens.max()), example.source)
+            self.encoder.check_in_vocabulary(int(text_ids(example.tokens).max()), example.source)
         self.prompt_format = self.prompt_format or preparer.prompt_format
 
         # Each note once, unless a row is left out: the examples are then out of step with the rows.
@@ -187,7 +196,7 @@ def _load(key: str, config: DataConfig, encoder: Encoder, wanted: Wanted) -> Exa
     wanted = replace(wanted, with_rows=wanted.with_rows or wanted.form == "prompts")
     sources = find_sources(key, config)
     folder = entry_folder(_fingerprint(sources, encoder, wanted))
-    examples = open_cache(folder) or _prepare(key, sources, encoder, wanted, folder)
+    examples = open_cache(folder, encoder.images) or _prepare(key, sources, encoder, wanted, folder)
     encoder.check_in_vocabulary(*examples.about["largest"])
     if key == "data.eval" and isinstance(config.eval, str | tuple) and len(sources) > 1:
         examples.source_names = _short_names(as_sources(config.eval))
@@ -232,9 +241,10 @@ def _prepare(key: str, sources: list[SourceFiles], encoder: Encoder, wanted: Wan
             "taken_columns": sorted(preparer.taken_columns),
         }
 
+    number_names = sorted({*wanted.numbers.names, *OWN_NUMBERS.get(wanted.form, ())})
     stream = progress(examples(), f"tokenising {key}", unit=" examples", delay=2)
     try:
-        return write_cache(folder, stream, sorted({*wanted.numbers.names, *OWN_NUMBERS.get(wanted.form, ())}), finish)
+        return write_cache(folder, stream, number_names, finish, encoder.images)
     except OSError as error:
         raise RunError(
             f"{key} could not be prepared in {folder.parent} ({first_line(error)}). "
@@ -251,6 +261,8 @@ def _fingerprint(sources: list[SourceFiles], encoder: Encoder, wanted: Wanted) -
         facts.append([(file.name, file.version) for file in source.files])
         facts += [source.limit, replace(source.config, weight=None), source.borrowed]
     facts += [sorted(tokenizer.files), tokenizer.requested, metadata.version("tokenizers")]
+    if encoder.images:  # a path in rows from memory starts at the working folder
+        facts += [encoder.images.facts, Path.cwd()]
     if template is not None:
         facts += [template.source, template.sample, metadata.version("minijinja")]  # the sample has any date
         if template.tool_use is not None and "strftime_now" in template.tool_use[0]:

@@ -15,6 +15,9 @@ import numpy as np
 from minitune.batch import Example
 from minitune.config import DataConfig
 from minitune.data.chat import Branch, ChatWriter
+from minitune.data.images.files import Image
+from minitune.data.images.in_chats import images_in, with_image_ids
+from minitune.data.images.table import ImageTable
 from minitune.data.messages import Chat, Text
 from minitune.data.notes import Notes
 from minitune.data.pieces import CONTEXT, PieceEncoder
@@ -37,6 +40,7 @@ class Rendered:
     adds_eos: bool = False
     is_kept_whole: bool = False  # however long it is
     variables: dict[str, Any] = field(default_factory=dict)  # that the row gave the template, or that its answer needed
+    images: list[Image] = field(default_factory=list)
 
 
 class Encoder:
@@ -49,11 +53,15 @@ class Encoder:
         now: datetime | None = None,
         vocab: int = sys.maxsize,
         max_positions: int = sys.maxsize,
+        images: ImageTable | None = None,
     ) -> None:
         """`now` is the date that a template may write. `vocab` is the number of rows in the model's embedding."""
         self.config = config
         self.tokenizer = tokenizer
         self.template = choose_template(config, tokenizer, now or datetime.now())
+        self.images = images
+        if self.template:
+            self.template.images = images
         self.vocab = vocab
         self.max_length = max_positions if config.max_length == "auto" else config.max_length
         self.pieces = PieceEncoder(tokenizer, self.template.any_marker if self.template else None)
@@ -74,9 +82,12 @@ class Encoder:
         writer = self.writer(conversation, source, notes)
         if writer.template.stop_token is None:
             writer.template.note(source, "ends an answer with no token that a server stops at", notes)
+        images = self.images_in(conversation)
         if self.config.earlier_reasoning == "drop" or self.config.supervise == "all":
-            return Rendered([writer.sequence()], source, variables=writer.variables)
-        return Rendered(writer.branches(self.is_too_long), source, may_split=True, variables=writer.variables)
+            return Rendered([writer.sequence()], source, variables=writer.variables, images=images)
+        return Rendered(
+            writer.branches(self.is_too_long), source, may_split=True, variables=writer.variables, images=images
+        )
 
     def render_judged(self, answers: Sequence[Chat | Text], source: str, notes: Notes) -> list[Rendered]:
         """A pair's two answers, or a labelled one. Each is scored as one sequence, and both follow the same prompt."""
@@ -107,13 +118,18 @@ class Encoder:
         """What a model goes on from."""
         if isinstance(conversation, Chat):
             text = self.writer(conversation, source, notes).prompt()
-            return Rendered([Branch(text, [])], source, variables=conversation.variables)
+            return Rendered(
+                [Branch(text, [])], source, variables=conversation.variables, images=self.images_in(conversation)
+            )
         text = self._without_answers_space(conversation) if conversation.prompt else conversation.answer
         return Rendered([Branch(text, [])], source, adds_bos=True)
 
     def writer(self, chat: Chat, source: str, notes: Notes) -> ChatWriter:
         assert self.template is not None
         return ChatWriter(self.template, chat, source, notes)
+
+    def images_in(self, chat: Chat) -> list[Image]:
+        return images_in(chat.messages, self.images) if self.images else []
 
     def _render_text(self, row: Text, source: str) -> Rendered:
         eos = self.tokenizer.named.get("eos_token")
@@ -173,6 +189,8 @@ class Encoder:
         for start, end in answers:
             supervised[len(bos) + start : len(bos) + end] = True
         supervised[len(tokens) - len(eos) :] = True
+        if self.images and row.images:
+            return Example(with_image_ids(tokens, row.images, self.images, tokenizer), supervised, row.source)
         return Example(tokens, supervised, row.source)
 
     def check_in_vocabulary(self, token: int, source: str) -> None:

@@ -20,6 +20,7 @@ from minitune.data.messages import Text
 from minitune.data.notes import Notes
 from minitune.data.pieces import SPARE
 from minitune.errors import UserError
+from minitune.image_ids import is_image
 
 
 class Lengths:
@@ -85,7 +86,7 @@ class Lengths:
             start += len(body) - 1
 
     def _as_learned(self, branch: Example) -> Example:
-        return replace(branch, supervised=np.ones_like(branch.supervised)) if self.learns_all else branch
+        return replace(branch, supervised=~is_image(branch.tokens)) if self.learns_all else branch
 
     def _length_of_whole_turns(self, branch: Example) -> int:
         if len(branch) <= self.limit:

@@ -1,6 +1,7 @@
 """What every row becomes, whatever its format: a chat, or a text that goes through no template.
 
 A message is {role, content}, and its content is always text. Reasoning is in that text, between <think> tags.
+An image is in it too, as a mark: its name, and then its file's hash, between two characters that are in no real text.
 A message may also have:
 
     tool_calls           [{id, type, function: {name, arguments}}], with the arguments as an object
@@ -10,12 +11,15 @@ A message may also have:
 """
 
 import json
+import re
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 Message = dict[str, Any]
 THINK = "<think>"
 END_THINK = "</think>"
+IMAGE_MARK = re.compile("\ufdd2([^\ufdd2\ufdd3]*)\ufdd3")
+IMAGE_MARKER = "<image>"  # how people write one
 
 
 @dataclass
@@ -68,6 +72,10 @@ class Row:
         stored = json.loads(text)
         conversations = [Chat(**one) if "messages" in one else Text(**one) for one in stored.pop("conversations")]
         return cls(conversations, **stored)
+
+
+def image_mark(name: str) -> str:
+    return f"\ufdd2{name}\ufdd3"
 
 
 def as_context(messages: list[Message]) -> list[Message]:

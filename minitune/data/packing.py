@@ -24,6 +24,7 @@ import torch
 from numpy.typing import NDArray
 
 from minitune.batch import Batch, Branches, Columns, Example, Segments
+from minitune.image_ids import is_image, positions_of, text_ids
 
 Tokens = NDArray[np.int32]
 ALIGN = 16  # tensor cores want a multiple of this many tokens
@@ -145,12 +146,12 @@ def collate(trees: Trees, packing: Packing) -> Batch:
     positions = np.empty(n_tokens + padding, dtype=np.int64)
     for sequence, its_indices in zip(sequences, indices, strict=True):
         tokens[its_indices] = sequence
-        positions[its_indices] = np.arange(len(sequence))
+        positions[its_indices] = positions_of(sequence)  # 0, 1, 2, ...
 
     segments = _segments(indices, own_lengths)
     logits_indices = _concatenate(predictors)
     return Batch(
-        tokens=torch.from_numpy(tokens),
+        tokens=torch.from_numpy(text_ids(tokens)),
         positions=torch.from_numpy(positions),
         segments=segments,
         last_block_segments=_last_block_segments(segments, logits_indices) if packing.skip else segments,
@@ -159,6 +160,7 @@ def collate(trees: Trees, packing: Packing) -> Batch:
         owners=_concatenate(owners),
         n_examples=len(trees),
         branches=Branches.of([len(own) for own in targets]),
+        image_ids=tokens if is_image(tokens).any() else None,
     )
 
 

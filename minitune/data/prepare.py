@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import chain, pairwise
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -96,17 +97,19 @@ class Preparer:
                 configs = [source.config, *(config for _, config in source.borrowed)]
                 usable = set(token_rows.COLUMNS).union(*(self._reader(config).usable_columns for config in configs))
                 records = read_records(file, usable, self.notes, source.config.encoding)
-                yield from self.of_records(file.name, _at_most(records, end - self.n_rows), source)
+                yield from self.of_records(file.name, _at_most(records, end - self.n_rows), source, file.folder)
 
     def of_records(
-        self, name: str, records: Iterator[Record], source: SourceFiles
+        self, name: str, records: Iterator[Record], source: SourceFiles, folder: Path = Path()
     ) -> Iterator[tuple[Example, list[int]]]:
+        """`folder` is where an image's path starts."""
         first, records = peek_records(records)
         if not first:
             as_error = f"{name}:1: the file is empty, or has only a header. Add rows."
             self.notes.left_out(name, "the file has no rows.", as_error)
             return
         reader = self._begin_file(name, first, source)
+        reader.folder = folder
         drafts = (draft for record in records for draft in self._read_or_skip(reader, record, name))
         for draft in self._tokenised_ahead(_batches(drafts)):
             hashes = token_prompt_hashes(draft.tokens) if draft.tokens else prompt_hashes(draft.row, self.form)

@@ -98,7 +98,7 @@ def _as_json(example: Example, tokenizer: Tokenizer, form: str) -> dict[str, Any
 
 
 def _branch_as_json(branch: Example, tokenizer: Tokenizer) -> dict[str, Any]:
-    tokens = branch.tokens.tolist()
+    tokens = tokenizer.with_placeholders(branch.tokens.tolist())
     supervised = [text for text, is_supervised in spans(branch, tokenizer) if is_supervised]
     return {"text": tokenizer.decode(tokens), "tokens": tokens, "supervised": supervised}
 

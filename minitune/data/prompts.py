@@ -1,6 +1,6 @@
 """What a user asks -> the tokens that the model saw before an answer in training: same wrapping, same system turn."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -22,6 +22,8 @@ from minitune.errors import UserError, logger
 
 Prompt = str | list[dict[str, Any]] | Columns  # a text, a chat's messages, or a row
 Tools = list[dict[str, Any]]
+Images = Sequence[Any]  # each a path, a file's bytes, a data URL or a Pillow image
+GIVEN_IMAGES = "given_images"  # the column that they are put in
 
 
 class FileRow(NamedTuple):
@@ -60,7 +62,12 @@ class Prompts:
         return self.question(prompt, columns, tools=tools).tokens
 
     def question(
-        self, prompt: Prompt, columns: Columns | None = None, strict: bool = False, tools: Tools | None = None
+        self,
+        prompt: Prompt,
+        columns: Columns | None = None,
+        strict: bool = False,
+        tools: Tools | None = None,
+        images: Images = (),
     ) -> Question:
         """A text is wrapped, and a row is read as a file's is. Messages are taken as they are, but for the system turn.
 
@@ -69,13 +76,15 @@ class Prompts:
         columns = columns or {}
         self.typed.check(columns)
         if isinstance(prompt, Mapping):
-            return self._of_row(prompt, columns, tools)
+            return self._of_row(prompt, columns, tools, images)
         if not isinstance(prompt, str):
-            return self.of_messages(prompt, columns, tools)
+            return self.of_messages(prompt, columns, tools, images)
 
         text, row = self.wrap(prompt, columns, strict)
         if self.is_chat:
-            return self.of_messages([{"role": "user", "content": text}], row, tools)
+            return self.of_messages([{"role": "user", "content": text}], row, tools, images)
+        if images:
+            raise UserError("an image needs a chat template, and this prompt goes through none. Leave it out.")
         return self._asked(Row([Text("", prompt) if self.is_plain else Text(text, "")]), TYPED, tools)
 
     def wrap(self, text: str, columns: Columns, strict: bool = False) -> tuple[str, Columns]:
@@ -96,13 +105,15 @@ class Prompts:
             return text + "\n\n", row  # as Alpaca's rows get
         return text, row
 
-    def of_messages(self, messages: list[dict[str, Any]], row: Columns, tools: Tools | None = None) -> Question:
+    def of_messages(
+        self, messages: list[dict[str, Any]], row: Columns, tools: Tools | None = None, images: Images = ()
+    ) -> Question:
         """`row` fills data.system."""
         record = Record(1, {"messages": messages, "system": self.typed.system(row)})
         reader = self._reader(replace(self.without_mapping, system=None))
-        return self._question(reader, Cells(record, TYPED, Notes()), tools)
+        return self._typed_question(reader, record, tools, images)
 
-    def _of_row(self, row: Columns, columns: Columns, tools: Tools | None) -> Question:
+    def _of_row(self, row: Columns, columns: Columns, tools: Tools | None, images: Images) -> Question:
         if not row or not all(isinstance(name, str) for name in row):
             raise UserError('a dict as the prompt gives columns by name, as in {"question": "Why?"}.')
         record = _with_columns(Record(1, dict(row)), columns)
@@ -112,6 +123,12 @@ class Prompts:
         if "system" in reader.mapping:
             record = _with_columns(record, self.typed.empty_system_columns(record.columns))
         reader.begin_file(TYPED, [record])
+        return self._typed_question(reader, record, tools, images)
+
+    def _typed_question(self, reader: RowReader, record: Record, tools: Tools | None, images: Images) -> Question:
+        if images:
+            reader.image_column = GIVEN_IMAGES
+            record = _with_columns(record, {GIVEN_IMAGES: images})
         return self._question(reader, Cells(record, TYPED, Notes()), tools)
 
     def of_file(self, path: str, columns: Columns | None = None, tools: Tools | None = None) -> Iterator[FileRow]:
@@ -142,6 +159,7 @@ class Prompts:
         first = [_with_columns(record, columns) for record in first]
         reader = self._reader_for(first)
         reader.begin_file(f"{file.name}:{first[0].line}", first)
+        reader.folder = file.folder
         prompt_columns = reader.prompt_columns()
         for record in records:
             cells = Cells(_with_columns(record, columns), f"{file.name}:{record.line}", notes)

@@ -11,7 +11,7 @@ import numpy as np
 from minitune.batch import Example
 from minitune.data.cache import Examples
 from minitune.data.encoder import Encoder
-from minitune.data.messages import Chat, Message, Row, Text, as_context
+from minitune.data.messages import IMAGE_MARK, IMAGE_MARKER, Chat, Message, Row, Text, as_context
 from minitune.data.notes import Notes
 from minitune.data.rows.numbers import LABEL
 from minitune.errors import UserError, counted, logger
@@ -48,10 +48,9 @@ class Question:
         prompt: str | list[Message]
         if isinstance(conversation, Text):
             prompt = conversation.prompt or conversation.answer
-        elif row.prompt_is_text:
-            prompt = conversation.messages[-1]["content"]
         else:
-            prompt = [{key: value for key, value in turn.items() if key != "weight"} for turn in conversation.messages]
+            turns = list(map(as_told, conversation.messages))
+            prompt = turns[-1]["content"] if row.prompt_is_text else turns
         tools = conversation.tools if isinstance(conversation, Chat) else None
         return cls(source, tokens, prompt, row.expected, row.columns, row.n_calls, tools, conversation)
 
@@ -65,6 +64,12 @@ class Question:
         """48 bits, which a float holds exactly."""
         told = json.dumps([self.prompt, self.expected, self.columns], default=str)
         return float(int.from_bytes(hashlib.blake2b(told.encode(), digest_size=6).digest()))
+
+
+def as_told(turn: Message) -> Message:
+    """To a scorer."""
+    told = {key: value for key, value in turn.items() if key != "weight"}
+    return told | {"content": IMAGE_MARK.sub(IMAGE_MARKER, turn["content"])}
 
 
 def prompts_of(row: Row, encoder: Encoder, source: str, last_only: bool = False) -> Iterator[Row]:

@@ -32,6 +32,9 @@ def describe(name: str, examples: Examples, with_notes: bool, sources: Sequence[
     shortest, p50, p90, p99, longest = percentiles.astype(int).tolist()
     yield f"  lengths: shortest {shortest:,}, p50 {p50:,}, p90 {p90:,}, p99 {p99:,}, longest {longest:,}"
     yield from _report_branches(examples)
+    if with_notes and examples.images and examples.images.images:
+        sizes = list(map(examples.images.table.processor.n_tokens, examples.images.images))
+        yield f"  images: {len(sizes):,} different, of up to {max(sizes):,} tokens (see data.max_image_tokens)"
     unrepeated = examples.at(np.unique(examples.places()))  # without those that `repeat` made
     yield from _report_duplicates(unrepeated)
 

@@ -39,7 +39,7 @@ class RewardEncoder(Encoder):
             return Rendered([Branch(branch.text, [])], source, adds_bos=True, adds_eos=True)
         writer = self.writer(conversation, source, notes)
         text = writer.template.render(replace(writer.chat, messages=writer.handed_over), source)
-        return Rendered([Branch(text, [])], source)
+        return Rendered([Branch(text, [])], source, images=self.images_in(conversation))
 
     def _example(self, ids: list[int], answers: list[tuple[int, int]], row: Rendered) -> Example:
         tokens = super()._example(ids, answers, row).tokens

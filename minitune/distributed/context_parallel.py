@@ -26,6 +26,8 @@ from minitune.hardware import is_traced, to_device
 from minitune.models.forks import is_ours
 from minitune.models.spec import Spec
 
+NO_IMAGES = "train.context_parallel cannot split an example that has an image. Set it to 1."
+
 
 @dataclass(frozen=True)
 class ContextGroup:
@@ -45,6 +47,8 @@ class ContextGroup:
         """The same batch, with this rank's `part` of it."""
         if self.size == 1:
             return batch
+        if batch.image_ids is not None:
+            raise UserError(NO_IMAGES)
         n_tokens = len(batch.tokens) // self.size
         places = torch.nonzero(batch.logits_indices // n_tokens == self.rank)[:, 0]
         segments = replace(batch.segments, group=self)

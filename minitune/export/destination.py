@@ -19,7 +19,8 @@ from minitune.errors import RunError, UserError, first_line, logger
 from minitune.io.atomic import PARTIAL, discard, flush, remedy
 from minitune.io.files import read_json
 from minitune.store import prompt_settings
-from minitune.weights.model_config import PROCESSOR_FILES, code_files
+from minitune.weights.image_settings import PROCESSOR_FILES
+from minitune.weights.model_config import code_files
 
 CONFIG = "config.json"
 CARD = "README.md"

@@ -22,7 +22,8 @@ from minitune.io.progress import ProgressBar
 from minitune.store.files import RunFiles
 from minitune.store.origin import Origin
 from minitune.store.prompt_settings import write_prompt_settings
-from minitune.weights.model_config import processor_files, write_model_config
+from minitune.weights.image_settings import fetch_processor
+from minitune.weights.model_config import write_model_config
 from minitune.weights.source import ModelSource
 from minitune.weights.write import LazyTensors, write_files
 
@@ -37,7 +38,7 @@ def export(origin: Origin, prompts: Prompts, stops: list[int], to: Path, base: s
     destination.check_room(sum(slot.nbytes for slot in tensors.slots.values()))
     _find_sentencepiece(origin)
     if source.spec.multimodal:
-        processor_files(source.files)
+        fetch_processor(source.files)
 
     bar = ProgressBar("merging", len(tensors.slots), unit="tensor")
 
@@ -49,6 +50,7 @@ def export(origin: Origin, prompts: Prompts, stops: list[int], to: Path, base: s
         write_files(folder, tensors.slots, fetch)
         merger.check_base()
         write_model_config(folder, merger.model, source.files, source.tokenizer.bos, stops)
+        source.save_processor(folder)
         save_tokenizer(folder, source.tokenizer, template, defaults=prompts.variables)
         write_text(folder / CARD, model_card(origin, prompts, stops, base))
         config = source.config

@@ -58,7 +58,7 @@ class PrefixReader:
         self.cache = cache = None  # before the next takes its memory
         self.prefix = prefix = Prefix(shared.astype(np.int64), None)
         self.cache = cache = KVCache(SLOTS, 1 + room // SLOTS, [prefix], self.ranks.device, is_long)
-        span = Span(prefix.tokens, cache.rows_of(prefix), cache.state_after[None], cache.state_after[prefix])
+        span = Span(prefix.tokens, 0, cache.rows_of(prefix), cache.state_after[None], cache.state_after[prefix])
         prefill(forward, [span] if len(shared) else [], cache, self.pass_tokens)
         return cache
 
@@ -82,12 +82,13 @@ class PrefixReader:
         spans: list[Span] = []
         used = 0
         for text in texts:
-            own = text.tokens[len(self.prefix.tokens) : -1].astype(np.int64)
+            whole = text.tokens[:-1].astype(np.int64)
+            own = whole[len(self.prefix.tokens) :]
             if spans and (len(spans) == SLOTS or used + len(own) > self.pass_tokens):
                 yield spans
                 spans, used = [], 0
             rows = np.concatenate([cache.rows_of(self.prefix), used + np.arange(len(own))])
-            spans.append(Span(own, rows, cache.state_after[self.prefix], len(spans)))
+            spans.append(Span(whole, len(self.prefix.tokens), rows, cache.state_after[self.prefix], len(spans)))
             used += len(own)
         yield spans
 

@@ -20,6 +20,7 @@ from minitune.errors import RunError, UserError, logger
 from minitune.frozen.model import PASS_TOKENS, FrozenModel
 from minitune.frozen.prefix_reader import PrefixReader
 from minitune.frozen.stored_states import StoredStates, key_of
+from minitune.image_ids import is_image
 from minitune.layers.head import adapter_on
 from minitune.models.context import Cache
 from minitune.models.decoder import Decoder
@@ -40,9 +41,13 @@ class Teacher:
         self.context = settings.context
         self.encoder = encoder
         self.frozen = None
+        self.student = student
         if settings.teacher is not None:
             quantize = [] if settings.quantize == "auto" else [f"model.quantize={settings.quantize}"]
-            self.frozen = FrozenModel("distill.teacher", settings.teacher, student.config, quantize)
+            sizes = f"data.max_image_tokens={student.config.data.max_image_tokens}"
+            self.frozen = FrozenModel("distill.teacher", settings.teacher, student.config, [*quantize, sizes])
+            self._own_images = self.frozen.source.images
+            self.frozen.source.images = student.images  # which gives the examples their ids
             if encoder:
                 _check_suits(self.frozen, student, encoder, settings.on_policy)
         elif self.context is None:
@@ -82,6 +87,15 @@ class Teacher:
 
     # For a run.
 
+    def check_sees_as_student(self) -> None:
+        if self.frozen is None or self.student.images is None:
+            return
+        if not (self._own_images and self._own_images.processor.is_like(self.student.images.processor)):
+            raise UserError(
+                f"distill.teacher: the data has images, and {self.frozen.name} does not take them as the student does. "
+                f"To distil it offline, run `minitune generate {self.frozen.name} --file ... --to ...`, and then SFT."
+            )
+
     def load(self, ranks: Ranks) -> None:
         if self.frozen and self.head is None:
             self.frozen.load(ranks)
@@ -100,6 +114,8 @@ class Teacher:
         """For each example, those of all its branches. A teacher that is the student needs its `policy`."""
         scorer = self.frozen or policy
         assert scorer is not None and scorer.ranks is not None
+        if any(is_image(example.tokens).any() for example in examples):
+            self.check_sees_as_student()
         if self.context is None:
             found = scorer.score([self._in_vocabulary(example) for example in examples], self._of_branches)
         else:
@@ -136,7 +152,8 @@ class Teacher:
 
     def _in_vocabulary(self, example: Example) -> Example:
         """A student can draw a row of its padding, which the teacher may lack."""
-        return replace(example, tokens=np.minimum(example.tokens, self.spec.vocab + self.spec.extra_tokens - 1))
+        known = np.minimum(example.tokens, self.spec.vocab + self.spec.extra_tokens - 1)
+        return replace(example, tokens=np.where(is_image(example.tokens), example.tokens, known))
 
 
 def _blocks(examples: Iterable[Example]) -> Iterator[list[Example]]:

@@ -10,7 +10,8 @@ from typing import Any
 from tqdm import tqdm
 
 from minitune.data.files.record import folded
-from minitune.data.prompts import Tools
+from minitune.data.messages import Chat
+from minitune.data.prompts import Images, Tools
 from minitune.data.questions import Question
 from minitune.data.typed_columns import Columns
 from minitune.errors import UserError, counted, first_line, logger, printable
@@ -34,6 +35,7 @@ class Options:
     tools: Tools | None = None
     to: Path | None = None  # where a file's answers go, in place of stdout
     overwrite: bool = False
+    images: Images = ()
 
     @property
     def stages(self) -> list[Stage]:
@@ -44,15 +46,18 @@ def generate(model: Model, prompt: str | None, file: str | None, column_flags: S
     """Answers the file, or the prompt, or the columns if they are a whole prompt. With none of those, it is a chat."""
     if model.agent and options.tools:
         raise UserError("--tools lists tools that are not run, and this model has grpo.tools. Leave one out.")
+    if file is not None and options.images:
+        raise UserError("--image goes with --prompt or a chat. Give the rows of --file a column of images.")
     columns: Columns = {}
     for flag in column_flags:
         columns = _with_column(model, columns, flag)
     if file is not None:
         answer_file(model, file, columns, options)
     elif prompt is not None:
-        respond(model, model.prompts.question(prompt, columns, strict=True, tools=options.tools), columns, options)
+        question = model.prompts.question(prompt, columns, strict=True, tools=options.tools, images=options.images)
+        respond(model, question, columns, options)
     elif model.prompts.typed.fill_the_prompt(columns):
-        respond(model, model.prompts.question(columns, tools=options.tools), columns, options)
+        respond(model, model.prompts.question(columns, tools=options.tools, images=options.images), columns, options)
     else:
         chat(model, columns, options)
 
@@ -140,16 +145,19 @@ def chat(model: Model, columns: Columns, options: Options) -> None:
             columns = _set_in_chat(model, columns, line.removeprefix("/column "))
         elif prompts.is_chat:
             text, row = prompts.wrap(line, columns)
-            question = {"role": "user", "content": text}
-            asked = prompts.of_messages([*messages, question], row, options.tools)
+            images = () if messages else options.images
+            asked = prompts.of_messages([*messages, {"role": "user", "content": text}], row, options.tools, images)
             reply = respond(model, asked, row, options, environment)
             if isinstance(reply, Transcript):
                 messages = [turn for turn in reply.history if turn["role"] != "system"]
                 environment = reply.environment
             elif reply.answer and not model.labels:  # a classifier takes each line alone
-                messages += [question, {"role": "assistant", "content": reply.content}]
+                assert isinstance(asked.conversation, Chat)
+                messages += [asked.conversation.messages[-1], {"role": "assistant", "content": reply.content}]
         else:
-            respond(model, prompts.question(line, columns, tools=options.tools), columns, options)
+            respond(
+                model, prompts.question(line, columns, tools=options.tools, images=options.images), columns, options
+            )
 
 
 def _set_in_chat(model: Model, columns: Columns, flag: str) -> Columns:

@@ -18,7 +18,7 @@ from minitune.config import DataConfig, Source
 from minitune.data.cache import Examples
 from minitune.data.dataset import load_for, load_held_out
 from minitune.data.files.in_memory import write_rows
-from minitune.data.prompts import Prompt, Prompts, Tools
+from minitune.data.prompts import Images, Prompt, Prompts, Tools
 from minitune.data.questions import Question, find_questions
 from minitune.data.report import describe
 from minitune.data.typed_columns import Columns
@@ -28,6 +28,7 @@ from minitune.export.folder import export
 from minitune.export.gguf.options import Options, choose_type
 from minitune.frozen.reward_scorer import RewardScorer, open_reward_models
 from minitune.hardware import Hardware, detect
+from minitune.image_ids import is_image
 from minitune.inference.scores import Scores, score
 from minitune.io.process import raising_on_signals
 from minitune.models.reward_model import WRITES_NO_TEXT
@@ -83,6 +84,7 @@ class Model:
         *,
         columns: Columns | None = None,
         tools: Tools | None = None,
+        images: Images = (),
         base: bool = False,
         **sampling: Any,
     ) -> Iterator[str]:
@@ -90,7 +92,7 @@ class Model:
 
         `columns` are those of data.prompt and data.system, by name.
         """
-        question = self.prompts.question(prompt, columns, tools=tools)
+        (question,) = self.questions([prompt], columns, tools, images)
         return self.stream_from(question, Sampling(**sampling), "base" if base else "tuned")
 
     def generate_many(
@@ -99,21 +101,24 @@ class Model:
         *,
         columns: Columns | None = None,
         tools: Tools | None = None,
+        images: Images = (),
         base: bool = False,
         log_probabilities: bool = False,
         **sampling: Any,
     ) -> list[Any]:
         """An answer to each, written together. With `log_probabilities`, each is a pair: the text, and its tokens'."""
-        if self.labels and not log_probabilities:
-            return [label for label, _ in self.classify(prompts, columns=columns, tools=tools, base=base)]
-        if self.agent and not log_probabilities:
-            return [episode.answer for episode in self.episodes(prompts, columns=columns, base=base, **sampling)]
-        encoded = [question.tokens for question in self._questions(prompts, columns, tools)]
         settings = Sampling(**sampling)
+        stage: Stage = "base" if base else "tuned"
+        questions = self.questions(prompts, columns, tools, images)
+        if self.labels and not log_probabilities:
+            return [choice.label for choice in self.choose_labels(questions, stage)]
+        if self.agent and not log_probabilities:
+            return [episode.answer for episode in self.play(questions, settings, stage)]
+        encoded = [question.tokens for question in questions]
         if not encoded:  # so that no weight is read
             return []
         drawn: list[list[Drawn]] = [[] for _ in encoded]
-        for one in self.write(encoded, settings, "base" if base else "tuned"):
+        for one in self.write(encoded, settings, stage):
             drawn[one.sequence].append(one)
         texts = [self.text_of(prompt, [one.token for one in own]) for prompt, own in zip(encoded, drawn, strict=True)]
         if not log_probabilities:
@@ -124,10 +129,7 @@ class Model:
         self, prompts: Iterable[Prompt], *, columns: Columns | None = None, base: bool = False, **sampling: Any
     ) -> list[Transcript]:
         """An agent's, one for each prompt. Each has its `messages`, its `ending` and its `answer`."""
-        questions = [
-            replace(one, columns={**(columns or {}), **one.columns}) for one in self._questions(prompts, columns, None)
-        ]
-        return self.play(questions, Sampling(**sampling), "base" if base else "tuned")
+        return self.play(self.questions(prompts, columns), Sampling(**sampling), "base" if base else "tuned")
 
     def classify(
         self,
@@ -138,7 +140,7 @@ class Model:
         base: bool = False,
     ) -> list[tuple[str, float]]:
         """For each prompt, the likeliest of eval.labels, and its confidence."""
-        choices = self.choose_labels(self._questions(prompts, columns, tools), "base" if base else "tuned")
+        choices = self.choose_labels(self.questions(prompts, columns, tools), "base" if base else "tuned")
         return [(choice.label, choice.confidence) for choice in choices]
 
     def full_prompt(self, prompt: Prompt, *, columns: Columns | None = None, tools: Tools | None = None) -> str:
@@ -204,6 +206,17 @@ class Model:
         return to
 
     # What the commands call.
+
+    def questions(
+        self, prompts: Iterable[Prompt], columns: Columns | None, tools: Tools | None = None, images: Images = ()
+    ) -> list[Question]:
+        """Each keeps its columns, for an environment's `reset`."""
+        if isinstance(prompts, str | Mapping):
+            raise UserError("generate_many and classify take a list of prompts. For one, call generate.")
+        if self.agent and tools:
+            raise UserError("`tools` lists tools that are not run, and this model has grpo.tools. Leave one out.")
+        asked = [self.prompts.question(prompt, columns, tools=tools, images=images) for prompt in prompts]
+        return [replace(question, columns={**(columns or {}), **question.columns}) for question in asked]
 
     def held_out(self, file: str | Path | None, with_rows: bool = False) -> Examples:
         examples = self._examples(file, with_rows)
@@ -360,11 +373,6 @@ class Model:
         scorers = find_scorers(key, names, {**functions, **self._reward_models}, code=self._code)
         return scorers + self.agent.toolbox.scorers if self.agent else scorers
 
-    def _questions(self, prompts: Iterable[Prompt], columns: Columns | None, tools: Tools | None) -> list[Question]:
-        if isinstance(prompts, str | Mapping):
-            raise UserError("generate_many and classify take a list of prompts. For one, call generate.")
-        return [self.prompts.question(prompt, columns, tools=tools) for prompt in prompts]
-
     def _examples(self, file: str | Path | None, with_rows: bool = False) -> Examples:
         manifest = self.origin.manifest
         columns = manifest.columns if manifest else []
@@ -391,7 +399,7 @@ class Model:
         except (UserError, RunError) as error:
             logger.warning(f"The run's examples cannot be read, so the check uses a made-up text. {error}")
             return []
-        return (branch for example in examples for branch in example.branches)
+        return (branch for example in examples for branch in example.branches if not is_image(branch.tokens).any())
 
     def _settings_to_score(self, file: str | Path | None) -> DataConfig:
         settings = self.config.data

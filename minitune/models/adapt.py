@@ -17,6 +17,7 @@ from minitune.layers.head import EmbeddingLoRA, Head, HeadLoRA, TokenLoRA
 from minitune.layers.linear import Linear
 from minitune.layers.lora import LoRA
 from minitune.models.decoder import Decoder
+from minitune.models.vision import TOWER
 from minitune.ops.edits import is_edited
 from minitune.ops.mxfp4 import MXFP4_BLOCK
 from minitune.ops.nf4 import BLOCK, NF4Weight
@@ -85,7 +86,7 @@ def set_storage(model: Decoder, nf4: bool, fp8: bool = False, mxfp4: bool = Fals
     for parameter in model.parameters():
         if not parameter.requires_grad:
             parameter.data = parameter.data.to(model.dtype)
-    linears = without_routers(model.linears())
+    linears = {name: linear for name, linear in without_routers(model.linears()).items() if not TOWER.match(name)}
     for linear in linears.values():
         linear.fp8 = fp8
     projections = grouped_projections(model) if nf4 or mxfp4 else []
@@ -119,7 +120,9 @@ def choose_layers(model: Decoder, targets: str | Sequence[str]) -> list[str]:
     for target in targets:
         if target in ("lm_head", model.names.embedding):
             raise UserError(f"lora.targets: {target} takes no adapter. To train it, move it to lora.also_train.")
-    return matching("lora.targets", with_joined_names(targets, model.linears()), model.linears())
+    in_tower = [name for name in model.linears() if TOWER.match(name)]  # model.train_vision asks for all of those
+    in_decoder = [name for name in model.linears() if not TOWER.match(name)]
+    return matching("lora.targets", with_joined_names(targets, in_decoder), in_decoder) + in_tower
 
 
 def check_layers(model: Decoder, names: list[str], modules: Mapping[str, nn.Module]) -> None:

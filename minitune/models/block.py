@@ -78,6 +78,8 @@ class Attention(nn.Module):
         k, v = context.update_kv_cache(self, k, v)  # only while generating
 
         heads = attention(q, k, v, context.segments, self.score_scale(), self.backend, self.window)
+        if context.images:
+            heads = context.images.attend_both_ways(heads, q, k, v, context.segments, self.score_scale(), self.window)
         (output,) = project(heads.flatten(1), [self.o_proj])
         return output
 

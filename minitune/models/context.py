@@ -42,6 +42,7 @@ class Context:
     chunk_mlp: bool
     kv_cache: Cache | None  # only while generating
     group_sizes: dict[nn.Module, list[list[int]]] = field(default_factory=dict)  # what layers of experts counted
+    images: Any = None  # if the batch has any: see vision/placing.py
     shared: Mapping[str, Any] = field(default_factory=dict)  # from `Spec.prepare`, and from earlier blocks
 
     def query_rows(self, x: Tensor) -> Tensor:

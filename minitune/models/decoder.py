@@ -24,6 +24,8 @@ from minitune.layers.merged import MergedWeights
 from minitune.models.context import BlockOutput, Cache, Context
 from minitune.models.reference_model import CanBeReference
 from minitune.models.spec import Spec
+from minitune.models.vision import TOWER, read_vision
+from minitune.models.vision.placing import Images, PlacedImages
 from minitune.ops.backend import Backend
 from minitune.ops.edits import is_stock, reference
 from minitune.ops.loss import CHUNK_TOKENS, fused_token_losses, reference_token_losses, soft_cap
@@ -52,6 +54,8 @@ class Decoder(CanBeReference):
             trunk[self.names.blocks] = nn.ModuleList(spec.make_block(i, backend) for i in range(spec.layers))
             trunk[self.names.norm] = spec.make_final_norm(backend)
             trunk.update(spec.make_other_modules(backend))
+            if spec.has_tower:
+                trunk.update(read_vision(spec.wrapper, spec.hidden).make_modules(backend))
             self.add_module(self.names.trunk, trunk)
             self.lm_head = Head(embedding, spec.tied)
         self.embedding_rows: TokenRows | None = None  # trained embeddings for new tokens, if there are any
@@ -63,6 +67,7 @@ class Decoder(CanBeReference):
         self.offloaded = False  # those inputs wait on the host, and the MLP runs in chunks
         self.embedding_on_host = False
 
+        self.images: Images | None = None  # if it sees
         self.merged: MergedWeights | None = None  # while generating
         self._balance_losses: list[Tensor] | None = None
 
@@ -87,6 +92,8 @@ class Decoder(CanBeReference):
             return gathered
         angles = self.spec.rotary.tables(batch.positions) if self.spec.rotary else ()  # RoPE's cos and sin
         context = Context(batch, batch.segments, angles, chunk_mlp=self.offloaded, kv_cache=kv_cache)
+        if batch.image_ids is not None or self.spec.has_tower:
+            x, context = self._with_images(x, context)
         context = self.spec.prepare(context, x, self.trunk)
         host_stack = HostStack(x.device) if self.offloaded else None
         blocks = self.blocks
@@ -100,6 +107,8 @@ class Decoder(CanBeReference):
             else:
                 output = block(x, context)
             x, context = self._unpack(output, context)
+            if context.images:
+                x = context.images.add_deepstack(i, x, context.segments)
 
         # If the last block gave fewer tokens, those that are wanted are looked up among them.
         queries = context.segments.query_index
@@ -187,6 +196,17 @@ class Decoder(CanBeReference):
     def has_shortcuts(self) -> bool:
         """Whether tokens may be shared or skipped. A balance loss counts every one."""
         return not (self.backend.plain or self.spec.balance_alpha)
+
+    # Images. See vision/placing.py.
+
+    def _with_images(self, x: Tensor, context: Context) -> tuple[Tensor, Context]:
+        if context.batch.image_ids is None:
+            # Every rank must have a gradient for every trained weight, or it would fall out of step with the others.
+            unused = [p for name, p in self.named_parameters() if p.requires_grad and TOWER.match(name)]
+            return x + 0 * sum(p.flatten()[0].to(x.dtype) for p in unused if torch.is_grad_enabled()), context
+        assert self.images is not None and self.spec.rotary is not None
+        placed = PlacedImages.of(context.batch, self.images, self.trunk, x)
+        return placed.put_into(x), replace(context, images=placed, angles=placed.angles(self.spec.rotary))
 
     # Some blocks return more than their hidden states. See `BlockOutput`.
 

@@ -110,8 +110,11 @@ class Rotary:
         return self.width / 2 * math.log(self.trained_length / (2 * math.pi * turns), self.theta)
 
     def tables(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """cos and sin, [tokens, width / 2]. Always fp32: in bf16, positions 256 and 257 are one number."""
-        angles = positions.float()[:, None] * self.frequencies(positions.device)
+        """cos and sin, [tokens, width / 2]. Always fp32: in bf16, positions 256 and 257 are one number.
+
+        Under M-RoPE, a token has a position for each pair.
+        """
+        angles = positions.float().view(len(positions), -1) * self.frequencies(positions.device)
         return self.gain * angles.cos(), self.gain * angles.sin()
 
 

@@ -1,7 +1,7 @@
 """A spec describes an architecture: its sizes, read from `config.json`, and how to make its blocks."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Self
 
 from torch import Tensor, nn
@@ -59,7 +59,8 @@ class Spec(ABC):
     max_positions: int
     rotary: Rotary | None  # None where positions come from ALiBi
     logit_cap: float | None = None  # see `soft_cap` in minitune/ops/loss.py
-    multimodal: bool = False  # this is the text model of a checkpoint that has others too
+    wrapper: Fields | None = field(default=None, compare=False, repr=False)  # a multimodal checkpoint's config.json
+    has_tower: bool = False  # its vision tower is a part of the model, since that is trained
     extra_tokens: int = 0  # rows that the embedding and the head have beyond the checkpoint's `vocab`, or lack
     untied: bool = False  # the checkpoint has one matrix for both, and an adapter makes two of it
     reward_head: RewardHead | None = None  # in place of the head for tokens
@@ -88,6 +89,11 @@ class Spec(ABC):
     def prepare(self, context: Context, x: Tensor, trunk: nn.Module) -> Context:
         """Once a pass, before the blocks: the context, with whatever else they need. x is the embeddings."""
         return context
+
+    @property
+    def multimodal(self) -> bool:
+        """Whether this is the text model of a checkpoint that has others too."""
+        return self.wrapper is not None
 
     @property
     def long_after(self) -> int | None:

@@ -33,6 +33,7 @@ from minitune.store.earlier import open_source, with_base
 from minitune.training.objective import Objective, Root
 from minitune.training.objectives import choose_objective
 from minitune.training.rewards import Rewards, find_rewards
+from minitune.weights.image_features import ImageFeatures
 from minitune.weights.new_tokens import UsedTokens
 from minitune.weights.source import ModelSource
 
@@ -66,6 +67,8 @@ class PlannedModel:
                 f"Starting from {source.adapter.files.name}: rank {lora.rank}, alpha {lora.alpha:g}, "
                 f"{len(lora.targets):,} layers, and lora.dropout {lora.dropout:g}{in_full}"
             )
+        if isinstance(self.model.images, ImageFeatures):
+            self.model.images.writes = self.used_tokens is not None
         self.frozen.load(self.ranks)
         device = self.ranks.device
         load = partial(source.load, self.model, device, self.used_tokens)
@@ -141,6 +144,7 @@ def plan_for_inference(source: ModelSource, encoder: Encoder, hardware: Hardware
     """For `eval` and `generate`: on one device, and with nothing to trace, since no activation is kept."""
     config = source.config.train
     ranks = Ranks(torch.device(device_kind(config.device)))
+    source.images = encoder.images  # a run's base reads the same examples
     model = source.set_up(hardware, ranks, generates=True)
     size = INFERENCE_TOKENS if config.micro_tokens == "auto" else config.micro_tokens
     layout = Layout(size, recomputed=0, shard=False, offload="none")

@@ -25,6 +25,7 @@ from minitune.scorers.user_code import UserCode
 from minitune.store.earlier import open_source, with_base
 from minitune.training.objectives import choose_objective
 from minitune.training.schedule import Schedule
+from minitune.weights.image_features import ImageFeatures
 from minitune.weights.source import ModelSource
 
 
@@ -81,6 +82,10 @@ def show_plan(config: Config, gpu: str | None, as_json: bool) -> None:
     if plan.frozen.teachers_phase:
         on_disk = f" Its states take {plan.frozen.on_disk / GIB:,.2f} GiB of disk." if plan.frozen.on_disk else ""
         print(f"Before that, the teacher runs alone, in {plan.frozen.teachers_phase / GIB:,.2f} GiB.{on_disk}")
+    if sample.images and isinstance(model.images, ImageFeatures) and not model.spec.has_tower:
+        size = model.images.n_bytes(sample.images, model.dtype) / GIB
+        seen = counted(len(sample.images), "image")
+        print(f"Before that, the vision tower sees {seen}. Their features take {size:,.2f} GiB of disk.")
     if plan.problem:
         print(f"It does not fit: {plan.problem}. {advice}")
         return

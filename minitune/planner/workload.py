@@ -14,6 +14,7 @@ from minitune.config.row_forms import ROW_FORMS
 from minitune.config.settings import Config
 from minitune.data.cache import Examples
 from minitune.data.dataset import Dataset
+from minitune.data.images.files import Image
 from minitune.data.packing import ALIGN, Packing, is_token_column, pack
 from minitune.data.rows.numbers import LABEL
 from minitune.ops.attention import TILE
@@ -38,6 +39,7 @@ class DataSample:
     is_assumed: bool = False  # there is no data, so the plan must hold for any
     total_steps: int | None = None  # of the run, if that is known
     supervised_tokens: int | None = None  # about how many the run will meet, if each example counts once
+    images: Sequence[Image] = ()
 
     @classmethod
     def of(cls, schedule: Schedule, data: Dataset) -> Self:
@@ -48,7 +50,8 @@ class DataSample:
         distinct = data.train.at(np.unique(data.train.places()))
         share_met = min(1, schedule.total * schedule.config.batch_size / len(distinct))
         supervised = share_met * distinct.column("supervised").sum() + data.eval.column("supervised").sum()
-        return cls(steps, _longest(data.train), held_out, total_steps=schedule.total, supervised_tokens=int(supervised))
+        sample = cls(steps, _longest(data.train), held_out, total_steps=schedule.total, images=data.images)
+        return replace(sample, supervised_tokens=int(supervised))
 
     def with_held_out(self, example: Example) -> Self:
         return replace(self, held_out=[*self.held_out, replace(example, columns=self.held_out[0].columns)])

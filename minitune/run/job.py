@@ -13,6 +13,7 @@ from minitune.data.encoder import Encoder
 from minitune.data.preferences import advice_on_balance
 from minitune.data.questions import find_questions
 from minitune.data.rows.numbers import LABEL
+from minitune.distributed.context_parallel import NO_IMAGES
 from minitune.errors import RunError, UserError, counted, first_line, logger
 from minitune.frozen.models import FrozenModels
 from minitune.hardware import Hardware, is_out_of_memory
@@ -75,6 +76,11 @@ def prepare(folder: RunFolder, fork: Fork) -> Job:
     ranks.check_same(data.hashes, "data", SAME_FILES)
     schedule = Schedule(config.train, data.train)
     folder.check_resumable(data, schedule.total)
+
+    if data.images and frozen.teacher:
+        frozen.teacher.check_sees_as_student()
+    if data.images and config.train.context_parallel > 1:
+        raise UserError(NO_IMAGES)
 
     # Whatever the scorers cannot do with this data is refused now.
     labels = None
@@ -161,6 +167,15 @@ def score_reference_in_advance(trainer: Trainer, job: Job, folder: RunFolder) ->
     if len(known) > n_read and folder.ranks.is_main:
         known.write(folder.files.reference)
     trainer.reference_scores = known
+
+
+def examples_to_come(job: Job, folder: RunFolder, doing: str) -> Iterator[Example]:
+    """With a progress bar, for what is done to them all before the first step."""
+    yield from job.data.eval
+    done = folder.progress.step if folder.progress else 0
+    steps = job.schedule.steps(after=done)
+    for _ in progress(range(done, job.schedule.total), doing, unit="step", delay=1):
+        yield from next(steps).examples
 
 
 @contextmanager

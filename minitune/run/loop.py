@@ -19,6 +19,7 @@ from minitune.run.saver import OnStep, Saver, saving_if_it_raises
 from minitune.run.summary import summary
 from minitune.run.summary_file import mend_ending, write_summary
 from minitune.run.teacher_phase import run_teacher
+from minitune.run.tower_phase import run_towers
 from minitune.store.earlier import with_base
 from minitune.trainer import Trainer
 from minitune.training.schedule import Schedule
@@ -62,6 +63,7 @@ def run_rank(config: Config, restart: bool, fork: Fork, ranks: Ranks) -> None:
         # Tokenise the data, build the model with no weights in it, and plan its memory. Only then fetch the weights.
         job = prepare(folder, fork)
         with explaining_out_of_memory(job.planned.plan):
+            run_towers(job, folder)  # only images need one
             run_teacher(job, folder)  # only distillation has one
             with closing(Trainer(job.planned, optimizer=fork.make_optimizer)) as trainer:
                 train_and_save(trainer, job, folder, started)

@@ -1,17 +1,14 @@
 """Before a run loads its student: the teacher, which on fixed data reads every example now, and is then let go."""
 
 import shutil
-from collections.abc import Iterator
 from dataclasses import replace
 
-from minitune.batch import Example
 from minitune.errors import UserError
 from minitune.frozen.stored_states import StoredStates
-from minitune.io.progress import progress
 from minitune.planner.plan import GIB
 from minitune.planner.planned_model import SAME_FILES
 from minitune.run.folder import RunFolder
-from minitune.run.job import Job
+from minitune.run.job import Job, examples_to_come
 from minitune.store.changes import OR_RESTART
 from minitune.store.files import tokenizer_hash
 
@@ -41,18 +38,18 @@ def run_teacher(job: Job, folder: RunFolder) -> None:
             tokenizer_hash(job.planned.encoder),
             job.config.data.template_vars,
         )
-        facts = identity, model.model.dtype, model.source.nf4, model.source.mxfp4, in_context
-        teacher.read_first(
-            _examples_to_come(job, folder), StoredStates(folder.files.teacher_states, ascii(facts), ranks)
+        facts = (
+            identity,
+            model.model.dtype,
+            model.source.nf4,
+            model.source.mxfp4,
+            in_context,
+            [image.key for image in job.data.images],
         )
-
-
-def _examples_to_come(job: Job, folder: RunFolder) -> Iterator[Example]:
-    yield from job.data.eval
-    done = folder.progress.step if folder.progress else 0
-    steps = job.schedule.steps(after=done)
-    for _ in progress(range(done, job.schedule.total), "the teacher reads", unit="step", delay=1):
-        yield from next(steps).examples
+        teacher.read_first(
+            examples_to_come(job, folder, "the teacher reads"),
+            StoredStates(folder.files.teacher_states, ascii(facts), ranks),
+        )
 
 
 def _check_room(needed: int, folder: RunFolder) -> None:

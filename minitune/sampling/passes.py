@@ -18,6 +18,7 @@ from torch import Tensor
 
 from minitune.batch import Batch, Segments
 from minitune.hardware import to_device
+from minitune.image_ids import is_image, outside_images, positions_of, text_ids
 from minitune.ops.decode_attention import CachedSegments, KeyBlock
 from minitune.sampling.kv_cache import CacheView, KVCache
 from minitune.sampling.prefixes import Prefix, Tokens, length_of, path_to
@@ -27,12 +28,17 @@ MOST_GATHERED = 2**14  # keys in a prefill pass, which copies a prefix's for eac
 
 
 class Span(NamedTuple):
-    """Tokens to prefill: the last ones of a text whose earlier ones are in the cache."""
+    """A text to prefill. Its first `n_cached` tokens are in the cache already."""
 
-    tokens: Tokens
-    rows: Tokens  # of the whole text
+    text: Tokens
+    n_cached: int
+    rows: Tokens  # for each of its tokens
     state_from: int
     state_to: int
+
+    @property
+    def tokens(self) -> Tokens:
+        return self.text[self.n_cached :]
 
 
 @dataclass(eq=False)
@@ -44,6 +50,7 @@ class Running:
     state: int  # its slot's, or its prefix's until it has one of its own
     token: int
     position: int
+    rope_shift: int = 0  # RoPE's position is less than that, after one of Qwen's images
     is_idle: bool = False  # a CUDA graph runs every slot, and must not write in one whose episode waits for a tool
 
     def advance(self, token: int) -> None:
@@ -63,12 +70,12 @@ def prefill_passes(spans: Iterable[Span], cache: KVCache, most_tokens: int) -> I
     while waiting:
         taken: list[Span] = []
         room = most_tokens
-        while waiting and room and sum(len(span.rows) for span in taken) < MOST_GATHERED:
+        while waiting and room > 0 and sum(len(span.rows) for span in taken) < MOST_GATHERED:
             span = waiting.popleft()
-            n_left = len(span.tokens) - room
-            if n_left > 0:
-                waiting.appendleft(span._replace(tokens=span.tokens[room:], state_from=span.state_to))
-                span = span._replace(tokens=span.tokens[:room], rows=span.rows[:-n_left])
+            end = outside_images(span.text, span.n_cached + room)
+            if end < len(span.text):
+                waiting.appendleft(span._replace(n_cached=end, state_from=span.state_to))
+                span = span._replace(text=span.text[:end], rows=span.rows[:end])
             taken.append(span)
             room -= len(span.tokens)
         yield _prefill_pass(taken, cache)
@@ -77,29 +84,31 @@ def prefill_passes(spans: Iterable[Span], cache: KVCache, most_tokens: int) -> I
 def idle_pass(device: torch.device) -> tuple[Batch, CacheView]:
     """One token, with a cache of its own."""
     cache = KVCache(1, 1, [], device)
-    return _prefill_pass([Span(np.zeros(1, dtype=np.int64), cache.assign(0, None), 0, 0)], cache)
+    return _prefill_pass([Span(np.zeros(1, dtype=np.int64), 0, cache.assign(0, None), 0, 0)], cache)
 
 
 def _prefill_pass(spans: list[Span], cache: KVCache) -> tuple[Batch, CacheView]:
     def joined(arrays: Iterable[Tokens]) -> Tensor:
         return torch.from_numpy(np.concatenate(list(arrays)))
 
+    tokens = np.concatenate([span.tokens for span in spans])
     query_lengths = [len(span.tokens) for span in spans]
     key_lengths = [len(span.rows) for span in spans]
     key_index = joined(span.rows for span in spans)
     last_rows = torch.tensor(query_lengths).cumsum(dim=0) - 1
     nothing = torch.zeros(0, dtype=torch.long)
     batch = Batch(
-        tokens=joined(span.tokens for span in spans),
-        positions=joined(np.arange(len(span.rows) - len(span.tokens), len(span.rows)) for span in spans),
+        tokens=torch.from_numpy(text_ids(tokens)),
+        positions=joined(positions_of(span.text)[span.n_cached :] for span in spans),
         segments=Segments.of(query_lengths, key_lengths, key_index),
         last_block_segments=Segments.of([1] * len(spans), key_lengths, key_index, last_rows),
         logits_indices=last_rows[:0],  # no logits are wanted
         targets=nothing,
         owners=nothing,
         n_examples=len(spans),
+        image_ids=tokens if is_image(tokens).any() else None,
     )
-    rows = to_device(joined(span.rows[-len(span.tokens) :] for span in spans), cache.device)
+    rows = to_device(joined(span.rows[span.n_cached :] for span in spans), cache.device)
     states_from, states_to = to_device(torch.tensor([(s.state_from, s.state_to) for s in spans]), cache.device).T
     return batch.to(cache.device), CacheView(cache, rows, states_from, states_to, is_decoding=False)
 
@@ -115,19 +124,19 @@ def decode_inputs(running: Sequence[Running], cache: KVCache) -> Tensor:
     for s in running:
         row = s.slot * cache.slot_rows + s.position - length_of(s.prefix)
         written_to = (cache.spare_row, cache.spare_state) if s.is_idle else (row, s.slot)
-        columns.append((s.token, s.position, s.slot, s.state, *written_to))
+        columns.append((s.token, s.position, s.position + s.rope_shift, s.slot, s.state, *written_to))
     return to_device(torch.tensor(columns).T.contiguous(), cache.device)
 
 
 def decode_pass(running: Sequence[Running], inputs: Tensor, cache: KVCache) -> tuple[Batch, CacheView]:
-    tokens, positions, slots, states_from, rows, states_to = inputs
+    tokens, positions, rope_positions, slots, states_from, rows, states_to = inputs
     key_rows = [cache.host_table[s.slot, : s.position + 1] for s in running]
     key_index = torch.from_numpy(np.concatenate(key_rows, dtype=np.int64))
     gathering = Segments.of([1] * len(running), [len(rows) for rows in key_rows], key_index).to(cache.device)
     blocks = _slot_blocks(running, cache) + _prefix_blocks(running, cache) if cache.device.type == "cpu" else []
     segments = CachedSegments(**vars(gathering), table=cache.table, slots=slots, positions=positions, blocks=blocks)
     every_row = torch.arange(len(running), device=cache.device)
-    batch = Batch(tokens, positions, segments, segments, every_row, tokens[:0], tokens[:0], len(running))
+    batch = Batch(tokens, rope_positions, segments, segments, every_row, tokens[:0], tokens[:0], len(running))
     return batch, CacheView(cache, rows, states_from, states_to, is_decoding=True)
 
 

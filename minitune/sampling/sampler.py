@@ -29,6 +29,7 @@ from torch import Tensor
 
 from minitune.batch import Batch
 from minitune.errors import RunError, UserError, logger
+from minitune.image_ids import outside_images, positions_of
 from minitune.io.progress import ProgressBar
 from minitune.layers.merged import MergedWeights
 from minitune.models.decoder import Decoder
@@ -117,7 +118,8 @@ class Sampler:
         """Takes each request on until it ends, or fills its slot."""
         # Plan. A prompt's last token is left for the first decoding step.
         n_unshared = MAY_BE_REWRITTEN if turns else 1
-        prefixes = longest_shared([np.array(request.tokens[:-n_unshared], dtype=np.int64) for request in requests])
+        prompts = [np.array(request.tokens, dtype=np.int64) for request in requests]
+        prefixes = longest_shared([one[: outside_images(one, max(0, len(one) - n_unshared))] for one in prompts])
         prefix_of = dict(zip(requests, prefixes, strict=True))
         pause_at = {request: self._pause_at(request, turns) for request in requests}
         cache = self._cache_for(prefix_of, pause_at)
@@ -173,21 +175,22 @@ class Sampler:
         by_depth = sorted(cache.first_row, key=lambda prefix: len(path_to(prefix)))
         for _, level in groupby(by_depth, key=lambda prefix: len(path_to(prefix))):
             after = cache.state_after
-            spans = [Span(p.tokens[p.start :], cache.rows_of(p), after[p.parent], after[p]) for p in level]
+            spans = [Span(p.tokens, p.start, cache.rows_of(p), after[p.parent], after[p]) for p in level]
             prefill(forward, spans, cache, self.prefill_tokens)
 
     def _prefill_prompts(self, forward: Forward, sequences: Sequences, cache: KVCache) -> None:
         """Each has its tokens up to `position` in the cache. This adds all the rest but the last."""
         spans = []
         for request, sequence in sequences.items():
-            *earlier, last_token = request.tokens
-            new_tokens = np.array(earlier[sequence.position :], dtype=np.int64)
-            if len(new_tokens):
-                rows = cache.host_table[sequence.slot, : len(earlier)].astype(np.int64)
-                spans.append(Span(new_tokens, rows, sequence.state, sequence.slot))
+            prompt = np.array(request.tokens, dtype=np.int64)
+            last = len(prompt) - 1
+            if sequence.position < last:
+                rows = cache.host_table[sequence.slot, :last].astype(np.int64)
+                spans.append(Span(prompt[:last], sequence.position, rows, sequence.state, sequence.slot))
                 sequence.state = sequence.slot
-            sequence.token = last_token
-            sequence.position = len(earlier)
+            sequence.token = request.tokens[last]
+            sequence.position = last
+            sequence.rope_shift = int(positions_of(prompt)[last]) - last
         prefill(forward, spans, cache, self.prefill_tokens)
 
     def _next_turns(

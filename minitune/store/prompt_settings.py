@@ -42,7 +42,7 @@ KEYS: tuple[str, ...] = (
     "max_length",
     "chat_template",
 )
-KEYS += ("earlier_reasoning",)
+KEYS += ("earlier_reasoning", "images", "max_image_tokens")
 
 
 def write_prompt_settings(

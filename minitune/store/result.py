@@ -28,6 +28,7 @@ def write_result(
         save_model(model, source.files, folder, source.tokenizer.bos, source.stop_tokens(template))
     if folder:
         save_tokenizer(folder, source.tokenizer, template)
+        source.save_processor(folder)
         data = source.config.data
         labels = source.config.eval.labels
         write_prompt_settings(

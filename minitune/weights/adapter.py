@@ -18,8 +18,9 @@ from minitune.models.decoder import Decoder
 from minitune.models.fields import Fields
 from minitune.models.reward_model import SCORE
 from minitune.models.spec import Spec
+from minitune.models.vision import TOWER, can_see
 from minitune.weights.identity import NAME_THE_BASE, TrainedOn
-from minitune.weights.key_mapping import HEAD, TOWER, text_name
+from minitune.weights.key_mapping import HEAD, NEVER_LOADED, is_beside_text, text_name
 from minitune.weights.peft_experts import AdapterShards, stacked_parameter
 from minitune.weights.peft_format import (
     ADAPTER_CONFIG,
@@ -67,7 +68,8 @@ class Adapter:
             raise self.fields.refuse("target_parameters", "none, in a model without experts")
         self.shards.unstack(self._target_parameters, lambda name: self._size_of(name).rank, spec.joins_gate_and_up)
         names = keys_by_our_name(self.shards.keys)
-        self.stored = {name: key for name, key in names.items() if not TOWER.match(name)}
+        is_left_out = NEVER_LOADED.match if can_see(spec.wrapper) else is_beside_text
+        self.stored = {name: key for name, key in names.items() if not is_left_out(name)}
         if len(self.stored) < len(names):
             logger.warning(
                 f"{self.files.name} has {counted(len(names) - len(self.stored), 'tensor')} for the model's towers. "
@@ -75,6 +77,10 @@ class Adapter:
             )
         if spec.reward_head:  # it has no head for tokens
             self.stored = {name: key for name, key in self.stored.items() if not name.startswith("lm_head.")}
+
+    @property
+    def has_tower(self) -> bool:
+        return any(map(TOWER.match, self.stored))
 
     @property
     def is_reward_model(self) -> bool:

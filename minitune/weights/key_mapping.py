@@ -18,17 +18,29 @@ import torch
 from torch import Tensor
 
 from minitune.hardware import CPU
+from minitune.models.families.multimodal import WRAPPERS
 from minitune.models.reward_model import SCORE
 from minitune.models.spec import Spec
+from minitune.models.vision import TOWER
 from minitune.ops.backend import Backend
 from minitune.ops.nf4 import BLOCK, NF4Parts, NF4Weight, block_scales
 from minitune.weights.checkpoint import MXFP4_CODES, Checkpoint
 from minitune.weights.write import LazyTensors
 
 HEAD = "lm_head.weight"
-IN_WRAPPER = "model.language_model."
-PREFIXES = {IN_WRAPPER: "model.", "language_model.model.": "model.", "language_model.lm_head.": "lm_head."}
-TOWER = re.compile(r"(model\.)?(visual|vision_tower|audio_tower|embed_vision|embed_audio|multi_modal_projector|mtp)\.")
+# As files have them -> as we do.
+PREFIXES = {
+    "model.language_model.": "model.",
+    "model.text_model.": "model.",
+    "language_model.model.": "model.",
+    "language_model.lm_head.": "lm_head.",
+    "vision_tower.vision_model.": "model.vision_tower.",
+    "model.vision_tower.vision_model.": "model.vision_tower.",
+    "vision_tower.": "model.vision_tower.",
+    "multi_modal_projector.": "model.multi_modal_projector.",
+    "model.vision_embedder.": "model.embed_vision.",
+}
+NEVER_LOADED = re.compile(r"(model\.)?(audio_tower|embed_audio|mtp)\.")
 EXPERT = re.compile(
     r"(?P<layer>.*\.experts)\.(?P<number>[0-9]+)\.(?P<part>gate_up|gate|up|down)_proj\.(?P<kind>weight|bias)"
 )
@@ -44,9 +56,15 @@ def text_name(name: str) -> str:
     return name
 
 
-def in_wrapper(name: str) -> str:
-    """As transformers' multimodal classes have it, whatever their files say."""
-    return IN_WRAPPER + name.removeprefix("model.") if name.startswith("model.") else name
+def in_wrapper(name: str, spec: Spec) -> str:
+    """As transformers' classes have it, whatever their files say."""
+    if spec.wrapper is None or not name.startswith("model.") or TOWER.match(f"{name}."):
+        return name
+    return WRAPPERS[spec.wrapper.values["model_type"]].prefix + name.removeprefix("model.")
+
+
+def is_beside_text(name: str) -> bool:
+    return bool(TOWER.match(name) or NEVER_LOADED.match(name))
 
 
 class Piece(NamedTuple):
@@ -69,6 +87,8 @@ class Piece(NamedTuple):
 class KeyMapping:
     """The pieces of each weight among a checkpoint's names. It needs no more than an index."""
 
+    is_turned = False  # whether its stacks of experts are the other way round than the spec says
+
     def __init__(self, spec: Spec, weights: Iterable[str], stored_names: Iterable[str]) -> None:
         self.spec = spec
         self.stored = {text_name(name).removesuffix(MXFP4_CODES): name for name in stored_names}
@@ -79,7 +99,7 @@ class KeyMapping:
         used = {piece.stored for pieces in self.pieces.values() for piece in pieces}
         self.loaded = used | ({self.stored[HEAD]} if HEAD in self.stored else set())  # a tied head is compared
         unused = {name: stored for name, stored in self.stored.items() if stored not in used and name != HEAD}
-        self.carried = [stored for name, stored in unused.items() if TOWER.match(name) or spec.is_carried(name)]
+        self.carried = [stored for name, stored in unused.items() if is_beside_text(name) or spec.is_carried(name)]
         carried = set(self.carried)
         self.extra = [stored for name, stored in unused.items() if stored not in carried and not spec.is_extra(name)]
 
@@ -87,14 +107,16 @@ class KeyMapping:
         """With the checkpoint's prefix, whether or not it has such a tensor."""
         if name in self.stored or name == SCORE:
             return self.stored.get(name, name)
-        norm = self.stored.get("model.norm.weight", "")
-        if norm.startswith(IN_WRAPPER):
-            return in_wrapper(name)
-        return f"language_model.{name}" if norm.startswith("language_model.") else name
+        prefix = self.stored.get("model.norm.weight", "model.").removesuffix("norm.weight")
+        if name.startswith("model.") and not TOWER.match(name):
+            return prefix + name.removeprefix("model.")
+        return f"language_model.{name}" if name == HEAD and prefix.startswith("language_model.") else name
 
     def _find(self, name: str) -> list[Piece]:
         if name in self.stored:
             return [Piece(self.stored[name])]
+        if name.replace(".multimodal_embedder.", ".") in self.stored:  # as the files of Gemma 4's 12B have it
+            return [Piece(self.stored[name.replace(".multimodal_embedder.", ".")])]
 
         # A tied model's one matrix may be stored as the embedding, as the head, or as both.
         embedding = self.spec.names.embedding_weight
@@ -108,7 +130,7 @@ class KeyMapping:
         layer, number, part, kind = expert.groups()
         stack = f"{layer}.{'down' if part == 'down' else 'gate_up'}_proj{'_bias' if kind == 'bias' else ''}"
         if stack in self.stored:
-            is_transposed = self.spec.stacks_inputs_first and kind == "weight"
+            is_transposed = self.spec.stacks_inputs_first and kind == "weight" and not self.is_turned
             return [Piece(self.stored[stack], int(number), {"gate": 0, "up": 1}.get(part), is_transposed)]
         halves = [f"{layer}.{number}.{half}_proj.{kind}" for half in ("gate", "up")]
         if part == "gate_up" and all(half in self.stored for half in halves):
@@ -120,6 +142,10 @@ class StoredWeights(KeyMapping):
     """A checkpoint as the model sees it: under the model's names, and in its shapes."""
 
     def __init__(self, spec: Spec, weights: Iterable[str], checkpoint: Checkpoint) -> None:
+        # Qwen3-VL was released with its stacks one way round, and transformers now saves them the other.
+        down = next((name for name in checkpoint.names if name.endswith("experts.down_proj")), None)
+        if spec.stacks_inputs_first and down and checkpoint.shape(down)[-1] != spec.hidden:
+            self.is_turned = True
         super().__init__(spec, weights, checkpoint.names)
         self.checkpoint = checkpoint
 

@@ -12,7 +12,6 @@ from minitune.models.decoder import Decoder
 from minitune.models.reward_model import ARCHITECTURE
 from minitune.models.rotary import Rotary
 
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")  # the towers'
 # These change even a greedy answer, so a server that followed them would not give the answers that were scored.
 NOT_AS_SCORED = re.compile(
     r".*penalty.*|.*no_repeat.*|.*suppress_tokens|bad_words_ids|sequence_bias|forced_.*|min_(length|new_tokens)|"
@@ -44,8 +43,6 @@ def write_model_config(folder: Path, model: Decoder, base: ModelFiles, bos: int 
             config.update(_rope_settings(config, model.spec.rotary))
 
     _copy_code(code_files(config), base, folder)
-    if model.spec.multimodal:
-        _copy_processor(base, folder)
     if model.spec.reward_head:
         write_json(folder / "config.json", config | _as_reward_model(config))
         return
@@ -88,22 +85,6 @@ def code_files(config: dict[str, Any]) -> set[str]:
     names = classes.values() if isinstance(classes, dict) else []
     modules = {name.partition(".")[0] for name in names if isinstance(name, str)}
     return {f"{module}.py" for module in modules if module.isidentifier()}  # not a path, or another repository's code
-
-
-def processor_files(base: ModelFiles) -> list[Path]:
-    """Those of a multimodal model. This fetches them."""
-    paths = [path for path in map(base.find, PROCESSOR_FILES) if path]
-    if not paths and base.on_hub and base.listing is None:  # the hub is out of reach, and may well have some
-        raise base.lacks(PROCESSOR_FILES[0])
-    return paths
-
-
-def _copy_processor(base: ModelFiles, folder: Path) -> None:
-    """Less any template of its own, which would stand in for the one that was trained with."""
-    for path in processor_files(base):
-        settings = read_json(path)
-        settings.pop("chat_template", None)
-        write_json(folder / path.name, settings)
 
 
 def _copy_code(names: set[str], base: ModelFiles, folder: Path) -> None:

@@ -60,6 +60,8 @@ def prepare_token_rows(
         tokens = "token" if len(new) == 1 else "tokens"
         logger.info(f"{len(new):,} new {tokens}, from id {min(new):,}: their rows are trained too.")
 
+    learned = _written_by_base(model, used, tokenizer) if used else set()
+
     for name, (matrix, _) in model.token_matrices().items():
         attribute = "head_rows" if name == "lm_head" else "embedding_rows"
         stored = set(trained.token_ids.get(attribute, [])) if trained else set()
@@ -69,7 +71,10 @@ def prepare_token_rows(
         untrained = set()
         if used is not None and takes_rows and not is_stored_whole:
             candidates = (_used_tokens(model, name, used) | requested) - new - stored
-            untrained = _find_untrained(name, matrix[: model.spec.vocab], candidates, tokenizer)
+            untrained = _find_untrained(matrix[: model.spec.vocab], candidates - learned, tokenizer)
+        if untrained:
+            tokens = ", ".join(text for text, i in tokenizer.added.items() if i in untrained)
+            logger.info(f"{name} has untrained rows for {tokens}. They are given a start, and trained.")
         start_rows(matrix, new | untrained, tokenizer, model.spec.vocab)
 
         apart = stored | new | untrained | requested if takes_rows else stored
@@ -92,10 +97,17 @@ def _used_tokens(model: Decoder, name: str, used: UsedTokens) -> set[int]:
     return written if name == "lm_head" else read
 
 
-def _find_untrained(name: str, matrix: Tensor, candidates: set[int], tokenizer: Tokenizer) -> set[int]:
+def _written_by_base(model: Decoder, used: UsedTokens, tokenizer: Tokenizer) -> set[int]:
+    """A model that can write a token was trained with it, even if, as in SmolVLM, its embedding has barely moved."""
+    if model.spec.tied or model.spec.reward_head:
+        return set()
+    written = {token for token in used.written if token < model.spec.vocab}
+    return written - _find_untrained(model.head[: model.spec.vocab], written, tokenizer)
+
+
+def _find_untrained(matrix: Tensor, candidates: set[int], tokenizer: Tokenizer) -> set[int]:
     """Those of the special tokens among `candidates` whose rows are next to zero, or next to another row."""
-    texts = {i: text for text, i in tokenizer.added.items() if i in candidates and i < len(matrix)}
-    ids = list(texts)
+    ids = [i for i in tokenizer.added.values() if i in candidates and i < len(matrix)]
     if not ids:
         return set()
 
@@ -108,12 +120,7 @@ def _find_untrained(name: str, matrix: Tensor, candidates: set[int], tokenizer: 
         n_alike += (cosines > ALIKE).sum(dim=1)
     lengths = torch.cat(chunk_lengths)
     is_untrained = (lengths[ids] < TINY * lengths.median()) | (n_alike > 1)  # each row is like itself
-
-    untrained = [i for i, flag in zip(ids, is_untrained.tolist(), strict=True) if flag]
-    if untrained:
-        tokens = ", ".join(texts[i] for i in untrained)
-        logger.info(f"{name} has untrained rows for {tokens}. They are given a start, and trained.")
-    return set(untrained)
+    return {i for i, flag in zip(ids, is_untrained.tolist(), strict=True) if flag}
 
 
 def start_rows(matrix: Tensor, ids: set[int], tokenizer: Tokenizer, stored_rows: int) -> None:

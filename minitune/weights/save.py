@@ -19,6 +19,7 @@ from minitune.layers.dora import DoRA
 from minitune.layers.head import TokenLoRA
 from minitune.models.adapt import AdapterSize
 from minitune.models.decoder import Decoder
+from minitune.models.vision import TOWER
 from minitune.weights.checkpoint import Checkpoint
 from minitune.weights.key_mapping import HEAD, StoredWeights, in_wrapper
 from minitune.weights.load import base_weights
@@ -87,6 +88,7 @@ def write_adapter(
     whole = _trained_in_full(model)
     if _trains_tied_head(model):
         whole.add("lm_head")
+    whole -= {name for name in whole if TOWER.match(name) and name.rpartition(".")[0] in whole}  # PEFT copies it all
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if model.spec.reward_head else "CAUSAL_LM",
@@ -114,7 +116,7 @@ def write_adapter(
 
 
 def _stored_name(model: Decoder, name: str) -> str:
-    return in_wrapper(name) if model.spec.multimodal else name
+    return in_wrapper(name, model.spec)
 
 
 def _targets(model: Decoder) -> tuple[dict[str, AdapterSize], dict[str, AdapterSize]]:

@@ -15,6 +15,8 @@ from minitune.checks.choose import checked_backend, choose_dtype
 from minitune.config import Config, LoraConfig
 from minitune.config.settings import BaseOfAdapter
 from minitune.data.encoder import Encoder
+from minitune.data.images.processors import PROCESSORS
+from minitune.data.images.table import ImageTable
 from minitune.data.reward_encoder import RewardEncoder
 from minitune.data.templates.template import ChatTemplate
 from minitune.data.tokenizer.files import find_vocabulary
@@ -30,14 +32,16 @@ from minitune.models.decoder import Decoder
 from minitune.models.families import make_decoder, read_spec
 from minitune.models.fields import Fields
 from minitune.models.reward_model import with_reward_head
+from minitune.models.vision import can_see, read_vision
 from minitune.ops.backend import Backend
 from minitune.weights.adapter import Adapter
 from minitune.weights.bundled import holds_both, report_which_is_used
 from minitune.weights.checkpoint import Checkpoint
 from minitune.weights.identity import BaseIdentity
+from minitune.weights.image_features import ImageFeatures
+from minitune.weights.image_settings import PROCESSOR_FILES, image_table, write_processor
 from minitune.weights.key_mapping import HEAD
 from minitune.weights.load import base_weights, load_weights
-from minitune.weights.model_config import PROCESSOR_FILES
 from minitune.weights.new_tokens import UsedTokens, prepare_token_rows, takes_new_rows
 from minitune.weights.storage import Storage
 from minitune.weights.trained import TrainedTensors
@@ -68,6 +72,7 @@ class ModelSource:
             self.spec = with_reward_head(self.spec, fields, is_stored=False)
         if self.adapter:
             self.adapter.read_names(self.spec)
+        self.spec = replace(self.spec, has_tower=self._has_tower())
         if self.adapter and self.adapter.unties(self.spec):
             logger.info(
                 f"{adapter_name} changes the embedding and the head apart, so they are two matrices, and not one."
@@ -103,6 +108,7 @@ class ModelSource:
     def build(self, dtype: torch.dtype, backend: Backend) -> Decoder:
         """The model with no weights in it yet: with its adapters, and each weight's place in the form it will have."""
         model = make_decoder(self.spec, dtype, backend)
+        model.images = ImageFeatures(self) if can_see(self.spec.wrapper) else None
         if self.frozen:
             model.requires_grad_(False)
         elif self.config.train.method == "lora":
@@ -163,11 +169,25 @@ class ModelSource:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.tokenizer_files, self.config.model.add_tokens)
+        tokenizer = Tokenizer(self.tokenizer_files, self.config.model.add_tokens)
+        if self.spec.wrapper and can_see(self.spec.wrapper):
+            tokenizer.image_token = tokenizer.added.get(PROCESSORS[self.spec.wrapper.values["model_type"]].token)
+        return tokenizer
+
+    @cached_property
+    def images(self) -> ImageTable | None:
+        """A model that reads another's examples is given that one's."""
+        wrapper = self.spec.wrapper
+        return image_table(self.files, wrapper, self.config.data) if wrapper and can_see(wrapper) else None
+
+    def save_processor(self, folder: Path) -> None:
+        if self.spec.multimodal:
+            changes = self.images.processor.changes if self.images and self.images.has_settings else {}
+            write_processor(folder, self.files, changes)
 
     def encoder(self, now: datetime | None = None) -> Encoder:
         """`now` is the date that a chat template may write."""
-        arguments = self.config.data, self.tokenizer, now, self.vocab, self.spec.max_positions
+        arguments = self.config.data, self.tokenizer, now, self.vocab, self.spec.max_positions, self.images
         if self.spec.reward_head is None:
             return Encoder(*arguments)
         encoder = RewardEncoder(*arguments)
@@ -193,10 +213,24 @@ class ModelSource:
             return "Full fine-tuning"
         return "QLoRA" if self.nf4 or self.mxfp4 else "LoRA"
 
+    def _has_tower(self) -> bool:
+        """As with its other layers, an adapter decides."""
+        asked = self.config.model.train_vision
+        if asked and not can_see(self.spec.wrapper):
+            raise UserError(f"model.train_vision is set, and {self.files.name} has no tower that minitune knows.")
+        if asked and self.adapter and not self.adapter.has_tower:
+            raise UserError(
+                "model.train_vision is set, and model.adapter has no layers in the tower. "
+                "Merge it with `minitune export`, and name the result in model.name."
+            )
+        return self.adapter.has_tower if self.adapter else asked
+
     def _add_lora(self, model: Decoder) -> None:
         lora = self._lora_settings()
         sizes = self.adapter.sizes if self.adapter else None
         in_full = [*lora.also_train, "score"] if self.spec.reward_head else lora.also_train
+        if self.spec.has_tower and self.adapter is None:
+            in_full = [*in_full, *read_vision(self.spec.wrapper, self.spec.hidden).trained_in_full]
         try:
             add_lora(model, lora.rank, lora.alpha, lora.dropout, lora.targets, in_full, lora.rslora, lora.dora, sizes)
         except UserError as error:

@@ -107,7 +107,7 @@ def generate(model):
     """A prefill behind a prefix, and a decoding step."""
     prefix = Prefix(np.arange(20), None)
     cache = KVCache(2, 64, [prefix], torch.device("meta"))
-    prefill(model.next_logits, [Span(np.arange(9), cache.assign(0, prefix)[:29], 2, 0)], cache, 1024)
+    prefill(model.next_logits, [Span(np.arange(29), 20, cache.assign(0, prefix)[:29], 2, 0)], cache, 1024)
     decode(model.next_logits, [Running(0, prefix, 0, token=1, position=29)], cache)
 
 

@@ -141,3 +141,11 @@ def test_a_token_past_the_embedding_is_named_and_can_be_added(job, words, tmp_pa
     base = f"model.name={write_model(tmp_path / 'base', vocab_size=words.id_of('<|end|>'))}"
     assert "the token '<|end|>' has id" in job.refusal(capsys, base)
     assert len(job.train(base, "model.add_tokens=<|end|>")[ROWS.format("lm_head")]) == 3
+
+
+def test_a_token_that_the_base_can_write_keeps_its_embedding(job, words, tmp_path):
+    def like_another(tensors):
+        tensors[EMBEDDING][words.id_of("<|end|>")] = tensors[EMBEDDING][-1]
+
+    edit(base := write_model(tmp_path / "base"), like_another)
+    assert loaded(job, f"model.name={base}")[0].embedding_rows is None

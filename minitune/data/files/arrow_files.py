@@ -8,6 +8,7 @@ from typing import IO, Any
 from minitune.data.files.json_files import problem_in
 from minitune.data.files.record import WRITTEN_AS_TEXT, Record, as_plain_text, folded
 from minitune.data.files.text_files import open_bytes
+from minitune.data.images.files import as_data_url
 from minitune.errors import UserError, first_line
 
 # Arrow has a layout for streams, which `datasets` writes, and one for files, which is also called Feather.
@@ -94,6 +95,8 @@ def _decoder(field: Any) -> Decoder | None:
     kind = field.type
     if getattr(kind, "extension_name", None) == "arrow.json":
         return _decode_json
+    if types.is_struct(kind) and {child.name for child in kind} == {"bytes", "path"}:  # as `datasets` has an image
+        return lambda image: as_data_url(image["bytes"]) if image["bytes"] else image["path"]
     if types.is_struct(kind):
         decoders = {child.name: _decoder(child) for child in kind}
         # One schema serves all rows, so a null here is only the schema's.

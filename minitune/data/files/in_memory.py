@@ -17,6 +17,7 @@ import numpy as np
 
 from minitune.data.files.json_files import read_json_line
 from minitune.data.files.record import WRITTEN_AS_TEXT, Record, as_plain_text, folded, is_turn
+from minitune.data.images.files import as_data_url, is_pillow
 from minitune.errors import UserError, first_line
 from minitune.io.atomic import atomic_write
 
@@ -121,6 +122,12 @@ def _plain(value: Any) -> Any:
     """The value that JSON would hold."""
     if value is None or isinstance(value, str | int):
         return value
+    if is_pillow(value):
+        return as_data_url(value)
+    if isinstance(value, Path):
+        return str(value)
+    if isinstance(value, Mapping) and isinstance(value.get("bytes"), bytes):  # an image, as `datasets` stores it
+        return as_data_url(value["bytes"])
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

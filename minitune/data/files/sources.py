@@ -30,6 +30,11 @@ class DataFile:
     version: str  # changes whenever the contents do
     fetch: Callable[[], Path]  # a file on the hub is downloaded only if it is reached
 
+    @property
+    def folder(self) -> Path:
+        """Where a path in one of its rows starts."""
+        return Path() if label_of(str(self.fetch())) else self.fetch().parent
+
 
 def find_files(key: str, source: Source) -> list[DataFile]:
     """`key` is the setting that names the source."""

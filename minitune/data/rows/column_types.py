@@ -33,8 +33,8 @@ def column_types(first_records: Sequence[Record]) -> ColumnTypes:
 def with_types(cells: dict[str, Any], types: ColumnTypes) -> dict[str, Any]:
     """An empty cell is None. One that is not of its column's type stays text."""
     typed = dict(cells)
-    for column, kind in types.items():
-        cell = cells[column]
+    for column in types.keys() & cells.keys():
+        cell, kind = cells[column], types[column]
         if kind == WHOLE and "." in str(cell):  # a decimal, after the rows that were looked at
             kind = DECIMAL
         if cell == "":

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from minitune.data.files.json_files import parse_if_text
-from minitune.data.messages import Message, as_text
+from minitune.data.images.files import as_data_url, is_pillow
+from minitune.data.messages import Message, as_text, image_mark
 from minitune.data.rows import spellings
 from minitune.data.rows.fields import Fields, Place, by_normalised_key, is_empty
 from minitune.data.rows.spellings import PART_KINDS, PART_VALUE_KEYS, normalised
@@ -123,6 +124,8 @@ def _add_part(content: Content, fields: Fields, place: Place) -> None:
     elif kind == "reply":
         fields.unwrap([name])
         content.replies.append(take_reply(fields, is_in_part=True))
+    elif kind == "image":
+        content.text += image_mark(_take_image_name(fields))
     elif kind == "json":
         place.cells.note("a part of type json is written as JSON.")
         content.text += as_text(_take_value(fields, holders))
@@ -133,6 +136,15 @@ def _add_part(content: Content, fields: Fields, place: Place) -> None:
         fields.take_all([name])
     else:
         raise place.error(f"has a part of type {name!r} that is not text, reasoning or a tool call. Remove it.")
+
+
+def _take_image_name(fields: Fields) -> str:
+    """A path or a data URL, or nothing if the image is in a column."""
+    value = fields.take(spellings.IMAGE_KEYS)
+    fields.take_all(["detail"])
+    if isinstance(value, dict):
+        value = value.get("bytes") or value.get("url") or value.get("path")
+    return as_data_url(value) if isinstance(value, bytes) or is_pillow(value) else str(value or "")
 
 
 def _take_part_name(fields: Fields) -> str | None:

@@ -15,12 +15,14 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from os.path import commonprefix
+from pathlib import Path
 from typing import Any
 
 from minitune.config import DataConfig
 from minitune.data.files.json_files import parse_if_text
 from minitune.data.files.record import Record, column_spellings, folded
-from minitune.data.messages import THINK, Chat, Message, Row, Text, as_context, as_text
+from minitune.data.images.rows import is_inline, take_images, with_images
+from minitune.data.messages import IMAGE_MARK, THINK, Chat, Message, Row, Text, as_context, as_text
 from minitune.data.rows import spellings
 from minitune.data.rows.assistant_turns import with_reasoning_once
 from minitune.data.rows.cell_values import (
@@ -68,6 +70,8 @@ class RowReader:
         self.mapping = ColumnMapping(config, trained)
         self.chat_column = config.messages and column_named(config.messages)
         self.file_columns: Collection[str] = ()
+        self.image_column = config.images and column_named(config.images)
+        self.folder = Path()  # where an image's path starts
         self.used_columns: set[str] = set()  # the folded names of those that any row's text was made from
 
         # The folded names of the columns that a row can be made from, by which a file's header is found.
@@ -120,6 +124,7 @@ class RowReader:
         else:
             conversations = [self._read_single(row)]
         conversations = [self._completed(one, row) for one in conversations]
+        conversations = [self._with_images(one, row) for one in conversations]
         context = self._read_context(conversations[0], row)
         self._refuse_media(conversations[0], row)
         self._refuse_left_out(conversations[0], row)
@@ -127,7 +132,7 @@ class RowReader:
 
         if self.form == "prompts":
             return replace(self._as_prompts(conversations[0], cells), context=context)
-        return Row(conversations, cells.record.columns, context=context)
+        return Row(conversations, _kept_columns(cells), context=context)
 
     def _read_context(self, conversation: Chat | Text, row: Place) -> str | None:
         """It may be a whole manual, so it is not kept with each row unless the row changes it."""
@@ -150,14 +155,15 @@ class RowReader:
         if error:
             raise cells.error(f"the answer is {error[0]}, a spreadsheet's error. Mend its formula, or remove the row.")
         if isinstance(conversation, Text):
-            return Row([conversation], cells.record.columns, expected)
+            return Row([conversation], _kept_columns(cells), expected)
         turns = conversation.messages
         if turns[-1]["role"] == "assistant" and own.rstrip().endswith(THINK):
             raise cells.error("this chat ends in a begun answer, which minitune cannot continue. Remove that turn.")
         if expected is not None or turns[-1]["role"] != "assistant":
             conversation = with_context(conversation, len(turns) - 1)
-        is_text = "prompt" not in self.mapping and any(turn["content"] == cells.peek("prompt") for turn in turns)
-        return Row([conversation], cells.record.columns, expected, prompt_is_text=is_text)
+        texts = [IMAGE_MARK.sub("", turn["content"]) for turn in turns]
+        is_text = "prompt" not in self.mapping and cells.peek("prompt") in texts
+        return Row([conversation], _kept_columns(cells), expected, prompt_is_text=is_text)
 
     # A row with one answer, or none.
 
@@ -426,17 +432,29 @@ class RowReader:
                 "Set data.chat_template=none to take the text as it is, or remove the markers."
             )
 
+    def _with_images(self, conversation: Chat | Text, row: Place) -> Chat | Text:
+        """A mapping, or plain text, leaves other columns out on purpose. So there, data.images must name theirs."""
+        cells = row.cells
+        columns = [self.image_column] if self.image_column else []
+        if not columns and "prompt" not in self.mapping and not _is_plain(conversation):
+            columns = [column for column in cells.among(spellings.IMAGE_COLUMNS) if _has_media(row, column)]
+        given = [image for column in columns for image in take_images(cells, column)]
+        return with_images(conversation, given, self.template.images if self.template else None, self.folder, cells)
+
     def _refuse_media(self, conversation: Chat | Text, row: Place) -> None:
-        """A mapping, or plain text, leaves other columns out on purpose, unless the text has a place for them."""
+        """Any other that the text has a place for, or that no mapping leaves out."""
         for column in row.cells.among(spellings.MEDIA_COLUMNS):
-            cell = row.cells.peek(column)
-            if is_empty(cell) or isinstance(cell, int | float) or row.ignores(column):
+            if not _has_media(row, column) or column in map(folded, row.cells.taken):
                 continue
-            is_plain = isinstance(conversation, Text) and not conversation.prompt
-            if MEDIA_MARKER.search(repr(conversation)) or not (is_plain or "prompt" in self.mapping):
+            if MEDIA_MARKER.search(repr(conversation)) or not (_is_plain(conversation) or "prompt" in self.mapping):
                 row.cells.take(column)  # it decides the row's fate
+                why = (
+                    f"data.images={column} is not set"
+                    if column in spellings.IMAGE_COLUMNS
+                    else "minitune cannot read it"
+                )
                 raise row.cells.error(
-                    f"`{column}` goes with this row, and minitune reads only text. "
+                    f"`{column}` goes with this row, and {why}. "
                     f"To train on the text alone, set data.ignore_keys=[{column}]."
                 )
 
@@ -491,6 +509,19 @@ def _take(row: Place, column: str) -> tuple[Any, Place]:
 
 def _take_turns(row: Place, column: str) -> list[Message]:
     return read_turns(row.cells.take(column), row.at(f"`{column}`"))
+
+
+def _kept_columns(cells: Cells) -> dict[str, Any]:
+    return {name: cell for name, cell in cells.record.columns.items() if not is_inline(cell)}
+
+
+def _has_media(row: Place, column: str) -> bool:
+    cell = row.cells.peek(column)
+    return not (is_empty(cell) or isinstance(cell, int | float) or row.ignores(column))
+
+
+def _is_plain(conversation: Chat | Text) -> bool:
+    return isinstance(conversation, Text) and not conversation.prompt
 
 
 def _is_whole_chat(side: Side) -> bool:

@@ -47,7 +47,8 @@ SWITCH_WORDS = (
     "high",
 )  # which such a column may hold
 EXPECTED_COLUMNS = ("expected", "answer", "ground_truth", "reward_model.ground_truth", "solution")
-MEDIA_COLUMNS = ("image", "images", "image_url", "image_path", "video", "videos", "audio", "audios")
+IMAGE_COLUMNS = ("image", "images", "image_url", "image_path")
+MEDIA_COLUMNS = (*IMAGE_COLUMNS, "video", "videos", "audio", "audios")
 LABEL_COLUMNS = ("label", "kto_tag")
 
 # KTO's labels. Spreadsheets write true and false in the user's own language.
@@ -91,12 +92,14 @@ PART_KINDS = {
     **dict.fromkeys(["redacted_thinking", "redacted_content", "reasoning_encrypted"], "encrypted"),
     **dict.fromkeys(["tool_call", "tool_use", "function_call"], "call"),
     **dict.fromkeys(["tool_result", "tool_response", "function_response"], "reply"),
-    **dict.fromkeys(["image", "image_url", "input_image", "audio", "input_audio", "video"], "media"),
+    **dict.fromkeys(["image", "image_url", "input_image"], "image"),
+    **dict.fromkeys(["audio", "input_audio", "video"], "media"),
     **dict.fromkeys(["document", "input_file", "inline_data", "file_data"], "media"),
     "json": "json",
     "cache_point": "nothing",
 }
 PART_VALUE_KEYS = ("text", "value", "content")
+IMAGE_KEYS = ("image", "image_url", "url", "path")
 PART_FLAGS = ("thought", "thought_signature", "cache_control", "annotations", "citations")
 
 # The keys of a tool call, and of a tool's reply.

@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from minitune.config import DataConfig
+from minitune.data.images.in_chats import as_parts, expanded, images_in, without_placeholders
+from minitune.data.images.table import ImageTable
 from minitune.data.messages import END_THINK, THINK, Chat, Message, with_reasoning, without_spaces
 from minitune.data.notes import Notes
 from minitune.data.templates.jinja import OutOfFuel, Program, as_literal
@@ -61,6 +63,7 @@ class ChatTemplate:
         self.tokenizer = tokenizer
         self.now = now
         self.tool_use = tool_use
+        self.images: ImageTable | None = None  # if the model sees
         self.variables = dict(variables or {})
         self.check_variables(self.variables, "data.template_vars")
         self.program = Program(source, name, now)
@@ -78,6 +81,14 @@ class ChatTemplate:
 
     def render(self, chat: Chat, source: str, prompt: bool = False) -> str:
         """With `prompt`, the chat is followed by the generation prompt, which makes the model answer."""
+        text = self._run(chat, source, prompt)
+        images = images_in(chat.messages, self.images) if self.images else []
+        with_images = expanded(text, images, self.images) if self.images and images else text
+        if with_images is None:
+            raise self.error(source, "does not write one placeholder for each image. Use the model's own template")
+        return with_images
+
+    def _run(self, chat: Chat, source: str, prompt: bool) -> str:
         given = {"messages": chat.messages, "tools": chat.tools, "add_generation_prompt": prompt}
         try:
             return self.program.run(
@@ -108,6 +119,8 @@ class ChatTemplate:
         escaped = Chat(*self._escaped([chat.messages, chat.tools, chat.variables]))
         if escaped != chat:
             notes.add(source, "a message quotes one of the template's markers, which stays ordinary text.")
+        if self.images and images_in(chat.messages, self.images):
+            escaped.messages = [without_placeholders(message, self.images) for message in escaped.messages]
         if any("tool_calls" in message for message in chat.messages):
             return replace(escaped, messages=self.calls.with_ids(escaped.messages, source, notes))
         return escaped
@@ -164,7 +177,7 @@ class ChatTemplate:
             message = self.reasoning.handed_over(message)
         if "tool_calls" in message or "content_value" in message:
             message = self.calls.handed_over(message)
-        return message
+        return as_parts(message) if self.images and message["role"] == "user" else message
 
     def check_variables(self, variables: Mapping[str, Any], where: str) -> None:
         for name in variables:
@@ -176,7 +189,9 @@ class ChatTemplate:
         """The template for a chat that has tools. It is compiled only if there is one."""
         if self.tool_use is None:
             return self
-        return ChatTemplate(*self.tool_use, self.tokenizer, self.now, self.variables)
+        template = ChatTemplate(*self.tool_use, self.tokenizer, self.now, self.variables)
+        template.images = self.images
+        return template
 
     # What made-up chats show.
 

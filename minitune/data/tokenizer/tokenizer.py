@@ -22,6 +22,7 @@ from minitune.data.tokenizer.saving import SavedTokenizer
 from minitune.data.tokenizer.vocabulary import JsonVocabulary, SentencePieceVocabulary, Vocabulary
 from minitune.data.tokenizer.vocabulary_formats import TEKKEN_WORDS, from_vocab_and_merges
 from minitune.errors import UserError, logger
+from minitune.image_ids import FIRST_IMAGE_ID
 from minitune.io.files import read_json
 from minitune.io.hub import ModelFiles
 
@@ -67,12 +68,19 @@ class Tokenizer:
         # The tokens that are found in a text whole, before the rest is split.
         self.added = {token.content: token_id for token_id, token in self.vocabulary.added().items()}
         self.special = {token_id for token_id, token in self.vocabulary.added().items() if token.special}
+        self.image_token: int | None = None  # if the model sees
 
     def encode(self, text: str) -> list[int]:
         return self.vocabulary.encode(text)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self.vocabulary.decode(ids)
+        return self.vocabulary.decode(self.with_placeholders(ids))
+
+    def with_placeholders(self, ids: Sequence[int]) -> Sequence[int]:
+        """As other programs have them: with one id for every token of every image."""
+        if self.image_token is None:
+            return ids
+        return [self.image_token if token >= FIRST_IMAGE_ID else token for token in ids]
 
     def decode_after(self, prompt: Sequence[int], ids: Sequence[int]) -> str:
         """Some decoders drop a leading space, so text that goes on from a prompt is decoded after its last token."""

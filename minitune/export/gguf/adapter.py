@@ -36,6 +36,7 @@ class GgufAdapter:
         others += source.replaced.keys if source.replaced else []
         _refuse_if(any(name.endswith("magnitude_vector") for name in others), "is a DoRA")
         _refuse_if(bool(self.trained.token_ids or source.spec.extra_tokens), "has rows of its own for some tokens")
+        _refuse_if(source.spec.has_tower, "is on the vision tower too")
         _refuse_if(bool(others), f"has weights besides LoRA's, such as {next(iter(others), '')}")
         is_edited = merger.lora_is_edited or not all(is_ours(type(lora)) for lora in self.loras.values())
         _refuse_if(is_edited, "was trained with an edited LoRA")

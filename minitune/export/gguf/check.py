@@ -43,6 +43,12 @@ class Agreement:
     same_first_choice: int
     divergence: float
 
+    def __str__(self) -> str:
+        return (
+            f"the same first choice as ours at {self.same_first_choice} of {self.positions} tokens, "
+            f"and a KL divergence of {self.divergence:.5f} nats a token"
+        )
+
 
 class Check:
     """A few examples, and what our model predicts for them."""
@@ -92,11 +98,8 @@ class Check:
             logger.warning(f"warning: {problem}")
             return
 
-        found = _agreement(torch.cat(self.ours), theirs)
-        logger.info(
-            f"{file_type} in llama.cpp, on {self.what}: the same first choice as ours at {found.same_first_choice} of "
-            f"{found.positions} tokens, and a KL divergence of {found.divergence:.5f} nats a token."
-        )
+        found = agreement(torch.cat(self.ours), theirs)
+        logger.info(f"{file_type} in llama.cpp, on {self.what}: {found}.")
         if found.divergence <= MOST_DIVERGENCE:
             return
         advice = "Try --type f32, to see if rounding is the cause" if with_tokenizer else "Try a type with more bits"
@@ -181,7 +184,7 @@ def _probe(example: Example, longest: int) -> Example:
     return Example(tokens[:length], np.isin(np.arange(length), positions), example.source)
 
 
-def _agreement(ours: Tensor, theirs: list[dict[int, float]]) -> Agreement:
+def agreement(ours: Tensor, theirs: list[dict[int, float]]) -> Agreement:
     """ours: [positions, vocab], as log-probabilities."""
     same = 0
     divergence = 0.0

@@ -20,6 +20,8 @@ from minitune.export.gguf.architectures import find_architecture
 from minitune.export.gguf.architectures.base import Architecture, Settings
 from minitune.export.gguf.chat import AS_TYPED, ServedChat
 from minitune.export.gguf.check import Check
+from minitune.export.gguf.image_check import check_mmproj
+from minitune.export.gguf.mmproj import has_mmproj, mmproj_settings, mmproj_tensors, size_options
 from minitune.export.gguf.modelfile import modelfile, place_for
 from minitune.export.gguf.options import OWN_TYPES, Options
 from minitune.export.gguf.tensors import model_tensors
@@ -51,6 +53,12 @@ def export_gguf(
         _export_adapter(origin, architecture, destination, options)
         return
 
+    mmproj = (
+        FileDestination(destination.path.with_name(f"mmproj-{to.name}"), options.overwrite)
+        if has_mmproj(source)
+        else None
+    )
+
     # The settings.
     template = prompts.encoder.template
     chat = ServedChat(prompts, template) if template and prompts.is_chat else None
@@ -66,7 +74,10 @@ def export_gguf(
     sixteen_bits = "bf16" if source.spec.overflows_fp16 else "f16"
     own_type = options.file_type if options.file_type in OWN_TYPES else sixteen_bits
     is_quantised_after = own_type != options.file_type
-    destination.check_room(int(size_of(tensors, own_type) * (1 + MOST_QUANTISED_SHARE * is_quantised_after)))
+    tower = mmproj_tensors(merger) if mmproj else []
+    tower_type = "f32" if own_type == "f32" else sixteen_bits
+    n_bytes = size_of(tensors, own_type) * (1 + MOST_QUANTISED_SHARE * is_quantised_after) + size_of(tower, tower_type)
+    destination.check_room(int(n_bytes))
 
     check = None
     if options.check and llama_cpp.is_installed(llama_cpp.SERVER):
@@ -91,8 +102,16 @@ def export_gguf(
             llama_cpp.quantize(first, file, options.file_type)
         if check and is_quantised_after:
             check.run(file, options.file_type, with_tokenizer=False)
+        if mmproj:
+            with mmproj.writing() as second:
+                write_gguf(second, "clip", mmproj_settings(merger, tower), tower, tower_type)
+                if check and chat:
+                    check_mmproj(file, second, merger, prompts)
 
-    if source.spec.multimodal:
+    if mmproj:
+        command = ["llama-server", "--model", str(to), "--mmproj", str(mmproj.path), *size_options(source)]
+        logger.info(f"For pictures: {shlex.join(command)}")
+    elif source.spec.multimodal:
         logger.warning(
             "The file has the text model alone. llama.cpp takes the base model's towers from a separate file."
         )

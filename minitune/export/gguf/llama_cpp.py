@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from minitune.errors import RunError, first_line
 
@@ -45,6 +45,14 @@ def quantize(source: Path, target: Path, file_type: str) -> None:
         )
 
 
+class Answer(NamedTuple):
+    """To a chat."""
+
+    n_prompt_tokens: int
+    tokens: list[int]
+    likeliest: list[dict[int, float]]  # in each one's place, with their log-probabilities
+
+
 class Server:
     """A running llama-server. It listens on a socket in a private folder, so no port is opened."""
 
@@ -62,10 +70,15 @@ class Server:
         """The log-probabilities of the `n` likeliest next tokens, and whether it stops when made to write `stop`."""
         options = {"n_predict": 1, "n_probs": n, "temperature": 0, "logit_bias": [[stop, 1e9]], "cache_prompt": True}
         answer = self.ask("/completion", prompt=tokens, **options)
-        top = answer["completion_probabilities"][0]["top_logprobs"]
-        # JSON has no NaN, so the server writes null.
-        found = {one["id"]: float("nan") if one["logprob"] is None else one["logprob"] for one in top}
-        return found, answer["stop_type"] == "eos"
+        return _by_id(answer["completion_probabilities"][0]["top_logprobs"]), answer["stop_type"] == "eos"
+
+    def answer(self, messages: list[dict[str, Any]], n_tokens: int, n: int) -> Answer:
+        """Its greedy one, in ASCII, since the server gives no probabilities for a part of a character."""
+        options = {"max_tokens": n_tokens, "temperature": 0, "top_logprobs": n, "grammar": "root ::= [ -~]+"}
+        answer = self.ask("/v1/chat/completions", messages=messages, logprobs=True, **options)
+        written = answer["choices"][0]["logprobs"]["content"]
+        likeliest = [_by_id(token["top_logprobs"]) for token in written]
+        return Answer(answer["usage"]["prompt_tokens"], [token["id"] for token in written], likeliest)
 
     def ask(self, route: str, **request: Any) -> Any:
         try:
@@ -80,6 +93,11 @@ class Server:
         if "error" in answer:
             raise ServerError(first_line(Exception(answer["error"].get("message"))))
         return answer
+
+
+def _by_id(top: list[dict[str, Any]]) -> dict[int, float]:
+    """JSON has no NaN, so the server writes null."""
+    return {one["id"]: float("nan") if one["logprob"] is None else one["logprob"] for one in top}
 
 
 @contextmanager

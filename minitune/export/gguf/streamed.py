@@ -31,6 +31,7 @@ class OnDemand(nn.Module):
 def log_probabilities(merger: Merger, examples: list[Example]) -> list[Tensor]:
     """For each example, [its supervised tokens, vocab]: what the reference code predicts there, in fp32."""
     model = Decoder(merger.source.spec, torch.float32, Backend(plain=True)).eval()
+    model.images = merger.model.images
     read = lru_cache(maxsize=1)(merger.merged)  # a layer may look at its weight twice
     for name in merger.slots:
         module, _, attribute = name.rpartition(".")

@@ -4,10 +4,12 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 from minitune.export.gguf.architectures.base import Architecture, Rule
 from minitune.export.merge import Merger
+from minitune.models.vision import TOWER
 from minitune.weights.rounding import Weights
 
 EXPERT_NUMBER = re.compile(r"(?<=experts)\.[0-9]+")
@@ -42,7 +44,7 @@ def find_recipes(architecture: Architecture[Any], weights: Iterable[str]) -> dic
     parts_of_name = re.compile(rf"(?:{names.trunk}\.)?(?:{names.blocks}\.([0-9]+)\.)?(.*?)(\.weight|\.bias)?")
     table = architecture.table()
     recipes: dict[str, Recipe] = {}
-    for weight in weights:
+    for weight in filterfalse(TOWER.match, weights):
         parts = parts_of_name.fullmatch(weight)
         assert parts is not None
         layer, module, suffix = parts.groups("")
@@ -50,13 +52,13 @@ def find_recipes(architecture: Architecture[Any], weights: Iterable[str]) -> dic
         architecture.require(module in table, f"a weight called {weight}")
 
         prefix = f"blk.{layer}." if layer else ""
-        for rule in _rules_in(table[module]):
+        for rule in rules_in(table[module]):
             recipe = recipes.setdefault(prefix + rule.name + suffix, Recipe(rule, is_stack=bool(is_expert)))
             recipe.weights.append(weight)
     return recipes
 
 
-def _rules_in(entry: str | Rule | list[Rule]) -> list[Rule]:
+def rules_in(entry: str | Rule | list[Rule]) -> list[Rule]:
     """An entry of a table. A bare name is a rule that only renames."""
     if isinstance(entry, str):
         return [Rule(entry)]

@@ -25,7 +25,8 @@ TYPES = {
     "bf16": (Type.BF16, gguf.LlamaFileType.MOSTLY_BF16),
     "q8_0": (Type.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0),  # each 32 numbers are 32 bytes and one fp16 scale
 }
-ALWAYS_F32 = ("ffn_gate_inp", "ssm_conv1d")  # near ties decide a router's choice, and the convolution has no other form
+# Near ties decide a router's choice, and the others have no other form.
+ALWAYS_F32 = ("ffn_gate_inp", "ssm_conv1d", "v.patch_embd", "v.position_embd")
 FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
 CHUNK_ROWS = 1024
 LARGEST = {Type.F16: 65504, Type.Q8_0: 65504 * 127}

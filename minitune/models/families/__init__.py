@@ -23,6 +23,7 @@ from minitune.models.families.multimodal import WRAPPERS, text_fields
 from minitune.models.families.phi3 import Phi3Spec
 from minitune.models.families.qwen3_5 import Qwen35Spec
 from minitune.models.families.qwen3_moe import Qwen3MoeSpec
+from minitune.models.families.qwen3_vl import Qwen3VLMoeSpec, Qwen3VLSpec
 from minitune.models.families.smollm3 import SmolLM3Spec
 from minitune.models.fields import Fields
 from minitune.models.forks import BUILD_RULE, FORWARD_RULE, READ_RULE, explaining_mistakes, is_ours
@@ -38,8 +39,11 @@ FAMILIES: dict[str, type[Spec]] = {
     "qwen3_moe": Qwen3MoeSpec,
     "qwen3_5_text": Qwen35Spec,
     "qwen3_5_moe_text": Qwen35Spec,
+    "qwen3_vl_text": Qwen3VLSpec,
+    "qwen3_vl_moe_text": Qwen3VLMoeSpec,
     "gemma3_text": Gemma3Spec,
     "gemma4_text": Gemma4Spec,
+    "gemma4_unified_text": Gemma4Spec,
     "gpt_oss": GptOssSpec,
     "ministral3": Ministral3Spec,
     "phi3": Phi3Spec,
@@ -76,7 +80,7 @@ def read_spec(path: Path) -> Spec:
 def _read_text_model(fields: Fields) -> Spec:
     model_type = fields.get("model_type", str)
     if model_type in WRAPPERS and model_type not in FAMILIES:
-        return replace(_read_family(text_fields(fields, WRAPPERS[model_type])), multimodal=True)
+        return replace(_read_family(text_fields(fields, WRAPPERS[model_type])), wrapper=fields)
     return _read_family(fields)
 
 

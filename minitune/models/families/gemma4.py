@@ -62,11 +62,14 @@ class Gemma4Spec(GemmaSpec):
     borrower_ffn: int = 0
     per_layer_width: int = 0  # of each layer's own embedding, or 0
     per_layer_vocab: int = 0
+    pad_token: int = 0  # what is looked up there for an image
     routing: Routing | None = None
     expert_ffn: int = 0
 
     @classmethod
     def read(cls, fields: Fields) -> Self:
+        if fields.get("model_type", str) == "gemma4_unified_text":  # the 12B
+            fields = fields.with_defaults(sliding_window=1024).replacing(hidden_size_per_layer_input=0)
         fields = fields.with_defaults(vocab_size=262144, sliding_window=512, hidden_size_per_layer_input=256)
         spec = super().read(fields)
         spec = replace(spec, windows=(*spec.windows[:-1], None))  # the last layer is full, whatever the config says
@@ -84,6 +87,7 @@ class Gemma4Spec(GemmaSpec):
             borrower_ffn=2 * spec.ffn if fields.get("use_double_wide_mlp", bool, False) else spec.ffn,
             per_layer_width=fields.count("hidden_size_per_layer_input"),
             per_layer_vocab=fields.size("vocab_size_per_layer_input", 262144),
+            pad_token=fields.get("pad_token_id", int, 0),
         )
         if spec.per_layer_width and spec.per_layer_vocab < spec.vocab:
             raise fields.refuse("vocab_size_per_layer_input", f"a row for each of the {spec.vocab:,} tokens")
@@ -106,7 +110,7 @@ class Gemma4Spec(GemmaSpec):
         width = self.layers * self.per_layer_width
         table = torch.empty(self.per_layer_vocab, width)
         return {
-            "embed_tokens_per_layer": nn.Embedding(self.per_layer_vocab, width, _weight=table),
+            "embed_tokens_per_layer": nn.Embedding(self.per_layer_vocab, width, self.pad_token, _weight=table),
             "per_layer_model_projection": Linear(self.hidden, width, False, backend),
             "per_layer_projection_norm": RMSNorm(self.per_layer_width, self.norm_eps, backend),
         }
@@ -118,7 +122,10 @@ class Gemma4Spec(GemmaSpec):
         # Each layer's input is half looked up, and half made from the ordinary embedding.
         shape = (len(x), self.layers, self.per_layer_width)
         parts: dict[str, Any] = dict(trunk.named_children())
-        looked_up = parts["embed_tokens_per_layer"](context.batch.tokens).to(x.dtype).view(shape)
+        tokens = context.batch.tokens
+        if context.images:
+            tokens = tokens.index_fill(0, context.images.rows, self.pad_token)
+        looked_up = parts["embed_tokens_per_layer"](tokens).to(x.dtype).view(shape)
         (projected,) = project(x, [parts["per_layer_model_projection"]])
         normed = norm_heads((projected * self.hidden**-0.5).view(shape), parts["per_layer_projection_norm"])
         inputs = (looked_up * rounded(self.per_layer_width**0.5, x.dtype) + normed) * 2**-0.5
@@ -264,6 +271,8 @@ class Gemma4Attention(nn.Module):
             k, v = context.update_kv_cache(self, k, v)
 
         heads = attention(q, k, v, context.segments, 1.0, self.backend, self.window)
+        if context.images:
+            heads = context.images.attend_both_ways(heads, q, k, v, context.segments, 1.0, self.window)
         (output,) = project(heads.flatten(1), [self.o_proj])
         return output, dict(zip(names, (k, v), strict=True)) if self.lends else {}
 

@@ -1,7 +1,7 @@
-"""Checkpoints that hold a text model beside towers for images or sound. minitune trains the text model alone.
+"""Checkpoints that hold a text model beside towers for images or sound.
 
-Its settings are the config's `text_config`. minitune/weights/key_mapping.py finds its tensors, and an export carries
-the towers through as they are.
+Its settings are the config's `text_config`, and minitune/weights/key_mapping.py finds its tensors. For images, see
+../vision/. An export carries the towers that were not trained through as they are.
 """
 
 from typing import NamedTuple
@@ -14,13 +14,18 @@ class Wrapper(NamedTuple):
 
     text_types: tuple[str, ...]  # what its text model may be. The first is the default.
     architecture: str
+    prefix: str = "model.language_model."  # of the text model's weights, in transformers
 
 
 WRAPPERS = {
     "qwen3_5": Wrapper(("qwen3_5_text",), "Qwen3_5ForConditionalGeneration"),
     "qwen3_5_moe": Wrapper(("qwen3_5_moe_text",), "Qwen3_5MoeForConditionalGeneration"),
+    "qwen3_vl": Wrapper(("qwen3_vl_text",), "Qwen3VLForConditionalGeneration"),
+    "qwen3_vl_moe": Wrapper(("qwen3_vl_moe_text",), "Qwen3VLMoeForConditionalGeneration"),
+    "idefics3": Wrapper(("llama",), "Idefics3ForConditionalGeneration", "model.text_model."),
     "gemma3": Wrapper(("gemma3_text",), "Gemma3ForConditionalGeneration"),
     "gemma4": Wrapper(("gemma4_text",), "Gemma4ForConditionalGeneration"),
+    "gemma4_unified": Wrapper(("gemma4_unified_text",), "Gemma4UnifiedForConditionalGeneration"),
     "mistral3": Wrapper(("mistral", "ministral3"), "Mistral3ForConditionalGeneration"),
 }
 

@@ -40,10 +40,13 @@ class Qwen3MoeSpec(LlamaSpec):
     def make_block(self, index: int, backend: Backend) -> nn.Module:
         if index not in self.expert_layers:
             return super().make_block(index, backend)
-        experts = (MLP(self.hidden, self.expert_ffn, False, backend) for _ in range(self.routing.experts))
+        experts = (self.make_expert(backend) for _ in range(self.routing.experts))
         closes = len(self.expert_layers) if index == self.expert_layers[-1] else 0
         mlp = QwenExperts(self.hidden, self.routing, experts, closes, backend)
         return ExpertBlock(self, self.make_attention(index, backend), mlp, backend)
+
+    def make_expert(self, backend: Backend) -> nn.Module:
+        return MLP(self.hidden, self.expert_ffn, False, backend)
 
     @property
     def has_experts(self) -> bool:

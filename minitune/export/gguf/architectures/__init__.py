@@ -10,7 +10,7 @@ from minitune.export.gguf.architectures.gemma import Gemma3, Gemma4
 from minitune.export.gguf.architectures.gpt_oss import GptOss
 from minitune.export.gguf.architectures.llama import Llama, Ministral3, SmolLM3
 from minitune.export.gguf.architectures.phi3 import Phi3
-from minitune.export.gguf.architectures.qwen import Qwen2, Qwen3, Qwen3Moe, Qwen35, Qwen35Moe
+from minitune.export.gguf.architectures.qwen import Qwen2, Qwen3, Qwen3Moe, Qwen3VL, Qwen3VLMoe, Qwen35, Qwen35Moe
 from minitune.models.families.deepseek import DeepSeekSpec
 from minitune.models.families.falcon import FalconSpec
 from minitune.models.families.gemma3 import Gemma3Spec
@@ -21,6 +21,7 @@ from minitune.models.families.ministral3 import Ministral3Spec
 from minitune.models.families.phi3 import Phi3Spec
 from minitune.models.families.qwen3_5 import Qwen35Spec
 from minitune.models.families.qwen3_moe import Qwen3MoeSpec
+from minitune.models.families.qwen3_vl import Qwen3VLMoeSpec, Qwen3VLSpec
 from minitune.models.families.smollm3 import SmolLM3Spec
 from minitune.models.spec import Spec
 
@@ -31,6 +32,8 @@ ARCHITECTURES: dict[type[Spec], type[Architecture[Any]]] = {
     SmolLM3Spec: SmolLM3,
     Qwen3MoeSpec: Qwen3Moe,
     Qwen35Spec: Qwen35,
+    Qwen3VLSpec: Qwen3VL,
+    Qwen3VLMoeSpec: Qwen3VLMoe,
     Gemma3Spec: Gemma3,
     Gemma4Spec: Gemma4,
     DeepSeekSpec: DeepSeek,
@@ -44,7 +47,7 @@ def find_architecture(spec: Spec, model_name: str) -> Architecture[Any]:
     if type(spec) not in ARCHITECTURES:
         raise UserError(
             f"{model_name} cannot be written as GGUF: its family, {type(spec).__name__}, is none that minitune "
-            "knows llama.cpp to run. Export it to a folder, or add it to minitune/results/gguf/architectures."
+            "knows llama.cpp to run. Export it to a folder, or add it to minitune/export/gguf/architectures."
         )
     return _class_for(spec)(spec, model_name)
 

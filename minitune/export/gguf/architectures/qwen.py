@@ -8,6 +8,9 @@ from minitune.export.gguf.architectures.llama import EXPERTS, LlamaLike, Standar
 from minitune.models.families.llama import FULL, LlamaSpec
 from minitune.models.families.qwen3_5 import Qwen35Spec
 from minitune.models.families.qwen3_moe import Qwen3MoeSpec
+from minitune.models.rotary import Rotary
+from minitune.models.vision import can_see
+from minitune.models.vision.qwen import QwenVision
 
 
 class Qwen3(StandardBlocks[LlamaLike]):
@@ -47,6 +50,41 @@ class Qwen3Moe(Qwen3[Qwen3MoeSpec]):
     def settings(self) -> Settings:
         routing = self.spec.routing
         return super().settings() | expert_settings(routing.experts, routing.per_token, self.spec.expert_ffn)
+
+
+class Qwen3VL(Qwen3[LlamaSpec]):
+    """Qwen3 with M-RoPE and deepstack."""
+
+    name = "qwen3vl"
+
+    def settings(self) -> Settings:
+        return super().settings() | _image_settings(self.spec, self.rotary)
+
+
+class Qwen3VLMoe(Qwen3Moe):
+    """Likewise, with experts."""
+
+    name = "qwen3vlmoe"
+
+    def table(self) -> Table:
+        return super().table() | _gate_and_up(self.spec.expert_ffn)
+
+    def settings(self) -> Settings:
+        return super().settings() | _image_settings(self.spec, self.rotary)
+
+
+def _image_settings(spec: LlamaSpec, rotary: Rotary) -> Settings:
+    """RoPE's pairs take turns among time, height and width. In text, the three positions are one."""
+    pairs = rotary.width // 2
+    vision = QwenVision(spec.wrapper, spec.hidden) if spec.wrapper and can_see(spec.wrapper) else None
+    axes = vision.rope_axes(pairs) if vision else torch.arange(pairs) % 3
+    settings: Settings = {"rope.dimension_sections": axes.bincount(minlength=4).tolist()}
+    return settings | {"n_deepstack_layers": vision.n_deepstack} if vision and vision.is_vl else settings
+
+
+def _gate_and_up(expert_ffn: int) -> Table:
+    gate, up = torch.arange(2 * expert_ffn).chunk(2)
+    return {"mlp.experts.gate_up_proj": [Rule("ffn_gate_exps", gate), Rule("ffn_up_exps", up)]}
 
 
 class Qwen35(Qwen3[Qwen35Spec]):
@@ -93,11 +131,9 @@ class Qwen35(Qwen3[Qwen35Spec]):
 
     def settings(self) -> Settings:
         delta = self.spec.delta
-        pairs = self.rotary.width // 2
         return super().settings() | {
             "full_attention_interval": self.interval or 0,
-            # RoPE's pairs take turns among time, height and width. In text, the three positions are one.
-            "rope.dimension_sections": [len(range(axis, pairs, 3)) for axis in range(3)] + [0],
+            **_image_settings(self.spec, self.rotary),
             "ssm.conv_kernel": delta.taps,
             "ssm.state_size": delta.key_dim,
             "ssm.group_count": delta.key_heads,
@@ -112,15 +148,13 @@ class Qwen35Moe(Qwen35):
     name = "qwen35moe"
 
     def table(self) -> Table:
-        gate, up = torch.arange(2 * self.spec.expert_ffn).chunk(2)
         own: Table = {
-            "mlp.experts.gate_up_proj": [Rule("ffn_gate_exps", gate), Rule("ffn_up_exps", up)],
             "mlp.shared_expert.gate_proj": "ffn_gate_shexp",
             "mlp.shared_expert.up_proj": "ffn_up_shexp",
             "mlp.shared_expert.down_proj": "ffn_down_shexp",
             "mlp.shared_expert_gate": Rule("ffn_gate_inp_shexp", change=torch.flatten),
         }
-        return super().table() | EXPERTS | own
+        return super().table() | EXPERTS | _gate_and_up(self.spec.expert_ffn) | own
 
     def settings(self) -> Settings:
         spec = self.spec
