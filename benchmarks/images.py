@@ -9,8 +9,11 @@ loading the weights, and its tower's one pass over the pictures.
 import argparse
 import json
 import math
+import sys
 import tempfile
 from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from post_training import compare
 

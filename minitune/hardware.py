@@ -8,6 +8,7 @@ and send the meta device down the CUDA path. What that device cannot do is behin
 import ctypes
 import os
 import platform
+import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -23,6 +24,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from minitune.errors import UserError, counted, first_line
 
+GIB = 2**30
 CPU = torch.device("cpu")
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -62,7 +64,7 @@ class Hardware:
     def usual_budget(self) -> int:
         """What `train.memory=auto` means, in bytes."""
         if self.kind == "cuda":  # the rest is for the CUDA context and fragmentation
-            return max(0, int(0.95 * self.memory - 2**30))
+            return max(0, int(0.95 * self.memory - GIB))
         return int(0.8 * self.memory)  # and here for Python and other programs
 
     def with_in_use(self, in_use: int) -> Self:
@@ -155,13 +157,21 @@ def _bytes_in_use(total: int) -> int:
 
 
 def _ram() -> int:
-    installed = 16 * 2**30  # a guess for Windows, which has no `sysconf`
+    installed = 16 * GIB  # a guess for Windows, which has no `sysconf`
     if hasattr(os, "sysconf"):
         installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     with suppress(OSError, ValueError):  # there is no such file, or it says "max"
         container_limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
         return min(installed, container_limit)
     return installed
+
+
+def lack_of_room(folder: Path, needed: int, what: str) -> str | None:
+    """A sentence, if `what` does not fit on that folder's disk."""
+    free = shutil.disk_usage(folder).free
+    if 0 < free < needed:  # some network file systems say 0
+        return f"{folder} has {free / GIB:.3g} GiB free, and {what} would take {needed / GIB:.3g}."
+    return None
 
 
 def _triton_problem() -> str | None:
@@ -198,11 +208,11 @@ def to_host(numbers: dict[str, Tensor]) -> dict[str, float]:
 @contextmanager
 def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
     """In here, random numbers follow from `seed`. Afterwards the caller's own go on from where they were."""
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        if device.type == "cpu":
-            torch.default_generator.manual_seed(seed)
-        else:
-            torch.manual_seed(seed)
+    gpus = [device] if device.type in ("cuda", "mps") else []
+    with torch.random.fork_rng(gpus, device_type="mps" if device.type == "mps" else "cuda"):
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:  # `torch.manual_seed` would seed every other GPU too
+            torch.get_device_module(gpu).manual_seed(seed)
         yield
 
 

@@ -166,7 +166,8 @@ class Trainer:
     def optim_step(self, lr: float | None = None) -> dict[str, float]:
         """Clips the gradients, updates the weights, and clears the gradients. With no `lr`, it is train.lr."""
         lr = validate.checked_lr(self.config.train.peak_lr if lr is None else lr)
-        if not self._passes and all(parameter.grad is None for parameter in self.optimizer.parameters):
+        has_gradients = any(parameter.grad is not None for parameter in self.optimizer.parameters)
+        if not self._passes and (not has_gradients or self.model.dtype == torch.float16):  # yours lack the loss scale
             raise UserError("optim_step has no gradients to apply. Call forward_backward before each one.")
         metrics: dict[str, float] = {}
         try:

@@ -9,12 +9,10 @@ from minitune.checks.selftest_cases import Widths
 from minitune.config import Config
 from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, logger
-from minitune.hardware import DTYPES, Hardware
+from minitune.hardware import DTYPES, GIB, Hardware
 from minitune.models.spec import Spec
 from minitune.ops.backend import ATTENTION_PATHS, CACHED, CASCADE, GROUPED, ONEDNN, SINKS, Backend
 from minitune.ops.edits import edited_ops
-
-GIB = 2**30
 
 
 def check_device(config: Config, hardware: Hardware) -> None:

@@ -14,7 +14,7 @@ import torch
 from minitune import __version__
 from minitune.checks.fast_paths import why_not
 from minitune.checks.selftest_cases import CASES, Bench, Widths
-from minitune.hardware import DTYPES, Hardware
+from minitune.hardware import DTYPES, GIB, Hardware
 from minitune.ops.backend import FAST_PATHS, Backend
 
 # A few roundings of each type, as a share of the whole result's size.
@@ -49,7 +49,7 @@ def print_table(hardware: Hardware, only_dtype: str | None = None) -> bool:
     versions = [f"{name} {_version(name)}" for name in ("torch", "triton", "numpy")]
     print(f"minitune {__version__}, {', '.join(versions)}")
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
-    print(f"{hardware.name}, {(hardware.memory + hardware.in_use) / 2**30:.1f} GiB{_architecture(hardware)}\n")
+    print(f"{hardware.name}, {(hardware.memory + hardware.in_use) / GIB:.1f} GiB{_architecture(hardware)}\n")
     print(f"{'path':<17}{'dtype':<7}{'error':<10}{'limit':<8}result")
     all_passed = True
     for path in FAST_PATHS:

@@ -196,6 +196,16 @@ class DataConfig:
         except UserError as error:
             raise UserError(f"in the mapping of {source.path}, {str(error).replace('data.', '')}") from None
 
+    def mappings_to_borrow(self) -> list[tuple[str, Self]]:
+        """Those of the training sources, each with its path, for a file that has none: it takes the first that fits.
+
+        Any file fits one that names no column, so those come last.
+        """
+        if any(getattr(self, key) is not None for key in SHAPE_KEYS):
+            return []
+        sources = sorted(as_sources(self.train), key=lambda one: one.mapping.keys().isdisjoint(SHAPE_KEYS))
+        return [(one.path, self.of_source(one)) for one in sources if one.mapping]
+
     def shared_mapping(self) -> Self | None:
         """These settings with the mapping that every training source has, or None if theirs differ."""
         sources = as_sources(self.train)

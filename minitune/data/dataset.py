@@ -15,7 +15,7 @@ import numpy as np
 from minitune.batch import Example
 from minitune.config import Config, DataConfig, Source, as_sources
 from minitune.config.row_forms import ROW_FORMS, check_mappings
-from minitune.config.settings import SHAPE_KEYS, DataWithContext
+from minitune.config.settings import USUAL_LENGTH, DataWithContext
 from minitune.data.cache import Examples, Prepared, entry_folder, open_cache, write_cache
 from minitune.data.encoder import Encoder
 from minitune.data.files.in_memory import records_of
@@ -180,9 +180,7 @@ def find_sources(key: str, config: DataConfig) -> list[SourceFiles]:
     setting = config.train if key == "data.train" else config.eval
     if not isinstance(setting, str | tuple):
         return []
-    mapped = []
-    if key == "data.eval" and all(getattr(config, name) is None for name in SHAPE_KEYS):
-        mapped = [(one.path, config.of_source(one)) for one in as_sources(config.train) if one.mapping]
+    mapped = config.mappings_to_borrow() if key == "data.eval" else []
     is_mixed = key == "data.eval" or len(as_sources(setting)) > 1
     found = []
     for source in as_sources(setting):
@@ -256,7 +254,8 @@ def _fingerprint(sources: list[SourceFiles], encoder: Encoder, wanted: Wanted) -
     """Of all that decides the examples. That includes this folder's code, so a fork never meets a stale cache."""
     tokenizer = encoder.tokenizer
     template = encoder.template
-    facts: list[object] = [wanted.form, wanted.with_rows, wanted.numbers.names and wanted.numbers, encoder.facts]
+    facts: list[object] = [wanted.form, wanted.with_rows, wanted.numbers.names and wanted.numbers]
+    facts += [encoder.facts, USUAL_LENGTH]
     for source in sources:
         facts.append([(file.name, file.version) for file in source.files])
         facts += [source.limit, replace(source.config, weight=None), source.borrowed]

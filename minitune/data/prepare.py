@@ -28,7 +28,7 @@ from minitune.data.notes import Notes
 from minitune.data.preferences import as_labelled, objective_hint, with_one_start
 from minitune.data.questions import ROW_HASH, PromptFormat, Question, prompts_of
 from minitune.data.rows import token_rows
-from minitune.data.rows.cells import IN_SPREADSHEET, Cells
+from minitune.data.rows.cells import Cells
 from minitune.data.rows.column_types import ColumnTypes, column_types, with_types
 from minitune.data.rows.numbers import LABEL, LabelReader, NumberReader, NumericColumns
 from minitune.data.rows.reader import RowReader
@@ -150,10 +150,11 @@ class Preparer:
             reader.begin_file(place, first)
         except UserError as error:
             raise UserError(f"{error} {OWN_MAPPINGS}" if source.shares_mapping else str(error)) from None
-        self.types = column_types(first) if IN_SPREADSHEET.search(place) else {}
+        self.types = column_types([record for record in first if record.is_all_text])
         self.numbers.begin_file(name, first)
-        self.labels = LabelReader(reader.config.label)
-        self.labels.begin_file(place, first)
+        self.labels = LabelReader(reader.config.label, place, first)
+        if self.labels.constant is not None:  # one label for a whole source is never borrowed
+            self.labels = LabelReader(source.config.label, place, first)
         return reader
 
     # A row.

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from minitune.config import DataConfig, Source, as_sources
+from minitune.config import DataConfig, Source
 from minitune.config.settings import SHAPE_KEYS
 from minitune.data.encoder import Encoder
 from minitune.data.files.readers import extension_of, read_records
@@ -48,9 +48,7 @@ class Prompts:
         self.typed = TypedColumns(config, self.columns)
         no_shape: dict[str, Any] = dict.fromkeys(SHAPE_KEYS)
         self.without_mapping = replace(config, **no_shape)
-        # Where a run's sources had different mappings, a row gets the one whose columns it has.
-        has_own = self.without_mapping != config
-        self.other_mappings = [config.of_source(one) for one in as_sources(config.train) if one.mapping and not has_own]
+        self.other_mappings = [mapping for _, mapping in config.mappings_to_borrow()]
         self._must_say_unmapped = bool(self.other_mappings) and config.shared_mapping() is None
 
     @property
@@ -199,7 +197,9 @@ class Prompts:
         mapped_columns |= reader.usable_columns - unmapped.usable_columns
         if columns & (unmapped.usable_columns - unmapped.mapping.placeholders) and not columns & mapped_columns:
             reader = unmapped
-        others = [self._reader(config) for config in self.other_mappings if config.prompt or config.text]
+        others = [
+            self._reader(config) for config in self.other_mappings if config.prompt or config.text or config.messages
+        ]
         reader = next((other for other in others if other.fits(records, ("prompt", "text"))), reader)
         if reader.fits(records, ("response", "reasoning")):
             return reader

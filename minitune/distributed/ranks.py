@@ -44,6 +44,10 @@ class Ranks:
             dist.all_gather_object(values, value, self.hosts)
         return values
 
+    def from_main(self, value: T) -> T:
+        """Rank 0's `value`, on every rank."""
+        return self.all_gather(value)[0]
+
     def merge(self, mine: dict[int, T]) -> dict[int, T]:
         """Every rank's share of some results, as one dict on every rank."""
         return {place: result for share in self.all_gather(mine) for place, result in share.items()}

@@ -36,7 +36,7 @@ class StoredStates:
                 discard(other)
             for path in sorted(self.folder.iterdir()):
                 self._open(path)
-        self.keys = ranks.all_gather(set(self.places))[0]
+        self.keys = ranks.from_main(set(self.places))
 
     def _open(self, path: Path) -> None:
         if path.name != _name_of(path):

@@ -15,6 +15,7 @@ import torch
 from minitune.agents.agent import find_agent
 from minitune.batch import Batch, Example
 from minitune.config import DataConfig, Source
+from minitune.config.reader import read_config
 from minitune.data.cache import Examples
 from minitune.data.dataset import load_for, load_held_out
 from minitune.data.files.in_memory import write_rows
@@ -62,7 +63,8 @@ class Model:
         self.tokenizer = source.tokenizer
         self.encoder = source.encoder(self.origin.now)
         self.prompts = Prompts(self.config.data, self.encoder, self.origin.prompts)
-        asked = "".join(one for one in overrides if one.startswith("data.template_vars"))
+        of_template = [one for one in overrides if one.startswith("data.template_vars")]
+        asked = read_config({"model": {"name": str(name)}}, of_template, needs_data=False).data.template_vars
         self.prompts.switches = {name: on for name, on in self.prompts.switches.items() if name not in asked}
         self.is_reward_model = source.spec.reward_head is not None
         self.stops = source.stop_tokens(self.encoder.template)

@@ -23,17 +23,20 @@ class WriteError(RunError):
 def atomic_write(path: Path) -> Iterator[Path]:
     """Yields an unused path. The file or folder that is made there replaces `path`, once it is on the disk."""
     partial = _partial(path)
+    replaced = _partial(partial)
     try:
         _remove(partial)  # left by a process that was killed
+        _remove(replaced)
         yield partial
         for written in (*partial.rglob("*"), partial):
             flush(written)
         if partial.is_dir() and path.is_dir():  # a rename replaces a file, but not a folder with contents
-            shutil.rmtree(path)
+            path.rename(replaced)
         partial.replace(path)
         flush(path.parent)
     finally:
         _remove(partial)
+        _remove(replaced)
 
 
 @contextmanager

@@ -44,6 +44,7 @@ class Spec(ABC):
     names: ClassVar[ModuleNames] = ModuleNames()
     overflows_fp16: ClassVar[bool] = False  # its activations pass 65,504
     has_sinks: ClassVar[bool] = False  # in its attention
+    joins_gate_and_up: ClassVar[bool] = False  # an expert has one matrix and one adapter for the two, `gate_up_proj`
     stacks_inputs_first: ClassVar[bool] = False  # its files have experts as [experts, inputs, outputs]
     keeps_dense_experts: ClassVar[bool] = False  # those of a 4-bit checkpoint that has no others
     rewrites_rope_keys: ClassVar[bool] = True  # an export's config.json gets RoPE in transformers' old and new formats
@@ -117,11 +118,6 @@ class Spec(ABC):
     @property
     def has_experts(self) -> bool:
         """Whether any block has `RoutedExperts`. Only then is their fast path checked and turned on."""
-        return False
-
-    @property
-    def joins_gate_and_up(self) -> bool:
-        """Whether an expert has one matrix and one adapter for the two, `gate_up_proj`."""
         return False
 
     @property

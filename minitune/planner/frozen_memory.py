@@ -44,8 +44,11 @@ def plan_frozen(frozen: FrozenModels, student: Decoder, sample: DataSample, conf
     examples = [*sample.longest, *sample.held_out]
     longest = max(len(branch) for example in examples for branch in example.branches)
     beside: Counter[str] = Counter()
+    longest_answer = config.grpo.longest_answer
+    if config.eval.max_tokens != "auto":
+        longest_answer = max(longest_answer, config.eval.max_tokens)
     for model in frozen.reward_models.values():  # only rank 0 has them, and all ranks take one layout
-        beside["reward models"] += _in_use(model, longest + config.grpo.longest_answer, config)
+        beside["reward models"] += _in_use(model, longest + longest_answer, config)
 
     teacher = frozen.teacher
     if teacher is None:

@@ -6,9 +6,8 @@ from typing import NamedTuple
 import torch
 
 from minitune.errors import UserError
-from minitune.hardware import Hardware
+from minitune.hardware import GIB, Hardware
 
-GIB = 2**30
 TERA = 1e12
 GIGA = 1e9
 

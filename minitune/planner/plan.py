@@ -23,7 +23,7 @@ from minitune.distributed.context_parallel import check_context_parallel
 from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, first_line, logger
 from minitune.frozen.models import FrozenModels
-from minitune.hardware import Hardware
+from minitune.hardware import GIB, Hardware
 from minitune.io.process import paused_gc
 from minitune.models.decoder import Decoder
 from minitune.models.forks import is_ours
@@ -44,7 +44,6 @@ from minitune.planner.workload import DataSample, Workload, Workloads
 from minitune.training.objective import Objective
 from minitune.training.objectives import choose_objective
 
-GIB = 2**30
 MOST_PREFILL = 2**14  # tokens in a pass. More would be no faster, and would take memory from the KV cache.
 PREFILL_SHARE = 0.25  # of the spare memory, where no trace tells what a pass takes
 AS_FAST = 1.02  # an estimate cannot tell layouts apart that are this close, so the simpler and smaller one wins

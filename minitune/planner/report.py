@@ -9,18 +9,20 @@ from minitune.agents.agent import find_agent
 from minitune.checks.choose import check_device
 from minitune.config import Config
 from minitune.data.dataset import load_for
+from minitune.data.questions import find_questions
 from minitune.data.tokenizer.files import find_vocabulary
 from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, counted
 from minitune.frozen.models import FrozenModels
-from minitune.hardware import DTYPE_NAMES, detect
+from minitune.hardware import DTYPE_NAMES, GIB, detect
 from minitune.io.process import paused_gc
+from minitune.planner.advice import what_to_lower
 from minitune.planner.estimate import LONG
 from minitune.planner.gpus import named_gpu
-from minitune.planner.plan import GIB, Plan, Planner
-from minitune.planner.planned_model import what_to_lower
+from minitune.planner.plan import Plan, Planner
 from minitune.planner.sampling import KV_CACHE
 from minitune.planner.workload import DataSample
+from minitune.scorers.labels import Labels, find_labels
 from minitune.scorers.user_code import UserCode
 from minitune.store.earlier import open_source, with_base
 from minitune.training.objectives import choose_objective
@@ -135,12 +137,16 @@ def _duration(seconds: float) -> str:
 
 def _sample(source: ModelSource) -> DataSample:
     config = source.config
-    if config.data.train:
-        encoder = source.encoder()
-        find_agent(config.sampled, UserCode(), encoder, stops=[])  # whose prompts list its tools
-        data = load_for(config, encoder)
-        return DataSample.of(Schedule(config.train, data.train), data)
-    return DataSample.assumed(config)
+    if not config.data.train:
+        return DataSample.assumed(config)
+    encoder = source.encoder()
+    find_agent(config.sampled, UserCode(), encoder, stops=[])  # whose prompts list its tools
+    data = load_for(config, encoder)
+    sample = DataSample.of(Schedule(config.train, data.train), data)
+    if config.eval.labels and data.eval and config.objective == "sft":
+        labels = Labels(find_labels(config.eval.labels, data.train, encoder), encoder)
+        return sample.with_held_out(labels.longest_tree(find_questions(data.eval, encoder)))
+    return sample
 
 
 def _parts(plan: Plan) -> dict[str, int]:

@@ -11,6 +11,7 @@ import yaml
 
 from minitune.config.reader import config_as_yaml
 from minitune.errors import UserError, first_line, logger, printable
+from minitune.hardware import GIB
 from minitune.io.files import read_json
 from minitune.io.progress import aligned
 from minitune.run import plot
@@ -64,7 +65,7 @@ class Run:
             figures["steps"] = f"{steps[-1]['step']:,}" + ("" if self.is_finished else ", not finished")
             figures["last training loss"] = loss_text(steps[-1]["loss"])
             figures["tokens/s"] = f"{sum(s['tokens'] for s in steps) / sum(s['seconds'] for s in steps):,.0f}"
-            figures["peak memory"] = f"{max(line['peak_memory_bytes'] for line in steps) / 2**30:.2f} GiB"
+            figures["peak memory"] = f"{max(line['peak_memory_bytes'] for line in steps) / GIB:.2f} GiB"
         if self.evaluations:
             lowest = min(self.evaluations, key=lambda line: line[LOSS])
             figures["lowest eval loss"] = f"{loss_text(lowest[LOSS])} at step {lowest['step']:,}"

@@ -48,7 +48,7 @@ class Evaluator:
         step = self.trainer.steps_done
         if not self.job.data.eval:
             return
-        on_disk = self.ranks.all_gather(self.folder.best.whole_steps() if self.ranks.is_main else set())[0]
+        on_disk = self.ranks.from_main(self.folder.best.whole_steps() if self.ranks.is_main else set())
         self.kept_steps = {kept for kept in on_disk if kept <= step}  # later steps will be taken again
         self.folder.best.keep_only(self.kept_steps)
 
@@ -179,7 +179,7 @@ class Evaluator:
         self.evaluations[-1] = replace(self.evaluations[-1], kept_for=self.criterion.key)
 
         # A run may be resumed from any of its checkpoints, so the best weights as of each one stay too.
-        resumable = self.ranks.all_gather(self.folder.checkpoints.steps() if self.ranks.is_main else [])[0]
+        resumable = self.ranks.from_main(self.folder.checkpoints.steps() if self.ranks.is_main else [])
         self._keep_only_the_best_as_of([step, *resumable])
 
     def _keep_only_the_best_as_of(self, steps: list[int]) -> None:

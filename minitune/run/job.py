@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from minitune.agents.agent import Agent, find_agent
-from minitune.batch import Example
 from minitune.config.settings import Config
 from minitune.data.dataset import Dataset, find_sources, load_for
 from minitune.data.encoder import Encoder
@@ -16,9 +15,8 @@ from minitune.data.rows.numbers import LABEL
 from minitune.distributed.context_parallel import NO_IMAGES
 from minitune.errors import RunError, UserError, counted, first_line, logger
 from minitune.frozen.models import FrozenModels
-from minitune.hardware import Hardware, is_out_of_memory
-from minitune.io.progress import progress
-from minitune.planner.plan import GIB, Plan, Planner, plan_as_before
+from minitune.hardware import GIB, Hardware, is_out_of_memory
+from minitune.planner.plan import Plan, Planner, plan_as_before
 from minitune.planner.planned_model import SAME_FILES, PlannedModel, agreed_plan, check_machine
 from minitune.planner.workload import DataSample
 from minitune.run.best import LOSS, Criterion
@@ -32,10 +30,7 @@ from minitune.store import migrate
 from minitune.store.changes import check_same_data, how_to_start_anew
 from minitune.store.earlier import open_source
 from minitune.store.files import tokenizer_hash
-from minitune.trainer import Trainer
-from minitune.training import validate
 from minitune.training.objectives import choose_objective, preference, reward
-from minitune.training.reference_scores import ReferenceScores
 from minitune.training.rewards import Rewards, find_rewards
 from minitune.training.schedule import Schedule
 from minitune.weights.new_tokens import UsedTokens
@@ -102,7 +97,7 @@ def prepare(folder: RunFolder, fork: Fork) -> Job:
     if labels and judge:
         labels.check(judge.questions)
     if labels and judge and config.objective == "sft":  # whose loss can take the labels' tree for one more example
-        sample = sample.with_held_out(labels.tree(max(judge.questions, key=lambda one: len(one.tokens))))
+        sample = sample.with_held_out(labels.longest_tree(judge.questions))
 
     def planner(config: Config, hardware: Hardware) -> Planner:
         is_forked = fork.objective is not None
@@ -142,40 +137,6 @@ def check_finished(folder: RunFolder, fork: Fork) -> None:
         logger.warning(f"The data cannot be compared with what this run was trained on: {error}")
         return
     check_same_data(data, hashes, folder.files, config, migrate.had_other_rules(folder.manifest))
-
-
-def score_reference_in_advance(trainer: Trainer, job: Job, folder: RunFolder) -> None:
-    """For full fine-tuning: all that the run will ask of the reference model, which then needs no copy of the weights.
-
-    With LoRA, the reference is only a swap of adapters away.
-    """
-    wanted = job.planned.objective.reference
-    if wanted is None or job.config.train.method != "full":
-        return
-    known = ReferenceScores.read(folder.files.reference, folder.ranks)
-    n_read = len(known)
-
-    def score(examples: list[Example]) -> None:
-        missing = known.missing(validate.checked_examples(wanted(examples), "reference"))
-        known.add(missing, trainer.log_probabilities(missing))
-
-    if job.data.eval:
-        score(list(job.data.eval))
-    steps = job.schedule.steps()
-    for _ in progress(range(job.schedule.total), "scoring the reference", unit="step", delay=1):
-        score(next(steps).examples)
-    if len(known) > n_read and folder.ranks.is_main:
-        known.write(folder.files.reference)
-    trainer.reference_scores = known
-
-
-def examples_to_come(job: Job, folder: RunFolder, doing: str) -> Iterator[Example]:
-    """With a progress bar, for what is done to them all before the first step."""
-    yield from job.data.eval
-    done = folder.progress.step if folder.progress else 0
-    steps = job.schedule.steps(after=done)
-    for _ in progress(range(done, job.schedule.total), doing, unit="step", delay=1):
-        yield from next(steps).examples
 
 
 @contextmanager

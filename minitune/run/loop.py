@@ -12,14 +12,13 @@ from minitune.io.process import ignore_broken_pipe
 from minitune.run.evaluator import Evaluator
 from minitune.run.folder import RunFolder
 from minitune.run.fork import Fork
-from minitune.run.job import Job, check_finished, explaining_out_of_memory, prepare, score_reference_in_advance
+from minitune.run.in_advance import run_teacher, run_towers, score_reference_in_advance
+from minitune.run.job import Job, check_finished, explaining_out_of_memory, prepare
 from minitune.run.metrics import MetricsLog
 from minitune.run.samples import Samples
 from minitune.run.saver import OnStep, Saver, saving_if_it_raises
 from minitune.run.summary import summary
 from minitune.run.summary_file import mend_ending, write_summary
-from minitune.run.teacher_phase import run_teacher
-from minitune.run.tower_phase import run_towers
 from minitune.store.earlier import with_base
 from minitune.trainer import Trainer
 from minitune.training.schedule import Schedule

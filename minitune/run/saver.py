@@ -2,7 +2,6 @@
 
 import math
 import os
-import shutil
 import signal
 import tempfile
 import threading
@@ -19,9 +18,9 @@ import numpy as np
 from minitune.batch import Example
 from minitune.config.settings import seconds
 from minitune.errors import Interrupted, RunError, UserError, first_line, logger
+from minitune.hardware import lack_of_room
 from minitune.io.atomic import WriteError, discard
 from minitune.io.process import Caught, catching_signals
-from minitune.planner.plan import GIB
 from minitune.run.best import Evaluation
 from minitune.run.folder import RunFolder
 from minitune.run.job import Job
@@ -186,18 +185,14 @@ class Saver:
     # The result. A full disk must not cost all the training.
 
     def _warn_if_there_is_no_room(self) -> None:
-        """Not a refusal, since some network file systems do not know their free space."""
         if not self.ranks.is_main:
             return
         model = self.trainer.model
         itemsize = 4 if self.config.method == "lora" else model.dtype.itemsize
         needed = itemsize * sum(p.numel() for p in model.parameters() if p.requires_grad)
-        free = shutil.disk_usage(self.folder.path).free
-        if free < needed:
-            logger.warning(
-                f"output: {self.folder.path} has {free / GIB:.3g} GiB free, and the result needs {needed / GIB:.3g}. "
-                "Free some disk space before the run ends."
-            )
+        lack = lack_of_room(self.folder.path, needed, "the result")
+        if lack:
+            logger.warning(f"output: {lack} Free some disk space before the run ends.")
 
     def _save_result(self, has_checkpoint: bool) -> None:
         """Without a checkpoint of the last step, the weights are only in memory, so another disk is tried too."""

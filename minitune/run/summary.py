@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from minitune.config.objectives import GrpoConfig
 from minitune.errors import counted
+from minitune.hardware import GIB
 from minitune.run.best import OF_SOURCE, Ending
 from minitune.run.folder import RunFolder
 from minitune.scorers.user_code import IN_PYTHON
@@ -101,7 +102,7 @@ def _scores(ending: Ending) -> list[str]:
 def _speed(steps: list[dict[str, Any]], total_steps: int) -> str:
     tokens = sum(line["tokens"] for line in steps)
     seconds = sum(line["seconds"] for line in steps)
-    peak = max(line["peak_memory_bytes"] for line in steps) / 2**30
+    peak = max(line["peak_memory_bytes"] for line in steps) / GIB
     count = counted(total_steps, "step")
     if len(steps) < total_steps:
         count += f". The {len(steps):,} that metrics.jsonl holds ran"

@@ -6,8 +6,8 @@ from typing import Any
 
 from minitune import __version__
 from minitune.errors import UserError, first_line, logger
-from minitune.hardware import DTYPE_NAMES
-from minitune.io.atomic import write_json
+from minitune.hardware import DTYPE_NAMES, GIB
+from minitune.io.atomic import discard, write_json
 from minitune.io.files import read_json
 from minitune.run.best import Criterion, Ending, Evaluation
 from minitune.run.folder import RunFolder
@@ -27,6 +27,7 @@ def write_summary(job: Job, folder: RunFolder, lines: list[dict[str, Any]], endi
 
 def mend_ending(folder: RunFolder) -> None:
     """For a run that has its result. If it was killed just after writing that, this does what was left."""
+    discard(folder.files.teacher_states)
     try:
         about = read_json(folder.files.summary)
     except (UserError, OSError):
@@ -101,7 +102,7 @@ def _what_auto_became(job: Job) -> dict[str, Any]:
         "train.offload": layout.offload,
         "train.micro_tokens": layout.micro_tokens,
         "train.recompute": {0: "none", job.planned.model.spec.layers: "all"}.get(layout.recomputed, layout.recomputed),
-        "train.memory": f"{job.planned.plan.budget / 2**30:.2f}GiB",
+        "train.memory": f"{job.planned.plan.budget / GIB:.2f}GiB",
         "train.kernels": str(job.planned.model.backend),
     }
     if job.data.form in ("pairs", "labels") and job.config.objective != "reward":

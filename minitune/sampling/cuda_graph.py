@@ -64,7 +64,7 @@ def passes_its_check(forward: Forward, device: torch.device) -> bool:
     """A fork's layer may read a length on the host, which a graph would never see change."""
     try:
         distance = _distance_from_eager(forward, device)
-        problem = f"differs from eager decoding by {distance:.1e}" if distance > TOLERANCE else None
+        problem = None if distance <= TOLERANCE else f"differs from eager decoding by {distance:.1e}"
     except RuntimeError as error:
         problem = first_line(error)
     if problem:

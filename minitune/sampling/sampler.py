@@ -29,6 +29,7 @@ from torch import Tensor
 
 from minitune.batch import Batch
 from minitune.errors import RunError, UserError, logger
+from minitune.hardware import GIB
 from minitune.image_ids import outside_images, positions_of
 from minitune.io.progress import ProgressBar
 from minitune.layers.merged import MergedWeights
@@ -270,8 +271,8 @@ class Sampler:
         n_slots = min(len(prefix_of), self.most_slots, (self.memory - shared_bytes) // slot_bytes)
         if n_slots < 1 and not self.has_warned:
             logger.warning(
-                f"One answer needs {(shared_bytes + slot_bytes) / 2**30:.2f} GiB for its KV cache, where train.memory "
-                f"leaves {self.memory / 2**30:.2f}. If memory runs out, ask for fewer tokens."
+                f"One answer needs {(shared_bytes + slot_bytes) / GIB:.2f} GiB for its KV cache, where train.memory "
+                f"leaves {self.memory / GIB:.2f}. If memory runs out, ask for fewer tokens."
             )
             self.has_warned = True
         return KVCache(max(n_slots, 1), slot_rows, prefixes, self.device, self._is_long(next(iter(prefix_of))))

@@ -55,6 +55,10 @@ class Labels:
                     bar.update()
                     yield self._likeliest(tree, np.array(scores))
 
+    def longest_tree(self, questions: Sequence[Question]) -> Example:
+        """What the plan must have room for."""
+        return self.tree(max(questions, key=lambda question: len(question.tokens)))
+
     def tree(self, question: Question) -> Example:
         n_replaced, endings = self._endings_after(question)
         prompt = question.tokens[: len(question.tokens) - n_replaced]

@@ -72,7 +72,7 @@ def write_together(ranks: Ranks, path: Path, write: Callable[[Path | None], None
             failure = error
     if not has_begun and ranks.world_size > 1:
         write(None)
-    problem = ranks.all_gather(failure and str(failure))[0]
+    problem = ranks.from_main(failure and str(failure))
     if problem:
         raise failure or WriteError(problem)
 
@@ -233,7 +233,7 @@ class Checkpoints:
         """Every tensor, whole, on every rank, one at a time. `shapes` are those of the model's tensors."""
         shards = _shards(self.path(step)) if self.ranks.is_main else None
         slots = {key: shards.read(key).to("meta") for key in shards.shard_of} if shards else {}
-        slots = self.ranks.all_gather(slots)[0]
+        slots = self.ranks.from_main(slots)
 
         stored_shapes = {name: slot.shape for name, slot in slots.items() if ":" not in name}
         differing = [name for name, shape in stored_shapes.items() if shapes.get(name) != shape]

@@ -27,6 +27,7 @@ from minitune.store import migrate
 from minitune.store.checkpoint import run_of, trained_tensors
 from minitune.store.files import Manifest, RunFiles
 from minitune.store.prompt_settings import write_prompt_settings
+from minitune.store.result import damage_to
 from minitune.weights.adapter import Adapter
 from minitune.weights.bundled import holds_both
 from minitune.weights.identity import NAME_THE_BASE, TrainedOn
@@ -80,6 +81,9 @@ def adapter_of_run(config: Config, later_runs: tuple[Path, ...] = ()) -> Adapter
     run = EarlierRun(folder)
     result = run.files.result("lora")
     is_result = named == folder and result.exists()
+    damage = damage_to(result) if is_result else None
+    if damage:
+        raise UserError(f"model.adapter: {damage} If the edit was meant, name {result} itself.")
     adapter = Adapter(str(result)) if is_result else run.adapter_at(named, config, later_runs)
     adapter.trained_on = adapter.trained_on or TrainedOn(run.manifest.base, str(folder), NAME_THE_BASE)
     return adapter

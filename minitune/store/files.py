@@ -20,92 +20,36 @@ from minitune.scorers.scorer import is_reward_model
 FORMAT = 6  # migrate.py brings an earlier one forward
 
 
-@dataclass(frozen=True)
 class RunFiles:
     """Where each part of the run in `path` is, whether or not it exists."""
 
-    path: Path
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest = path / "run.json"
+        self.settings = path / "config.yaml"
+        self.checkpoints = path / "checkpoints"
+        self.best = path / "best"  # checkpoints with no optimizer state: the weights of the best evaluation
+        self.results = [self.result("lora"), self.result("full")]
 
-    @property
-    def manifest(self) -> Path:
-        return self.path / "run.json"
+        self.rows = path / "rows"  # data that was passed to `minitune.train` in memory
+        self.examples = path / "examples.npy"  # a hash of each example, by which an edited row is found
+        self.reference = path / "reference.npz"  # the reference model's scores, for DPO and KTO in full fine-tuning
+        self.teacher_states = path / "teacher-states"  # in distillation on fixed data, until the run has finished
 
-    @property
-    def settings(self) -> Path:
-        return self.path / "config.yaml"
-
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def best(self) -> Path:
-        """Checkpoints with no optimizer state: the weights of the best evaluation."""
-        return self.path / "best"
-
-    @property
-    def rows(self) -> Path:
-        """Data that was passed to `minitune.train` in memory."""
-        return self.path / "rows"
-
-    @property
-    def examples(self) -> Path:
-        """A hash of each example, by which an edited row is found."""
-        return self.path / "examples.npy"
-
-    @property
-    def reference(self) -> Path:
-        """The reference's scores, for DPO and KTO in full fine-tuning."""
-        return self.path / "reference.npz"
-
-    @property
-    def teacher_states(self) -> Path:
-        """In distillation on fixed data, until the run has finished."""
-        return self.path / "teacher-states"
-
-    @property
-    def plot(self) -> Path:
-        return self.path / "loss.png"
-
-    @property
-    def summary(self) -> Path:
-        return self.path / "summary.json"
-
-    @property
-    def data_report(self) -> Path:
-        return self.path / "data-report.txt"
-
-    @property
-    def samples(self) -> Path:
-        return self.path / "samples.jsonl"
-
-    @property
-    def rollouts(self) -> Path:
-        """A group of GRPO's samples from each step."""
-        return self.path / "rollouts.jsonl"
-
-    @property
-    def answers(self) -> Path:
-        """What `eval.metrics` judged, with a file for each evaluation."""
-        return self.path / "answers"
+        self.metrics = path / "metrics.jsonl"
+        self.summary = path / "summary.json"
+        self.plot = path / "loss.png"
+        self.tensorboard = path / "tensorboard"
+        self.data_report = path / "data-report.txt"
+        self.samples = path / "samples.jsonl"
+        self.rollouts = path / "rollouts.jsonl"  # a group of GRPO's samples from each step
+        self.answers = path / "answers"  # what `eval.metrics` judged, with a file for each evaluation
 
     def answers_after(self, step: int) -> Path:
         return self.answers / f"step-{step:09}.jsonl"
 
-    @property
-    def tensorboard(self) -> Path:
-        return self.path / "tensorboard"
-
     def result(self, method: str) -> Path:
         return self.path / ("adapter" if method == "lora" else "model")
-
-    @property
-    def results(self) -> list[Path]:
-        return [self.result("lora"), self.result("full")]
 
     def read_settings(self, overrides: Sequence[str] = ()) -> Config:
         return read_config(self.settings, overrides, needs_data=False)

@@ -73,7 +73,7 @@ class TrainerFolder:
         """The newest whole checkpoint of any run that trained the same weights."""
         checkpoints = Checkpoints(RunFiles(path).checkpoints, self.ranks)
         found = self._latest(RunFiles(path), checkpoints, model) if self.ranks.is_main else None
-        progress, manifest = cast(tuple[Progress, Manifest], self.ranks.all_gather(found)[0])
+        progress, manifest = cast(tuple[Progress, Manifest], self.ranks.from_main(found))
         return checkpoints, progress, manifest
 
     def _latest(self, files: RunFiles, checkpoints: Checkpoints, model: Decoder) -> tuple[Progress, Manifest]:

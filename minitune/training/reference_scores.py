@@ -46,7 +46,7 @@ class ReferenceScores(dict[int, float]):
                     scores.update(zip(stored["hashes"].tolist(), stored["scores"].tolist(), strict=True))
             except (OSError, ValueError, KeyError, EOFError, BadZipFile) as error:
                 logger.warning(f"{path} cannot be read ({first_line(error)}). The reference is scored again.")
-        return ranks.all_gather(scores)[0]
+        return ranks.from_main(scores)
 
     def write(self, path: Path) -> None:
         hashes = np.fromiter(self.keys(), np.uint64)

@@ -113,7 +113,7 @@ def judged_on_rank_0(judge: Callable[[], list[Answer]], ranks: Ranks) -> list[An
             answers = judge()
         except ScorerError as error:
             failure = error
-    answers, problem = ranks.all_gather((answers, failure and str(failure)))[0]
+    answers, problem = ranks.from_main((answers, failure and str(failure)))
     if problem:
         raise failure or ScorerError(problem)
     return answers

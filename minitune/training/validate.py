@@ -3,7 +3,6 @@
 import inspect
 import math
 from collections.abc import Sequence
-from functools import cache
 from numbers import Integral, Real
 from typing import Any
 
@@ -13,9 +12,9 @@ from torch import Tensor
 
 from minitune.batch import Example
 from minitune.data.packing import is_token_column
-from minitune.errors import UserError, counted, logger
+from minitune.errors import UserError, counted
 
-LOOPS_OWN = {"lr", "grad_norm", "examples", "tokens", "supervised_tokens", "computed_tokens", "seconds"}
+LOOPS_OWN = {"step", "loss", "lr", "grad_norm", "examples", "tokens", "supervised_tokens", "computed_tokens", "seconds"}
 LOSS_FORM = "Return a sum over the micro-batch and a dict of more sums to log, as in `return losses.sum(), {}`."
 
 
@@ -137,21 +136,14 @@ def checked_loss(returned: Any) -> tuple[Tensor, dict[str, Tensor]]:
     for name, value in metrics.items():
         if name == "loss" and value is total:
             continue
-        if not isinstance(name, str) or name in ("loss", "step"):
+        if not isinstance(name, str) or name in LOOPS_OWN or name.startswith("eval_"):
             raise UserError(f"the objective logs a number under {name!r}. Give it a name of its own.")
-        if name in LOOPS_OWN or name.startswith("eval_"):
-            _warn_name_is_taken(name)
         if isinstance(value, Real):
             value = total.new_full((), float(value), dtype=torch.float32)
         if not isinstance(value, Tensor) or value.numel() != 1:
             raise UserError(f"the objective's {name!r} is {describe(value)}. Make it one number: a sum.")
         sums[name] = value.reshape(())
     return total.reshape(()), sums
-
-
-@cache
-def _warn_name_is_taken(name: str) -> None:
-    logger.warning(f"The objective logs {name!r}, which metrics.jsonl uses for something else. Give it another name.")
 
 
 def checked_advantages(returned: Any, n_rewards: int) -> list[float]:

@@ -84,14 +84,20 @@ class Piece(NamedTuple):
         return tensor if self.half is None else tensor.chunk(2)[self.half]
 
 
-class KeyMapping:
-    """The pieces of each weight among a checkpoint's names. It needs no more than an index."""
+class StoredWeights:
+    """A checkpoint as the model sees it: under the model's names, and in its shapes."""
 
-    is_turned = False  # whether its stacks of experts are the other way round than the spec says
-
-    def __init__(self, spec: Spec, weights: Iterable[str], stored_names: Iterable[str]) -> None:
+    def __init__(self, spec: Spec, weights: Iterable[str], checkpoint: Checkpoint) -> None:
         self.spec = spec
-        self.stored = {text_name(name).removesuffix(MXFP4_CODES): name for name in stored_names}
+        self.checkpoint = checkpoint
+        self.stored = {text_name(name).removesuffix(MXFP4_CODES): name for name in checkpoint.names}
+
+        # Qwen3-VL was released with its stacks one way round, and transformers now saves them the other.
+        self.has_inputs_first = spec.stacks_inputs_first
+        down = next((name for name in checkpoint.names if name.endswith("experts.down_proj")), None)
+        if self.has_inputs_first and down:
+            self.has_inputs_first = checkpoint.shape(down)[-1] == spec.hidden
+
         self.pieces = {name: self._find(name) for name in weights}
         self.new = [SCORE] if spec.reward_head and not spec.reward_head.is_stored else []
         self.missing = [name for name, pieces in self.pieces.items() if not pieces and name not in self.new]
@@ -130,24 +136,12 @@ class KeyMapping:
         layer, number, part, kind = expert.groups()
         stack = f"{layer}.{'down' if part == 'down' else 'gate_up'}_proj{'_bias' if kind == 'bias' else ''}"
         if stack in self.stored:
-            is_transposed = self.spec.stacks_inputs_first and kind == "weight" and not self.is_turned
+            is_transposed = self.has_inputs_first and kind == "weight"
             return [Piece(self.stored[stack], int(number), {"gate": 0, "up": 1}.get(part), is_transposed)]
         halves = [f"{layer}.{number}.{half}_proj.{kind}" for half in ("gate", "up")]
         if part == "gate_up" and all(half in self.stored for half in halves):
             return [Piece(self.stored[half]) for half in halves]
         return []
-
-
-class StoredWeights(KeyMapping):
-    """A checkpoint as the model sees it: under the model's names, and in its shapes."""
-
-    def __init__(self, spec: Spec, weights: Iterable[str], checkpoint: Checkpoint) -> None:
-        # Qwen3-VL was released with its stacks one way round, and transformers now saves them the other.
-        down = next((name for name in checkpoint.names if name.endswith("experts.down_proj")), None)
-        if spec.stacks_inputs_first and down and checkpoint.shape(down)[-1] != spec.hidden:
-            self.is_turned = True
-        super().__init__(spec, weights, checkpoint.names)
-        self.checkpoint = checkpoint
 
     def origin(self, name: str) -> str:
         """The stored tensor to name in a message."""

@@ -23,7 +23,7 @@ from minitune.models.forks import is_ours
 from minitune.ops.nf4 import NF4Weight
 from minitune.weights.checkpoint import Checkpoint
 from minitune.weights.identity import BaseIdentity
-from minitune.weights.key_mapping import HEAD, KeyMapping, StoredWeights, Weight, dense
+from minitune.weights.key_mapping import HEAD, StoredWeights, Weight, dense
 
 
 def base_weights(model: nn.Module) -> dict[str, Weight]:
@@ -103,12 +103,6 @@ def _convert(stored: Weight, slot: Weight, model: Decoder, stays_dense: bool) ->
 def _is_mapped(weight: Weight) -> bool:
     """It may be a view of the file, which must be neither written nor held open."""
     return isinstance(weight, Tensor) and (weight.is_cpu or not weight.is_contiguous())
-
-
-def check_names(model: Decoder, names: list[str]) -> tuple[list[str], list[str]]:
-    """What the model needs and a checkpoint with these names lacks, and what that has and the model does not."""
-    keys = KeyMapping(model.spec, base_weights(model), names)
-    return keys.missing, keys.extra
 
 
 def check_checkpoint(model: Decoder, checkpoint: Checkpoint) -> StoredWeights:

@@ -78,7 +78,7 @@ def write_adapter(
     tensors = names.split(LazyTensors.of(loaded, torch.float32))
     if model.spec.joins_gate_and_up:
         tensors = stacked(tensors, stackable_layers(model))
-    tensors = tensors.renamed(lambda name: PEFT_PREFIX + _stored_name(model, name))
+    tensors = tensors.renamed(lambda name: PEFT_PREFIX + in_wrapper(name, model.spec))
     write_files(folder, *tensors, ADAPTER_FILES[0], about_base)
     if folder is None:
         return
@@ -98,7 +98,7 @@ def write_adapter(
         "lora_dropout": 0.0 if parameters else next(iter(loras.values())).dropout,  # PEFT has none for parameters
         "bias": "none",
         "target_modules": _target_modules(model, modules),
-        "modules_to_save": sorted(_stored_name(model, name) for name in whole) or None,
+        "modules_to_save": sorted(in_wrapper(name, model.spec) for name in whole) or None,
         "inference_mode": True,
     }
     if parameters:
@@ -106,17 +106,13 @@ def write_adapter(
     if any(isinstance(lora, DoRA | TokenLoRA) and lora.magnitude_vector is not None for lora in loras.values()):
         config["use_dora"] = True
     matrices = model.token_matrices()
-    token_ids = {_stored_name(model, name): rows.ids.tolist() for name, (_, rows) in matrices.items() if rows}
+    token_ids = {in_wrapper(name, model.spec): rows.ids.tolist() for name, (_, rows) in matrices.items() if rows}
     if token_ids:
         config["trainable_token_indices"] = token_ids
     edited = edits_in_model()
     if edited:
         config[EDITED] = edited
     write_json(folder / ADAPTER_CONFIG, config)
-
-
-def _stored_name(model: Decoder, name: str) -> str:
-    return in_wrapper(name, model.spec)
 
 
 def _targets(model: Decoder) -> tuple[dict[str, AdapterSize], dict[str, AdapterSize]]:
@@ -128,10 +124,10 @@ def _targets(model: Decoder) -> tuple[dict[str, AdapterSize], dict[str, AdapterS
     for parameter, layers in _expert_parameters(model, modules).items():
         (rank, alpha), *_ = [modules.pop(layer) for layer in layers]
         _, parts = stacked_parameter(layers[0]) or (parameter, 1)
-        parameters[_stored_name(model, parameter)] = AdapterSize(parts * rank, parts * alpha)
+        parameters[in_wrapper(parameter, model.spec)] = AdapterSize(parts * rank, parts * alpha)
     for router in [name for name in modules if name.endswith(BARE_ROUTERS)]:
-        parameters[_stored_name(model, f"{router}.weight")] = modules.pop(router)
-    return {_stored_name(model, name): size for name, size in modules.items()}, parameters
+        parameters[in_wrapper(f"{router}.weight", model.spec)] = modules.pop(router)
+    return {in_wrapper(name, model.spec): size for name, size in modules.items()}, parameters
 
 
 def _expert_parameters(model: Decoder, sizes: dict[str, AdapterSize]) -> dict[str, list[str]]:
@@ -177,11 +173,7 @@ def _sizes(model: Decoder, targets: dict[str, AdapterSize]) -> dict[str, Any]:
 
 def _folds_rslora(model: Decoder) -> bool:
     """Into alpha. PEFT joins an expert's gate and up, and doubles rank and alpha, which would change rsLoRA's scale."""
-    return model.rslora and _has_adapted_experts(model)
-
-
-def _has_adapted_experts(model: Decoder) -> bool:
-    return any(".experts." in layer for layer in model.loras())
+    return model.rslora and any(".experts." in layer for layer in model.loras())
 
 
 def _warn_who_cannot_load_it(model: Decoder, config: dict[str, Any], model_type: str) -> None:

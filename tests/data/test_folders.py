@@ -105,6 +105,11 @@ def test_a_listed_file_that_is_missing_is_reported(tmp_path, capsys):
     assert "not there, such as b.jsonl" in capsys.readouterr().err
 
 
+def test_a_table_may_be_named_as_a_file_of_bookkeeping_is(tmp_path):
+    (write(tmp_path, None, "city state") / "state.json").write_text("{}")
+    assert texts(tmp_path) == ["city", "state"]
+
+
 def test_the_usual_split_may_have_a_like_name(tmp_path):
     folder = write(tmp_path, None, "data/train_sft-00000-of-00001 data/dev-00000-of-00001")
     assert texts(folder) == ["data/train_sft-00000-of-00001"]

@@ -81,6 +81,16 @@ def test_a_held_out_file_takes_the_mapping_that_fits_it(load, reader, capsys):
     assert "is read with that of a.csv" in capsys.readouterr().err
 
 
+def test_a_mapping_that_names_the_files_columns_comes_before_one_that_names_none(load, reader):
+    held_out = load(f"[{{path: b.jsonl, system: Be brief.}}, {MAPPED}}}]", "data.eval=a.csv").eval
+    assert "user\nQ: q0<|end|>" in reader.text(held_out[0]) and "brief" not in reader.text(held_out[0])
+
+
+def test_json_in_a_file_that_is_named_csv(load, reader, tmp_path):
+    write_jsonl(tmp_path / "c.csv", [chat("x", "y") | {"number": 1}])
+    assert reader.spans(load("c.csv").train[0]) == ["y<|end|>"]
+
+
 def test_a_comma_parts_files_unless_one_has_it_in_its_name(load, tmp_path):
     write_jsonl(tmp_path / "c.jsonl", [chat("x", "y")])
     assert len(load("b.jsonl,c.jsonl").train) == len(load("b.jsonl, c*.jsonl").train) == 11
@@ -114,9 +124,12 @@ def test_a_mixed_run_resumes_and_is_scored_and_prompted_as_it_was_trained(load, 
     assert exported.prompts.encode("Hi") == model.prompts.encode("Hi")
 
 
-def test_after_different_mappings_a_row_gets_the_one_that_fits_and_a_typed_prompt_none(load, tiny, capsys):
-    run = minitune.train({"output": "run"}, f"model.name={tiny}", f"data.train=[b.jsonl, {MAPPED}}}]", "train.steps=1")
+def test_after_different_mappings_a_row_gets_the_one_that_fits_and_a_typed_prompt_none(load, tiny, tmp_path, capsys):
+    write_jsonl(tmp_path / "c.jsonl", [{"dialog": chat("Hi", "Hello")["messages"]}])
+    train = f"data.train=[b.jsonl, {MAPPED}}}, {{path: c.jsonl, messages: dialog}}]"
+    run = minitune.train({"output": "run"}, f"model.name={tiny}", train, "train.steps=1")
     model = minitune.load(run)
+    assert "user\nHi<|end|>" in model.tokenizer.decode(next(model.prompts.of_file("c.jsonl")).question.tokens)
     assert "user\nQ: Hi<|end|>" in model.full_prompt({"q": "Hi"})
     assert "user\nQ: q0<|end|>" in model.tokenizer.decode(next(model.prompts.of_file("a.csv")).question.tokens)
     assert "user\nHi<|end|>" in model.full_prompt("Hi") and "different mappings" in capsys.readouterr().err

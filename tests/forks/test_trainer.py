@@ -336,3 +336,10 @@ def test_ranks_agree_with_one_process_and_must_be_given_the_same_examples(job):
     done = under_torchrun(script, job.config, "sharded")
     assert json.loads(done.stdout) == pytest.approx(json.loads(alone.stdout), abs=1e-4)
     assert done.returncode != 0 and "Give every rank the whole step" in done.stderr
+
+
+def test_in_fp16_gradients_that_lack_the_loss_scale_are_refused(job):
+    trainer = minitune.Trainer(job.config, "model.dtype=fp16")
+    sum(parameter.sum() for parameter in trainer.optimizer.parameters).backward()
+    with pytest.raises(minitune.UserError, match="Call forward_backward"):
+        trainer.optim_step()

@@ -16,6 +16,7 @@ import minitune
 from minitune.config.reader import read_config
 from minitune.data.dataset import load_for
 from minitune.data.images.files import read_image
+from minitune.data.questions import find_questions
 from minitune.image_ids import is_image
 from minitune.weights.source import ModelSource
 from tests.images.conftest import asking, picture, saying
@@ -139,6 +140,22 @@ def test_a_changed_file_is_read_again(load, tmp_path):
     before = load.data.hashes
     (tmp_path / "pictures/a.png").write_bytes(B)
     assert load(rows) == [("[]Why?", [B])] and load.data.hashes != before
+
+
+def test_a_picture_in_a_turn_that_was_cut_off_is_known_when_the_cache_is_opened_again(load, model_of, tmp_path):
+    late = {
+        "role": "user",
+        "content": [{"type": "text", "text": 200 * "so "}, {"type": "image", "path": "pictures/b.png"}],
+    }
+    path = write_jsonl(tmp_path / "rows.jsonl", [{"messages": [QUESTION, ANSWER, late, ANSWER]}])
+    settings = {"model": {"name": str(model_of("gemma-3"))}, "data": {"train": str(path), "eval": str(path)}}
+    config = read_config(settings, ["output=o", "data.max_length=64", "eval.metrics=exact_match"])
+    lengths = []
+    for _ in range(2):
+        encoder = ModelSource(config).encoder()
+        (question,) = find_questions(load_for(config, encoder).eval, encoder)
+        lengths.append(len(question.tokens))
+    assert lengths[0] == lengths[1]
 
 
 def test_an_image_is_never_learned(load):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from minitune import Backend, Decoder
 from minitune.layers.experts import RouterLinear
 from minitune.models.families import read_spec
 from minitune.ops.backend import FLASH
-from minitune.weights.load import check_names
+from minitune.weights.key_mapping import StoredWeights
+from minitune.weights.load import base_weights
 from minitune.weights.storage import Storage
 from tests.support import FUSED
 from tests.support.real_configs import config_of, cut_short
@@ -93,7 +95,10 @@ def test_parameter_counts_and_tensor_names(name):
     assert Storage.read(path).kind == STORAGE.get(name, "dense")
     if name in INDEXES:
         index = path.with_name(INDEXES[name])
-        assert check_names(model, list(json.loads(index.read_text())["weight_map"])) == ([], [])
+        names = list(json.loads(index.read_text())["weight_map"])
+        checkpoint = SimpleNamespace(names=names, shape=lambda name: [model.spec.hidden])  # an index has no shapes
+        stored = StoredWeights(model.spec, base_weights(model), checkpoint)
+        assert (stored.missing, stored.extra) == ([], [])
 
 
 def assert_takes_a_qlora_step(path):

@@ -274,3 +274,11 @@ def test_the_preview_shows_the_prompt_once(job, capsys):
     branches = json.loads(capsys.readouterr().out)["branches"]
     assert [one["supervised"] for one in branches] == [[f"{PAIRS[0][side]}<|end|>"] for side in ("chosen", "rejected")]
     assert all(PAIRS[0]["prompt"] in one["text"] and one["tokens"] for one in branches)
+
+
+def test_a_held_out_file_keeps_its_own_labels_beside_sources_that_have_one_each(reader, tmp_path):
+    row = {"prompt": "Why?", "completion": "So."}
+    train = tuple(Source(str(write_jsonl(tmp_path / f"{one}.jsonl", [row])), label=one) for one in ("true", "false"))
+    held_out = write_jsonl(tmp_path / "held.jsonl", [row | {"label": False}, row | {"label": True}])
+    data = reader.load(DataConfig(train, str(held_out)), objective="kto")
+    assert data.train.numbers("label").tolist() == [1, 0] and data.eval.numbers("label").tolist() == [0, 1]

@@ -14,6 +14,7 @@ from minitune import Backend, Block
 from minitune.layers.dora import DoRA
 from minitune.ops.attention import attention
 from minitune.ops.backend import CACHED, CASCADE, GROUPED, ONEDNN
+from minitune.sampling import cuda_graph
 from minitune.sampling import sampler as sampler_file
 from minitune.sampling.kv_cache import KVCache
 from minitune.sampling.passes import Running, decode_inputs, decode_pass
@@ -368,3 +369,8 @@ def test_the_tree_stores_each_shared_run_once(paths):
         assert shared == sequence[: len(shared)].tolist()
         stored += len(sequence) - len(shared)
     assert stored == 16 * len({tuple(path[: n + 1]) for path in paths for n in range(len(path))})
+
+
+def test_a_graph_that_replays_nan_fails_its_check(monkeypatch):
+    monkeypatch.setattr(cuda_graph, "_distance_from_eager", lambda *_: float("nan"))
+    assert not cuda_graph.passes_its_check(None, torch.device("cpu"))

@@ -13,9 +13,9 @@ from minitune.config.reader import read_config
 from minitune.data.packing import Packing
 from minitune.distributed.launch import on_every_rank
 from minitune.distributed.ranks import Ranks
-from minitune.hardware import Hardware
+from minitune.hardware import GIB, Hardware
 from minitune.planner.gpus import named_gpu
-from minitune.planner.plan import GIB, Planner
+from minitune.planner.plan import Planner
 from minitune.planner.workload import DataSample
 from minitune.weights.source import ModelSource
 from tests.support import assert_all_close, slow_but

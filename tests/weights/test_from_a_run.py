@@ -116,3 +116,11 @@ def test_runs_that_have_no_adapter_to_give(job, tmp_path, capsys):
     assert "began from it" in job.refusal(capsys, f"model.adapter={first}", f"output={tmp_path / 'third'}")
     shutil.rmtree(first / "checkpoints")
     assert "neither a result nor a checkpoint" in job.refusal(capsys, f"model.adapter={first}", "--restart")
+
+
+def test_a_damaged_result_is_not_trained_on(job, tmp_path, capsys):
+    job.train()
+    earlier = job.output.rename(tmp_path / "earlier")
+    weights = earlier / "adapter" / "adapter_model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
+    assert "does not match its checksum" in job.refusal(capsys, f"model.adapter={earlier}")

@@ -53,7 +53,7 @@ class Subset:
         return [pattern for pattern in self.patterns.get(split, []) if not any(_matches(self.folder + pattern, names))]
 
     def splits(self, files: list[str], by_name_only: list[str]) -> dict[str, list[str]]:
-        """A wildcard finds only `files`. A pattern without one may name any of `by_name_only`, such as state.csv."""
+        """A wildcard finds only `files`. A pattern without one may name any of `by_name_only`, such as state.json."""
         splits: dict[str, list[str]] = {}
         for split, patterns in self.patterns.items():
             splits[split] = []

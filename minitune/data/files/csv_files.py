@@ -70,7 +70,7 @@ def read_csv(
             yield Record(line, {}, NOT_UTF8)
         else:
             _note_doubts(row, usable, len(header), dialect.delimiter, name, notes)
-            yield Record(line, dict(zip(columns, cells, strict=False)))
+            yield Record(line, dict(zip(columns, cells, strict=False)), is_all_text=True)
 
 
 def _without_totals(rows: Iterator[Row], name: str, notes: Notes) -> Iterator[Row]:

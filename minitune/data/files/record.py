@@ -27,6 +27,7 @@ class Record(NamedTuple):
     # A text file is one row, which comes in parts so that it never has to fit in memory.
     starts: bool = True
     ends: bool = True
+    is_all_text: bool = False  # as in a CSV, where a list or an object has to be JSON in a cell
 
     @property
     def is_whole(self) -> bool:

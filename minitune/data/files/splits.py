@@ -16,7 +16,7 @@ TABLES = ("parquet", "jsonl", "ndjson", "json", "csv", "tsv", "arrow")  # of two
 DATA_FILE = re.compile(rf"\.({'|'.join(TABLES)}|txt|md)({PACKED_ENDING})?$", re.IGNORECASE)
 DOCUMENT = re.compile(rf"\.(txt|md)({PACKED_ENDING})?$", re.IGNORECASE)
 NOT_DATA = re.compile(
-    r"(^|/)(\.|__[^/]*/|(readme|license|dataset_infos?|dataset_dict|state)\.[a-z]+$|config\.json$|cache-[^/]*\.arrow$)",
+    r"(^|/)(\.|__[^/]*/|(readme|license)\.[a-z]+$|(dataset_infos?|dataset_dict|state|config)\.json$|cache-[^/]*\.arrow$)",
     re.IGNORECASE,
 )
 SHARD = re.compile(r"data/([^/]+)-[0-9]{5}-of-[0-9]{5}[^/]*")  # as `push_to_hub` names a split's files

@@ -40,13 +40,18 @@ class StoredImages:
         return tokens
 
     def as_json(self) -> bytes:
-        return json.dumps({"images": self.images, "versions": self.table.versions}).encode()
+        """A row may name an image that is in no example's tokens, since its turn was cut off."""
+        named = list(self.table.by_key.values())
+        return json.dumps({"images": self.images, "named": named, "versions": self.table.versions}).encode()
 
     @classmethod
     def from_json(cls, text: bytes, table: ImageTable) -> Self:
         """Each image gets its ids now, so that all ranks give the same."""
         stored = cls(table)
-        stored.images = [Image(*image) for image in json.loads(text)["images"]]
+        about = json.loads(text)
+        stored.images = [Image(*image) for image in about["images"]]
+        for image in (Image(*named) for named in about["named"]):
+            table.by_key.setdefault(image.key, image)
         for image in stored.images:
             table.ids_of(image)
         return stored

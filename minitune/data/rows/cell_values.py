@@ -36,7 +36,7 @@ def decoded(cell: Any, place: Place, parts_too: bool = False) -> Any:
         return cell
     if STARTS_AS_PYTHON.match(cell) and cell.rstrip().endswith(("]", "}")) and ROLE_IN_PYTHON.search(cell):
         raise place.error("holds turns as Python prints them, not as JSON. Write the column with json.dumps.")
-    if PARTS_IN_PYTHON.match(cell) and cell.rstrip().endswith("]") and place.cells.are_all_text:
+    if PARTS_IN_PYTHON.match(cell) and cell.rstrip().endswith("]") and place.cells.record.is_all_text:
         raise place.error("holds parts as Python prints them, not as JSON. Write the column with json.dumps.")
     if not STARTS_AS_JSON.match(cell):
         return cell
@@ -46,7 +46,7 @@ def decoded(cell: Any, place: Place, parts_too: bool = False) -> Any:
         if STARTS_AS_TURNS.match(cell):
             raise
         return cell
-    if is_turns(value) or ((parts_too or place.cells.are_all_text) and is_parts(value)):
+    if is_turns(value) or ((parts_too or place.cells.record.is_all_text) and is_parts(value)):
         return value
     return cell
 

@@ -1,6 +1,5 @@
 """A row's cells, by a column's name whatever its case and the spaces around it. `a.b` reaches into the cell `a`."""
 
-import re
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -10,7 +9,6 @@ from minitune.data.files.record import Record, folded
 from minitune.data.notes import Notes
 from minitune.errors import UserError
 
-IN_SPREADSHEET = re.compile(r"\.[ct]sv(\.\w+)?:[0-9]+$", re.IGNORECASE)
 MISSING: Any = object()
 
 
@@ -23,11 +21,6 @@ class Cells:
         self.notes = notes
         self.spellings = {folded(column): column for column in record.columns}
         self.taken: set[str] = set()  # as the row spells them
-
-    @property
-    def are_all_text(self) -> bool:
-        """Whether the file's format has only text, so that a list or an object has to be JSON in a cell."""
-        return IN_SPREADSHEET.search(self.source) is not None
 
     def has_column(self, name: str) -> bool:
         """Even with a null in it."""

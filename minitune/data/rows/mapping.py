@@ -40,9 +40,8 @@ class ColumnMapping:
         self.settings: dict[str, str] = {key: getattr(config, key) for key in KEYS if vars(config).get(key) is not None}
         self.braces = {key: find_braces(setting) for key, setting in self.settings.items()}
         pairs = [braces for own in self.braces.values() for braces in own]
-        self.placeholders = {
-            braces.column for braces in pairs if braces.kind != "literal"
-        }  # filled if they are columns
+        # Each is filled, if it is a column.
+        self.placeholders = {braces.column for braces in pairs if braces.kind != "literal"}
 
         self.columns: dict[str, str] = {}  # the file's: folded -> as it spells them
         self._forms: dict[str, Form] = {}

@@ -5,7 +5,7 @@ is a bad row.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -100,7 +100,8 @@ class NumberReader:
 def _read_number(column: str, asker: str, cells: Cells) -> float:
     """`asker` is what needs the number, as a message names it."""
     if not cells.has_column(column):
-        hint = _did_you_mean(column, cells.unused())
+        match = closest(column, cells.unused())
+        hint = f" Did you mean {match}?" if match else ""
         raise cells.error(f"`{column}` is missing, and {asker} needs a number. Add it, or remove the row.{hint}")
     cell = cells.take(column)
     if cell is None or (isinstance(cell, str) and not cell.strip()):
@@ -133,28 +134,19 @@ def _as_number(cell: Any) -> float | None:
     return BOOLEANS.get(text)
 
 
-def _did_you_mean(column: str, others: Iterable[str]) -> str:
-    match = closest(column, others)
-    return f" Did you mean {match}?" if match else ""
-
-
 class LabelReader:
     """`data.label` names a column, as `thumbs` or `{thumbs}`, or else is one label for a whole source."""
 
-    def __init__(self, setting: str | None) -> None:
-        self.setting = setting
+    def __init__(self, setting: str | None, source: str = "", first_records: Sequence[Record] = ()) -> None:
+        """It serves one file, of which these are the first records."""
         self.columns = [column_named(setting)] if setting else list(LABEL_COLUMNS)
         self.constant: bool | None = None
         self._seen: set[str] = set()
-
-    def begin_file(self, source: str, first_records: list[Record]) -> None:
-        self._seen = set()
-        self.constant = None
         spellings = column_spellings(first_records)
         has_column = any(Cells(record, source, Notes()).has_column(self.columns[0]) for record in first_records)
-        if self.setting is None or not spellings or has_column:
+        if setting is None or not spellings or has_column:
             return
-        self.constant = IS_GOOD.get(_word(self.setting))
+        self.constant = IS_GOOD.get(_word(setting))
         if self.constant is None:
             raise UserError(
                 f"{source}: data.label names no column of this file. {suggest(self.columns[0], spellings.values())}"

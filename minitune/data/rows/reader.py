@@ -366,11 +366,8 @@ class RowReader:
         elif "response" not in self.mapping and "chosen" not in self.mapping and pair_columns(row.cells) is None:
             for column in row.cells.among(spellings.REASONING_COLUMNS):
                 cell = row.cells.peek(column)
-                if (
-                    isinstance(cell, str)
-                    and folded(cell[:10]) not in spellings.SWITCH_WORDS
-                    and not row.ignores(column)
-                ):
+                is_reasoning = isinstance(cell, str) and folded(cell[:10]) not in spellings.SWITCH_WORDS
+                if is_reasoning and not row.ignores(column):
                     reasonings.append(row.cells.take(column))
         last = max((i for i, turn in enumerate(turns) if turn["role"] == "assistant"), default=None)
         if not reasonings or last is None:

@@ -34,18 +34,8 @@ ANSWER_COLUMNS = {"prompt": ("completion", "response"), "instruction": ("output"
 INPUT_COLUMNS = ("input", "context")
 PAIR_PROMPT_COLUMNS = ("prompt", "instruction", "question", "query", "input")
 REASONING_COLUMNS = ("reasoning", "reasoning_content", "thinking")
-SWITCH_WORDS = (
-    "on",
-    "off",
-    "true",
-    "false",
-    "yes",
-    "no",
-    "none",
-    "low",
-    "medium",
-    "high",
-)  # which such a column may hold
+# What such a column may hold in place of any reasoning.
+SWITCH_WORDS = ("on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high")
 EXPECTED_COLUMNS = ("expected", "answer", "ground_truth", "reward_model.ground_truth", "solution")
 IMAGE_COLUMNS = ("image", "images", "image_url", "image_path")
 MEDIA_COLUMNS = (*IMAGE_COLUMNS, "video", "videos", "audio", "audios")

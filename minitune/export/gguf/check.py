@@ -115,17 +115,17 @@ class Check:
         logger.warning(f"warning: that is enough to change some answers. {advice}.")
 
     def _compare_tokens(self, server: Server) -> None:
-        pairs = {}
+        tokenised = []
         for example in self.examples:
             text = self.tokenizer.decode(example.tokens.tolist())
             if self.chat is None:  # BOS, and a SentencePiece model's first space, were not part of the text
                 text = text.removeprefix(self.tokenizer.named.get("bos_token", "")).lstrip(" ")
-            pairs[example.source] = (self.tokenizer.encode(text), server.tokenize(text))
+            tokenised.append((example.source, self.tokenizer.encode(text), server.tokenize(text)))
         prompts = self._prompts(self.chat, server) if self.chat else None
         if prompts:
-            pairs["a made-up chat"] = prompts
+            tokenised.append(("a made-up chat", *prompts))
 
-        differing = {source: pair for source, pair in pairs.items() if pair[0] != pair[1]}
+        differing = {source: (ours, theirs) for source, ours, theirs in tokenised if ours != theirs}
         for source, (ours, theirs) in differing.items():
             first = len(commonprefix([ours, theirs]))
             logger.warning(
@@ -133,7 +133,7 @@ class Check:
                 f"{self._shown(theirs[first:])} for {self._shown(ours[first:])}. Answers to such text may be worse."
             )
         if not differing:
-            n_tokens = sum(len(ours) for ours, _ in pairs.values())
+            n_tokens = sum(len(ours) for _, ours, _ in tokenised)
             through = ", its chat template's included" if prompts else ""
             logger.info(
                 f"llama.cpp gives the same ids as training for all {counted(n_tokens, 'token')} tried{through}."

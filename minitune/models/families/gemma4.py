@@ -56,6 +56,7 @@ class Heads(NamedTuple):
 class Gemma4Spec(GemmaSpec):
     """Any Gemma 4. `kv_heads` and `head_dim` are those of the layers with a window."""
 
+    joins_gate_and_up = True
     full_heads: tuple[int, int] = (0, 0)  # their `Heads`
     values_are_keys: bool = False  # in the full layers
     first_borrower: int = 0  # this layer and those after it read an earlier one's keys and values
@@ -139,10 +140,6 @@ class Gemma4Spec(GemmaSpec):
     @property
     def has_experts(self) -> bool:
         return self.routing is not None
-
-    @property
-    def joins_gate_and_up(self) -> bool:
-        return True
 
     def is_carried(self, name: str) -> bool:
         """The files have keys and values for the layers that borrow theirs."""

@@ -14,13 +14,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from minitune.layers.experts import RoutedExperts, RouterLinear
 from minitune.layers.gate_up_mlp import GateUpMLP
 from minitune.layers.linear import project
 from minitune.models.block import Attention
-from minitune.models.context import BlockOutput, Context
+from minitune.models.context import Context
 from minitune.models.families.llama import LlamaSpec, read_layer_windows
-from minitune.models.families.routing import ExpertBlock, Routing
+from minitune.models.families.routing import ExpertBlock, Routing, SoftmaxExperts
 from minitune.models.fields import Fields
 from minitune.models.rotary import rope_key
 from minitune.ops.attention import attention
@@ -54,6 +53,7 @@ class GptOssSpec(LlamaSpec):
     """gpt-oss-20b or -120b. `ffn` is one expert's."""
 
     has_sinks = True
+    joins_gate_and_up = True
     stacks_inputs_first = True
     routing: Routing
     activation: ClampedSwiGLU
@@ -77,8 +77,12 @@ class GptOssSpec(LlamaSpec):
         return replace(spec, windows=read_layer_windows(fields, [i % 2 == 0 for i in range(spec.layers)]))
 
     def make_block(self, index: int, backend: Backend) -> nn.Module:
-        experts = Experts(self, self.layers if index == self.layers - 1 else 0, backend)
-        return ExpertBlock(self, SinkAttention(self, self.windows[index], backend), experts, backend)
+        experts = (
+            GateUpMLP(self.hidden, self.ffn, True, backend, self.activation) for _ in range(self.routing.experts)
+        )
+        closes = self.layers if index == self.layers - 1 else 0
+        mlp = SoftmaxExperts(self.hidden, self.routing, experts, closes, backend, router="router", bias=True)
+        return ExpertBlock(self, SinkAttention(self, self.windows[index], backend), mlp, backend)
 
     @property
     def unused_paths(self) -> set[str]:
@@ -86,10 +90,6 @@ class GptOssSpec(LlamaSpec):
 
     @property
     def has_experts(self) -> bool:
-        return True
-
-    @property
-    def joins_gate_and_up(self) -> bool:
         return True
 
     @property
@@ -113,23 +113,3 @@ class SinkAttention(Attention):
         heads = attention(q, k, v, context.segments, self.score_scale(), self.backend, self.window, sinks=self.sinks)
         (output,) = project(heads.flatten(1), [self.o_proj])
         return output
-
-
-class Experts(nn.Module):
-    """What takes the place of a block's MLP: a router, and the experts that it picks from."""
-
-    def __init__(self, spec: GptOssSpec, closes: int, backend: Backend) -> None:
-        """`closes` is for the balance loss: see `Routing.with_balance`."""
-        super().__init__()
-        self.routing = spec.routing
-        self.closes = closes
-        self.router = RouterLinear(spec.hidden, spec.routing.experts, True, backend)
-        experts = (
-            GateUpMLP(spec.hidden, spec.ffn, True, backend, spec.activation) for _ in range(spec.routing.experts)
-        )
-        self.experts = RoutedExperts(experts)
-
-    def forward(self, x: Tensor, context: Context) -> BlockOutput:
-        chosen, weights, scores = self.routing.choose(self.router(x))
-        y = self.experts(x, chosen, weights, context.group_sizes.setdefault(self, []))
-        return self.routing.with_balance(y, chosen, scores, context, self.closes)

@@ -23,8 +23,7 @@ from minitune.layers.norm import OffsetRMSNorm, norm_heads
 from minitune.models.block import MLP
 from minitune.models.context import BlockOutput, Cache, Context
 from minitune.models.families.llama import FULL, LlamaSpec
-from minitune.models.families.qwen3_moe import QwenExperts
-from minitune.models.families.routing import Routing
+from minitune.models.families.routing import Routing, SoftmaxExperts
 from minitune.models.fields import Fields
 from minitune.models.rotary import Rotary
 from minitune.ops.attention import attention
@@ -68,6 +67,7 @@ class DeltaSpec:
 class Qwen35Spec(LlamaSpec):
     """A model that mixes gated DeltaNets with gated attention, and whose MLPs may be experts."""
 
+    joins_gate_and_up = True
     delta: DeltaSpec = DeltaSpec()
     layer_types: tuple[str, ...] = ()
     routing: Routing | None = None  # if there are experts, `ffn` is the shared one's
@@ -125,10 +125,6 @@ class Qwen35Spec(LlamaSpec):
     @property
     def has_experts(self) -> bool:
         return self.routing is not None
-
-    @property
-    def joins_gate_and_up(self) -> bool:
-        return True
 
     @property
     def balance_alpha(self) -> float:
@@ -261,7 +257,7 @@ class GatedAttention(nn.Module):
         return output
 
 
-class ExpertsWithShared(QwenExperts):
+class ExpertsWithShared(SoftmaxExperts):
     """Routed experts, and one that every token gets as much of as its gate lets through."""
 
     def __init__(self, spec: Qwen35Spec, routing: Routing, closes: int, backend: Backend) -> None:

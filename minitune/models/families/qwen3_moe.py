@@ -1,16 +1,13 @@
 """Qwen3-MoE: Qwen3's attention, with experts for its MLP. A softmax scores them, and each token gets the best few."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
-from torch import Tensor, nn
+from torch import nn
 
-from minitune.layers.experts import RoutedExperts, RouterLinear
 from minitune.models.block import MLP
-from minitune.models.context import BlockOutput, Context
 from minitune.models.families.llama import LlamaSpec
-from minitune.models.families.routing import ExpertBlock, Routing
+from minitune.models.families.routing import ExpertBlock, Routing, SoftmaxExperts
 from minitune.models.fields import Fields
 from minitune.ops.backend import Backend
 
@@ -42,7 +39,7 @@ class Qwen3MoeSpec(LlamaSpec):
             return super().make_block(index, backend)
         experts = (self.make_expert(backend) for _ in range(self.routing.experts))
         closes = len(self.expert_layers) if index == self.expert_layers[-1] else 0
-        mlp = QwenExperts(self.hidden, self.routing, experts, closes, backend)
+        mlp = SoftmaxExperts(self.hidden, self.routing, experts, closes, backend)
         return ExpertBlock(self, self.make_attention(index, backend), mlp, backend)
 
     def make_expert(self, backend: Backend) -> nn.Module:
@@ -55,22 +52,3 @@ class Qwen3MoeSpec(LlamaSpec):
     @property
     def balance_alpha(self) -> float:
         return self.routing.balance_alpha if self.expert_layers else 0.0
-
-
-class QwenExperts(nn.Module):
-    """What takes the place of a block's MLP: a router, and the experts that it picks from."""
-
-    def __init__(
-        self, hidden: int, routing: Routing, experts: Iterable[nn.Module], closes: int, backend: Backend
-    ) -> None:
-        """`closes` is for the balance loss: see `Routing.with_balance`."""
-        super().__init__()
-        self.routing = routing
-        self.closes = closes
-        self.gate = RouterLinear(hidden, routing.experts, False, backend)
-        self.experts = RoutedExperts(experts)
-
-    def forward(self, x: Tensor, context: Context) -> BlockOutput:
-        chosen, weights, scores = self.routing.choose(self.gate(x))
-        y = self.experts(x, chosen, weights, context.group_sizes.setdefault(self, []))
-        return self.routing.with_balance(y, chosen, scores, context, self.closes)

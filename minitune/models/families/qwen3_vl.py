@@ -27,6 +27,7 @@ class Qwen3VLSpec(LlamaSpec):
 class Qwen3VLMoeSpec(Qwen3MoeSpec):
     """Its files have a layer's experts in two tensors, as gpt-oss's have."""
 
+    joins_gate_and_up = True
     stacks_inputs_first = True
 
     @classmethod
@@ -35,7 +36,3 @@ class Qwen3VLMoeSpec(Qwen3MoeSpec):
 
     def make_expert(self, backend: Backend) -> nn.Module:
         return GateUpMLP(self.hidden, self.expert_ffn, False, backend)
-
-    @property
-    def joins_gate_and_up(self) -> bool:
-        return True

@@ -7,16 +7,19 @@ Routers left alone come to favour a few experts. The balance loss pushes back, i
 DeepSeek has one for each layer. Qwen and gpt-oss have one for the model, with both means taken over all its layers.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from minitune.batch import Batch
+from minitune.layers.experts import RoutedExperts, RouterLinear
 from minitune.models.block import Block
 from minitune.models.context import BlockOutput, Context
 from minitune.models.fields import Fields
+from minitune.ops.backend import Backend
 from minitune.ops.rmsnorm import add_and_norm
 
 
@@ -69,6 +72,34 @@ class Routing:
         if not closes:
             return BlockOutput(y, shared={"expert loads": loads, "expert scores": scores})
         return BlockOutput(y, balance.loss(loads, scores, self.balance_alpha * self.experts / closes**2))
+
+
+class SoftmaxExperts(nn.Module):
+    """What takes the place of a block's MLP: a router, and the experts that it picks from."""
+
+    def __init__(
+        self,
+        hidden: int,
+        routing: Routing,
+        experts: Iterable[nn.Module],
+        closes: int,
+        backend: Backend,
+        router: str = "gate",
+        bias: bool = False,
+    ) -> None:
+        """`router` is its name in checkpoints. `closes` is for the balance loss: see `Routing.with_balance`."""
+        super().__init__()
+        self.routing = routing
+        self.closes = closes
+        self.router_name = router
+        self.add_module(router, RouterLinear(hidden, routing.experts, bias, backend))
+        self.experts = RoutedExperts(experts)
+
+    def forward(self, x: Tensor, context: Context) -> BlockOutput:
+        router = getattr(self, self.router_name)
+        chosen, weights, scores = self.routing.choose(router(x))
+        y = self.experts(x, chosen, weights, context.group_sizes.setdefault(self, []))
+        return self.routing.with_balance(y, chosen, scores, context, self.closes)
 
 
 class Balance:
