@@ -369,7 +369,14 @@ def test_every_recipe_is_listed():
         "qwen3.5-9b-images",
         "gsm8k-grpo",
         "gsm8k-agent",
+        "continue-pretraining",
     }
+
+
+def test_the_pretraining_recipe_learns_every_token_of_a_folder(tiny):
+    config = read_config(ROOT / "configs" / "continue-pretraining.yaml", [f"model.name={tiny}"])
+    data = load_dataset(config.data, ModelSource(config).encoder(), seed=0)
+    assert data.eval and data.longest == 512 and all(example.supervised[1:].all() for example in data.train)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
