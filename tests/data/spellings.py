@@ -366,7 +366,7 @@ def in_file(ending, to_bytes):
     return store
 
 
-UNMARKED = SimpleNamespace(has_written=lambda *_: False)  # all that a reader of rows asks of a template
+UNMARKED = SimpleNamespace(has_written=lambda *_: False, images=None)  # all that a reader of rows asks of a template
 
 # name: what stores a row in a folder, and returns the path
 FORMATS = {

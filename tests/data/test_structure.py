@@ -201,7 +201,7 @@ REFUSALS = [
     (answering(content="Tin.", reasoning={"effort": "high"}), {}, "the key `effort`"),
     (answering(tool_calls=[{"name": "stock", "params": {"part": "bolt"}}]), {}, "a tool call has the key `params`"),
     (answering(tool_calls=[STOCK], function_call={"name": "other"}), {}, "has its tool calls twice"),
-    (answering(content=[{"text": "Tin."}, {"image": {"format": "png"}}]), {}, "a part of type 'image'"),
+    (answering(content=[{"text": "Tin."}, {"audio": {"format": "wav"}}]), {}, "a part of type 'audio'"),
     ({"messages": [U | {"reasoning": "Hm."}, A]}, {}, "message 1 has the key `reasoning`"),
     ({"messages": [U, A, {"role": "tool_call", "content": STOCK, "loss": False}]}, {}, "has another weight"),
     ({"instruction": "a", "input": {"n": 1}, "output": "b"}, {}, '`input` is {"n": 1}, which is neither text'),

@@ -55,7 +55,7 @@ WITH_MEDIA = [
 @pytest.mark.parametrize(("objective", "row", "settings"), WITH_MEDIA)
 def test_a_row_is_not_trained_without_its_picture(rows, objective, row, settings):
     column = list(row)[-1].lower()
-    with pytest.raises(UserError, match=rf"rows.jsonl:1: `{column}` goes with this row.*ignore_keys=\[{column}\]"):
+    with pytest.raises(UserError, match=r"rows.jsonl:1: .*(goes with this row|takes a model that sees).*ignore_keys"):
         rows.load([row], objective, **settings)
     assert rows.load([row], objective, ignore_keys=(column,), **settings).train
 
@@ -219,7 +219,7 @@ def test_public_rows_of_these_kinds(smol, tmp_path):
     def load(name, objective):
         return Reader(smol, tmp_path).load(DataConfig(str(real(f"tasks/{name}"))), objective=objective).train
 
-    with pytest.raises(UserError, match="`images` goes with this row"):
+    with pytest.raises(UserError, match="takes a model that sees"):
         load("mllm_demo.json", "sft")
     with pytest.raises(UserError, match="already has the chat template's turn markers"):
         load("kk.parquet", "grpo")

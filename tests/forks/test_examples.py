@@ -18,6 +18,7 @@ CONSTANT = "train.schedule=constant", "train.warmup_steps=0"
 def test_every_example_is_tested():
     names = {"stay_close", "lion", "weighted", "edited_layer", "lora_plus", "new_family"}
     names.add("best_of_group")  # in tests/grpo/, which has a job for it
+    names.add("guess_the_number")  # in tests/agents/
     names |= {"sft_loop", "grpo_loop"}  # in test_trainer.py
     assert {path.stem for path in ROOT.glob("examples/*.py")} == names
 
