@@ -24,7 +24,8 @@ from pathlib import Path
 import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from minitune.hardware import detect, peak_memory
+from minitune.allocator import peak_memory
+from minitune.hardware import detect
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

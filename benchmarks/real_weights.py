@@ -47,7 +47,7 @@ def their_logits(model: Any, examples: list[Example]) -> Tensor:
 @torch.no_grad()
 def our_logits(name: str, examples: list[Example]) -> Tensor:
     """The same rows, packed behind their shared prefix."""
-    model = minitune.load(name, *EXACTLY)._tuned.model
+    model = minitune.load(name, *EXACTLY).stages.trainer("tuned").model
     (batch,) = pack(examples, Packing(2**20, share=True, skip=True))
     logits = model.logits(model.hidden_states(model.embed(batch.tokens), batch))
     return torch.cat([logits[batch.owners == i] for i in range(len(examples))])

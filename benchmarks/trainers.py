@@ -46,7 +46,7 @@ class Recorder:
     def note(self, **facts: Any) -> None:
         import torch
 
-        from minitune.hardware import peak_memory
+        from minitune.allocator import peak_memory
 
         self.measured |= facts | {"peak": peak_memory(torch.device(self.device))}
         draft = self.path.with_suffix(".draft")

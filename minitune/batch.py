@@ -24,8 +24,8 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from minitune.device import to_device
 from minitune.errors import UserError
-from minitune.hardware import to_device
 
 
 @dataclass(frozen=True, eq=False)
@@ -240,6 +240,12 @@ class Batch:
             **_tensors_on(device, vars(self)),
         )
         return moved.with_part(self.part.to(device)) if self.part else moved
+
+
+def common_length(tokens: NDArray[Any], other: NDArray[Any]) -> int:
+    """How many first tokens the two have in common."""
+    same = tokens[: len(other)] == other[: len(tokens)]
+    return len(same) if same.all() else int(same.argmin())
 
 
 def _tensors_on(device: torch.device, values: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,38 +1,28 @@
-"""A description of the machine, and the few calls that depend on which device it has.
+"""A description of the machine.
 
 Choices are made from a `Hardware` value and never from a tensor's device, so a test can describe an A100
-and send the meta device down the CUDA path. What that device cannot do is behind one function each:
-`to_device`, `to_host`, `AsyncCopy`, `group_sizes` and `capture_graph`.
+and send the meta device down the CUDA path.
 """
 
-import ctypes
 import os
 import platform
 import shutil
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import torch
-from torch import Tensor
-from torch._subclasses import FakeTensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from minitune.allocator import is_out_of_memory
 from minitune.errors import UserError, counted, first_line
 
 GIB = 2**30
 CPU = torch.device("cpu")
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-M_TRIM_THRESHOLD = -1  # two options of glibc's `mallopt`
-M_MMAP_THRESHOLD = -3
 CONTEXT_BYTES = 2**29  # about what CUDA itself takes of a GPU, for one process
-PINNED_BYTES = 2**24  # the largest block of pinned RAM to ask for. PyTorch rounds each up to a power of two.
-ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 
 # AMD's architectures, by how their names begin. MI300 (gfx942) has 8-bit floats too, but in other formats than ours.
 AMD_WITH_BF16 = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
@@ -180,173 +170,3 @@ def _triton_problem() -> str | None:
     except Exception as error:  # a broken install raises more than ImportError
         return f"Triton does not import ({first_line(error)})"
     return None
-
-
-def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy from the host. From pinned memory, the copy does not wait for the GPU's queue to drain."""
-    if device.type == "cuda" and tensor.nbytes <= PINNED_BYTES:
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
-
-
-@cache
-def constant(values: tuple[Any, ...], device: torch.device) -> Tensor:
-    """A tensor that is made once and stays on the device, where a CUDA graph can read it at every replay.
-
-    It outlives whatever first asks for it, so it is an ordinary tensor even inside the planner's trace.
-    """
-    with _disable_current_modes(), torch.inference_mode(False):
-        return torch.tensor(values, device=device)
-
-
-def to_host(numbers: dict[str, Tensor]) -> dict[str, float]:
-    """Read scalars back, all in one wait for the device."""
-    stacked = torch.stack([number.float() for number in numbers.values()])
-    return dict(zip(numbers, stacked.tolist(), strict=True))
-
-
-@contextmanager
-def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
-    """In here, random numbers follow from `seed`. Afterwards the caller's own go on from where they were."""
-    gpus = [device] if device.type in ("cuda", "mps") else []
-    with torch.random.fork_rng(gpus, device_type="mps" if device.type == "mps" else "cuda"):
-        torch.default_generator.manual_seed(seed)
-        for gpu in gpus:  # `torch.manual_seed` would seed every other GPU too
-            torch.get_device_module(gpu).manual_seed(seed)
-        yield
-
-
-def pinned_page(piece: Tensor) -> Tensor:
-    """Room on the host for a flat `piece`, at the start of a block of PINNED_BYTES.
-
-    A GPU can copy to and from pinned memory with no help from the CPU.
-    """
-    pinned = piece.is_cuda or is_traced(piece)
-    page = torch.empty(PINNED_BYTES // piece.itemsize, dtype=piece.dtype, device="cpu", pin_memory=pinned)
-    return page[: len(piece)]
-
-
-class AsyncCopy:
-    """Copies between a GPU and pinned host memory, on a stream of their own, so that the GPU computes meanwhile."""
-
-    def __init__(self, sources: Sequence[Tensor], targets: Sequence[Tensor], gpu: torch.device) -> None:
-        self.tensors = (sources, targets)  # their memory must not be reused before the copies are done
-        self.done: torch.cuda.Event | None = None
-        if gpu.type != "cuda":
-            for source, target in zip(sources, targets, strict=True):
-                target.copy_(source)
-            return
-
-        stream = _copy_stream(gpu)
-        stream.wait_stream(torch.cuda.current_stream(gpu))  # which may still be computing the sources
-        with torch.cuda.stream(stream):
-            for source, target in zip(sources, targets, strict=True):
-                target.copy_(source, non_blocking=True)
-        self.done = stream.record_event()
-
-    def wait(self) -> None:
-        """The GPU's later work waits for the copies. The host does not."""
-        if self.done:
-            self.done.wait()
-
-    @staticmethod
-    def finish_all(gpu: torch.device) -> None:
-        """The host waits for every copy so far."""
-        if gpu.type == "cuda":
-            _copy_stream(gpu).synchronize()
-
-
-@cache
-def _copy_stream(gpu: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(gpu)
-
-
-def can_capture_graph(device: torch.device) -> bool:
-    return device.type == "cuda"
-
-
-def capture_graph(run: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    """Records what `run` launches, and runs none of it. Each call of the result does, into the same output."""
-    graph = torch.cuda.CUDAGraph()
-    # The outer stream is put back even if recording fails. Other threads, such as NCCL's, may go on meanwhile.
-    with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        output = run()
-
-    def replay() -> Tensor:
-        graph.replay()
-        return output
-
-    return replay
-
-
-def is_traced(tensor: Tensor) -> bool:
-    """It has a shape and no values: it is on the meta device, perhaps posing as on another."""
-    return tensor.is_meta or isinstance(tensor, FakeTensor)
-
-
-def tune_for_cpu() -> None:
-    """For the whole process, and before its first matmul.
-
-    glibc hands each large block back to the system when it is freed, so every page of the next activation has to be
-    faulted in and zeroed again. This has it keep them. And oneDNN keeps a program for each of its last 1,024 shapes.
-    Packed batches rarely repeat a shape, and those programs, strewn over the heap, keep it from being reused.
-    """
-    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(name, "128")
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(M_TRIM_THRESHOLD, 2**30)
-        libc.mallopt(M_MMAP_THRESHOLD, 2**30)
-
-
-def tune_for_cuda() -> None:
-    """Turns on expandable segments for the whole process, unless the user has set the allocator up.
-
-    PyTorch's allocator cuts tensors from segments, and cannot join what is free in two of them. Packed batches differ
-    in size, so such gaps add up. An expandable segment grows in place instead, and hands its unused pages back.
-    """
-    is_wsl = "microsoft" in platform.release().lower()
-    if sys.platform != "linux" or is_wsl or torch.version.hip:  # there they are missing, or depend on the driver
-        return
-    settings_so_far = getattr(torch._C, "_accelerator_getAllocatorSettings", str)  # older versions cannot say
-    if settings_so_far() or any(os.environ.get(name) for name in ALLOCATOR_VARIABLES):
-        return
-
-    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
-    try:
-        torch.cuda.empty_cache()  # so that the next tensor needs a new segment
-        torch.empty(2**24, dtype=torch.uint8, device="cuda")
-    except RuntimeError:  # some virtual GPUs cannot map memory
-        torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
-
-
-def group_sizes(counts: Tensor, total: int) -> list[int]:
-    """How many rows each expert got. The meta device has no values, so there they are dealt evenly."""
-    if is_traced(counts):
-        return [(total + i) // len(counts) for i in range(len(counts))]
-    return counts.tolist()
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return True
-    message = str(error)  # only CUDA's allocator has an exception of its own
-    return "out of memory" in message or "can't allocate memory" in message
-
-
-def peak_memory(device: torch.device) -> int:
-    """Bytes at the peak so far: of tensors on CUDA, and of the whole process on a CPU."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    if device.type == "mps":
-        return torch.mps.driver_allocated_memory()  # MPS keeps no peak, but its cache rarely shrinks
-    if sys.platform == "linux":  # here `getrusage` would count the parent process's peak too
-        for line in Path("/proc/self/status").read_text().splitlines():
-            if line.startswith("VmHWM:"):  # the high-water mark, as in "VmHWM:  1234 kB"
-                return int(line.split()[1]) * 1024
-    if sys.platform == "win32":
-        return 0
-    import resource
-
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024  # macOS counts bytes, and the others KiB

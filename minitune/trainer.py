@@ -29,10 +29,10 @@ from minitune.config.row_forms import ROW_FORMS, check_mappings
 from minitune.data.dataset import RowEncoder
 from minitune.data.packing import pack
 from minitune.data.questions import Question
+from minitune.device import seeded
 from minitune.distributed.context_parallel import ContextGroup
 from minitune.distributed.group import mesh_of
 from minitune.errors import RunError, UserError
-from minitune.hardware import seeded
 from minitune.models.decoder import Decoder
 from minitune.planner.planned_model import PlannedModel, plan_without_data
 from minitune.sampling.draw import Sampling, random_streams
@@ -44,7 +44,7 @@ from minitune.store.training_state import TrainingState
 from minitune.training import validate
 from minitune.training.custom_optimizer import CustomOptimizer, check_make_optimizer
 from minitune.training.episodes import as_played
-from minitune.training.generation import Writer, Written, as_group, bytes_at_rest, play_episodes, write_answers
+from minitune.training.generation import Streams, Writer, Written, as_group, bytes_at_rest
 from minitune.training.objective import Metrics, Objective, Root, checked_objective, supervised_tokens, token_losses
 from minitune.training.optimizer import MakeOptimizer, Optimizer
 from minitune.training.policy import Policy, run_prepare
@@ -191,8 +191,7 @@ class Trainer:
         """This rank's micro-batches."""
         if any(example.columns for example in examples):
             validate.check_columns(examples)
-        if self.ranks.world_size > 1:
-            self._check_same_on_every_rank(array for one in examples for array in (one.tokens, one.supervised))
+        self._check_same_on_every_rank(array for one in examples for array in (one.tokens, one.supervised))
         batches = pack(examples, self.planned.plan.packing, self.ranks.rank, self.ranks.world_size)
         return [self._group.split(batch) for batch in batches]  # which changes nothing, without context parallelism
 
@@ -318,25 +317,17 @@ class Trainer:
         return [episode for (episode,) in self._play(questions, 1, sampling, streams)]
 
     def _play(
-        self, questions: Sequence[Question], n: int, sampling: Sampling, streams: list[np.random.Generator]
+        self, questions: Sequence[Question], n: int, sampling: Sampling, streams: Streams
     ) -> list[list[Transcript]]:
         assert self.planned.agent is not None
-        if self.ranks.world_size > 1:
-            self._check_same_on_every_rank(np.array(question.tokens) for question in questions)
+        self._check_same_on_every_rank(np.array(question.tokens) for question in questions)
         self._set_training(False)
-        return play_episodes(self.planned.agent, self._writer, questions, n, sampling, streams, self.ranks)
+        return self._writer.episodes(self.planned.agent, questions, n, sampling, streams)
 
-    def _write(
-        self, prompts: Sequence[list[int]], n: int, sampling: Sampling, streams: list[np.random.Generator]
-    ) -> list[list[Written]]:
-        """`n` answers to each prompt. Each answer has its own stream of random numbers."""
-        if self.ranks.world_size > 1:
-            self._check_same_on_every_rank(map(np.array, prompts))
+    def _write(self, prompts: Sequence[list[int]], n: int, sampling: Sampling, streams: Streams) -> list[list[Written]]:
+        self._check_same_on_every_rank(map(np.array, prompts))
         self._set_training(False)
-        with self._writer.ready() as sampler:
-            mine = write_answers(sampler, prompts, n, self.stop_tokens, sampling, streams, self.ranks)
-        answers = self.ranks.merge(mine)
-        return [answers[place] for place in range(len(prompts))]
+        return self._writer.answers(prompts, n, self.stop_tokens, sampling, streams)
 
     @cached_property
     def _writer(self) -> Writer:
@@ -388,6 +379,8 @@ class Trainer:
         return TrainerFolder(self.planned.source, self.planned.encoder.template, self.ranks, self._make_optimizer)
 
     def _check_same_on_every_rank(self, arrays: Iterable[np.ndarray]) -> None:
+        if self.ranks.world_size == 1:
+            return
         fix = "Give every rank the whole step, in the same order: the trainer shares it out."
         self.ranks.check_same([zlib.crc32(array.tobytes()) for array in arrays], "the step's examples", fix)
 

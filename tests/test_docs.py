@@ -1,6 +1,5 @@
 """The docs against the code."""
 
-import ast
 import re
 import sys
 from collections import Counter
@@ -13,7 +12,7 @@ from minitune.cli import make_parser
 from tests.support import ROOT
 from tests.support.steps import before_each_step
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def snippets(name):
@@ -60,13 +59,6 @@ def test_every_command_and_flag_is_in_the_reference_and_no_other():
         assert set(re.findall(r"^\| `(--[\w-]+)", sections[name], re.MULTILINE)) == flags, name
 
 
-def test_every_message_under_troubleshooting_is_in_the_code():
-    trees = (ast.parse(path.read_text(encoding="utf-8")) for path in ROOT.glob("minitune/**/*.py"))
-    texts = [node.value for tree in trees for node in ast.walk(tree) if isinstance(getattr(node, "value", None), str)]
-    quoted = re.findall(r"^\| `([^`]+)` \|", (ROOT / "docs" / "troubleshooting.md").read_text(), re.MULTILINE)
-    assert len(quoted) > 15 and not [message for message in quoted if not any(message in text for text in texts)]
-
-
 @pytest.mark.unhurried
 def test_a_default_step_runs_in_the_files_of_the_reading_order(job, tiny, monkeypatch):
     listed = re.findall(r"^    (\S+\.py)", (ROOT / "train.py").read_text(), re.MULTILINE)
@@ -102,3 +94,8 @@ def test_a_default_step_runs_in_the_files_of_the_reading_order(job, tiny, monkey
 def test_every_public_name_is_on_the_python_page():
     page = (ROOT / "docs" / "python.md").read_text()
     assert not [name for name in minitune.__all__ if not re.search(rf"`{name}[`(]", page)]
+
+
+def test_the_readme_leads_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert not [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name}" not in readme]

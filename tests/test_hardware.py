@@ -11,12 +11,14 @@ import torch
 import torch.distributed as dist
 
 from minitune import UserError, hardware
+from minitune.allocator import ALLOCATOR_VARIABLES, tune_for_cuda
 from minitune.checks.choose import check_device, choose_dtype
 from minitune.checks.fast_paths import choose_backend
 from minitune.config.reader import read_config
+from minitune.device import PINNED_BYTES
 from minitune.distributed import group, launch, pinning, sharding
 from minitune.distributed.ranks import is_sharded, local_shard
-from minitune.hardware import CONTEXT_BYTES, PINNED_BYTES, detect, tune_for_cuda, weakest
+from minitune.hardware import CONTEXT_BYTES, detect, weakest
 from minitune.ops import offload
 from minitune.ops.backend import FLASH, GROUPED, KERNELS
 from minitune.training.objective import Root
@@ -123,7 +125,7 @@ def allocator(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr("sys.platform", "linux")
     monkeypatch.setattr("platform.release", lambda: "6.8.0")
-    for name in hardware.ALLOCATOR_VARIABLES:
+    for name in ALLOCATOR_VARIABLES:
         monkeypatch.delenv(name, raising=False)
     return options
 

@@ -16,7 +16,9 @@ from tests.support import ROOT
 ORDER = [
     "errors",
     "io",
+    "allocator",
     "hardware",
+    "device",
     "image_ids",
     "batch",
     "config",

@@ -38,7 +38,7 @@ def train_trl(job: Job, on_step: OnStep) -> None:
     from transformers import AutoTokenizer, set_seed
     from trl import SFTConfig, SFTTrainer
 
-    from minitune.hardware import tune_for_cpu
+    from minitune.allocator import tune_for_cpu
 
     if job.get("tuned"):
         tune_for_cpu()
@@ -79,7 +79,8 @@ def post_train_trl(job: Job, on_step: OnStep) -> None:
     from datasets import Dataset
     from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
 
-    from minitune.hardware import DTYPES, tune_for_cpu
+    from minitune.allocator import tune_for_cpu
+    from minitune.hardware import DTYPES
 
     if job.get("tuned"):
         tune_for_cpu()
@@ -116,7 +117,8 @@ def train_trl_on_images(job: Job, on_step: OnStep, on_start: Callable[[], None])
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForImageTextToText, AutoProcessor, set_seed
 
-    from minitune.hardware import DTYPES, tune_for_cpu
+    from minitune.allocator import tune_for_cpu
+    from minitune.hardware import DTYPES
 
     if job.get("tuned"):
         tune_for_cpu()

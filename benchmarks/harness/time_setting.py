@@ -17,7 +17,8 @@ from trainers import ALPHA, RANK
 import minitune
 from harness.random_model import write_any_family
 from harness.settings import SETTINGS, Work
-from minitune.hardware import DTYPES, peak_memory
+from minitune.allocator import peak_memory
+from minitune.hardware import DTYPES
 
 WARM_UP = 1
 TIMED = 3

@@ -18,10 +18,11 @@ from trainers import BATCH, IGNORED, RANK, Job, settings_of
 
 from harness.random_model import write_any_family, write_model, write_rows
 from harness.shapes import Shape
+from minitune.allocator import tune_for_cpu
 from minitune.batch import Example
 from minitune.config.reader import read_config
 from minitune.data.dataset import load_dataset
-from minitune.hardware import DTYPES, detect, tune_for_cpu
+from minitune.hardware import DTYPES, detect
 from minitune.models.decoder import Decoder
 from minitune.ops.backend import Backend
 from minitune.weights.source import ModelSource

@@ -22,9 +22,8 @@ import numpy as np
 
 from minitune.agents.toolbox import EndEpisode, Toolbox
 from minitune.agents.turns import TurnWriter
-from minitune.batch import Example
+from minitune.batch import Example, common_length
 from minitune.data.messages import Chat, Message
-from minitune.data.packing import common_length
 from minitune.data.questions import Question, as_told
 from minitune.errors import UserError, logger
 from minitune.sampling.sampler import Drawn

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from minitune.batch import Example, Segments
 from minitune.checks.patches import find_patches
 from minitune.data.packing import Packing, pack
+from minitune.device import seeded
 from minitune.errors import UserError
-from minitune.hardware import seeded
 from minitune.layers.linear import Linear
 from minitune.layers.lora import LoRA
 from minitune.models import adapt

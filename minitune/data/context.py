@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minitune.batch import Example
+from minitune.batch import Example, common_length
 from minitune.data.encoder import Encoder
 from minitune.data.messages import Chat
-from minitune.data.packing import common_length
 from minitune.data.questions import prompts_of
 from minitune.errors import UserError
 

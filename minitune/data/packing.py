@@ -23,7 +23,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from minitune.batch import Batch, Branches, Columns, Example, Segments
+from minitune.batch import Batch, Branches, Columns, Example, Segments, common_length
 from minitune.image_ids import is_image, positions_of, text_ids
 
 Tokens = NDArray[np.int32]
@@ -192,12 +192,6 @@ def _last_block_segments(segments: Segments, logits_indices: torch.Tensor) -> Se
 def _concatenate(parts: Iterable[NDArray[np.integer]]) -> torch.Tensor:
     """As int64, also when there are no parts."""
     return torch.from_numpy(np.concatenate([np.empty(0, dtype=np.int64), *parts]))
-
-
-def common_length(tokens: Tokens, other: Tokens) -> int:
-    """How many first tokens the two have in common."""
-    same = tokens[: len(other)] == other[: len(tokens)]
-    return len(same) if same.all() else int(same.argmin())
 
 
 # A first reading can stop here. Next is bin packing: which examples go to which rank, and which share a micro-batch.

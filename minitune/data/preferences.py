@@ -6,13 +6,12 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from minitune.batch import Example
+from minitune.batch import Example, common_length
 from minitune.data.messages import Chat, Text
-from minitune.data.packing import common_length
 from minitune.data.rows.cells import Cells
 from minitune.data.rows.joining import with_context
 from minitune.data.rows.numbers import LABEL
-from minitune.data.rows.reader import pair_columns
+from minitune.data.rows.shapes import pair_columns
 from minitune.data.rows.spellings import LABEL_COLUMNS
 from minitune.errors import UserError
 

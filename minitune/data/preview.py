@@ -7,8 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, islice, pairwise
 from typing import Any
 
-from minitune.batch import Example
-from minitune.data.packing import common_length
+from minitune.batch import Example, common_length
 from minitune.data.preferences import answer_start
 from minitune.data.rows.numbers import LABEL
 from minitune.data.tokenizer.tokenizer import Tokenizer
@@ -110,12 +109,5 @@ def spans(
     tokens = example.tokens.tolist()
     for is_supervised, run in groupby(example.supervised[start:stop].tolist()):
         end = start + len(list(run))
-        # Some decoders drop a leading space, so each run is decoded after the token before it.
-        previous = max(0, start - 1)
-        before = tokenizer.decode(tokens[previous:start])
-        together = tokenizer.decode(tokens[previous:end])
-        if together.startswith(before):
-            yield together[len(before) :], is_supervised
-        else:
-            yield tokenizer.decode(tokens[start:end]), is_supervised
+        yield tokenizer.decode_after(tokens[max(0, start - 1) : start], tokens[start:end]), is_supervised
         start = end

@@ -19,10 +19,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from minitune.batch import Batch
+from minitune.device import is_traced, to_device
 from minitune.distributed.group import COLLECTIVE_TIMEOUT
 from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, counted
-from minitune.hardware import is_traced, to_device
 from minitune.models.forks import is_ours
 from minitune.models.spec import Spec
 

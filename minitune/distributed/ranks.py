@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from minitune.device import to_host
 from minitune.errors import UserError
-from minitune.hardware import to_host
 
 T = TypeVar("T")
 BUCKET_BYTES = 2**26

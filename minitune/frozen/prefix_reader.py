@@ -11,8 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minitune.batch import Batch, Example
-from minitune.data.packing import common_length
+from minitune.batch import Batch, Example, common_length
 from minitune.distributed.ranks import Ranks
 from minitune.sampling.kv_cache import KVCache
 from minitune.sampling.passes import Forward, Span, idle_pass, prefill, prefill_passes

@@ -183,7 +183,7 @@ def _score_each_stage(model: Model, data: str | None) -> dict[str, Scores]:
         except UserError as error:
             logger.warning(f"The model as this run began cannot be scored: {error}")
     base = model.score(examples, "base", judge)
-    model.drop_copies()
+    model.stages.drop_copies()
     return {"base": base, **start, "tuned": model.score(examples, "tuned", judge)}
 
 

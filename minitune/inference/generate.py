@@ -17,7 +17,8 @@ from minitune.data.typed_columns import Columns
 from minitune.errors import UserError, counted, first_line, logger, printable
 from minitune.inference.agent_chat import show_episode, told_of
 from minitune.inference.answers_table import AnswersTable
-from minitune.inference.model import Model, Stage
+from minitune.inference.model import Model
+from minitune.inference.stages import Stage
 from minitune.io.files import read_text
 from minitune.sampling.draw import Sampling
 from minitune.sampling.sampler import whole_answers
@@ -207,7 +208,7 @@ def _answers(model: Model, questions: list[Question], options: Options) -> Itera
     """What is told of each question's answer. An empty prompt is not asked."""
     asked = [question for question in questions if question.tokens]
     of_base = iter(list(_answers_of("base", model, asked, options)) if options.compare else [])
-    model.drop_copies()
+    model.stages.drop_copies()
     of_tuned = _answers_of("tuned", model, asked, options)
     for question in questions:
         if not question.tokens:

@@ -3,17 +3,14 @@
 import math
 import shlex
 import tempfile
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
-
-import torch
+from typing import Any
 
 from minitune.agents.agent import find_agent
-from minitune.batch import Batch, Example
+from minitune.batch import Example
 from minitune.config import DataConfig, Source
 from minitune.config.reader import read_config
 from minitune.data.cache import Examples
@@ -23,20 +20,17 @@ from minitune.data.prompts import Images, Prompt, Prompts, Tools
 from minitune.data.questions import Question, find_questions
 from minitune.data.report import describe
 from minitune.data.typed_columns import Columns
-from minitune.distributed.ranks import local_bytes
 from minitune.errors import RunError, UserError, logger
 from minitune.export.folder import export
 from minitune.export.gguf.options import Options, choose_type
-from minitune.frozen.reward_scorer import RewardScorer, open_reward_models
-from minitune.hardware import Hardware, detect
+from minitune.frozen.reward_scorer import open_reward_models
 from minitune.image_ids import is_image
 from minitune.inference.scores import Scores, score
+from minitune.inference.stages import Stage, Stages
 from minitune.io.process import raising_on_signals
 from minitune.models.reward_model import WRITES_NO_TEXT
-from minitune.planner.planned_model import plan_for_inference
 from minitune.sampling.draw import Sampling
-from minitune.sampling.kv_cache import CacheView
-from minitune.sampling.sampler import Drawn, Sampler, most_slots_on, whole_answers
+from minitune.sampling.sampler import Drawn, whole_answers
 from minitune.scorers.judge import Judge, Written, means_of
 from minitune.scorers.labels import Choice, Labels, find_labels
 from minitune.scorers.scorer import Scorer, find_scorers
@@ -45,11 +39,8 @@ from minitune.scorers.user_code import Function, Passed, UserCode, as_settings
 from minitune.store.migrate import had_other_rules
 from minitune.store.origin import find_origin
 from minitune.trainer import Trainer
-from minitune.weights.source import ModelSource
 
 Data = str | Path | Iterable[Mapping[str, Any]]  # a file, or rows
-# The raw model; that with the model.adapter which the run began from, if it had one; and the result.
-Stage = Literal["base", "start", "tuned"]
 
 
 class Model:
@@ -73,8 +64,7 @@ class Model:
         if not self.origin.unasked_tools:
             self.agent = find_agent(self.config.grpo, self._code, self.encoder, self.stops)
             self.prompts.typed.keeps_others = self.config.grpo.environment is not None
-        self._samplers: dict[Stage, Sampler] = {}
-        self._reward_models: dict[str, RewardScorer] = {}
+        self.stages = Stages(self.origin, self.encoder)
 
     def generate(self, prompt: Prompt, **options: Any) -> str:
         """The answer, without its stop token. The options are `stream`'s."""
@@ -244,12 +234,12 @@ class Model:
         return Judge(questions, scorers, self.encoder, self.stops)
 
     def score(self, examples: Examples, stage: Stage, judge: Judge | None = None) -> Scores:
-        trainer = self._trainer(stage)
-        with self._as_stage(stage, trainer)():
+        trainer = self.stages.trainer(stage)
+        with self.stages.as_stage(stage, trainer)():
             scores = score(trainer, examples)
         if scores.examples and not math.isfinite(scores.loss):
             source = next(source for source, loss in scores.examples if not math.isfinite(loss))
-            raise self._not_finite(f"loss on {source} is", stage)
+            raise self.stages.not_finite(f"loss on {source} is", stage)
         if judge is None:
             return scores
 
@@ -258,14 +248,14 @@ class Model:
         else:
             prompts = [question.tokens for question in judge.questions]
             sampling = Sampling(judge.max_tokens(self.config.eval.max_tokens))
-            sampler = self._sampler(stage, trainer)
+            sampler = self.stages.sampler(stage, trainer)
             written: Sequence[Written]
             if self.agent:
                 written = self.agent.play(sampler, judge.questions, sampling)
             else:
                 written = list(whole_answers(sampler.generate(prompts, self.stops, sampling), len(prompts)))
-            if self._reward_models:  # which may not be loaded yet
-                self.drop_copies()
+            if self.stages.reward_models:  # which may not be loaded yet
+                self.stages.drop_copies()
             answers = judge.judge(written)
         metrics = {name: mean.value for name, mean in means_of(answers).items()}
         return replace(scores, metrics=metrics, answers=tuple(answers))
@@ -288,8 +278,8 @@ class Model:
             raise UserError("this model has no labels to choose from. Load it with eval.labels=[...].")
 
         def log_probabilities(trees: Sequence[Example]) -> list[list[float]]:
-            loaded = trainer or self._trainer(stage)
-            with self._as_stage(stage, loaded)():
+            loaded = trainer or self.stages.trainer(stage)
+            with self.stages.as_stage(stage, loaded)():
                 return loaded.log_probabilities(trees)
 
         return self.labels.choose(questions, log_probabilities)
@@ -310,8 +300,8 @@ class Model:
         if longest > spec.max_positions:
             logger.warning(f"A prompt has {longest:,} tokens, and the model was made for {spec.max_positions:,}.")
         if len(prompts) > 1:  # their KV cache comes before another stage's copies
-            self._samplers = {one: sampler for one, sampler in self._samplers.items() if one == stage}
-        return self._sampler(stage, self._trainer(stage)).generate(prompts, self.stops, sampling)
+            self.stages.drop_copies(but=stage)
+        return self.stages.sampler(stage, self.stages.trainer(stage)).generate(prompts, self.stops, sampling)
 
     def play(
         self, questions: Sequence[Question], sampling: Sampling, stage: Stage, environment: Any = None
@@ -319,7 +309,7 @@ class Model:
         self._check_tools_are_named()
         if self.agent is None:
             raise UserError("this model has no tools. Load it with tools=[...] or environment=....")
-        sampler = self._sampler(stage, self._trainer(stage))
+        sampler = self.stages.sampler(stage, self.stages.trainer(stage))
         return self.agent.play(sampler, questions, sampling, environment=environment)
 
     def _check_tools_are_named(self) -> None:
@@ -355,10 +345,6 @@ class Model:
     def text_of(self, prompt: list[int], ids: list[int]) -> str:
         return self.tokenizer.decode_after(prompt, [token for token in ids if token not in self.stops])
 
-    def drop_copies(self) -> None:
-        """Frees the dense copies that generating has made, so that another stage has room for its own."""
-        self._samplers.clear()
-
     def scorers(self, metrics: Sequence[str | Function] | None = None) -> list[Scorer]:
         self._check_tools_are_named()
         if metrics is not None:
@@ -371,8 +357,8 @@ class Model:
         return self._find_scorers("eval.metrics", self.config.eval.metrics, {})
 
     def _find_scorers(self, key: str, names: Sequence[str], functions: dict[str, Function]) -> list[Scorer]:
-        self._reward_models = open_reward_models(self.config, {key: names})
-        scorers = find_scorers(key, names, {**functions, **self._reward_models}, code=self._code)
+        self.stages.reward_models = open_reward_models(self.config, {key: names})
+        scorers = find_scorers(key, names, {**functions, **self.stages.reward_models}, code=self._code)
         return scorers + self.agent.toolbox.scorers if self.agent else scorers
 
     def _examples(self, file: str | Path | None, with_rows: bool = False) -> Examples:
@@ -408,81 +394,3 @@ class Model:
         if file:
             settings = replace(settings, eval=(Source(str(file)),))
         return self.origin.settings.for_scoring(settings) if self.origin.settings else settings
-
-    def _not_finite(self, what_is: str, stage: Stage) -> RunError:
-        whose = "model's" if self.origin.base is None else f"{stage} model's"
-        return RunError(
-            f"the {whose} {what_is} not finite. If it overflows in fp16, add model.dtype=fp32. "
-            "If its training diverged, train it again with a lower train.lr."
-        )
-
-    # The weights.
-
-    def _trainer(self, stage: Stage) -> Trainer:
-        """Use it inside `_as_stage`."""
-        trained = self.origin.source.trained
-        if stage == "tuned":
-            return self._tuned
-        if self.is_reward_model:
-            raise UserError("a reward model's base has no head to score with. Ask for the model itself.")
-        if self.origin.base is None:
-            raise UserError(f"{self.config.model.name} is not a run or an adapter, so it has no base to compare with.")
-        if stage == "start":  # it is not kept, since it is only ever scored
-            return self._load(self.origin.start_source())
-        return self._tuned if trained and trained.are_only_adapters else self._base  # or else a second model
-
-    def _as_stage(self, stage: Stage, trainer: Trainer) -> Callable[[], AbstractContextManager[None]]:
-        """The tuned model is the base while its adapters are off."""
-        is_tuned = trainer is vars(self).get("_tuned")
-        return trainer.model.adapters_off if stage == "base" and is_tuned else nullcontext
-
-    def _sampler(self, stage: Stage, trainer: Trainer) -> Sampler:
-        """It is kept, and with it the dense copies that it makes. It gets the memory that the others' leave."""
-        sampler = self._samplers.get(stage) or self._new_sampler(stage, trainer)
-        if stage != "start":
-            self._samplers[stage] = sampler
-        held = {trainer, *(vars(self)[name] for name in ("_tuned", "_base") if name in vars(self))}
-        tensors = [x for one in held for x in (*one.model.parameters(), *one.model.buffers())]
-        in_use = local_bytes(tensors, trainer.ranks.device)
-        in_use += sum(one.copies.n_bytes for one in self._samplers.values() if one.copies and one is not sampler)
-        in_use += sum(one.n_bytes for one in self._reward_models.values() if one.ranks)
-        sampler.memory = trainer.planned.plan.sampling_memory(in_use)
-        return sampler
-
-    def _new_sampler(self, stage: Stage, trainer: Trainer) -> Sampler:
-        as_stage = self._as_stage(stage, trainer)
-
-        def next_logits(batch: Batch, kv_cache: CacheView) -> torch.Tensor:
-            with as_stage(), torch.inference_mode():
-                return trainer.model.next_logits(batch, kv_cache)
-
-        device = trainer.ranks.device
-        return Sampler(
-            trainer.model.eval(),
-            next_logits,
-            device,
-            memory=0,
-            most_slots=most_slots_on(device.type),
-            prefill_tokens=trainer.planned.plan.prefill_tokens,
-            if_not_finite=str(self._not_finite("logits are", stage)),
-        )
-
-    @cached_property
-    def _hardware(self) -> Hardware:
-        """As it was before any weight was loaded."""
-        return detect(self.config.train.device)
-
-    @cached_property
-    def _tuned(self) -> Trainer:
-        damage = self.origin.damage
-        if damage:  # looking at it does no harm, and may show whether it matters
-            logger.warning(damage)
-        return self._load(self.origin.source)
-
-    @cached_property
-    def _base(self) -> Trainer:
-        return self._load(self.origin.base_source())
-
-    def _load(self, source: ModelSource) -> Trainer:
-        self.drop_copies()
-        return Trainer(plan_for_inference(source, self.encoder, self._hardware))

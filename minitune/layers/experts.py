@@ -12,7 +12,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from minitune.hardware import group_sizes
+from minitune.device import group_sizes
 from minitune.layers.gate_up_mlp import GateUpMLP
 from minitune.layers.grouped_linear import Groups, Projection, grouped_linear
 from minitune.layers.linear import Linear

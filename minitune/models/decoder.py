@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from minitune.batch import Batch
-from minitune.hardware import to_device
+from minitune.device import to_device
 from minitune.layers.head import Head, TokenRows, adapter_on, chunked_losses
 from minitune.layers.linear import Linear
 from minitune.layers.lora import LoRA

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from minitune.batch import Segments
-from minitune.hardware import is_traced
+from minitune.device import is_traced
 from minitune.ops.backend import BF16_SCORES, Backend
 from minitune.ops.decode_attention import CachedSegments, can_read_in_place, decode_attention
 from minitune.ops.edits import reference

@@ -23,7 +23,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from minitune.hardware import is_traced
+from minitune.device import is_traced
 from minitune.ops.token_tree import CHUNK, Chunks
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from minitune.hardware import PINNED_BYTES, AsyncCopy, pinned_page
+from minitune.device import PINNED_BYTES, AsyncCopy, pinned_page
 
 MLP_TOKENS = 4096
 

@@ -21,7 +21,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from minitune.batch import Segments
-from minitune.hardware import to_device
+from minitune.device import to_device
 
 NONE = -1
 CHUNK = 64  # tokens

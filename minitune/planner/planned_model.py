@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from minitune.agents.agent import Agent, find_agent
+from minitune.allocator import tune_for_cpu, tune_for_cuda
 from minitune.checks.choose import check_device
 from minitune.config.reader import read_config
 from minitune.config.settings import Config
@@ -21,7 +22,7 @@ from minitune.distributed.launch import join_ranks
 from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, logger
 from minitune.frozen.models import FrozenModels
-from minitune.hardware import DTYPE_NAMES, GIB, Hardware, detect, device_kind, tune_for_cpu, tune_for_cuda, weakest
+from minitune.hardware import DTYPE_NAMES, GIB, Hardware, detect, device_kind, weakest
 from minitune.models.decoder import Decoder
 from minitune.planner.advice import what_to_lower
 from minitune.planner.layout import Layout, place

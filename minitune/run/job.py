@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from minitune.agents.agent import Agent, find_agent
+from minitune.allocator import is_out_of_memory
 from minitune.config.settings import Config
 from minitune.data.dataset import Dataset, find_sources, load_for
 from minitune.data.encoder import Encoder
@@ -15,7 +16,7 @@ from minitune.data.rows.numbers import LABEL
 from minitune.distributed.context_parallel import NO_IMAGES
 from minitune.errors import RunError, UserError, counted, first_line, logger
 from minitune.frozen.models import FrozenModels
-from minitune.hardware import GIB, Hardware, is_out_of_memory
+from minitune.hardware import GIB, Hardware
 from minitune.planner.plan import Plan, Planner, plan_as_before
 from minitune.planner.planned_model import SAME_FILES, PlannedModel, agreed_plan, check_machine
 from minitune.planner.workload import DataSample

@@ -9,8 +9,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from minitune.allocator import peak_memory
 from minitune.errors import first_line, logger
-from minitune.hardware import peak_memory
 from minitune.io.atomic import write_text
 from minitune.io.progress import ProgressBar
 from minitune.run import plot

@@ -10,8 +10,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from minitune.device import can_capture_graph, capture_graph, to_device
 from minitune.errors import first_line, logger
-from minitune.hardware import can_capture_graph, capture_graph, to_device
 from minitune.layers.experts import RoutedExperts
 from minitune.models.decoder import Decoder
 from minitune.ops.backend import CACHED

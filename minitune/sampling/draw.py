@@ -16,8 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from minitune.device import to_device
 from minitune.errors import UserError
-from minitune.hardware import to_device
 
 BLOCK = 256  # tokens
 DIGIT_BITS = 10  # of a probability, that one round of the search for top-p's cut settles

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from minitune.hardware import to_device
+from minitune.device import to_device
 from minitune.sampling.prefixes import Prefix, Tokens, path_to
 
 Key = tuple[nn.Module, str]  # a layer, and what it stores

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from minitune.batch import Batch, Segments
-from minitune.hardware import to_device
+from minitune.device import to_device
 from minitune.image_ids import is_image, outside_images, positions_of, text_ids
 from minitune.ops.decode_attention import CachedSegments, KeyBlock
 from minitune.sampling.kv_cache import CacheView, KVCache

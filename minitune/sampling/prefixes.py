@@ -11,6 +11,8 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from minitune.batch import common_length
+
 Tokens = NDArray[np.int64]
 LEAST_SAVED = 16  # rows. A node has a cost in every step, so a word or two in common is not worth one.
 
@@ -58,8 +60,3 @@ def longest_shared(sequences: Sequence[Tokens]) -> list[Prefix | None]:
         bounds = [first, *(first + 1 + np.flatnonzero(lengths == common)).tolist(), end]  # where they part
         groups += [(start, stop, prefix) for start, stop in pairwise(bounds)]
     return found
-
-
-def common_length(a: Tokens, b: Tokens) -> int:
-    differs = a[: len(b)] != b[: len(a)]
-    return int(differs.argmax()) if differs.any() else len(differs)

@@ -27,7 +27,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minitune.batch import Batch
+from minitune.batch import Batch, common_length
 from minitune.errors import RunError, UserError, logger
 from minitune.hardware import GIB
 from minitune.image_ids import outside_images, positions_of
@@ -39,7 +39,7 @@ from minitune.sampling.cuda_graph import GraphedSteps, can_replay, passes_its_ch
 from minitune.sampling.draw import Sampling, draw, random_streams
 from minitune.sampling.kv_cache import CacheView, KVCache
 from minitune.sampling.passes import Forward, Running, Span, decode, idle_pass, prefill
-from minitune.sampling.prefixes import Prefix, common_length, length_of, longest_shared, path_to
+from minitune.sampling.prefixes import Prefix, length_of, longest_shared, path_to
 
 GROUP = 1024  # prompts that are planned together
 LONGEST_STRETCH = 4096  # new tokens that a slot has room for. An answer that needs more goes on in a new cache.

@@ -25,8 +25,9 @@ from minitune.models.fields import Fields
 from minitune.ops.backend import Backend
 from minitune.store import migrate
 from minitune.store.checkpoint import run_of, trained_tensors
-from minitune.store.files import Manifest, RunFiles
+from minitune.store.files import RunFiles
 from minitune.store.prompt_settings import write_prompt_settings
+from minitune.store.reading import read_run
 from minitune.store.result import damage_to
 from minitune.weights.adapter import Adapter
 from minitune.weights.bundled import holds_both
@@ -94,23 +95,12 @@ class EarlierRun:
 
     def __init__(self, path: Path) -> None:
         self.files = RunFiles(path)
-        self.manifest = Manifest.read(self.files.manifest)
-        if not self.files.settings.exists():
-            raise UserError(f"model.adapter: the run in {path} ended before its first step. Train it again.")
-        config = self.files.read_settings()
-        if config.train.method == "full":
+        self.manifest, self.config = read_run(self.files)
+        if self.config.train.method == "full":
             raise UserError(
                 f"model.adapter: {path} is a full fine-tune, which has no adapter. Set model.name to "
                 f"{self.files.result('full')} instead or, if it has not finished, to a `minitune export` of it."
             )
-
-        model = replace(config.model, name=self._found(config.model.name))
-        if model.adapter:
-            model = replace(model, adapter=self._found(model.adapter))
-        data = config.data
-        if data.chat_template not in ("auto", "none"):
-            data = replace(data, chat_template=self._found(data.chat_template))
-        self.config = migrate.with_its_rules(replace(config, model=model, data=data), self.manifest)
 
     def adapter_at(self, named: Path, asked: Config, later_runs: tuple[Path, ...]) -> Adapter:
         """What the run would have saved, had it ended at that checkpoint or its last. It goes in a temporary folder."""
@@ -164,8 +154,3 @@ class EarlierRun:
         save_tokenizer(folder, source.tokenizer, template)
         data = self.config.data
         write_prompt_settings(folder, data.shared_mapping() or data, self.manifest.prompts)
-
-    def _found(self, name: str) -> str:
-        """The run's relative paths began at the directory that it was started in."""
-        directory = Path(self.manifest.directory)
-        return str(directory / name) if (directory / name).exists() and directory != Path.cwd() else name

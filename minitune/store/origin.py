@@ -3,22 +3,18 @@
 It may be a finished run, a stopped run, a checkpoint, an adapter's folder, or any model.
 """
 
-import glob
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 from minitune.checks.edits import require_edits
-from minitune.config import Config, DataConfig, LoraConfig, as_sources
+from minitune.config import Config, DataConfig, LoraConfig
 from minitune.config.parsing import Setting, parse_override
 from minitune.config.reader import read_config
 from minitune.config.schema import KEYS, typed_value
 from minitune.config.settings import SHAPE_KEYS
-from minitune.data.files.in_memory import is_written_rows
 from minitune.data.questions import PromptFormat
-from minitune.data.templates.template import CHATML
 from minitune.errors import UserError
 from minitune.models.reward_model import SCORE
 from minitune.scorers.builtin import BUILT_IN
@@ -28,6 +24,7 @@ from minitune.store.checkpoint import run_of, trained_tensors
 from minitune.store.earlier import open_source, with_base
 from minitune.store.files import Manifest, RunFiles, tokenizer_hash
 from minitune.store.prompt_settings import PromptSettings
+from minitune.store.reading import read_run
 from minitune.store.result import damage_to
 from minitune.weights.identity import NAME_THE_BASE, TrainedOn
 from minitune.weights.peft_format import ADAPTER_CONFIG, ADAPTER_FILES
@@ -183,16 +180,9 @@ def _of_model(name: str, overrides: Sequence[str]) -> Origin:
 def _of_run(files: RunFiles, named: Path, overrides: Sequence[str]) -> Origin:
     """`named` is the run's folder, or one of its checkpoints."""
     keys = [setting.partition("=")[0].strip() for setting in overrides]
-    manifest = Manifest.read(files.manifest)
-    if not files.settings.exists():
-        raise UserError(
-            f"{files.path}: this run ended before its first step, so there is nothing to use. Train it again."
-        )
-    require_edits(manifest.edited or [], files.path)
-
     unpinned = ["model.revision=null"] if "model.name" in keys else []
-    config = files.read_settings([*FOR_USE, *unpinned, *overrides])
-    config = migrate.with_its_rules(_with_paths_from(Path(manifest.directory), config, files, keys), manifest)
+    manifest, config = read_run(files, [*FOR_USE, *unpinned, *overrides])
+    require_edits(manifest.edited or [], files.path)
     config = replace(config, data=_with_sources_mapping(config.data, keys))
     if config.train.objective == "grpo" and "eval.metrics" not in keys:  # its prompts are scored by its rewards
         scorers = tuple(dict.fromkeys([*config.grpo.rewards, *config.eval.metrics]))
@@ -269,40 +259,3 @@ def _with_adapter(config: Config, folder: Path | str) -> Origin:
         new_tokens = ModelSource(base, frozen=True).tokenizer.new
         source.new_tokens = [token for token in new_tokens if token in source.tokenizer.added]
     return Origin(source, base)
-
-
-def _with_paths_from(directory: Path, config: Config, files: RunFiles, given_keys: list[str]) -> Config:
-    """A run's relative paths began at the directory that it was started in. Those that were just given begin here."""
-
-    def moved(key: str, name: str) -> str:
-        if key in given_keys:
-            return name
-        if is_written_rows(name):  # they are in the run's folder, wherever that is now
-            return str(files.rows / Path(name).name)
-        is_there = (directory / name).exists() or glob.glob(name, root_dir=directory)
-        return str(directory / name) if is_there and directory != Path.cwd() else name
-
-    model = replace(config.model, name=moved("model.name", config.model.name))
-    if model.adapter:
-        model = replace(model, adapter=moved("model.adapter", model.adapter))
-
-    changes: dict[str, Any] = {}
-    for part in ("train", "eval"):
-        sources = getattr(config.data, part)
-        if isinstance(sources, str | tuple):
-            key = f"data.{part}"
-            sources = as_sources(sources, Path() if key in given_keys else directory)
-            changes[part] = tuple(replace(one, path=moved(key, one.path)) for one in sources)
-    if config.data.chat_template not in ("auto", "none", CHATML):
-        changes["chat_template"] = moved("data.chat_template", config.data.chat_template)
-
-    def moved_models(key: str, scorers: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(name if name in BUILT_IN else moved(key, name) for name in scorers)
-
-    return replace(
-        config,
-        model=model,
-        data=replace(config.data, **changes),
-        eval=replace(config.eval, metrics=moved_models("eval.metrics", config.eval.metrics)),
-        grpo=replace(config.grpo, rewards=moved_models("grpo.rewards", config.grpo.rewards)),
-    )

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from minitune.allocator import is_out_of_memory
 from minitune.config.settings import TrainConfig
 from minitune.distributed.ranks import Ranks, is_sharded
 from minitune.errors import UserError, first_line
-from minitune.hardware import is_out_of_memory
 from minitune.models.decoder import Decoder
 from minitune.training.optimizer import MakeOptimizer, Optimizer
 from minitune.training.validate import describe, takes

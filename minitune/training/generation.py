@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -23,6 +23,8 @@ from minitune.scorers.scorer import ScorerError
 from minitune.scorers.transcript import Transcript
 from minitune.training.objective import Root
 
+T = TypeVar("T")
+Streams = list[np.random.Generator]  # of random numbers: each answer has its own
 COPIES_OF_TRAINED = 4  # beside each trained parameter: its gradient, AdamW's two moments, and `as_started`'s copy
 GATHERED_SHARE = 0.75  # the most of the spare memory that a sharded model may take, to be whole while it samples
 
@@ -49,6 +51,46 @@ class Writer:
             memory -= gathered
         slots = most_slots_on(ranks.device.type)
         self.sampler = Sampler(model, self._next_logits, ranks.device, memory, slots, prefill_tokens)
+
+    def answers(
+        self, prompts: Sequence[list[int]], n: int, stops: list[int], sampling: Sampling, streams: Streams
+    ) -> list[list[Written]]:
+        """`n` to each prompt."""
+        mine = self._share(prompts, n)
+        written = [Written([], []) for _ in mine]
+        with self.ready() as sampler, ProgressBar("answering", len(mine), "answer", delay=1) as bar:
+            for drawn in sampler.generate([prompts[i // n] for i in mine], stops, sampling, [streams[i] for i in mine]):
+                written[drawn.sequence].tokens.append(drawn.token)
+                written[drawn.sequence].log_probabilities.append(drawn.log_probability)
+                if drawn.is_last:
+                    bar.update()
+        return self._from_all(mine, written, n)
+
+    def episodes(
+        self, agent: Agent, questions: Sequence[Question], n: int, sampling: Sampling, streams: Streams
+    ) -> list[list[Transcript]]:
+        """`n` for each question. Each rank plays with its own tools, and all raise any one's error."""
+        mine = self._share([question.tokens for question in questions], n)
+        failure = None
+        with self.ready() as sampler:
+            try:
+                played = agent.play(sampler, [questions[i // n] for i in mine], sampling, [streams[i] for i in mine])
+            except ScorerError as error:
+                failure = error
+        for problem in filter(None, self.ranks.all_gather(failure and str(failure))):
+            raise failure or ScorerError(problem)
+        return self._from_all(mine, played, n)
+
+    def _share(self, prompts: Sequence[list[int]], n: int) -> list[int]:
+        """The numbers of this rank's answers. Neighbours in sorted order have most in common, so one rank has them."""
+        order = sorted(range(len(prompts)), key=prompts.__getitem__)
+        rank, n_ranks = self.ranks.rank, self.ranks.world_size
+        places = order[len(order) * rank // n_ranks : len(order) * (rank + 1) // n_ranks]
+        return [n * place + i for place in places for i in range(n)]
+
+    def _from_all(self, mine: list[int], answers: Sequence[T], n: int) -> list[list[T]]:
+        by_number = self.ranks.merge(dict(zip(mine, answers, strict=True)))
+        return [[by_number[first + i] for i in range(n)] for first in range(0, len(by_number), n)]
 
     @contextmanager
     def ready(self) -> Iterator[Sampler]:
@@ -78,63 +120,6 @@ class Writer:
     @torch.no_grad()
     def _idle_pass(self) -> None:
         self.root(Decoder.next_logits, *idle_pass(self.ranks.device))
-
-
-def write_answers(
-    sampler: Sampler,
-    prompts: Sequence[list[int]],
-    n: int,
-    stops: list[int],
-    sampling: Sampling,
-    all_streams: list[np.random.Generator],
-    ranks: Ranks,
-) -> dict[int, list[Written]]:
-    """`n` answers to each of this rank's prompts, by the prompt's place."""
-    mine = share_of(prompts, ranks)
-    streams = [stream for place in mine for stream in all_streams[n * place : n * (place + 1)]]
-    repeated = [prompts[place] for place in mine for _ in range(n)]
-
-    written = {place: [Written([], []) for _ in range(n)] for place in mine}
-    with ProgressBar("answering", len(repeated), "answer", delay=1) as bar:
-        for drawn in sampler.generate(repeated, stops, sampling, streams):
-            answer = written[mine[drawn.sequence // n]][drawn.sequence % n]
-            answer.tokens.append(drawn.token)
-            answer.log_probabilities.append(drawn.log_probability)
-            if drawn.is_last:
-                bar.update()
-    return written
-
-
-def play_episodes(
-    agent: Agent,
-    writer: Writer,
-    questions: Sequence[Question],
-    n: int,
-    sampling: Sampling,
-    all_streams: list[np.random.Generator],
-    ranks: Ranks,
-) -> list[list[Transcript]]:
-    """`n` for each question. Each rank plays a share, with its own tools, and all get them all, or any one's error."""
-    mine = share_of([question.tokens for question in questions], ranks)
-    repeated = [questions[place] for place in mine for _ in range(n)]
-    streams = [stream for place in mine for stream in all_streams[n * place : n * (place + 1)]]
-    failure = None
-    with writer.ready() as sampler:
-        try:
-            episodes = agent.play(sampler, repeated, sampling, streams)
-        except ScorerError as error:
-            failure = error
-    for problem in filter(None, ranks.all_gather(failure and str(failure))):
-        raise failure or ScorerError(problem)
-
-    groups = ranks.merge({place: episodes[n * i : n * (i + 1)] for i, place in enumerate(mine)})
-    return [groups[place] for place in range(len(questions))]
-
-
-def share_of(prompts: Sequence[list[int]], ranks: Ranks) -> list[int]:
-    """The places of this rank's. Neighbours in sorted order have the most in common, so they go to one rank."""
-    order = sorted(range(len(prompts)), key=prompts.__getitem__)
-    return order[len(order) * ranks.rank // ranks.world_size : len(order) * (ranks.rank + 1) // ranks.world_size]
 
 
 def as_group(prompt: Example, answers: list[Written], stops: list[int]) -> Example:

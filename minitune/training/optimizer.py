@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from minitune.config.settings import TrainConfig
+from minitune.device import to_host
 from minitune.distributed.ranks import Ranks, is_sharded, local_shard
-from minitune.hardware import to_host
 from minitune.models.decoder import Decoder
 from minitune.training.adamw8bit import AdamW8bit
 

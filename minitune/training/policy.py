@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from minitune.batch import Example
+from minitune.device import seeded
 from minitune.errors import UserError
-from minitune.hardware import seeded
 from minitune.training import validate
 from minitune.training.episodes import Played, by_episode, figures_of
 from minitune.training.reference_scores import ReferenceScores

@@ -20,8 +20,9 @@ from torch import Tensor, nn
 
 from minitune.data.images.files import Image
 from minitune.data.images.table import ImageTable, Run
+from minitune.device import is_traced, to_device
 from minitune.errors import RunError, UserError, first_line
-from minitune.hardware import DTYPE_NAMES, is_traced, to_device
+from minitune.hardware import DTYPE_NAMES
 from minitune.image_ids import Ids
 from minitune.io.files import cache_folder
 from minitune.models import vision

@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from minitune.device import seeded
 from minitune.errors import UserError
-from minitune.hardware import CPU, DTYPE_NAMES, seeded
+from minitune.hardware import CPU, DTYPE_NAMES
 from minitune.io.progress import progress
 from minitune.layers.dora import DoRA
 from minitune.layers.experts import RoutedExperts

@@ -21,9 +21,10 @@ from minitune.data.reward_encoder import RewardEncoder
 from minitune.data.templates.template import ChatTemplate
 from minitune.data.tokenizer.files import find_vocabulary
 from minitune.data.tokenizer.tokenizer import Tokenizer, stop_ids
+from minitune.device import seeded
 from minitune.distributed.ranks import Ranks
 from minitune.errors import UserError, logger
-from minitune.hardware import Hardware, seeded
+from minitune.hardware import Hardware
 from minitune.io.files import read_json
 from minitune.io.hub import ModelFiles
 from minitune.io.process import paused_gc
@@ -200,7 +201,7 @@ class ModelSource:
         return self.tokenizer.new
 
     def stop_tokens(self, template: ChatTemplate | None) -> list[int]:
-        return stop_ids(self.tokenizer, template.stop_tokens if template else None, self.files)
+        return stop_ids(self.tokenizer, template.stop_tokens if template else (), self.files)
 
     @property
     def vocab(self) -> int:

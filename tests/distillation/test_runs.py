@@ -158,7 +158,7 @@ def test_a_run_is_not_written_over_its_teacher_or_on_too_small_a_disk(job, taugh
     job.train()
     assert "holds the teacher" in job.refusal(capsys, "--restart", *taught, f"distill.teacher={job.output}")
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=100))
-    assert "the teacher's states need" in job.refusal(capsys, "--restart", *taught) and job.saved()
+    assert "the teacher's states would take" in job.refusal(capsys, "--restart", *taught) and job.saved()
 
 
 def plan(capsys, *settings):

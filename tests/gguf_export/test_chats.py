@@ -187,7 +187,9 @@ def test_ollamas_own_code_for_a_family_finds_its_settings(name, ollama, tmp_path
     file = model.export(tmp_path / "model.gguf", type="f32", check=False)
 
     tokens = np.array([*model.prompts.encode(TURNS[:1]), 0], dtype=np.int32)
-    ours = all_logits(model._tuned.model, [Example(tokens, np.ones(len(tokens), dtype=bool))])[-1].log_softmax(dim=0)
+    ours = all_logits(model.stages.trainer("tuned").model, [Example(tokens, np.ones(len(tokens), dtype=bool))])[
+        -1
+    ].log_softmax(dim=0)
     options = {"logprobs": True, "top_logprobs": 5, "options": {"num_predict": 1, "temperature": 0}}
     (theirs,) = ollama(file, TURNS[:1], _debug_render_only=False, **options)["logprobs"]
     found = [one["logprob"] for one in theirs["top_logprobs"]]

@@ -184,7 +184,7 @@ def test_the_checks_own_side_is_the_model(name, tmp_path):
     examples = random_examples()
     wanted = torch.from_numpy(np.concatenate([example.supervised[1:] for example in examples]))
     found = log_probabilities(Merger(model.origin.source, torch.float32, True), examples)
-    expected = all_logits(model._tuned.model, examples)[wanted].log_softmax(dim=1)
+    expected = all_logits(model.stages.trainer("tuned").model, examples)[wanted].log_softmax(dim=1)
     torch.testing.assert_close(torch.cat(found), expected, atol=2e-4, rtol=0)
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 import minitune
-from minitune import hardware
+from minitune.device import constant
 from tests.support import families, newer, slow_but
 from tests.support.tiny import write_model
 
@@ -19,7 +19,7 @@ def test_it_trains_samples_and_scores_with_the_default_settings(job, variant, tm
         (write_model, families.VARIANTS) if variant in families.VARIANTS else (newer.write, newer.VARIANTS)
     )
     base = write(tmp_path / "base", variants[variant])
-    hardware.constant.cache_clear()  # as in a new process, where the trace is the first to ask
+    constant.cache_clear()  # as in a new process, where the trace is the first to ask
 
     job.train(f"model.name={base}", "model.quantize=nf4", "train.steps=1", "train.samples=1")
 

@@ -39,7 +39,10 @@ def assert_is_what_was_trained(job, to):
     examples = job.examples(job.output / "config.yaml")
     assert reference.mean_loss(theirs, examples).item() == pytest.approx(job.metrics("eval_loss")[-1], rel=2e-5)
     assert job.metrics("eval_loss")[0] - job.metrics("eval_loss")[-1] > 0.05
-    assert distance(all_logits(ours._tuned.model, examples), reference.all_logits(theirs, examples)) < 2e-5
+    assert (
+        distance(all_logits(ours.stages.trainer("tuned").model, examples), reference.all_logits(theirs, examples))
+        < 2e-5
+    )
 
     chat = [{"role": "user", "content": ROWS[2]["question"]}]
     tokenizer = transformers.AutoTokenizer.from_pretrained(to)
@@ -60,9 +63,13 @@ def test_the_families_that_transformers_cannot_judge(job, variant, tmp_path):
     """The export in float64, and generation with a cache against a whole pass for each token."""
     job.train(f"model.name={write_model(tmp_path / 'base', VARIANTS[variant])}", QLORA)
     ours, examples = minitune.load(job.output), random_examples()
-    merged = minitune.load(ours.export(tmp_path / "merged"), "model.dtype=fp32", "train.device=cpu")._tuned.model
+    merged = (
+        minitune.load(ours.export(tmp_path / "merged"), "model.dtype=fp32", "train.device=cpu")
+        .stages.trainer("tuned")
+        .model
+    )
     logits, _ = float64.run(merged.requires_grad_(), tmp_path / "merged", examples)
-    assert distance(all_logits(ours._tuned.model, examples), logits) < 2e-5
+    assert distance(all_logits(ours.stages.trainer("tuned").model, examples), logits) < 2e-5
     prompt = examples[0].tokens.tolist()
     written = [drawn.token for drawn in ours.write([prompt], Sampling(8), "tuned")]
     (whole,) = random_examples([len(prompt) + len(written)])

@@ -284,9 +284,9 @@ def test_two_stages_never_count_on_the_same_memory(job):
     job.train("model.quantize=nf4")
     model = minitune.load(job.output)
     model.generate("a", max_tokens=1)
-    alone = model._samplers["tuned"].memory
+    alone = model.stages.samplers["tuned"].memory
     model.generate("a", max_tokens=1, base=True)
     model.generate("a", max_tokens=1)
-    assert model._samplers["tuned"].memory < alone and model._samplers["base"].copies.n_bytes
+    assert model.stages.samplers["tuned"].memory < alone and model.stages.samplers["base"].copies.n_bytes
     list(model.generate_many(["a", "b"], max_tokens=1))
-    assert model._samplers["tuned"].memory == alone and "base" not in model._samplers
+    assert model.stages.samplers["tuned"].memory == alone and "base" not in model.stages.samplers

@@ -152,7 +152,7 @@ def assert_same_probabilities(name, gguf, options=(), tolerance=2e-4, overrides=
     """Of every token, at positions that lie past each window and each short context. `tolerance` is for their logs."""
     model = minitune.load(name, "model.dtype=fp32", "train.device=cpu", *overrides)
     tokens = np.random.default_rng(0).integers(0, 300, 70, dtype=np.int32)
-    decoder = model._tuned.model
+    decoder = model.stages.trainer("tuned").model
     with mock.patch.object(torch.nn.functional, "gelu", their_gelu):
         ours = all_logits(decoder, [Example(tokens, np.ones(len(tokens), dtype=bool))]).log_softmax(dim=1)
     with serving(gguf, 256, ["--threads", "1", *options]) as server:

@@ -18,7 +18,7 @@ import torch
 
 import minitune
 import minitune.api
-from minitune import hardware
+from minitune import allocator, hardware
 from minitune.training.optimizer import Optimizer
 from tests.support import H100, hurry, newer, pretend_device, rewards
 from tests.support.families import VARIANTS
@@ -79,7 +79,7 @@ def running_on(device, has_triton):
     """minitune takes `device` for this machine's, wherever it has imported the two functions that say so."""
     card = H100 if has_triton else replace(H100, triton_problem="this device has no Triton")
     stand_ins = {"device_kind": lambda *_: device, "detect": lambda *_: card, "tune_for_cuda": lambda: None}
-    originals = {name: getattr(hardware, name) for name in stand_ins}
+    originals = vars(hardware) | vars(allocator)
     with ExitStack() as patches:
         if has_triton and device == pretend_device.NAME:
             patches.enter_context(pretend_device.launching_kernels())
@@ -109,7 +109,7 @@ def whole_day(model, folder, settings):
     return {
         "backends": {str(call.args[0].parameters.backend) for call in step.call_args_list},
         "steps": (steps_before_the_stop, step.call_count),
-        "devices": trained_on | {tuned._tuned.model.head.device.type},
+        "devices": trained_on | {tuned.stages.trainer("tuned").model.head.device.type},
         "weights": job.saved(),
         "losses": torch.tensor(losses),
         "answers": answers,

@@ -24,7 +24,7 @@ def in_peft(base, adapter):
 
 def assert_same_logits(ours, theirs, base):
     expected = reference.all_logits(theirs, EXAMPLES)
-    assert distance(all_logits(ours._tuned.model, EXAMPLES), expected) < 2e-5
+    assert distance(all_logits(ours.stages.trainer("tuned").model, EXAMPLES), expected) < 2e-5
     assert distance(reference.all_logits(newer.load(base), EXAMPLES), expected) > 0.01
 
 

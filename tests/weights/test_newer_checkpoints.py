@@ -24,7 +24,7 @@ EXAMPLES = random_examples()
 
 
 def opened(folder, *settings):
-    return minitune.load(folder, "model.dtype=fp32", "train.device=cpu", *settings)._tuned.model
+    return minitune.load(folder, "model.dtype=fp32", "train.device=cpu", *settings).stages.trainer("tuned").model
 
 
 def assert_same_logits(ours, theirs, limit=2e-5):

@@ -82,7 +82,7 @@ def test_it_gives_pefts_logits_and_comes_back_to_peft(case, job, tmp_path):
     start = minitune.load(tmp_path / "start", "model.dtype=fp32", "data.prompt={question}", "data.response={answer}")
     examples = list(start.held_out(job.data))
     expected = reference.all_logits(theirs, examples)
-    assert distance(all_logits(start._tuned.model, examples), expected) < 1e-5
+    assert distance(all_logits(start.stages.trainer("tuned").model, examples), expected) < 1e-5
     assert distance(reference.all_logits(reference.load(start.export(tmp_path / "merged")), examples), expected) < 1e-5
 
     job.train(f"model.name={base}", f"model.adapter={tmp_path / 'start'}")

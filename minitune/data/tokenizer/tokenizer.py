@@ -161,11 +161,9 @@ class Tokenizer:
         saved.finish()
 
 
-def stop_ids(tokenizer: Tokenizer, ends_of_turn: Sequence[str] | str | None, model: ModelFiles) -> list[int]:
+def stop_ids(tokenizer: Tokenizer, ends_of_turn: Sequence[str], model: ModelFiles) -> list[int]:
     """The tokens that end an answer: the template's, EOS, and any other special ones that the model's makers list."""
-    if isinstance(ends_of_turn, str):
-        ends_of_turn = [ends_of_turn]
-    stops = [tokenizer.id_of(token) for token in ends_of_turn or ()]
+    stops = [tokenizer.id_of(token) for token in ends_of_turn]
     if tokenizer.eos is not None:
         stops.append(tokenizer.eos)
 

@@ -12,7 +12,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from minitune.hardware import constant
+from minitune.device import constant
 from minitune.layers.gate_up_mlp import GateUpMLP
 from minitune.layers.linear import Linear, project
 from minitune.models.context import Context

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from minitune.batch import Batch, Segments
-from minitune.hardware import to_device
+from minitune.device import to_device
 from minitune.models.rotary import Rotary
 from minitune.models.vision.block import Vision, attend_to_all
 

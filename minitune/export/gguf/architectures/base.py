@@ -123,6 +123,13 @@ class Architecture(Generic[AnySpec]):
         spec = self.spec
         self.require(spec.heads * spec.head_dim == spec.hidden, "a head_dim that is not hidden_size / heads")
 
+    def require_period(self, is_full: list[bool]) -> int:
+        """n, where it is every nth layer that has full attention. llama.cpp can be told no other pattern."""
+        period = is_full.index(True) + 1 if any(is_full) else len(is_full) + 1
+        is_even = is_full == [(i + 1) % period == 0 for i in range(len(is_full))]
+        self.require(is_even, "full attention at uneven intervals")
+        return period
+
     def end_context_at(self, windows: tuple[int | None, ...]) -> None:
         """For an architecture that ignores sliding windows. A text that fits in the window is computed rightly."""
         window = min(window or self.context for window in windows)
@@ -156,12 +163,6 @@ def rope_divisors(rotary: Rotary) -> Tensor:
 
 def expert_settings(experts: int, per_token: int, ffn: int) -> Settings:
     return {"expert_count": experts, "expert_used_count": per_token, "expert_feed_forward_length": ffn}
-
-
-def period_of(is_full: list[bool]) -> int | None:
-    """n, if it is every nth layer that has full attention. llama.cpp can be told no other pattern."""
-    period = is_full.index(True) + 1 if any(is_full) else len(is_full) + 1
-    return period if is_full == [(i + 1) % period == 0 for i in range(len(is_full))] else None
 
 
 def plus_one(name: str) -> Rule:

@@ -5,15 +5,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from minitune.export.gguf.architectures.base import (
-    Rule,
-    Settings,
-    Table,
-    expert_settings,
-    period_of,
-    plus_one,
-    rope_divisors,
-)
+from minitune.export.gguf.architectures.base import Rule, Settings, Table, expert_settings, plus_one, rope_divisors
 from minitune.export.gguf.architectures.llama import StandardBlocks
 from minitune.models.families.gemma3 import Gemma3Spec, GemmaSpec
 from minitune.models.families.gemma4 import Gemma4Spec
@@ -63,12 +55,8 @@ class Gemma3(Gemma[Gemma3Spec]):
     name = "gemma3"
 
     def check(self) -> None:
-        self.require(self.period is not None, "full attention at uneven intervals")
+        self.period = self.require_period([window is None for window in self.spec.windows])
         super().check()
-
-    @property
-    def period(self) -> int | None:
-        return period_of([window is None for window in self.spec.windows])
 
     def table(self) -> Table:
         # llama.cpp has the scores' scale built in. Any other scale goes into the queries' norm.
@@ -81,7 +69,7 @@ class Gemma3(Gemma[Gemma3Spec]):
         return table
 
     def settings(self) -> Settings:
-        return super().settings() | {"attention.sliding_window_pattern": self.period or 0}
+        return super().settings() | {"attention.sliding_window_pattern": self.period}
 
 
 class Gemma4(Gemma[Gemma4Spec]):

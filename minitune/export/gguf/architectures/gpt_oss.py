@@ -2,7 +2,7 @@
 
 import torch
 
-from minitune.export.gguf.architectures.base import Rule, Settings, Table, expert_settings, period_of
+from minitune.export.gguf.architectures.base import Rule, Settings, Table, expert_settings
 from minitune.export.gguf.architectures.llama import StandardBlocks
 from minitune.models.families.gpt_oss import ClampedSwiGLU, GptOssSpec
 
@@ -17,14 +17,10 @@ class GptOss(StandardBlocks[GptOssSpec]):
     def check(self) -> None:
         spec = self.spec
         self.require(spec.activation == BUILT_IN_ACTIVATION, "its own swiglu_alpha or swiglu_limit")
-        self.require(self.period is not None, "full attention at uneven intervals")
+        self.period = self.require_period([window is None for window in self.spec.windows])
         self.require(spec.output_bias, "attention without biases")
         self.require(not spec.tied, "one matrix for its embedding and its head")
         self.require_rope("default", "linear", "yarn")
-
-    @property
-    def period(self) -> int | None:
-        return period_of([window is None for window in self.spec.windows])
 
     def table(self) -> Table:
         gate, up = torch.arange(2 * self.spec.ffn).view(-1, 2).unbind(dim=1)
@@ -40,6 +36,6 @@ class GptOss(StandardBlocks[GptOssSpec]):
         spec = self.spec
         windows: Settings = {
             "attention.sliding_window": max(window or 1 for window in spec.windows),
-            "attention.sliding_window_pattern": self.period or 0,
+            "attention.sliding_window_pattern": self.period,
         }
         return super().settings() | windows | expert_settings(spec.routing.experts, spec.routing.per_token, spec.ffn)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from minitune.export.gguf.architectures.base import Rule, Settings, Table, expert_settings, period_of, plus_one
+from minitune.export.gguf.architectures.base import Rule, Settings, Table, expert_settings, plus_one
 from minitune.export.gguf.architectures.llama import EXPERTS, LlamaLike, StandardBlocks
 from minitune.models.families.llama import FULL, LlamaSpec
 from minitune.models.families.qwen3_5 import Qwen35Spec
@@ -93,13 +93,9 @@ class Qwen35(Qwen3[Qwen35Spec]):
     name = "qwen35"
 
     def check(self) -> None:
-        self.require(self.interval is not None, "full attention at uneven intervals")
+        self.period = self.require_period([kind == FULL for kind in self.spec.layer_types])
         self.require(self.spec.delta.key_dim == self.spec.delta.value_dim, "DeltaNet keys and values of two widths")
         super().check()
-
-    @property
-    def interval(self) -> int | None:
-        return period_of([kind == FULL for kind in self.spec.layer_types])
 
     def table(self) -> Table:
         delta = self.spec.delta
@@ -132,7 +128,7 @@ class Qwen35(Qwen3[Qwen35Spec]):
     def settings(self) -> Settings:
         delta = self.spec.delta
         return super().settings() | {
-            "full_attention_interval": self.interval or 0,
+            "full_attention_interval": self.period,
             **_image_settings(self.spec, self.rotary),
             "ssm.conv_kernel": delta.taps,
             "ssm.state_size": delta.key_dim,
