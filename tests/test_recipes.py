@@ -199,6 +199,7 @@ def assert_adapts_falcons_fused_qkv(job):
 # The five failures.
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("quick_ranks")
 def test_packed_weight(tmp_path):
     """Two replicas of a layer whose 4096 x 4096 weight is stored as 8,388,608 bytes."""
@@ -213,6 +214,7 @@ def test_packed_weight(tmp_path):
     assert_logs_pefts_losses(job, dense)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("quick_ranks")
 def test_falcon_qlora(tmp_path):
     """Two replicas of Falcon-7B's attention, under its old config."""
@@ -244,6 +246,7 @@ def test_large_vocab(vocab, kernels, tmp_path):
     assert_logs_pefts_losses(job, dense)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("quick_ranks")
 def test_added_token(tmp_path):
     """Four replicas of a model whose tokenizer fills all 32,000 rows of its embedding."""
@@ -268,6 +271,7 @@ def fp8_sizes(monkeypatch):
     return sizes
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("quick_ranks")
 @pytest.mark.parametrize(
     "layout",

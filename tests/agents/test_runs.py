@@ -44,6 +44,7 @@ def test_several_ranks_make_the_same_update(job, layout):
     assert [job.rollouts(), job.metrics("turns"), job.metrics("eval_reward")] == history
 
 
+@pytest.mark.slow
 def test_a_fault_on_one_rank_stops_both(job, capfd):
     settings = [*LAYOUTS["sharded"], "train.steps=1", f"grpo.environment={job.desk}:Locked"]
     assert job.exit_code(*settings) == 1

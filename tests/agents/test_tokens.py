@@ -99,6 +99,7 @@ def test_ids_that_their_text_would_not_give_are_kept(play, turns, chatml):
     assert_trained_as_sampled(episode, turns[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", [CHATML, FORGETFUL], ids=["kept", "rewritten"])
 def test_a_turn_reads_only_what_is_new(play, template, tmp_path, monkeypatch):
     read = []

@@ -56,6 +56,7 @@ def test_each_compression_of_each_format(reader, ending):
             read(reader, f"{name}.{ending}", packed[:-12])
 
 
+@pytest.mark.slow
 def test_a_gibibyte_of_nothing_is_refused_quickly(tmp_path):
     def write(name, start, filler):
         pack = PACKERS[name.rpartition(".")[2]]

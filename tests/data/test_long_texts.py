@@ -56,6 +56,7 @@ def test_examples_are_the_same(reader, monkeypatch, tmp_path):
     assert reader.read(rows).column("hash").tolist() == hashes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", ["sft", "grpo"])
 @pytest.mark.parametrize("text", ["the number 12 ", "a"])
 def test_thirty_million_characters_that_are_left_out(tiny, tmp_path, text, objective):

@@ -61,6 +61,7 @@ def test_each_loss(job, tiny, teacher, way):
     assert_all_close(found, expected, 2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.interpreter
 def test_with_the_kernel(job, tiny, teacher):
     _, examples, found = step(job, ROWS[:2], f"distill.teacher={teacher}", FULL, "train.kernels=triton")

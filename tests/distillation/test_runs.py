@@ -35,7 +35,7 @@ LAYOUTS = {
     "context parallel": ["train.devices=2", "train.context_parallel=2"],
 }
 CASES = [(kind, method, layout) for kind in KINDS for method in ("qlora", "full") for layout in LAYOUTS]
-QUICK = [("fixed", "qlora", "2 ranks"), ("itself", "full", "sharded")]
+QUICK = [("itself", "full", "sharded")]
 
 
 @pytest.mark.parametrize("case", slow_but(QUICK, CASES), ids="-".join)
@@ -167,6 +167,7 @@ def plan(capsys, *settings):
     return json.loads(capsys.readouterr().out)
 
 
+@pytest.mark.slow
 @pytest.mark.unhurried
 def test_the_plan_counts_both_phases_and_the_disk(job, taught, teacher, capsys):
     weights = (teacher / "model.safetensors").stat().st_size

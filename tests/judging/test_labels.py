@@ -11,6 +11,7 @@ from pyarrow import parquet
 
 import minitune
 from minitune.cli import main
+from minitune.inference.stages import Stages
 from minitune.scorers.confusion import Confusion
 from tests.preferences.test_runs import Killed, kill_before
 from tests.support import real, reference
@@ -124,6 +125,7 @@ def test_the_labels_stay_with_an_adapter_and_an_export(job):
     assert minitune.load(merged, "eval.labels=null").generate("Hi", max_tokens=1) not in LABELS[:3]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("quick_ranks")
 def test_two_ranks_and_a_killed_run_give_the_same_figures(job, monkeypatch):
     settings = [AUTO, *SGD, "train.steps=4", "train.save_every=2", "train.eval_every=2"]
@@ -211,7 +213,7 @@ def test_no_file_is_replaced_unasked_and_a_bad_name_is_refused_before_any_answer
     job.train(AUTO)
     before = job.data.read_bytes()
     with monkeypatch.context() as patch:
-        patch.delattr(minitune.Model, "_load")
+        patch.delattr(Stages, "_load")
         for name, message in {"train.jsonl": "--overwrite", "a.xlsx": "no known", "no/a.csv": "cannot be"}.items():
             assert sort(job, job.data, name) == 2 and message in capsys.readouterr().err
     assert job.data.read_bytes() == before
@@ -221,6 +223,7 @@ def test_no_file_is_replaced_unasked_and_a_bad_name_is_refused_before_any_answer
 # Several held-out sources.
 
 
+@pytest.mark.slow
 @pytest.mark.unhurried
 def test_each_source_has_the_figures_that_it_has_alone(job, capsys):
     first = write_jsonl(job.folder / "task.jsonl", ROWS[:5])

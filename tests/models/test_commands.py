@@ -8,8 +8,7 @@ from tests.support import families, newer, slow_but
 from tests.support.tiny import write_model
 
 EVERY_VARIANT = [*families.VARIANTS, *newer.VARIANTS]
-QUICK = ["qwen3", "falcon-rw", "v3", "ministral-3", "phi-4-mini", "smollm3", "qwen3-moe", "qwen3.5", "gemma-3"]
-QUICK += ["gemma-4-e", "gpt-oss"]  # one for each file of models/families
+QUICK = ["qwen3", "v3", "qwen3.5", "gemma-4-e"]
 
 
 @pytest.mark.unhurried

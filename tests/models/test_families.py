@@ -45,7 +45,7 @@ def test_logits_loss_and_every_gradient(variant, tmp_path):
 
 
 @pytest.mark.interpreter
-@pytest.mark.parametrize("variant", slow_but(["falcon-7b", "v2-lite"], ONE_OF_EACH))
+@pytest.mark.parametrize("variant", slow_but(["falcon-7b"], ONE_OF_EACH))
 def test_qlora_through_the_kernels(variant, tmp_path):
     assert_matches(variant, tmp_path, TRITON, "qlora")
 

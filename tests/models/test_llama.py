@@ -81,6 +81,7 @@ def test_the_whole_gpu_path_in_16_bits_is_close_to_transformers(dtype, limit, tm
     assert_all_close(found, reference.loss_and_gradients(reference.load(folder), examples), limit)
 
 
+@pytest.mark.slow
 def test_smollm2s_logits_match_transformers(smol):
     examples = random_examples((70, 3, 31), vocab=49152)
     found, expected = all_logits(load_model(smol), examples), reference.all_logits(reference.load(smol), examples)

@@ -111,6 +111,7 @@ def assert_takes_a_qlora_step(path):
     assert ("balance_loss" in numbers) == ("aux_loss_alpha" in path.read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", every_config(quick=ONE_OF_EACH))
 def test_a_qlora_step_on_two_layers(name, tmp_path):
     assert_takes_a_qlora_step(cut_short(name, tmp_path))

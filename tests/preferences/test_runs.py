@@ -117,6 +117,7 @@ def test_settings_that_are_auto_suit_the_objective_and_those_that_do_not_apply_a
     assert "another row's answer" in job.refusal(capsys, job.given("kto"), "train.batch_size=1")
 
 
+@pytest.mark.slow
 @pytest.mark.unhurried
 def test_a_run_shows_its_margins_and_can_choose_by_them(job, capsys):
     job.train(job.given("dpo"), "train.steps=6", "train.lr=2e-3", "eval.best=reward_margin", "eval.metrics=exact_match")

@@ -152,6 +152,7 @@ FORKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.interpreter
 @pytest.mark.parametrize("fork", FORKS)
 def test_a_graph_that_fails_its_check_falls_back(fork, tiny, capsys):
@@ -253,7 +254,7 @@ def test_a_graph_is_checked_once_and_gives_way_to_a_later_hook(tiny):
 
 @EACH_KERNEL
 @DTYPES
-@pytest.mark.parametrize(("heads", "kv_heads", "width"), [(6, 2, 40), (18, 1, 8)])
+@pytest.mark.parametrize(("heads", "kv_heads", "width"), [(6, 2, 40), pytest.param(18, 1, 8, marks=pytest.mark.slow)])
 def test_the_decoding_kernel_over_split_keys_against_the_reference(backend, device, dtype, heads, kv_heads, width):
     skip_without(dtype, device)
     cache = KVCache(2, 800, [], torch.device(device))

@@ -40,6 +40,7 @@ def test_two_ranks_with_a_balance_loss(job, layout, tmp_path):
     assert min(job.metrics("balance_loss")) > 0
 
 
+@pytest.mark.slow
 def test_mxfp4_is_sharded(job, tmp_path):
     base = write_mxfp4(tmp_path / "packed", tmp_path / "dense")
     assert_agrees_with_one_rank(job, [f"model.name={base}", METHODS["qlora"], *SGD], SHARDED)
