@@ -22,6 +22,7 @@ from tests.support.jobs import Job, write_jsonl
 from tests.support.tiny import LLAMA, write_model
 
 SIZE = {"hidden_size": 512, "num_hidden_layers": 12, "num_attention_heads": 8, "vocab_size": 16000}
+SIZE |= {"max_position_embeddings": 1024}
 LATENT = {"kv_lora_rank": 128, "qk_nope_head_dim": 64, "qk_rope_head_dim": 32, "v_head_dim": 64}
 CASES = {
     "Llama, QLoRA": (LLAMA | SIZE | {"intermediate_size": 1792}, ["model.quantize=nf4"]),
