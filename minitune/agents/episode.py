@@ -62,9 +62,8 @@ class Episode:
     def begin(self, observation: str | None) -> list[int]:
         """The first prompt. `observation` is what the environment's `reset` returned."""
         *earlier, last = self.chat.messages
-        self.transcript.prompt = list(
-            map(as_told, [*earlier, last | {"content": last["content"] + (observation or "")}])
-        )
+        observed = last | {"content": last["content"] + (observation or "")}
+        self.transcript.prompt = [as_told(turn) for turn in [*earlier, observed]]
         self.chat.messages[-1] = last | {"content": last["content"] + self.writer.as_text(observation or "")}
         self.text, self.prompt = self.writer.prompt(self.chat, self.source)
         if not self._has_room():

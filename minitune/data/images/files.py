@@ -40,15 +40,21 @@ def key_of(data: bytes) -> str:
 
 def read_image(origin: Path | bytes) -> Image:
     """Bytes are kept in the cache, so that every image has a file."""
-    data = origin if isinstance(origin, bytes) else _read(origin)
-    width, height = _decode(data, "its image" if isinstance(origin, bytes) else str(origin)).size
-    path = origin if isinstance(origin, Path) else cache_folder() / "images" / key_of(data)
-    if isinstance(origin, bytes) and not (path.is_file() and path.read_bytes() == data):
+    if isinstance(origin, Path):
+        data = _read(origin)
+        width, height = _decode(data, str(origin)).size
+        return Image(key_of(data), str(origin), width, height)
+
+    width, height = _decode(origin, "its image").size
+    key = key_of(origin)
+    path = cache_folder() / "images" / key
+    if not (path.is_file() and path.read_bytes() == origin):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with atomic_write(path.with_name(f"{path.name}-{os.getpid()}")) as partial:  # another rank may write it too
-            partial.write_bytes(data)
-        path.with_name(f"{path.name}-{os.getpid()}").replace(path)
-    return Image(key_of(data), str(path), width, height)
+        own = path.with_name(f"{key}-{os.getpid()}")  # another rank may write it too
+        with atomic_write(own) as partial:
+            partial.write_bytes(origin)
+        own.replace(path)
+    return Image(key, str(path), width, height)
 
 
 def origin_of(value: Any, folder: Path) -> Path | bytes:

@@ -98,6 +98,7 @@ class ImageTable:
 def version_of(path: Path) -> tuple[int, int] | None:
     """It changes when the file does."""
     try:
-        return path.stat().st_size, path.stat().st_ctime_ns
+        status = path.stat()
     except (OSError, ValueError):
         return None
+    return status.st_size, status.st_ctime_ns

@@ -53,11 +53,9 @@ def export_gguf(
         _export_adapter(origin, architecture, destination, options)
         return
 
-    mmproj = (
-        FileDestination(destination.path.with_name(f"mmproj-{to.name}"), options.overwrite)
-        if has_mmproj(source)
-        else None
-    )
+    mmproj = None
+    if has_mmproj(source):
+        mmproj = FileDestination(destination.path.with_name(f"mmproj-{to.name}"), options.overwrite)
 
     # The settings.
     template = prompts.encoder.template

@@ -132,9 +132,8 @@ def mmproj_settings(merger: Merger, tensors: list[LazyTensor]) -> Settings:
         "image_std": [float(x) for x in processor.settings["image_std"]] if is_normalised else [1.0] * 3,
     }
     if isinstance(vision, Idefics3Vision):
-        own["projector.scale_factor"] = vision.square
         own["preproc_image_size"] = processor.settings["size"]["longest_edge"]
-    elif isinstance(vision, Gemma3Vision):
+    if isinstance(vision, Idefics3Vision | Gemma3Vision):
         own["projector.scale_factor"] = vision.square
     elif isinstance(vision, QwenVision):
         own["spatial_merge_size"] = vision.square

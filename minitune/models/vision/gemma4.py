@@ -99,6 +99,8 @@ class Gemma4VisionBlock(nn.Module):
 class Gemma4Vision(Vision):
     """That of every Gemma 4 but the 12B."""
 
+    usual_mask: str | None = None  # where config.json has no use_bidirectional_attention
+
     def __init__(self, config: Fields, width: int) -> None:
         super().__init__(config, width)
         self.fields.require("hidden_activation", "gelu_pytorch_tanh")
@@ -129,8 +131,9 @@ class Gemma4Vision(Vision):
 
         theta = self.fields.section("rope_parameters").positive("rope_theta", 100.0)
         rotary = Rotary(self.fields.size("head_dim") // 2, theta)
+        by_column, by_row = rotary.tables(column), rotary.tables(row)
         for block in tower.encoder.layers:
-            x = run_block(block, x, rotary.tables(column), rotary.tables(row))
+            x = run_block(block, x, by_column, by_row)
 
         grid = x.unflatten(0, (pixels.shape[1] // self.patch, -1))
         means = in_squares(grid.float(), self.square).mean(dim=1) * x.shape[1] ** 0.5
@@ -139,12 +142,14 @@ class Gemma4Vision(Vision):
         return linear(_unit_rms(means, self.eps).to(x.dtype), modules.embed_vision.embedding_projection)
 
     def sees_whole_image(self, window: int | None) -> bool:
-        setting = self.config.section("text_config").values.get("use_bidirectional_attention")
+        setting = self.config.section("text_config").values.get("use_bidirectional_attention", self.usual_mask)
         return window is not None and setting == "vision"
 
 
 class UnifiedVision(Gemma4Vision):
     """The 12B's. Its mask is Google's. transformers 5.27's `forward` lets full layers see a whole image too."""
+
+    usual_mask = "vision"
 
     def make_modules(self, backend: Backend) -> dict[str, nn.Module]:
         n_values = 3 * (self.patch * self.square) ** 2
@@ -166,10 +171,6 @@ class UnifiedVision(Gemma4Vision):
         positions = F.embedding(column, parts.pos_embedding[:, 0]) + F.embedding(row, parts.pos_embedding[:, 1])
         x = parts.pos_norm(x + positions.to(x.dtype))
         return linear(_unit_rms(x, self.eps), parts.multimodal_embedder.embedding_projection)
-
-    def sees_whole_image(self, window: int | None) -> bool:
-        setting = self.config.section("text_config").values.get("use_bidirectional_attention", "vision")
-        return window is not None and setting == "vision"
 
 
 def _patches(pixels: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
